@@ -1,0 +1,86 @@
+"""From any image to the square of uint8 pixels that a model sees, in training and on the device."""
+
+import io
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from czsl_core.errors import ImageError, first_line
+from czsl_core.vocabulary import Array
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray  # type: ignore[type-arg]
+Resize = Literal["crop", "pad", "squash"]
+Interpolation = Literal["bicubic", "bilinear"]
+
+_MAX_CROP_ASPECT = 32
+
+
+@dataclass(frozen=True)
+class Framing:
+    size: int
+    resize: Resize
+    interpolation: Interpolation = "bicubic"
+
+    def load(self, source: ImageSource) -> Array:
+        """Decode and frame an image: uint8 [size, size, 3]."""
+        return self.frame(decode(source))
+
+    def frame(self, image: Image.Image) -> Array:
+        """Rounds as open_clip's three resize modes do, so that the pixels are equal."""
+        size, (width, height) = self.size, image.size
+        kernel = Image.Resampling[self.interpolation.upper()]
+        short, long = sorted(image.size)
+        if self.resize == "squash":
+            return np.asarray(image.resize((size, size), kernel))
+        if self.resize == "pad":
+            ratio = long / size
+            fitted = image.resize((max(round(width / ratio), 1), max(round(height / ratio), 1)), kernel)
+            canvas = Image.new("RGB", (size, size))
+            canvas.paste(fitted, ((size - fitted.width) // 2, (size - fitted.height) // 2))
+            return np.asarray(canvas)
+        if long > _MAX_CROP_ASPECT * short:  # enlarging all of a thin strip could take gigabytes
+            box = ((width - short) / 2, (height - short) / 2, (width + short) / 2, (height + short) / 2)
+            return np.asarray(image.resize((size, size), kernel, box))
+        fitted = image.resize((size * width // short, size * height // short), kernel)
+        left, top = round((fitted.width - size) / 2), round((fitted.height - size) / 2)
+        return np.asarray(fitted.crop((left, top, left + size, top + size)))
+
+
+def decode(source: ImageSource) -> Image.Image:
+    """An upright RGB image from a path, a file's bytes, a PIL image or an RGB array."""
+    if isinstance(source, np.ndarray):
+        if source.dtype != np.uint8 or source.ndim != 3 or source.shape[2] != 3 or not source.size:
+            raise ImageError(
+                f"An array must be uint8 RGB of shape [height, width, 3], not {source.dtype} "
+                f"{list(source.shape)}."
+            )
+        return Image.fromarray(source)
+    if not isinstance(source, (str, os.PathLike, bytes, Image.Image)):
+        raise ImageError(f"An image is a path, bytes, a PIL image or an array, not {type(source).__name__}.")
+    name = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "The image"
+    try:
+        if isinstance(source, Image.Image):
+            return _upright_rgb(source)
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+            return _upright_rgb(image)
+    except UnidentifiedImageError as error:
+        raise ImageError(f"{name} is not in an image format that Pillow reads.") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise ImageError(f"{name} cannot be read: {reason}.") from error
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    image.load()
+    if 0 in image.size:
+        raise ValueError("it has no pixels")
+    if image.getexif().get(0x0112, 1) != 1:  # the orientation tag; asking first saves a copy
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, leaving the image white
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,48 @@
+"""Decodes images on other threads, so that the next batch is ready when this one is done."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from czsl_core.errors import CzslError
+from czsl_core.images import Framing, ImageSource
+from czsl_core.vocabulary import Array
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MAX_THREADS = 8
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    if size < 1:
+        raise CzslError(f"The batch size must be at least 1, not {size}.")
+    iterator = iter(items)
+    while batch := list(itertools.islice(iterator, size)):
+        yield batch
+
+
+def map_ahead(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
+    """Like `map`, in order, with at most `ahead` results waiting or being computed on other threads."""
+    pending: deque[Future[R]] = deque()
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), thread_name_prefix="czsl-decode")
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def pixel_batches(images: Iterable[ImageSource], framing: Framing, size: int) -> Iterator[Array]:
+    """Batches of uint8 [B, H, W, 3]. An unreadable image raises ImageError."""
+    for batch in batched(map_ahead(framing.load, images, ahead=size), size):
+        yield np.stack(batch)

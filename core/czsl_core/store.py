@@ -1,0 +1,98 @@
+"""What runs and bundles share: a folder with a versioned JSON index that checksums every file."""
+
+import dataclasses
+import hashlib
+import json
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from czsl_core.errors import CheckFailed, CzslError
+from czsl_core.files import sha256, staged_folder
+from czsl_core.records import read_record
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class FolderFormat:
+    kind: str
+    version: int
+    index: str
+    files: tuple[str, ...]
+    optional_files: tuple[str, ...] = ()
+
+    def matches(self, folder: Path) -> bool:
+        """Whether the folder is meant to be of this kind, whole or not."""
+        return (folder / self.index).is_file()
+
+    def check_target(self, folder: Path, force: bool) -> None:
+        """Refuse to write over anything but an empty folder or, with `force`, one of this kind."""
+        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+            return
+        try:
+            self._read_index(folder)
+        except CzslError:
+            raise CzslError(
+                f"{folder} exists and is not a {self.kind}, so it is never replaced. Choose another --out."
+            ) from None
+        if not force:
+            raise CzslError(f"{folder} already holds a {self.kind}. Choose another --out, or add --force.")
+
+    def staging(self, folder: Path) -> AbstractContextManager[Path]:
+        return staged_folder(folder, {self.index, *self.files, *self.optional_files})
+
+    def seal(self, folder: Path, record: Any) -> None:
+        """Write the index: the dataclass `record`, and checksums of the files and of the index itself."""
+        names = [*self.files, *(name for name in self.optional_files if (folder / name).exists())]
+        index = {"format": f"czsl-{self.kind}", "format_version": self.version, **dataclasses.asdict(record)}
+        index["checksums"] = {name: sha256(folder / name) for name in names}
+        index["checksums"][self.index] = _digest(index)
+        text = json.dumps(index, indent=1, ensure_ascii=False, allow_nan=False)
+        (folder / self.index).write_text(text + "\n", encoding="utf-8")
+        for name in names:  # safetensors writes files that only their owner can read
+            (folder / name).chmod((folder / self.index).stat().st_mode)
+
+    def open(self, folder: Path, cls: type[T]) -> tuple[T, dict[str, str]]:
+        """Check every file, and return the record and the checksums."""
+        index = self._read_index(folder)
+        path = folder / self.index
+        version, checksums = index.get("format_version"), index.get("checksums")
+        if isinstance(version, int) and version > self.version:
+            raise CzslError(
+                f"{path} has format {version}, and this release reads up to {self.version}. "
+                "Upgrade czsl-export."
+            )
+        if not isinstance(checksums, dict) or checksums.pop(self.index, None) != _digest(index):
+            raise self._damaged(path, "was altered")
+        for name in sorted({*self.files, *checksums}):
+            if name not in self.files + self.optional_files:
+                raise self._damaged(path, f"lists '{name}', which is no part of a {self.kind}")
+            if not (folder / name).is_file():
+                raise self._damaged(folder / name, "is missing")
+            if sha256(folder / name) != checksums.get(name):
+                raise self._damaged(folder / name, "does not match its checksum")
+        body = {k: v for k, v in index.items() if k not in ("format", "format_version", "checksums")}
+        return read_record(cls, body, str(path)), checksums
+
+    def _read_index(self, folder: Path) -> dict[str, Any]:
+        path = folder / self.index
+        if not folder.exists():
+            raise CzslError(f"{folder} does not exist. Give the folder of a {self.kind}.")
+        if not path.is_file():
+            raise CzslError(f"{folder} is not a {self.kind}: it has no {self.index}.")
+        try:
+            index = json.loads(path.read_bytes())
+        except ValueError:
+            raise self._damaged(path, "is not valid JSON") from None
+        if not isinstance(index, dict) or index.get("format") != f"czsl-{self.kind}":
+            raise CzslError(f"{folder} is not a {self.kind}: its {self.index} is another program's.")
+        return index
+
+    def _damaged(self, path: Path, problem: str) -> CheckFailed:
+        return CheckFailed(f"{path} {problem}. Copy the {self.kind} again, or make it anew.")
+
+
+def _digest(index: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()

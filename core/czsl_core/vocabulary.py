@@ -1,0 +1,74 @@
+"""The names of states and objects, and pairs of their indices."""
+
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from czsl_core.errors import CzslError
+
+Array = NDArray[Any]
+NamedPair = tuple[str, str]
+World = Literal["closed", "open"]
+
+
+def label_key(name: str) -> str:
+    """Labels that differ only in case or spacing are one label."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    states: tuple[str, ...]
+    objects: tuple[str, ...]
+
+    @classmethod
+    def of(cls, pairs: Iterable[NamedPair]) -> "Vocabulary":
+        """Sorted names, each in the first spelling met."""
+        states: dict[str, str] = {}
+        objects: dict[str, str] = {}
+        for pair in pairs:
+            for names, name in zip((states, objects), pair, strict=True):
+                names.setdefault(label_key(name), " ".join(name.split()))
+        return cls(tuple(states[k] for k in sorted(states)), tuple(objects[k] for k in sorted(objects)))
+
+    def index(self, pairs: Iterable[NamedPair]) -> Array:
+        """Named pairs as int32 indices [N, 2]."""
+        rows = [(self._find("state", state), self._find("object", obj)) for state, obj in pairs]
+        return np.array(rows, dtype=np.int32).reshape(-1, 2)
+
+    def name(self, pair: Iterable[int]) -> NamedPair:
+        state, obj = pair
+        return self.states[state], self.objects[obj]
+
+    def all_pairs(self) -> Array:
+        """The open world [S * O, 2]."""
+        return np.indices((len(self.states), len(self.objects)), dtype=np.int32).reshape(2, -1).T.copy()
+
+    def locate(self, pairs: Array, among: Array) -> Array:
+        """The row of each of `pairs` [N, 2] in `among` [C, 2], or -1."""
+        table = np.full((len(self.states), len(self.objects)), -1, dtype=np.int64)
+        table[among[:, 0], among[:, 1]] = np.arange(len(among))
+        return table[pairs[:, 0], pairs[:, 1]]
+
+    @cached_property
+    def _positions(self) -> dict[str, dict[str, int]]:
+        kinds = {"state": self.states, "object": self.objects}
+        return {kind: {label_key(name): i for i, name in enumerate(names)} for kind, names in kinds.items()}
+
+    def _find(self, kind: str, name: str) -> int:
+        position = self._positions[kind].get(label_key(name))
+        if position is None:
+            raise CzslError(
+                f"The model knows no {kind} '{name}'. Correct the label, or train on data that has it."
+            )
+        return position
+
+
+def union(*pairs: Array) -> Array:
+    """The distinct pairs of several [N, 2] arrays, sorted by state and then object."""
+    return np.unique(np.concatenate(pairs), axis=0)

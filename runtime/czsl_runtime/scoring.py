@@ -1,0 +1,120 @@
+"""The frozen form that every method shares, and the plain numpy scorer that all others are held to."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from czsl_core.errors import CzslError
+from czsl_core.metrics import Sweep
+from czsl_core.vocabulary import Array, Vocabulary
+
+_CHUNK_SCORES = 1 << 23
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """How an image's queries [Q, D] meet the text matrices. The queries already carry 1 / temperature.
+
+    The first `pair_queries` meet `pairs` [C, D]. With `primitives`, the last two meet `states`
+    [S, groups, D] and `objects` [O, groups, D]. In `probability` space, the score is the sum of each
+    pair query's softmax, plus p(s) p(o). In `log` space, it is the sum of their products, plus
+    log p(s) + log p(o).
+    """
+
+    space: Literal["probability", "log"]
+    pair_queries: int
+    primitives: bool
+
+    @property
+    def queries(self) -> int:
+        return self.pair_queries + 2 * self.primitives
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    """Scores the candidates `pairs` [C, 2]. `bias` is added to those that are not `seen` [C]."""
+
+    fusion: Fusion
+    vocabulary: Vocabulary
+    pairs: Array
+    seen: Array
+    matrices: Mapping[str, Array]
+    bias: float = 0.0
+
+    @property
+    def width(self) -> int:
+        return int(next(iter(self.matrices.values())).shape[-1])
+
+    def scores(self, queries: Array) -> Array:
+        """[B, Q, D] to [B, C], before the bias."""
+        batch, count, in_log_space = len(queries), self.fusion.pair_queries, self.fusion.space == "log"
+        total = np.zeros((batch, len(self.pairs)), dtype=np.float32)
+        if count:
+            # Stacked, so that the matrix is read once.
+            stacked = queries[:, :count].reshape(-1, self.width)
+            logits = (stacked @ self.matrices["pairs"].T).reshape(batch, count, -1)
+            total += (logits if in_log_space else np.exp(logits - _logsumexp(logits))).sum(axis=1)
+        if self.fusion.primitives:
+            states = _log_probabilities(queries[:, -2], self.matrices["states"])
+            objects = _log_probabilities(queries[:, -1], self.matrices["objects"])
+            joint = states[:, self.pairs[:, 0]] + objects[:, self.pairs[:, 1]]
+            total += joint if in_log_space else np.exp(joint)
+        return total
+
+    def offsets(self) -> Array:
+        """What each candidate's score gains [C]."""
+        return np.where(self.seen, 0.0, self.bias)
+
+    def rank(self, queries: Array, top_k: int) -> tuple[Array, Array]:
+        """The best scores with the bias, and their columns, each [B, min(top_k, C)]."""
+        scores = self.scores(queries) + self.offsets()
+        columns = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
+        return np.take_along_axis(scores, columns, axis=1), columns
+
+    def graph_inputs(self) -> dict[str, Array]:
+        """Everything that the scorer's ONNX graph takes besides the queries."""
+        inputs = {**self.matrices, "offsets": self.offsets().astype(np.float32)}
+        if self.fusion.primitives:
+            inputs["state_index"], inputs["object_index"] = self.pairs.T.astype(np.int32)
+        return {name: np.ascontiguousarray(value) for name, value in inputs.items()}
+
+    def columns(self, pairs: Array) -> Array:
+        columns = self.vocabulary.locate(pairs, self.pairs)
+        if (columns < 0).any():
+            example = " ".join(self.vocabulary.name(pairs[columns.argmin()]))
+            raise CzslError(
+                f"The bundle's {len(self.pairs)} candidates do not include '{example}'. "
+                "Export the run with --world open."
+            )
+        return columns
+
+    def narrowed(self, pairs: Array) -> "Scorer":
+        """The same model over fewer candidates, whose softmaxes then run over those alone."""
+        if np.array_equal(pairs, self.pairs):
+            return self
+        columns = self.columns(pairs)
+        matrices = {name: m[columns] if name == "pairs" else m for name, m in self.matrices.items()}
+        return dataclasses.replace(self, pairs=self.pairs[columns], seen=self.seen[columns], matrices=matrices)
+
+    def sweep(self, queries: Array, labels: Array, max_k: int = 1) -> Sweep:
+        """Evaluate queries [N, Q, D] against labels [N, 2], never holding all N x C scores."""
+        sweep, truth = Sweep(self.pairs, self.seen, max_k), self.columns(labels)
+        rows = max(_CHUNK_SCORES // len(self.pairs), 1)
+        for start in range(0, len(truth), rows):
+            sweep.add(self.scores(queries[start : start + rows]), truth[start : start + rows])
+        return sweep
+
+
+def _logsumexp(logits: Array) -> Array:
+    peak = logits.max(axis=-1, keepdims=True)
+    return peak + np.log(np.exp(logits - peak).sum(axis=-1, keepdims=True))
+
+
+def _log_probabilities(query: Array, matrix: Array) -> Array:
+    """HGRL's Eq. 21: [B, D] and [N, groups, D] to [B, N]."""
+    names, groups, width = matrix.shape
+    logits = _logsumexp((query @ matrix.reshape(-1, width).T).reshape(-1, names, groups))[..., 0]
+    return logits - _logsumexp(logits)
