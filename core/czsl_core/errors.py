@@ -38,9 +38,7 @@ def require_training() -> None:
     """Fail before any slow import if the `train` extra is incomplete."""
     missing = [name for name in _TRAIN_MODULES if importlib.util.find_spec(name) is None]
     if missing:
-        raise CzslError(
-            f"Training, exporting and opening runs need {', '.join(missing)}. {install_hint('train,cpu')}"
-        )
+        raise CzslError(f"Training, exporting and opening runs need {', '.join(missing)}. {install_hint('train,cpu')}")
 
 
 def first_line(error: BaseException) -> str:

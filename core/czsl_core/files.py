@@ -7,8 +7,15 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Collection, Iterator
+import zlib
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from czsl_core.errors import CzslError, first_line
+from czsl_core.vocabulary import Array
 
 StrPath = str | os.PathLike[str]
 
@@ -30,6 +37,15 @@ def sha256(*paths: Path) -> str:
     return digest.hexdigest()
 
 
+def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    contiguous = {name: np.asarray(value, order="C") for name, value in arrays.items()}
+    try:
+        safetensors.numpy.save_file(contiguous, path)
+    except safetensors.SafetensorError as error:
+        raise CzslError(f"{path.name} cannot be written: {first_line(error)}.") from error
+
+
 def write_atomically(path: Path, *parts: bytes, durable: bool = True) -> None:
     """Readers see the old file or the new one. `durable` also holds that through a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,6 +58,20 @@ def write_atomically(path: Path, *parts: bytes, durable: bool = True) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_checked(path: Path, data: bytes) -> None:
+    """Write a cache file. Its CRC stands in for a slow sync, by showing what a power cut did."""
+    write_atomically(path, data, _crc(data), durable=False)
+
+
+def read_checked(path: Path) -> memoryview | None:
+    """What `write_checked` wrote, or None if it is missing or damaged."""
+    try:
+        data = memoryview(path.read_bytes())
+    except OSError:
+        return None
+    return data[:-4] if len(data) > 4 and _crc(data[:-4]) == data[-4:] else None
 
 
 @contextlib.contextmanager
@@ -69,6 +99,10 @@ def staged_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
         if path.name not in owned:
             path.rename(target / path.name)
     shutil.rmtree(staging)
+
+
+def _crc(data: bytes | memoryview) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
 
 
 def _beside(path: Path) -> Path:

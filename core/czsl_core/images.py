@@ -54,8 +54,7 @@ def decode(source: ImageSource) -> Image.Image:
     if isinstance(source, np.ndarray):
         if source.dtype != np.uint8 or source.ndim != 3 or source.shape[2] != 3 or not source.size:
             raise ImageError(
-                f"An array must be uint8 RGB of shape [height, width, 3], not {source.dtype} "
-                f"{list(source.shape)}."
+                f"An array must be uint8 RGB of shape [height, width, 3], not {source.dtype} {list(source.shape)}."
             )
         return Image.fromarray(source)
     if not isinstance(source, (str, os.PathLike, bytes, Image.Image)):

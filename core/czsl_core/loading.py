@@ -7,11 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-import numpy as np
-
 from czsl_core.errors import CzslError
-from czsl_core.images import Framing, ImageSource
-from czsl_core.vocabulary import Array
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -40,9 +36,3 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Ite
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def pixel_batches(images: Iterable[ImageSource], framing: Framing, size: int) -> Iterator[Array]:
-    """Batches of uint8 [B, H, W, 3]. An unreadable image raises ImageError."""
-    for batch in batched(map_ahead(framing.load, images, ahead=size), size):
-        yield np.stack(batch)

@@ -44,9 +44,7 @@ class OperatingPoint:
     hm: float | None
 
 
-def evaluate_scores(
-    scores: ArrayLike, truth: ArrayLike, pairs: ArrayLike, seen: ArrayLike, top_k: int = 1
-) -> Metrics:
+def evaluate_scores(scores: ArrayLike, truth: ArrayLike, pairs: ArrayLike, seen: ArrayLike, top_k: int = 1) -> Metrics:
     """Evaluate `scores` [N, C] against `truth` [N], a column for each image.
 
     `pairs` [C, 2] gives each column's state and object, and `seen` [C] marks the training pairs.

@@ -61,8 +61,7 @@ class FolderFormat:
         version, checksums = index.get("format_version"), index.get("checksums")
         if isinstance(version, int) and version > self.version:
             raise CzslError(
-                f"{path} has format {version}, and this release reads up to {self.version}. "
-                "Upgrade czsl-export."
+                f"{path} has format {version}, and this release reads up to {self.version}. Upgrade czsl-export."
             )
         if not isinstance(checksums, dict) or checksums.pop(self.index, None) != _digest(index):
             raise self._damaged(path, "was altered")

@@ -63,12 +63,15 @@ class Vocabulary:
     def _find(self, kind: str, name: str) -> int:
         position = self._positions[kind].get(label_key(name))
         if position is None:
-            raise CzslError(
-                f"The model knows no {kind} '{name}'. Correct the label, or train on data that has it."
-            )
+            raise CzslError(f"The model knows no {kind} '{name}'. Correct the label, or train on data that has it.")
         return position
 
 
 def union(*pairs: Array) -> Array:
     """The distinct pairs of several [N, 2] arrays, sorted by state and then object."""
     return np.unique(np.concatenate(pairs), axis=0)
+
+
+def check_world(world: str) -> None:
+    if world not in ("closed", "open"):
+        raise CzslError(f"The world must be closed or open, not '{world}'.")

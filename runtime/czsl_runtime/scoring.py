@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from czsl_core.errors import CzslError
-from czsl_core.metrics import Sweep
+from czsl_core.metrics import OperatingPoint, Sweep
 from czsl_core.vocabulary import Array, Vocabulary
 
 _CHUNK_SCORES = 1 << 23
@@ -31,6 +31,14 @@ class Fusion:
     @property
     def queries(self) -> int:
         return self.pair_queries + 2 * self.primitives
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The chosen bias and its accuracy on validation. If none could be chosen, `uncalibrated` says why."""
+
+    validation: OperatingPoint
+    uncalibrated: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +114,12 @@ class Scorer:
         for start in range(0, len(truth), rows):
             sweep.add(self.scores(queries[start : start + rows]), truth[start : start + rows])
         return sweep
+
+    def calibrated(self, queries: Array, labels: Array) -> tuple["Scorer", Calibration]:
+        """A copy with the bias that gives the best harmonic mean on these validation queries."""
+        curve = self.sweep(queries, labels).curve()
+        bias = curve.best_bias()
+        return dataclasses.replace(self, bias=bias), Calibration(curve.at(bias), curve.undefined_because())
 
 
 def _logsumexp(logits: Array) -> Array:

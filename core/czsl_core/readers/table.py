@@ -40,9 +40,7 @@ def read_columns(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, list
         if line <= header_line or not any(row):
             continue
         if any(row[len(header) :]):
-            raise CzslError(
-                f"{path}, line {line} has more cells than the header. Quote any that hold '{delimiter}'."
-            )
+            raise CzslError(f"{path}, line {line} has more cells than the header. Quote any that hold '{delimiter}'.")
         cells = [row[i] if i < len(row) else "" for i in positions]
         if not all(cells):
             raise CzslError(

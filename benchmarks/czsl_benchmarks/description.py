@@ -1,0 +1,22 @@
+"""What a run or a bundle holds."""
+
+from dataclasses import asdict
+from typing import Any
+
+from czsl_benchmarks.models import open_stored
+from czsl_core.files import StrPath
+from czsl_runtime.bundle import Bundle
+
+
+def describe(model: StrPath) -> dict[str, Any]:
+    """The model's index as plain data, with its kind, its counts of pairs and its files' sizes."""
+    stored = open_stored(model)
+    sizes = {path.name: path.stat().st_size for path in sorted(stored.folder.iterdir()) if path.is_file()}
+    if isinstance(stored, Bundle):
+        scorer = stored.scorer
+        counts = {"pairs": len(scorer.pairs), "seen_pairs": int(scorer.seen.sum()), "width": scorer.width}
+        return {"kind": "bundle", **counts, **asdict(stored.manifest), "bytes": sizes}
+    task, record = stored.task(), stored.record
+    counts = {"pairs": len(task.known_pairs), "seen_pairs": len(task.seen_pairs)}
+    progress = {"finished": record.finished, "best": asdict(record.best)}
+    return {"kind": "run", **counts, **progress, **asdict(record), "bytes": sizes}

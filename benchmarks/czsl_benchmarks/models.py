@@ -1,0 +1,41 @@
+"""Opens MODEL, which may be a run or a bundle."""
+
+from pathlib import Path
+
+from czsl_core.errors import CzslError, require_training
+from czsl_core.files import StrPath
+from czsl_core.vocabulary import Array, Vocabulary, World
+from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
+from czsl_runtime.predictor import LoadedModel, Predictor, predictor_for
+from czsl_train.run import RUN_FORMAT, Run
+
+
+def open_stored(model: StrPath) -> Run | Bundle:
+    folder = Path(model)
+    if BUNDLE_FORMAT.matches(folder):
+        return Bundle.open(folder)
+    if RUN_FORMAT.matches(folder):
+        return Run.open(folder)
+    problem = f"has no {RUN_FORMAT.index} or {BUNDLE_FORMAT.index}" if folder.exists() else "does not exist"
+    raise CzslError(f"{folder} {problem}. Give the folder of a run or a bundle.")
+
+
+def vocabulary_of(stored: Run | Bundle) -> Vocabulary:
+    return stored.manifest.vocabulary if isinstance(stored, Bundle) else stored.record.vocabulary
+
+
+def load(stored: Run | Bundle, backend: str, world: World, extra_pairs: Array | None = None) -> LoadedModel:
+    """A bundle's candidates are fixed. A run's are those of `world`, and `extra_pairs`."""
+    if isinstance(stored, Bundle):
+        return LoadedModel.of(stored, backend)
+    if backend != "auto":
+        raise CzslError(f"{stored.folder} is a run, which only torch can run. Export it to use {backend}.")
+    require_training()
+    from czsl_train.eager import load_run
+
+    return load_run(stored, world, extra_pairs)
+
+
+def open_predictor(model: StrPath, backend: str = "auto") -> Predictor:
+    """A Predictor for a bundle, or for a run in the open world."""
+    return predictor_for(load(open_stored(model), backend, "open"))

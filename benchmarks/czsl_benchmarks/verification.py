@@ -1,0 +1,75 @@
+"""Checks a bundle on this machine and, given its run, measures parity."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from czsl_benchmarks.models import load
+from czsl_benchmarks.parity import Photos, judge_parity, measure_parity
+from czsl_core.errors import CheckFailed, CzslError
+from czsl_core.files import StrPath
+from czsl_core.readers import load_dataset
+from czsl_runtime.bundle import Bundle, Parity
+from czsl_runtime.predictor import LoadedModel
+from czsl_runtime.selfcheck import Check, check_backend
+from czsl_train.run import Run
+
+_MATRIX_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Verification:
+    passed: bool
+    backend: str | None
+    checks: tuple[Check, ...]
+    parity: Parity | None
+
+
+def verify(
+    bundle: StrPath,
+    *,
+    run: StrPath | None = None,
+    data: StrPath | None = None,
+    split: str = "test",
+    backend: str = "auto",
+) -> Verification:
+    """With `run` but no `data`, parity is measured on the photos that the run keeps."""
+    if data is not None and run is None:
+        raise CzslError("Parity compares a bundle with its run. Add --run, or use evaluate for accuracy alone.")
+    try:
+        stored = Bundle.open(bundle)
+    except CheckFailed as error:
+        return Verification(False, None, (Check("files", False, str(error)),), None)
+    checks, parity = [Check("files", True, f"{len(stored.checksums) + 1} checksums match")], None
+    source = None if run is None else _open_run(run, stored, data, split)
+    with closing(LoadedModel.of(stored, backend)) as loaded:
+        checks += check_backend(stored, loaded.backend)
+        if source is not None:
+            reference, photos = load(source[0], "auto", stored.manifest.world), source[1]
+            checks.append(_same_text(reference, loaded))
+            if checks[-1].passed:
+                parity = measure_parity(reference, loaded, photos)
+                checks += judge_parity(parity, stored.manifest.precision)
+    return Verification(all(check.passed for check in checks), loaded.backend.name, tuple(checks), parity)
+
+
+def _open_run(folder: StrPath, bundle: Bundle, data: StrPath | None, split: str) -> tuple[Run, Photos]:
+    run = Run.open(folder)
+    if run.record.vocabulary != bundle.manifest.vocabulary:
+        raise CzslError(f"{folder} has other labels than the bundle. Give the run that it was exported from.")
+    if data is not None:
+        return run, Photos.of(load_dataset(data), split, run.record.vocabulary)
+    photos = Photos.kept_in(run)
+    if not photos.images:
+        raise CzslError(f"{folder} keeps no photos to measure parity on. Add --data.")
+    return run, photos
+
+
+def _same_text(run: LoadedModel, bundle: LoadedModel) -> Check:
+    ours, theirs = run.scorer.matrices, bundle.scorer.matrices
+    shapes = [{name: matrix.shape for name, matrix in matrices.items()} for matrices in (ours, theirs)]
+    if run.scorer.fusion != bundle.scorer.fusion or shapes[0] != shapes[1]:
+        return Check("run's text", False, "the bundle was exported from another run")
+    error = np.max([np.abs(ours[name] - theirs[name]).max() for name in ours])
+    return Check.at_most("run's text", error, _MATRIX_TOLERANCE)

@@ -1,0 +1,3 @@
+from czsl_cli.main import main
+
+main()

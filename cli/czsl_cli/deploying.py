@@ -1,0 +1,92 @@
+"""The commands that take a run to predictions."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from czsl_cli import options
+from czsl_cli.output import print_json
+
+
+class Precision(str, Enum):
+    fp32 = "fp32"
+    fp16 = "fp16"
+
+
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train wrote.")],
+    out: Annotated[Path, typer.Option(metavar="BUNDLE", help="The folder to write the bundle to.")],
+    world: Annotated[
+        options.World, typer.Option(help="Every state with every object, or only the data set's pairs.")
+    ] = options.World.open,
+    precision: Precision = Precision.fp32,
+    data: Annotated[Path | None, typer.Option(help="Measure parity on this set's validation photos.")] = None,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a bundle for the device, and check it against the run."""
+    import czsl_export
+    from czsl_benchmarks import describe
+    from czsl_cli.tables import print_description
+
+    czsl_export.export(run, out, world=world.value, precision=precision.value, data=data, force=force)
+    if as_json:
+        print_json({"bundle": out, **describe(out)})
+    else:
+        print(f"Wrote {out}.")
+        print_description(describe(out))
+
+
+def build(
+    bundle: options.Bundle,
+    backend: Annotated[str, typer.Option(help="tensorrt or tensorrt-rtx. auto takes the one installed.")] = "auto",
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Receives the encoder's engine.")] = None,
+    engine_cache: options.EngineCache = None,
+    max_batch: options.MaxBatch = 8,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Build the bundle's TensorRT engines."""
+    import czsl_runtime
+
+    engine = czsl_runtime.EngineOptions(cache=engine_cache, max_batch=max_batch)
+    result = czsl_runtime.build(bundle, backend, out=out, engine=engine, force=force)
+    if as_json:
+        print_json(result)
+        return
+    action = "Found in the cache" if result.cached else f"Built in {result.seconds:.0f} s"
+    print(f"{action}, with {result.backend} {result.version}:\n  {result.encoder}\n  {result.scorer}")
+    if result.gpu is None:
+        print("There is no GPU here, so the engines have not been run.")
+
+
+def predict(
+    model: options.Model,
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Image files.")],
+    top_k: Annotated[int, typer.Option(min=1, help="Pairs to name for each image.")] = 5,
+    batch_size: options.BatchSize = 8,
+    backend: options.Backend = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Name the state and the object in each image."""
+    from czsl_benchmarks import open_predictor
+    from czsl_core import ImageError
+
+    failed = False
+    with open_predictor(model, backend) as predictor:
+        for image, result in zip(inputs, predictor.stream(inputs, top_k, batch_size), strict=True):
+            if isinstance(result, ImageError):
+                failed = True
+                if as_json:
+                    print_json({"image": image, "error": str(result)})
+                else:
+                    typer.echo(f"Error: {result}", err=True)
+            elif as_json:
+                print_json({"image": image, "predictions": result})
+            else:
+                print(image)
+                for pair in result:
+                    print(f"  {pair.score:8.3f}  {pair.state} {pair.object}{'' if pair.seen else '  (unseen)'}")
+    raise typer.Exit(int(failed))

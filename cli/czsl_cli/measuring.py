@@ -1,0 +1,82 @@
+"""The commands that measure and describe."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from czsl_cli import options, tables
+from czsl_cli.output import print_json
+
+
+def evaluate(
+    model: options.Model,
+    data: options.Data,
+    split: options.Split = "test",
+    world: Annotated[
+        options.World,
+        typer.Option(help="The training pairs and the split's, or every state with every object."),
+    ] = options.World.closed,
+    batch_size: options.BatchSize = 8,
+    backend: options.Backend = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Measure accuracy on seen and unseen pairs."""
+    import czsl_benchmarks
+
+    result = czsl_benchmarks.evaluate(
+        model, data, split=split, world=world.value, backend=backend, batch_size=batch_size
+    )
+    if as_json:
+        fields = asdict(result)
+        print_json({**fields.pop("metrics"), **fields})
+    else:
+        tables.print_evaluation(result)
+
+
+def verify(
+    bundle: options.Bundle,
+    run: Annotated[Path | None, typer.Option(help="Also measure parity with this run.")] = None,
+    data: Annotated[Path | None, typer.Option(help="The photos to measure parity on.")] = None,
+    split: options.Split = "test",
+    backend: options.Backend = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Check a bundle on this machine and, given its run, measure parity."""
+    import czsl_benchmarks
+
+    result = czsl_benchmarks.verify(bundle, run=run, data=data, split=split, backend=backend)
+    if as_json:
+        print_json(result)
+    else:
+        tables.print_verification(result)
+    raise typer.Exit(0 if result.passed else 1)
+
+
+def bench(
+    bundle: options.Bundle,
+    batch_size: Annotated[list[int] | None, typer.Option(min=1, help="May be repeated. Default: 1 and 8.")] = None,
+    seconds: Annotated[float, typer.Option(help="The least time for each measurement.")] = 3.0,
+    image: Annotated[Path | None, typer.Option(help="A photo to time, in place of a synthetic one.")] = None,
+    run: Annotated[Path | None, typer.Option(help="Compare with this run and its bare tower.")] = None,
+    backend: options.Backend = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Measure latency, throughput and memory."""
+    import czsl_benchmarks
+
+    result = czsl_benchmarks.bench(
+        bundle, backend=backend, batch_sizes=batch_size or (1, 8), seconds=seconds, image=image, run=run
+    )
+    if as_json:
+        print_json(result)
+    else:
+        tables.print_benchmark(result)
+
+
+def inspect(model: options.Model, as_json: options.Json = False) -> None:
+    """Say what a run or a bundle holds."""
+    from czsl_benchmarks import describe
+
+    (print_json if as_json else tables.print_description)(describe(model))

@@ -1,0 +1,25 @@
+"""Arguments and flags that several commands share."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class World(str, Enum):
+    closed = "closed"
+    open = "open"
+
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or a bundle.")]
+Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder that export wrote.")]
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV file, or a benchmark's folder.")]
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace what an earlier call wrote.")]
+Backend = Annotated[str, typer.Option(help="auto, onnx-cpu, onnx-cuda, tensorrt or tensorrt-rtx.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="Images computed at once.")]
+Split = Annotated[str, typer.Option(help="train, val or test.")]
+EngineCache = Annotated[Path | None, typer.Option(help="The folder of built engines.")]
+MaxBatch = Annotated[int, typer.Option(min=1, help="The largest batch a GPU runs at once. Larger ones are split.")]

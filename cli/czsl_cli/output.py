@@ -1,0 +1,39 @@
+"""Results on standard output, for programs or for people."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result, default=_plain, allow_nan=False), flush=True)
+
+
+def _plain(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else dataclasses.asdict(value)
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(show_header=header is not None, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    rows = list(rows)
+    for title in header or [""] * len(rows[0]):
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))  # as Text, so that a label is never read as markup
+    console = Console()
+    if not console.is_terminal:
+        console.width = 200
+    with console.capture() as capture:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def percent(share: float | None, digits: int = 1) -> str:
+    return "n/a" if share is None else f"{100 * share:.{digits}f}"

@@ -1,0 +1,123 @@
+"""Each result as a table for people, in percent and milliseconds."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from czsl_cli.output import percent, print_table
+
+if TYPE_CHECKING:
+    from czsl_benchmarks.evaluation import Evaluation
+    from czsl_benchmarks.latency import Benchmark
+    from czsl_benchmarks.timing import Latency
+    from czsl_benchmarks.verification import Verification
+
+_STATISTICS = ("min", "mean", "median", "p90", "p95", "p99", "max")
+_NAMES_SHOWN = 12
+
+
+def print_evaluation(result: Evaluation) -> None:
+    m = result.metrics
+    print(
+        f"{result.photos} {result.split} photos, {result.world} world of {result.candidates} pairs, on {result.backend}"
+    )
+    shares = (m.auc, m.exact_auc, m.best_hm, m.best_seen, m.best_unseen, m.state_accuracy, m.object_accuracy)
+    header = ("AUC", "Exact AUC", "Best HM", "Best seen", "Best unseen", "State", "Object")
+    print_table(header, [[percent(share) for share in shares]])
+    if m.reason:
+        print(f"AUC and HM are undefined, because {m.reason}.")
+    print(f"As deployed, over {result.deployed_candidates} pairs: {_operating_point(asdict(result.deployed))}")
+
+
+def print_verification(result: Verification) -> None:
+    print_table(
+        ("Check", "Result", "Detail"),
+        [(c.name, "passed" if c.passed else "FAILED", c.detail) for c in result.checks],
+    )
+    if result.parity:
+        print(f"Parity: {_parity(asdict(result.parity))}")
+    where = f" on {result.backend}" if result.backend else ""
+    print(f"The bundle {'passed' if result.passed else 'FAILED'}{where}.")
+
+
+def print_benchmark(result: Benchmark) -> None:
+    machine = result.machine
+    print(f"{result.precision} on {result.backend}: {machine.cpu}, {machine.cores} cores")
+    rows = [
+        (
+            f"Batch {batch.batch_size}, pixels to top k",
+            *_statistics(batch.latency),
+            f"{batch.images_per_second:.1f}",
+        )
+        for batch in result.batches
+    ]
+    rows.append(("{} x {} file to top 5".format(*result.image_size), *_statistics(result.image_to_top5), ""))
+    print_table(("Milliseconds", *_STATISTICS, "images/s"), rows)
+    if result.peak_memory_mb is not None:
+        print(f"Peak memory: {result.peak_memory_mb:.0f} MB")
+    if result.comparison:
+        tower, whole, ours, eager = (latency.median for latency in result.comparison.values())
+        print(
+            f"Heads and scorer add {100 * (whole / tower - 1):.1f}% to the bare tower ({whole:.2f} and {tower:.2f} ms)"
+        )
+        print(
+            f"From the file's bytes: {eager / ours:.2f} times as fast as eager PyTorch ({ours:.2f} and {eager:.2f} ms)"
+        )
+
+
+def print_description(model: dict[str, Any]) -> None:
+    """`model` is what `describe` returns."""
+    framing, vocabulary, settings = model["framing"], model["vocabulary"], model.get("config", model)
+    rows = [
+        (model["kind"].capitalize(), f"{settings['method']} on {settings['backbone']}"),
+        ("Images", f"{framing['size']} x {framing['size']}, {framing['resize']}"),
+        ("States", _names(vocabulary["states"])),
+        ("Objects", _names(vocabulary["objects"])),
+        ("Pairs", f"{model['pairs']}, of which {model['seen_pairs']} were seen in training"),
+    ]
+    if model["kind"] == "run":
+        best, unfinished = model["best"], "" if model["finished"] else ", to be finished with --resume"
+        rows += [
+            ("Epochs", f"{len(model['history'])} of {settings['epochs']}{unfinished}"),
+            (
+                "Best epoch",
+                f"{best['epoch']}: validation AUC {percent(best['auc'])}, HM {percent(best['best_hm'])}",
+            ),
+        ]
+    else:
+        calibration, overflowing = model["calibration"], len(model["overflow_layers"])
+        point = f"{_operating_point(calibration['validation'])} on validation"
+        rows += [
+            ("Scoring", f"{model['world']} world, fused in {model['fusion']['space']} space"),
+            (
+                "Precision",
+                model["precision"] + (f", {overflowing} layers near overflow in fp32" if overflowing else ""),
+            ),
+            ("Calibration", f"none: {calibration['uncalibrated']}" if calibration["uncalibrated"] else point),
+            ("Parity", _parity(model["parity"]) if model["parity"] else "not measured on photos"),
+        ]
+    print_table(None, [*rows, ("Size", f"{sum(model['bytes'].values()) / 1e6:.1f} MB")])
+
+
+def _statistics(latency: Latency) -> list[str]:
+    return [f"{getattr(latency, name):.2f}" for name in _STATISTICS]
+
+
+def _names(names: list[str]) -> str:
+    return f"{len(names)}: {', '.join(names[:_NAMES_SHOWN])}{', ...' if len(names) > _NAMES_SHOWN else ''}"
+
+
+def _operating_point(point: dict[str, Any]) -> str:
+    seen, unseen, hm = (percent(point[key]) for key in ("seen", "unseen", "hm"))
+    return f"bias {point['bias']:.3f} gives seen {seen}, unseen {unseen}, HM {hm}"
+
+
+def _parity(parity: dict[str, Any]) -> str:
+    text = (
+        f"top-1 agrees for {percent(parity['top1_agreement'], 2)}% of {parity['photos']} {parity['source']}, "
+        f"on {parity['backend']}"
+    )
+    if parity["run_auc"] is None:
+        return text
+    return f"{text}; AUC {percent(parity['bundle_auc'], 2)} against the run's {percent(parity['run_auc'], 2)}"

@@ -1,0 +1,43 @@
+"""The synthetic inputs that a bundle checks itself with."""
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+
+from czsl_core.vocabulary import Array
+from czsl_runtime.bundle import Expected
+from czsl_runtime.scoring import Scorer
+from czsl_runtime.selfcheck import query_errors
+from czsl_train.model import Model
+from czsl_train.towers.base import Features
+
+_CANDIDATES, _KEPT, _TRIALS, _NOISE = 10, 4, 32, 0.02
+
+
+def expected_outputs(model: Model, scorer: Scorer) -> Expected:
+    """Keeps the pictures whose queries move least under noise.
+
+    Near a tie between two experts, rounding alone can change the queries, and a good engine would be refused.
+    """
+    random = np.random.default_rng(0)
+    pixels = np.stack([_picture(model.backbone.framing.size, random) for _ in range(_CANDIDATES)])
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        features = model.tower(torch.from_numpy(pixels))
+        queries, movement = model.heads(features).numpy(), np.zeros(len(pixels))
+        for _ in range(_TRIALS):
+            noisy = Features(*(f * (1 + _NOISE * torch.randn(f.shape, generator=generator)) for f in features))
+            movement = np.maximum(movement, query_errors(model.heads(noisy).numpy(), queries))
+    kept = np.argsort(movement)[:_KEPT]
+    return Expected(pixels[kept], queries[kept], scorer.scores(queries[kept]) + scorer.offsets())
+
+
+def _picture(size: int, random: np.random.Generator) -> Array:
+    """Blobs on a smooth ground, which is closer to a photo than noise is."""
+    ground = Image.fromarray(random.integers(0, 256, (3, 3, 3), dtype=np.uint8))
+    image = ground.resize((size, size), Image.Resampling.BICUBIC)
+    draw = ImageDraw.Draw(image)
+    for shape in (draw.ellipse, draw.rectangle) * 3:
+        corners = np.sort(random.integers(0, size, (2, 2)), axis=0)
+        shape(corners.ravel().tolist(), fill=tuple(random.integers(0, 256, 3).tolist()))
+    return np.asarray(image)

@@ -1,0 +1,49 @@
+"""The one interface behind which every engine runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from czsl_core.vocabulary import Array
+
+Frames = Sequence[Array] | Array
+
+
+@dataclass(frozen=True, eq=False)
+class Outputs:
+    """The best `scores` [B, K] with their `columns` [B, K], and `queries` [B, Q, D] if they were asked for."""
+
+    scores: Array
+    columns: Array
+    queries: Array | None
+
+    @classmethod
+    def joined(cls, batches: Iterable["Outputs"]) -> "Outputs":
+        parts = list(batches)
+        queries = None if parts[0].queries is None else np.concatenate([p.require_queries() for p in parts])
+        return cls(np.concatenate([p.scores for p in parts]), np.concatenate([p.columns for p in parts]), queries)
+
+    def require_queries(self) -> Array:
+        assert self.queries is not None, "infer was called without with_queries"
+        return self.queries
+
+
+class Backend(ABC):
+    """Runs the encoder and the scorer. Any number of threads may call it at once."""
+
+    name: str
+    top_k: int
+
+    @abstractmethod
+    def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
+        """`frames` are one or more uint8 [H, W, 3]."""
+
+    def stream(self, batches: Iterable[Frames], with_queries: bool = False) -> Iterator[Outputs]:
+        """As `infer` for each batch. A backend may read ahead, to overlap copies with compute."""
+        return (self.infer(frames, with_queries) for frames in batches)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free everything. Closing twice is harmless."""

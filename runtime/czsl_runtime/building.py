@@ -1,0 +1,54 @@
+"""Builds a bundle's engines ahead of their first use."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from czsl_core.errors import CzslError
+from czsl_core.files import StrPath, write_atomically
+from czsl_runtime.bundle import ENCODER, SCORER, Bundle
+from czsl_runtime.engines.cache import EngineCache, EngineOptions
+from czsl_runtime.engines.library import TensorRT
+
+
+@dataclass(frozen=True)
+class Build:
+    """`gpu` is None where the engines were built without one, and so could not be run."""
+
+    backend: str
+    version: str
+    gpu: str | None
+    encoder: Path
+    scorer: Path
+    cached: bool
+    seconds: float
+
+
+def build(
+    bundle: StrPath,
+    backend: str = "auto",
+    *,
+    out: StrPath | None = None,
+    engine: EngineOptions | None = None,
+    force: bool = False,
+) -> Build:
+    """Put both engines in the cache, and copy the encoder's to `out`. `force` rebuilds and replaces."""
+    stored, start = Bundle.open(bundle), time.perf_counter()
+    if out is not None and Path(out).is_dir():
+        raise CzslError(f"{out} is a folder. Give --out a file name, or use --engine-cache.")
+    if out is not None and Path(out).exists() and not force:
+        raise CzslError(f"{out} exists. Choose another --out, or add --force.")
+    trt = TensorRT.load(backend, needs_gpu=False)
+    cache = EngineCache(trt, stored, engine or EngineOptions())
+    encoder, scorer = (cache.plan(graph, rebuild=force) for graph in (ENCODER, SCORER))
+    if out is not None:
+        write_atomically(Path(out), encoder.data)
+    return Build(
+        backend=trt.name,
+        version=trt.api.__version__,
+        gpu=trt.gpu.name if trt.gpu else None,
+        encoder=encoder.path if out is None else Path(out),
+        scorer=scorer.path,
+        cached=not (encoder.is_new or scorer.is_new),
+        seconds=time.perf_counter() - start,
+    )

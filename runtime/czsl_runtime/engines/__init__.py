@@ -1,0 +1,1 @@
+"""Builds TensorRT engines and keeps them on disk."""

@@ -1,0 +1,101 @@
+"""Every training setting. docs/settings.md describes them."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from czsl_core.errors import CzslError
+from czsl_core.images import Resize
+from czsl_core.readers.text import read_text
+from czsl_core.records import read_record
+
+_POSITIVE = (
+    *("text_layers", "token_grid", "width", "temperature", "epochs", "batch_size", "learning_rate"),
+    *("state_groups", "object_groups", "experts_per_image", "attention_heads", "image_size"),
+)
+_NOT_NEGATIVE = ("seed", "weight_decay", "loss_weight", "cache_gb", "keep_photos")
+_FRACTIONS = ("dropout", "zeta", "graph_density", "pair_zeta", "mix_share")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """None means the backbone's own choice, which the run then records."""
+
+    method: str = "hgrl"
+    backbone: str = "ViT-B-16:openai"
+    text_tower: str | None = None
+    text_layers: int | None = None
+    image_size: int | None = None
+    resize: Resize | None = None
+    layers: tuple[int, ...] | None = None
+    token_grid: int | None = None
+    width: int | None = None
+    temperature: float | None = None
+    word_vectors: str = "glove-wiki-gigaword-300"
+
+    epochs: int = 14
+    batch_size: int = 180
+    learning_rate: float = 5e-4
+    schedule: Literal["constant", "cosine"] = "cosine"
+    weight_decay: float = 0.0
+    dropout: float = 0.3
+    seed: int = 0
+
+    state_groups: int = 3
+    object_groups: int = 3
+    experts_per_image: int = 2
+    attention_heads: int = 4
+    loss_weight: float = 1.0
+    zeta: float | None = None
+    graph_density: float = 0.05
+    pair_zeta: float = 0.5
+    mixing: Literal["compatible", "printed"] = "compatible"
+    mix_share: float = 1.0
+    fusion: Literal["probability", "log"] = "probability"
+
+    device: str = "auto"
+    cache_gb: float = 20.0
+    keep_photos: int = 32
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is None:
+                continue
+            if name in _POSITIVE and value <= 0:
+                raise CzslError(f"The setting {name} must be above 0, not {value}.")
+            if name in _NOT_NEGATIVE and value < 0:
+                raise CzslError(f"The setting {name} must be 0 or more, not {value}.")
+            if name in _FRACTIONS and not 0 <= value <= 1:
+                raise CzslError(f"The setting {name} must be from 0 to 1, not {value}.")
+
+    def updated(self, settings: Mapping[str, Any], source: str = "Settings") -> "TrainConfig":
+        """A copy with `settings` applied, after checking their names and types."""
+        return read_record(TrainConfig, {**dataclasses.asdict(self), **settings}, source)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise CzslError(f"{path} is not valid TOML: {error}.") from error
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`key=value` strings, whose values are TOML or else bare text."""
+    import tomllib
+
+    settings = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise CzslError(f"A setting is written key=value, not '{assignment}'.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        settings[key.strip().replace("-", "_")] = value
+    return settings

@@ -1,0 +1,68 @@
+"""What training and export need from a method."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from czsl_core.vocabulary import Vocabulary
+from czsl_runtime.scoring import Fusion
+from czsl_train.config import TrainConfig
+from czsl_train.run import Task
+from czsl_train.towers.base import Features, TextTower
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a method is built from. `width` is D, and `aligned` says that `pooled` is already in text space."""
+
+    config: TrainConfig
+    vocabulary: Vocabulary
+    task: Task
+    text: TextTower
+    aligned: bool
+    pooled_width: int
+    token_width: int
+    width: int
+    temperature: float
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Indices, each [B]. `pair` is a row of the seen pairs."""
+
+    state: Tensor
+    object: Tensor
+    pair: Tensor
+
+
+class Method(nn.Module, ABC):
+    """Built as `Method(setup)`. It freezes to queries, text matrices and the `fusion` of their products."""
+
+    fusion: Fusion
+    seen_pairs: Tensor
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.setup = setup
+        self.register_buffer("seen_pairs", torch.from_numpy(setup.task.seen_pairs).long(), persistent=False)
+
+    def announce(self) -> None:
+        """Log what the user should know before training starts."""
+
+    @abstractmethod
+    def losses(self, features: Features, labels: Labels) -> dict[str, Tensor]:
+        """Named terms, already weighted. Training minimises their sum."""
+
+    @abstractmethod
+    def queries(self, features: Features) -> Tensor:
+        """[B, Q, D], divided by the temperature. This is exported, so no shape may depend on the data."""
+
+    def pair_vectors(self, pairs: Tensor) -> Tensor:
+        """[C, 2] to [C, D]. Needed where the fusion has pair queries."""
+        raise NotImplementedError
+
+    def primitive_vectors(self) -> tuple[Tensor, Tensor]:
+        """States [S, groups, D] and objects [O, groups, D]. Needed where the fusion has primitives."""
+        raise NotImplementedError

@@ -1,0 +1,154 @@
+"""A tower and a method put together, and frozen for use."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from czsl_core.errors import CzslError, first_line
+from czsl_core.progress import track
+from czsl_core.vocabulary import Array, Vocabulary, World
+from czsl_runtime.scoring import Scorer
+from czsl_train.config import TrainConfig
+from czsl_train.methods import find_method
+from czsl_train.methods.base import Setup
+from czsl_train.run import Run, Task
+from czsl_train.towers import load_backbone
+from czsl_train.towers.base import Backbone, Features
+
+_FREEZE_CHUNK = 256
+
+
+class Standardiser(nn.Module):
+    """Gives each channel zero mean and unit variance, since depths differ greatly in scale."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("scale", torch.ones(width))
+        self.register_buffer("shift", torch.zeros(width))
+
+    def fit(self, means: Tensor, mean_squares: Tensor) -> None:
+        variance = (mean_squares - means**2).clamp(min=0)
+        # The floor keeps a channel that is nearly dead in training from exploding on another photo.
+        self.scale.copy_((variance + 1e-3 * variance.mean() + 1e-12).rsqrt())
+        self.shift.copy_(-means * self.scale)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, values, self.scale)
+
+
+class Model(nn.Module):
+    """Called on uint8 pixels [B, H, W, 3], it is the encoder, and gives queries [B, Q, D]."""
+
+    def __init__(self, backbone: Backbone, config: TrainConfig, vocabulary: Vocabulary, task: Task) -> None:
+        super().__init__()
+        assert config.width and config.temperature, "load_backbone fills these in"
+        self.backbone, self.vocabulary, self.task, self.tower = backbone, vocabulary, task, backbone.vision
+        self.example = _example_features(backbone)
+        widths = self.example.pooled.shape[1], self.example.tokens.shape[2]
+        self.pooled_standardiser, self.token_standardiser = map(Standardiser, widths)
+        setup = Setup(
+            config,
+            vocabulary,
+            task,
+            backbone.text,
+            backbone.aligned,
+            *widths,
+            config.width,
+            config.temperature,
+        )
+        self.method = find_method(config.method)(setup)
+
+    @classmethod
+    def load(cls, run: Run) -> "Model":
+        """The run's best epoch, on the CPU, for inference."""
+        backbone, config = load_backbone(run.record.config, run.record.towers)
+        with torch.random.fork_rng(devices=[]):
+            model = cls(backbone, config, run.record.vocabulary, run.task())
+        model.set_weights(run.weights())
+        return model.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.token_standardiser.scale.device
+
+    def place(self, device: torch.device) -> None:
+        self.to(device)
+        self.backbone.text.network.to(device)
+
+    def train(self, mode: bool = True) -> "Model":
+        super().train(mode)
+        self.tower.eval()  # its batch norms keep their pretrained statistics
+        return self
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.heads(self.tower(pixels))
+
+    def heads(self, features: Features) -> Tensor:
+        return self.method.queries(self.standardise(features))
+
+    def standardise(self, features: Features) -> Features:
+        return Features(self.pooled_standardiser(features.pooled), self.token_standardiser(features.tokens))
+
+    def fit_standardisers(self, batches: Iterable[Features]) -> None:
+        pooled, tokens = [], []
+        for batch in batches:
+            pooled.append(torch.stack([batch.pooled, batch.pooled**2], dim=1))
+            tokens.append(torch.stack([batch.tokens.mean(dim=1), (batch.tokens**2).mean(dim=1)], dim=1))
+        self.token_standardiser.fit(*torch.cat(tokens).mean(dim=0))
+        if not self.backbone.aligned:  # CLIP's embedding meets the text as it is
+            self.pooled_standardiser.fit(*torch.cat(pooled).mean(dim=0))
+
+    def weights(self) -> dict[str, Array]:
+        """A copy of all but the pretrained towers."""
+        return {name: value.detach().cpu().numpy().copy() for name, value in self._own_state().items()}
+
+    def set_weights(self, weights: Mapping[str, Array]) -> None:
+        own = self._own_state()
+        if {name: tuple(v.shape) for name, v in own.items()} != {name: v.shape for name, v in weights.items()}:
+            raise CzslError("The run's weights do not fit its method. If the method's code changed, train again.")
+        for name, value in own.items():
+            value.copy_(torch.from_numpy(weights[name]))
+
+    def _own_state(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self.state_dict().items() if not name.startswith("tower.")}
+
+    @torch.no_grad()
+    def encode(self, pixels: Array) -> Array:
+        # This is what bundles are held to, so a GPU's convolutions may not round to TF32.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return self(torch.tensor(pixels, device=self.device)).cpu().numpy()
+
+    @torch.no_grad()
+    def freeze(self, pairs: Array) -> Scorer:
+        """Encode the text of the candidates `pairs` [C, 2] once. The bias is left at 0."""
+        method, matrices = self.method, {}
+        if method.fusion.pair_queries:
+            starts = range(0, len(pairs), _FREEZE_CHUNK)
+            for start in track(starts, "Encoding pairs", len(starts)):
+                chunk = torch.tensor(pairs[start : start + _FREEZE_CHUNK], device=self.device).long()
+                vectors = method.pair_vectors(chunk).cpu().numpy()
+                if not start:
+                    matrices["pairs"] = np.empty((len(pairs), vectors.shape[1]), dtype=np.float32)
+                matrices["pairs"][start : start + len(vectors)] = vectors
+        if method.fusion.primitives:
+            matrices["states"], matrices["objects"] = (v.cpu().numpy().copy() for v in method.primitive_vectors())
+        seen = self.vocabulary.locate(pairs, self.task.seen_pairs) >= 0
+        return Scorer(method.fusion, self.vocabulary, pairs, seen, matrices)
+
+    def candidates(self, world: World) -> Array:
+        """What a bundle holds: every pair of the data set, or all states times all objects."""
+        return self.task.known_pairs if world == "closed" else self.vocabulary.all_pairs()
+
+
+def _example_features(backbone: Backbone) -> Features:
+    size = backbone.framing.size
+    try:
+        with torch.no_grad():
+            return backbone.vision(torch.zeros(1, size, size, 3, dtype=torch.uint8))
+    except (RuntimeError, ValueError, AssertionError) as error:
+        raise CzslError(f"The tower cannot take {size} pixels: {first_line(error)}. Change --image-size.") from error

@@ -1,0 +1,32 @@
+"""Soft prompts: learned token embeddings that pass through the frozen text tower."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from czsl_train.towers.base import TextTower
+
+PREFIX = "a photo of"
+
+
+class PromptEncoder(nn.Module):
+    """The text tower, and a trained projection where its width is not the model's."""
+
+    def __init__(self, tower: TextTower, width: int) -> None:
+        super().__init__()
+        self.tower = tower
+        self.projection = nn.Identity() if width == tower.width else nn.Linear(tower.width, width, bias=False)
+
+    def forward(self, context: Tensor, *slots: Tensor) -> Tensor:
+        """Unit vectors [N, D] of the prompts made of `context` [L, W] and then each slot [N, W]."""
+        prompts = torch.cat([context.expand(len(slots[0]), -1, -1), torch.stack(slots, dim=1)], dim=1)
+        return functional.normalize(self.projection(self.tower.encode(prompts)).float(), dim=-1)
+
+
+def learned(start: Tensor) -> nn.Parameter:
+    return nn.Parameter(start.detach().clone())
+
+
+def lookup(words: Tensor, index: Tensor) -> Tensor:
+    """`words[index]`, but with gradients summed in a fixed order, so that a seed repeats exactly."""
+    return functional.embedding(index, words)

@@ -1,0 +1,120 @@
+"""A run on disk. Reading one needs no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.numpy import load_file
+
+from czsl_core.files import StrPath, save_arrays
+from czsl_core.images import Framing
+from czsl_core.store import FolderFormat
+from czsl_core.vocabulary import Array, Vocabulary
+from czsl_train.config import TrainConfig
+
+_WEIGHTS, _TASK, _VALIDATION, _RESUME = (f"{n}.safetensors" for n in ("weights", "task", "validation", "resume"))
+RUN_FORMAT = FolderFormat("run", 1, "run.json", (_WEIGHTS, _TASK, _VALIDATION), (_RESUME,))
+
+
+@dataclass(frozen=True)
+class TowerSource:
+    """Pretrained weights, which a run refers to and does not copy."""
+
+    name: str
+    revision: str | None
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """Mean training losses, and closed-world validation metrics as fractions."""
+
+    epoch: int
+    losses: dict[str, float]
+    auc: float | None
+    exact_auc: float | None
+    best_hm: float | None
+    pair_accuracy: float
+    seconds: float
+
+    @property
+    def merit(self) -> float:
+        """What the best epoch is chosen by."""
+        return self.pair_accuracy if self.exact_auc is None else self.exact_auc
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    config: TrainConfig
+    vocabulary: Vocabulary
+    framing: Framing
+    towers: tuple[TowerSource, ...]
+    data_fingerprint: str
+    history: tuple[Epoch, ...]
+
+    @property
+    def best(self) -> Epoch:
+        return max(self.history, key=lambda epoch: epoch.merit)
+
+    @property
+    def finished(self) -> bool:
+        return len(self.history) >= self.config.epochs
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """The training pairs and all pairs of the data set, each [N, 2], and word cosines [S, S] and [O, O]."""
+
+    seen_pairs: Array
+    known_pairs: Array
+    state_similarity: Array
+    object_similarity: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Validation:
+    """The best epoch's queries [N, Q, D], their labels [N, 2], and a few photos [n, H, W, 3] for export."""
+
+    queries: Array
+    labels: Array
+    pixels: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    folder: Path
+    record: RunRecord
+
+    @classmethod
+    def open(cls, folder: StrPath) -> "Run":
+        return cls(Path(folder), RUN_FORMAT.open(Path(folder), RunRecord)[0])
+
+    def weights(self) -> dict[str, Array]:
+        return load_file(self.folder / _WEIGHTS)
+
+    def task(self) -> Task:
+        return Task(**load_file(self.folder / _TASK))
+
+    def validation(self) -> Validation:
+        return Validation(**load_file(self.folder / _VALIDATION))
+
+    def resume_state(self) -> dict[str, Array]:
+        return load_file(self.folder / _RESUME)
+
+
+def write_run(
+    folder: Path,
+    record: RunRecord,
+    weights: Mapping[str, Array],
+    task: Task,
+    validation: Validation,
+    resume_state: Mapping[str, Array],
+) -> None:
+    """Replace the run in `folder` in one step."""
+    files = {_WEIGHTS: weights, _TASK: vars(task), _VALIDATION: vars(validation)}
+    if not record.finished:
+        files[_RESUME] = resume_state
+    with RUN_FORMAT.staging(folder) as staging:
+        for name, arrays in files.items():
+            save_arrays(staging / name, arrays)
+        RUN_FORMAT.seal(staging, record)
