@@ -26,7 +26,7 @@ class Machine:
         for name in _PACKAGES:
             with contextlib.suppress(metadata.PackageNotFoundError):
                 versions[name] = metadata.version(name)
-        versions.update((name, str(sys.modules[name].__version__)) for name in _MODULES if name in sys.modules)
+        versions.update((name, str(sys.modules[name].__version__)) for name in _MODULES if sys.modules.get(name))
         cpu = _proc_field("cpuinfo", "model name") or platform.processor() or platform.machine()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return cls(cpu, cores, f"{platform.system()} {platform.machine()}", versions)

@@ -7,7 +7,7 @@ import numpy as np
 
 from czsl_benchmarks.models import load
 from czsl_benchmarks.parity import Photos, judge_parity, measure_parity
-from czsl_core.errors import CheckFailed, CzslError
+from czsl_core.errors import CzslError, Damaged
 from czsl_core.files import StrPath
 from czsl_core.readers import load_dataset
 from czsl_runtime.bundle import Bundle, Parity
@@ -39,7 +39,7 @@ def verify(
         raise CzslError("Parity compares a bundle with its run. Add --run, or use evaluate for accuracy alone.")
     try:
         stored = Bundle.open(bundle)
-    except CheckFailed as error:
+    except Damaged as error:
         return Verification(False, None, (Check("files", False, str(error)),), None)
     checks, parity = [Check("files", True, f"{len(stored.checksums) + 1} checksums match")], None
     source = None if run is None else _open_run(run, stored, data, split)

@@ -16,7 +16,11 @@ class ImageError(CzslError):
 
 
 class CheckFailed(CzslError):
-    """A file or a result is not what it should be."""
+    """A result is not what it should be."""
+
+
+class Damaged(CzslError):
+    """A file of a run or a bundle is missing or changed."""
 
 
 def install_hint(extra: str) -> str:

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from czsl_core.errors import ImageError, first_line
 from czsl_core.vocabulary import Array
 
-ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray  # type: ignore[type-arg]
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | Array
 Resize = Literal["crop", "pad", "squash"]
 Interpolation = Literal["bicubic", "bilinear"]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from czsl_core.errors import CheckFailed, CzslError
+from czsl_core.errors import CzslError, Damaged
 from czsl_core.files import sha256, staged_folder
 from czsl_core.records import read_record
 
@@ -89,8 +89,8 @@ class FolderFormat:
             raise CzslError(f"{folder} is not a {self.kind}: its {self.index} is another program's.")
         return index
 
-    def _damaged(self, path: Path, problem: str) -> CheckFailed:
-        return CheckFailed(f"{path} {problem}. Copy the {self.kind} again, or make it anew.")
+    def _damaged(self, path: Path, problem: str) -> Damaged:
+        return Damaged(f"{path} {problem}. Copy the {self.kind} again, or make it anew.")
 
 
 def _digest(index: dict[str, Any]) -> str:

@@ -82,7 +82,7 @@ class Predictor:
         self, images: Iterable[ImageSource], top_k: int = 5, batch_size: int = DEFAULT_BATCH
     ) -> Iterator[list[Prediction] | ImageError]:
         """As `predict`, lazily and in constant memory. An unreadable image yields its error."""
-        if isinstance(images, ImageSource) and not (isinstance(images, np.ndarray) and images.ndim == 4):
+        if isinstance(images, (str, bytes)) or not isinstance(images, Iterable) or getattr(images, "ndim", 0) == 3:
             raise CzslError("Pass a list of images, even for one: predict([image]).")
         if top_k < 1 or batch_size < 1:
             raise CzslError(f"top_k and batch_size must be at least 1, not {top_k} and {batch_size}.")

@@ -36,7 +36,7 @@ class TrainConfig:
     word_vectors: str = "glove-wiki-gigaword-300"
 
     epochs: int = 14
-    batch_size: int = 180
+    batch_size: int = 64
     learning_rate: float = 5e-4
     schedule: Literal["constant", "cosine"] = "cosine"
     weight_decay: float = 0.0

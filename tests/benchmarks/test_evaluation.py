@@ -1,0 +1,57 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from czsl_benchmarks import evaluate, open_predictor
+from czsl_core import CzslError
+from czsl_core.metrics import evaluate_scores
+from czsl_core.readers import load_dataset
+from czsl_export import export
+from czsl_train import train
+
+
+@pytest.mark.parametrize(("world", "candidates"), [("closed", 30), ("open", 36)])
+def test_a_run_and_its_bundles_evaluate_alike(runs, bundles, shapes, world, candidates):
+    results = [evaluate(model, shapes, world=world) for model in (runs("resnet"), bundles(), bundles(world=world))]
+    assert [result.candidates for result in results] == [candidates] * 3
+    assert results[0].metrics == results[1].metrics == results[2].metrics
+    assert results[0].deployed == results[2].deployed
+
+
+def test_evaluate_agrees_with_what_predict_says(stored_bundle, shapes):
+    dataset = load_dataset(shapes)
+    test, vocabulary, pairs = dataset.split("test"), dataset.vocabulary, dataset.vocabulary.all_pairs()
+    result = evaluate(stored_bundle, shapes, world="open")
+    with open_predictor(stored_bundle) as predictor:
+        ranked = predictor.predict(test.paths, top_k=36)
+    tables = [{(p.state, p.object): p.score - (not p.seen) * result.deployed.bias for p in top} for top in ranked]
+    scores = [[table[vocabulary.name(pair)] for pair in pairs] for table in tables]
+    seen, truth = vocabulary.locate(pairs, dataset.splits["train"].pairs) >= 0, vocabulary.locate(test.labels, pairs)
+    assert result.metrics.auc == pytest.approx(evaluate_scores(scores, truth, pairs, seen).auc)
+    right = np.array(
+        [(t[0].state, t[0].object) == vocabulary.name(x) for t, x in zip(ranked, test.labels, strict=True)]
+    )
+    assert (result.deployed.seen, result.deployed.unseen) == (right[seen[truth]].mean(), right[~seen[truth]].mean())
+
+
+def test_a_closed_bundle_refuses_pairs_that_it_lacks(shapes, config, tmp_path):
+    fewer = shapes.parent / "fewer.csv"
+    fewer.write_text("\n".join(row for row in shapes.read_text().splitlines() if "red_star" not in row))
+    train(fewer, tmp_path / "run", dataclasses.replace(config, epochs=1))
+    export(tmp_path / "run", tmp_path / "bundle", world="closed")
+    with pytest.raises(CzslError, match="holds a closed world"):
+        evaluate(tmp_path / "bundle", fewer, world="open")
+    with pytest.raises(CzslError, match="do not include 'red star'"):
+        evaluate(tmp_path / "bundle", shapes)
+    assert evaluate(tmp_path / "run", shapes).candidates == 30
+
+
+def test_labels_are_matched_by_name(stored_bundle, shapes):
+    header, *rows = shapes.read_text().splitlines()
+    other = shapes.parent / "other.csv"
+    other.write_text("\n".join([header, *(row.replace(",red,", ",RED,") for row in rows if ",blue," not in row)]))
+    assert evaluate(stored_bundle, other).metrics.state_accuracy > 0.5
+    other.write_text("\n".join([header, *(row.replace(",red,", ",pink,") for row in rows)]))
+    with pytest.raises(CzslError, match="knows no state 'pink'"):
+        evaluate(stored_bundle, other)

@@ -1,0 +1,134 @@
+"""Fixtures import torch only when used, so that the core and runtime tests run without it."""
+
+import dataclasses
+import json
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from czsl_cli.pictures import draw_dataset
+from tests.support.files import ROOT
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CZSL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("CZSL_ENGINE_CACHE", raising=False)
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CZSL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not os.environ.get("CZSL_TEST_DATA"):
+        pytest.skip("CZSL_TEST_DATA does not name the folder of real photos and reference metrics")
+    return Path(os.environ["CZSL_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """The CSV of 144 drawn pictures: 6 states, 6 objects, 24 seen pairs."""
+    return draw_dataset(tmp_path_factory.mktemp("shapes"), train=3, held_out=1)
+
+
+@pytest.fixture(scope="session")
+def pictures(shapes):
+    return sorted((shapes.parent / "pictures").glob("*_test_*"))
+
+
+@pytest.fixture(scope="session")
+def stored_bundle():
+    """A tiny ResNet bundle of format 1, trained on the shapes."""
+    return ROOT / "tests" / "fixtures" / "bundle-format-1"
+
+
+@pytest.fixture
+def bundle_copy(stored_bundle, tmp_path):
+    return Path(shutil.copytree(stored_bundle, tmp_path / "bundle"))
+
+
+@pytest.fixture(scope="session")
+def clip_folder(tmp_path_factory):
+    from tests.support.towers import save_clip
+
+    return save_clip(tmp_path_factory.mktemp("clip"))
+
+
+@pytest.fixture(scope="session")
+def config(tmp_path_factory):
+    """A tiny ResNet joined to a tiny BERT."""
+    from tests.support.tiny import tiny_config
+
+    return tiny_config(tmp_path_factory.mktemp("towers"))
+
+
+@pytest.fixture(scope="session")
+def clip_config(config, clip_folder):
+    return dataclasses.replace(config, backbone=str(clip_folder), text_tower=None, image_size=None, fusion="log")
+
+
+@pytest.fixture(scope="session")
+def runs(shapes, config, clip_config, tmp_path_factory):
+    """`runs("resnet")` and `runs("clip")`, each trained once."""
+    from czsl_train import train
+
+    root = tmp_path_factory.mktemp("runs")
+
+    def get(tower):
+        if not (root / tower).exists():
+            train(shapes, root / tower, {"resnet": config, "clip": clip_config}[tower])
+        return root / tower
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def bundles(runs, tmp_path_factory):
+    """`bundles(tower, precision, world)`, each exported once."""
+    from czsl_export import export
+
+    root = tmp_path_factory.mktemp("bundles")
+
+    def get(tower="resnet", precision="fp32", world="open"):
+        folder = root / f"{tower}-{precision}-{world}"
+        if not folder.exists():
+            export(runs(tower), folder, precision=precision, world=world)
+        return folder
+
+    return get
+
+
+@dataclasses.dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    from czsl_cli.main import main
+
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return Finished(stopped.value.code, *capsys.readouterr())
+
+    yield call
+    log = logging.getLogger("czsl")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)

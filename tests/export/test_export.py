@@ -1,0 +1,125 @@
+import dataclasses
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from czsl_benchmarks import evaluate, verify
+from czsl_core import CheckFailed, CzslError
+from czsl_export import bundling, export, half
+from czsl_export.encoder_graph import encoder_graph
+from czsl_runtime import Predictor
+from czsl_runtime.bundle import Bundle
+from czsl_runtime.selfcheck import query_errors
+from czsl_train import train
+from czsl_train.model import Model
+from czsl_train.run import Run
+from tests.support.files import contents
+from tests.support.towers import save_hugging_face_vit
+
+
+@pytest.mark.parametrize("tower", ["resnet", "clip"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_bundle_agrees_with_its_run(bundles, runs, shapes, tower, precision):
+    result = verify(bundles(tower, precision), run=runs(tower), data=shapes, backend="onnx-cpu")
+    assert result.passed
+    assert result.parity.photos == 36
+    assert result.parity.median_query_error < (1e-4 if precision == "fp32" else 2e-2)
+
+
+def test_a_transformers_vit_exports(shapes, config, tmp_path):
+    train(shapes, tmp_path / "run", dataclasses.replace(config, backbone=str(save_hugging_face_vit(tmp_path / "vit"))))
+    assert export(tmp_path / "run", tmp_path / "bundle", precision="fp16").parity.median_query_error < 2e-2
+
+
+def test_a_vits_batch_is_not_baked_in(bundles, pictures):
+    with Predictor(bundles("clip"), "onnx-cpu") as predictor:
+        scores = [[p.score for top in predictor.predict(pictures, batch_size=n) for p in top] for n in (1, 3, 17)]
+    assert np.ptp(scores, axis=0).max() < 1e-3
+
+
+def test_the_encoder_knows_no_labels(bundles):
+    open_world, closed_world = (Bundle.open(bundles(world=world)) for world in ("open", "closed"))
+    assert open_world.checksums["encoder.onnx"] == closed_world.checksums["encoder.onnx"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_bundle_holds_no_path_and_no_photo(bundles, runs, precision):
+    photo = Run.open(runs("clip")).validation().pixels[0].tobytes()
+    for data in contents(bundles("clip", precision)).values():
+        for private in (str(runs("clip").parents[1]).encode(), b"site-packages", b"czsl_train/", photo):
+            assert private not in data
+
+
+def test_the_bias_is_calibrated_on_validation(bundles, shapes):
+    calibration = Bundle.open(bundles()).manifest.calibration
+    result = evaluate(bundles(), shapes, split="val", world="open", backend="onnx-cpu")
+    assert calibration.uncalibrated is None
+    assert result.deployed == calibration.validation
+    assert result.deployed.hm >= result.metrics.best_hm > 0
+
+
+def test_fp16_keeps_norms_softmax_and_heads_in_fp32(bundles):
+    model = onnx.shape_inference.infer_shapes(onnx.load(bundles("clip", "fp16") / "encoder.onnx"), check_type=True)
+    types = {v.name: v.type.tensor_type.elem_type for v in [*model.graph.value_info, *model.graph.output]}
+
+    def produced(op):
+        return {onnx.TensorProto.DataType.Name(types[n.output[0]]) for n in model.graph.node if n.op_type == op}
+
+    assert produced("Conv") == {"FLOAT16"}
+    assert produced("MatMul") == {"FLOAT16", "FLOAT"}
+    assert produced("LayerNormalization") == produced("Softmax") == produced("ReduceL2") == {"FLOAT"}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_fp16_leaves_overflowing_layers_in_fp32(runs, tmp_path, monkeypatch):
+    """ONNX's reference evaluator really computes in fp16, which ONNX Runtime on a CPU does not."""
+    run = Run.open(runs("clip"))
+    model, pixels = Model.load(run), run.validation().pixels[:3]
+    mlp = model.tower.network.transformer.resblocks[0].mlp
+    mlp.c_fc.weight *= 1e3
+    mlp.c_proj.weight *= 1e3
+
+    def convert():
+        encoder = encoder_graph(model)
+        kept = half.convert_to_half(encoder, pixels)
+        encoder.save(tmp_path)
+        (queries,) = ReferenceEvaluator(onnx.load(tmp_path / "encoder.onnx")).run(None, {"pixels": pixels})
+        return kept, np.median(query_errors(queries, model.encode(pixels)))
+
+    kept, error = convert()
+    assert any("resblocks.0.mlp.c_proj" in name for name in kept)
+    assert not any("resblocks.0.attn" in name for name in kept)
+    assert error < 0.05
+    monkeypatch.setattr(half, "OVERFLOW_LIMIT", np.inf)
+    assert np.isnan(convert()[1])
+
+
+def test_large_weights_go_to_a_second_file(runs, tmp_path, monkeypatch):
+    monkeypatch.setattr("czsl_export.encoder_graph._SINGLE_FILE_BYTES", 0)
+    export(runs("resnet"), tmp_path / "bundle")
+    moved = (tmp_path / "bundle").rename(tmp_path / "moved")
+    assert "encoder.onnx.data" in Bundle.open(moved).checksums
+    assert verify(moved, backend="onnx-cpu").passed
+
+
+def test_a_wrong_export_is_refused_and_the_old_bundle_stays(runs, bundles, tmp_path, monkeypatch):
+    def wrong_graph(model):
+        other = Model.load(Run.open(runs("resnet")))
+        other.tower.mean += 30
+        return encoder_graph(other)
+
+    shutil.copytree(bundles(), tmp_path / "bundle")
+    before = contents(tmp_path)
+    monkeypatch.setattr(bundling, "encoder_graph", wrong_graph)
+    with pytest.raises(CheckFailed, match="disagrees with its run"):
+        export(runs("resnet"), tmp_path / "bundle", force=True)
+    assert contents(tmp_path) == before
+
+
+def test_fp16_needs_real_photos(shapes, config, tmp_path):
+    train(shapes, tmp_path / "run", dataclasses.replace(config, keep_photos=0, epochs=1))
+    with pytest.raises(CzslError, match="Add --data"):
+        export(tmp_path / "run", tmp_path / "bundle", precision="fp16")
