@@ -1,14 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST_PYTHON ?= python3.10
+GPU_EXTRAS ?= gpu,tensorrt,tensorrt-rtx
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint gpu-check
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/czsl-export demo --force
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest
+
+# The runtime as JetPack 6 has it: Python 3.10, numpy 1.21 and no torch.
+test-oldest: $(VENV)-oldest/.installed
+	$(VENV)-oldest/bin/pytest tests/core tests/runtime
+
+# Every step runs even if one fails. Each TensorRT gets a process of its own.
+gpu-check: $(VENV)-gpu/.installed
+	status=0; \
+	for backend in real_standard real_rtx real_ort; do \
+		$(VENV)-gpu/bin/pytest -m gpu -k $$backend tests/runtime || status=1; \
+	done; \
+	$(VENV)-gpu/bin/czsl-export gpu-check || status=1; \
+	exit $$status
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -25,3 +40,14 @@ $(VENV)/.installed-demo: pyproject.toml | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[dev]'
 	touch $@ $(VENV)/.installed-demo
+
+$(VENV)-oldest/.installed: pyproject.toml
+	$(OLDEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -e '.[cpu]' 'numpy==1.21.*' 'cuda-bindings==12.9.*' hypothesis pytest
+	touch $@
+
+# Apart from the others, because onnxruntime and onnxruntime-gpu overwrite each other.
+$(VENV)-gpu/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -e '.[train,$(GPU_EXTRAS)]' pytest
+	touch $@

@@ -5,7 +5,9 @@ import json
 import logging
 import os
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -58,9 +60,10 @@ def bundle_copy(stored_bundle, tmp_path):
 
 @pytest.fixture(scope="session")
 def clip_folder(tmp_path_factory):
-    from tests.support.towers import save_clip
+    from czsl_train.towers.untrained import save_untrained_clip
+    from tests.support.towers import TINY_CLIP
 
-    return save_clip(tmp_path_factory.mktemp("clip"))
+    return save_untrained_clip(tmp_path_factory.mktemp("clip"), TINY_CLIP)
 
 
 @pytest.fixture(scope="session")
@@ -132,3 +135,41 @@ def cli(capsys):
     log = logging.getLogger("czsl")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def gpu(monkeypatch, empty_cache):
+    """Stand-ins for the driver and all three GPU libraries. Any misuse or leak fails the test."""
+    from czsl_benchmarks import isolation
+    from tests.support import fake_onnxruntime_gpu
+    from tests.support.fake_cuda import FakeCuda
+    from tests.support.fake_tensorrt import fake_tensorrt
+
+    cuda, states = FakeCuda(), []
+
+    def install(module, version):
+        monkeypatch.setitem(sys.modules, module, fake_tensorrt(cuda, module, version))
+        states.append(sys.modules[module].state)
+        return states[-1]
+
+    monkeypatch.setitem(sys.modules, "cuda.bindings.runtime", cuda)
+    monkeypatch.setattr(isolation, "isolated", lambda function, *args, **kwargs: function(*args, **kwargs))
+    yield SimpleNamespace(
+        cuda=cuda,
+        trt=install("tensorrt", "10.3.0"),
+        rtx=install("tensorrt_rtx", "1.7.1"),
+        ort=fake_onnxruntime_gpu.install(monkeypatch, cuda.check),
+        install=install,
+        engines=empty_cache / "engines",
+    )
+    assert cuda.misuses == []
+    assert cuda.leaks() == []
+    assert [type(thing).__name__ for state in states for thing in state.alive] == []
+
+
+@pytest.fixture
+def no_gpu():
+    from czsl_benchmarks.machine import Machine
+
+    if Machine.here().gpu:
+        pytest.skip("this is about machines without a GPU")

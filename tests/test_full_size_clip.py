@@ -13,14 +13,14 @@ from czsl_train import TrainConfig, train
 def test_train_export_verify_and_build(shared_data, tmp_path, name):
     import open_clip
 
-    from tests.support.towers import save_clip
+    from czsl_train.towers.untrained import save_untrained_clip
 
     header, *rows = (shared_data / "fashion" / "labels.csv").read_text().splitlines()
     counts = {"train": 20, "val": 6, "test": 6}
     rows = [row for split, count in counts.items() for row in [r for r in rows if r.endswith(split)][:count]]
     data, run = tmp_path / "labels.csv", tmp_path / "run"
     data.write_text("\n".join([header, *(f"{shared_data}/fashion/{row}" for row in rows)]))
-    backbone = save_clip(tmp_path / "clip", open_clip.get_model_config(name))
+    backbone = save_untrained_clip(tmp_path / "clip", open_clip.get_model_config(name))
     train(data, run, TrainConfig(backbone=str(backbone), word_vectors="text-tower", epochs=1, batch_size=10))
     for precision in ("fp32", "fp16"):
         bundle = tmp_path / precision

@@ -1,9 +1,10 @@
 """Measures runs and bundles. It imports torch only when it is given a run."""
 
 from czsl_benchmarks.description import describe
+from czsl_benchmarks.diagnosis import doctor
 from czsl_benchmarks.evaluation import evaluate
 from czsl_benchmarks.latency import bench
 from czsl_benchmarks.models import open_predictor
 from czsl_benchmarks.verification import verify
 
-__all__ = ["bench", "describe", "evaluate", "open_predictor", "verify"]
+__all__ = ["bench", "describe", "doctor", "evaluate", "open_predictor", "verify"]

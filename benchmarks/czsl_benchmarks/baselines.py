@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from czsl_benchmarks.timing import Latency, measure_interleaved
-from czsl_core.errors import CzslError
+from czsl_core.vocabulary import Array
 from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.predictor import LoadedModel, predictor_for
@@ -29,17 +29,21 @@ class BareTower(nn.Module):
         return self.tower.bare(images)
 
 
+def export_bare_tower(tower: VisionTower, pixels: Array, folder: Path) -> tuple[Path, Array]:
+    """The graph from `images` to `features`, and its input for `pixels` [1, H, W, 3]."""
+    images = tower.normalise(torch.tensor(pixels)).contiguous()
+    graph = trace(BareTower(tower).eval(), images.repeat(2, 1, 1, 1), "images", ["features"])
+    ir.save(graph, folder / "tower.onnx", external_data="tower.data")
+    return folder / "tower.onnx", images.numpy()
+
+
 def compare(bundle: Bundle, model: LoadedModel, run: Run, encoded: bytes, seconds: float) -> dict[str, Latency]:
-    if model.backend.name != "onnx-cpu":
-        raise CzslError("--run compares on the CPU. Add --backend onnx-cpu.")
     eager = load_run(run, bundle.manifest.world, device="cpu")
     assert isinstance(eager.backend, Eager)
     tower, pixels = eager.backend.model.tower, model.framing.load(encoded)[None]
-    images = tower.normalise(torch.tensor(pixels)).contiguous()
     with tempfile.TemporaryDirectory() as folder:
-        graph = trace(BareTower(tower).eval(), images.repeat(2, 1, 1, 1), "images", ["features"])
-        ir.save(graph, Path(folder) / "tower.onnx", external_data="tower.data")
-        session, feed = cpu_session(Path(folder) / "tower.onnx"), {"images": images.numpy()}
+        graph, images = export_bare_tower(tower, pixels, Path(folder))
+        session, feed = cpu_session(graph), {"images": images}
         ours, theirs = predictor_for(model), predictor_for(eager)
         return measure_interleaved(
             {

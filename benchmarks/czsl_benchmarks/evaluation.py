@@ -9,6 +9,7 @@ from czsl_core.files import StrPath
 from czsl_core.metrics import Metrics, OperatingPoint
 from czsl_core.readers import load_dataset
 from czsl_core.vocabulary import Array, World, check_world, union
+from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.predictor import DEFAULT_BATCH
 from czsl_runtime.scoring import Scorer
@@ -36,6 +37,7 @@ def evaluate(
     world: World = "closed",
     backend: str = "auto",
     batch_size: int = DEFAULT_BATCH,
+    engine: EngineOptions | None = None,
 ) -> Evaluation:
     """Only each photo's queries are kept, so memory does not grow with photos times candidates."""
     check_world(world)
@@ -43,7 +45,7 @@ def evaluate(
     photos = load_dataset(data).split(split, vocabulary_of(stored))
     if isinstance(stored, Bundle):
         protocol_scorer(stored.scorer, world, photos.pairs)  # fail before the slow part
-    with closing(load(stored, backend, world, photos.pairs)) as loaded:
+    with closing(load(stored, backend, world, photos.pairs, engine)) as loaded:
         queries = loaded.infer_all(photos.paths, batch_size).require_queries()
     own, scorer = loaded.scorer, protocol_scorer(loaded.scorer, world, photos.pairs)
     sweep = scorer.sweep(queries, photos.labels)

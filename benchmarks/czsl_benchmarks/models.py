@@ -5,6 +5,7 @@ from pathlib import Path
 from czsl_core.errors import CzslError, require_training
 from czsl_core.files import StrPath
 from czsl_core.vocabulary import Array, Vocabulary, World
+from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
 from czsl_runtime.predictor import LoadedModel, Predictor, predictor_for
 from czsl_train.run import RUN_FORMAT, Run
@@ -24,10 +25,16 @@ def vocabulary_of(stored: Run | Bundle) -> Vocabulary:
     return stored.manifest.vocabulary if isinstance(stored, Bundle) else stored.record.vocabulary
 
 
-def load(stored: Run | Bundle, backend: str, world: World, extra_pairs: Array | None = None) -> LoadedModel:
+def load(
+    stored: Run | Bundle,
+    backend: str,
+    world: World,
+    extra_pairs: Array | None = None,
+    engine: EngineOptions | None = None,
+) -> LoadedModel:
     """A bundle's candidates are fixed. A run's are those of `world`, and `extra_pairs`."""
     if isinstance(stored, Bundle):
-        return LoadedModel.of(stored, backend)
+        return LoadedModel.of(stored, backend, engine)
     if backend != "auto":
         raise CzslError(f"{stored.folder} is a run, which only torch can run. Export it to use {backend}.")
     require_training()
@@ -36,6 +43,6 @@ def load(stored: Run | Bundle, backend: str, world: World, extra_pairs: Array | 
     return load_run(stored, world, extra_pairs)
 
 
-def open_predictor(model: StrPath, backend: str = "auto") -> Predictor:
+def open_predictor(model: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> Predictor:
     """A Predictor for a bundle, or for a run in the open world."""
-    return predictor_for(load(open_stored(model), backend, "open"))
+    return predictor_for(load(open_stored(model), backend, "open", engine=engine))

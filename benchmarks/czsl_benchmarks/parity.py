@@ -8,6 +8,7 @@ import numpy as np
 from czsl_benchmarks.evaluation import protocol_scorer
 from czsl_core.dataset import Dataset, Split
 from czsl_core.images import ImageSource
+from czsl_core.metrics import Metrics
 from czsl_core.vocabulary import Array, Vocabulary
 from czsl_runtime.bundle import Parity
 from czsl_runtime.predictor import LoadedModel
@@ -40,14 +41,17 @@ def measure_parity(run: LoadedModel, bundle: LoadedModel, photos: Photos) -> Par
     """Top-1 is compared as deployed, through the backend's own scorer. AUC is the closed world's."""
     run_queries, run_top = _infer(run, photos)
     queries, top = _infer(bundle, photos)
+    theirs, ours = _metrics(run, run_queries, photos.split), _metrics(bundle, queries, photos.split)
+    areas = [metrics.exact_auc for metrics in (ours, theirs) if metrics and metrics.exact_auc is not None]
     return Parity(
         backend=bundle.backend.name,
         photos=len(top),
         source=photos.source,
         top1_agreement=float((top == run_top).all(axis=1).mean()),
         median_query_error=float(np.median(query_errors(queries, run_queries))),
-        run_auc=_auc(run, run_queries, photos.split),
-        bundle_auc=_auc(bundle, queries, photos.split),
+        run_auc=theirs.auc if theirs else None,
+        bundle_auc=ours.auc if ours else None,
+        exact_auc_gap=abs(areas[0] - areas[1]) if areas else None,
     )
 
 
@@ -59,8 +63,8 @@ def judge_parity(parity: Parity, precision: str) -> list[Check]:
         Check.at_most("queries", parity.median_query_error, QUERY_TOLERANCE[precision]),
         Check("top-1", differing <= allowed, f"{differing} of {parity.photos} photos differ, limit {allowed}"),
     ]
-    if parity.run_auc is not None and parity.bundle_auc is not None and parity.photos >= _PHOTOS_TO_JUDGE_AUC:
-        gap = abs(parity.bundle_auc - parity.run_auc)
+    # By the exact curve, because one photo can shift the whole published grid, and with it that AUC.
+    if (gap := parity.exact_auc_gap) is not None and parity.photos >= _PHOTOS_TO_JUDGE_AUC:
         checks.append(Check("AUC", gap <= auc_limit, f"{100 * gap:.3f} points apart, limit {100 * auc_limit:g}"))
     return checks
 
@@ -71,7 +75,7 @@ def _infer(model: LoadedModel, photos: Photos) -> tuple[Array, Array]:
     return outputs.require_queries(), model.scorer.pairs[outputs.columns[:, 0]]
 
 
-def _auc(model: LoadedModel, queries: Array, split: Split | None) -> float | None:
+def _metrics(model: LoadedModel, queries: Array, split: Split | None) -> Metrics | None:
     if split is None:
         return None
-    return protocol_scorer(model.scorer, "closed", split.pairs).sweep(queries, split.labels).metrics().auc
+    return protocol_scorer(model.scorer, "closed", split.pairs).sweep(queries, split.labels).metrics()

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
+
+from czsl_runtime.backends.base import Stages
 
 SECONDS, WARM_UP_SECONDS, MIN_CALLS = 3.0, 0.2, 10
 _ROUNDS = 10
@@ -56,3 +58,16 @@ def measure_interleaved(functions: Mapping[str, Callable[[], object]], seconds: 
             time_calls(function, min(WARM_UP_SECONDS, seconds / _ROUNDS), 1)
             times[name] += time_calls(function, seconds / _ROUNDS, 1)
     return {name: Latency.of(values) for name, values in times.items()}
+
+
+def measure_stages(function: Callable[[], Stages | None], seconds: float) -> dict[str, Latency] | None:
+    """Each stage's statistics, with `latency` as trtexec defines it: upload + compute + download."""
+    if function() is None:
+        return None
+    results: list[Stages | None] = []
+    time_calls(function, min(WARM_UP_SECONDS, seconds), 1)
+    time_calls(lambda: results.append(function()), seconds, MIN_CALLS)
+    upload, compute, download, enqueue = np.array([astuple(stages) for stages in results if stages]).T
+    columns = {"upload": upload, "compute": compute, "download": download, "enqueue": enqueue}
+    columns["latency"] = upload + compute + download
+    return {name: Latency.of(values.tolist()) for name, values in columns.items()}

@@ -10,6 +10,7 @@ from czsl_benchmarks.parity import Photos, judge_parity, measure_parity
 from czsl_core.errors import CzslError, Damaged
 from czsl_core.files import StrPath
 from czsl_core.readers import load_dataset
+from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle, Parity
 from czsl_runtime.predictor import LoadedModel
 from czsl_runtime.selfcheck import Check, check_backend
@@ -33,6 +34,7 @@ def verify(
     data: StrPath | None = None,
     split: str = "test",
     backend: str = "auto",
+    engine: EngineOptions | None = None,
 ) -> Verification:
     """With `run` but no `data`, parity is measured on the photos that the run keeps."""
     if data is not None and run is None:
@@ -43,12 +45,12 @@ def verify(
         return Verification(False, None, (Check("files", False, str(error)),), None)
     checks, parity = [Check("files", True, f"{len(stored.checksums) + 1} checksums match")], None
     source = None if run is None else _open_run(run, stored, data, split)
-    with closing(LoadedModel.of(stored, backend)) as loaded:
+    with closing(LoadedModel.of(stored, backend, engine, checked=False)) as loaded:
         checks += check_backend(stored, loaded.backend)
         if source is not None:
             reference, photos = load(source[0], "auto", stored.manifest.world), source[1]
             checks.append(_same_text(reference, loaded))
-            if checks[-1].passed:
+            if all(check.passed for check in checks):
                 parity = measure_parity(reference, loaded, photos)
                 checks += judge_parity(parity, stored.manifest.precision)
     return Verification(all(check.passed for check in checks), loaded.backend.name, tuple(checks), parity)

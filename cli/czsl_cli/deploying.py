@@ -51,8 +51,7 @@ def build(
     """Build the bundle's TensorRT engines."""
     import czsl_runtime
 
-    engine = czsl_runtime.EngineOptions(cache=engine_cache, max_batch=max_batch)
-    result = czsl_runtime.build(bundle, backend, out=out, engine=engine, force=force)
+    result = czsl_runtime.build(bundle, backend, out=out, engine=options.engine(engine_cache, max_batch), force=force)
     if as_json:
         print_json(result)
         return
@@ -60,6 +59,8 @@ def build(
     print(f"{action}, with {result.backend} {result.version}:\n  {result.encoder}\n  {result.scorer}")
     if result.gpu is None:
         print("There is no GPU here, so the engines have not been run.")
+    else:
+        print(f"They give the bundle's expected outputs on the {result.gpu}.")
 
 
 def predict(
@@ -68,6 +69,8 @@ def predict(
     top_k: Annotated[int, typer.Option(min=1, help="Pairs to name for each image.")] = 5,
     batch_size: options.BatchSize = 8,
     backend: options.Backend = "auto",
+    engine_cache: options.EngineCache = None,
+    max_batch: options.MaxBatch = 8,
     as_json: options.Json = False,
 ) -> None:
     """Name the state and the object in each image."""
@@ -75,7 +78,7 @@ def predict(
     from czsl_core import ImageError
 
     failed = False
-    with open_predictor(model, backend) as predictor:
+    with open_predictor(model, backend, engine=options.engine(engine_cache, max_batch)) as predictor:
         for image, result in zip(inputs, predictor.stream(inputs, top_k, batch_size), strict=True):
             if isinstance(result, ImageError):
                 failed = True

@@ -27,6 +27,8 @@ for command in (
     measuring.verify,
     measuring.bench,
     measuring.inspect,
+    measuring.doctor,
+    measuring.gpu_check,
 ):
     app.command()(command)
 

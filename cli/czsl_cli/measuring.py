@@ -20,13 +20,21 @@ def evaluate(
     ] = options.World.closed,
     batch_size: options.BatchSize = 8,
     backend: options.Backend = "auto",
+    engine_cache: options.EngineCache = None,
+    max_batch: options.MaxBatch = 8,
     as_json: options.Json = False,
 ) -> None:
     """Measure accuracy on seen and unseen pairs."""
     import czsl_benchmarks
 
     result = czsl_benchmarks.evaluate(
-        model, data, split=split, world=world.value, backend=backend, batch_size=batch_size
+        model,
+        data,
+        split=split,
+        world=world.value,
+        backend=backend,
+        batch_size=batch_size,
+        engine=options.engine(engine_cache, max_batch),
     )
     if as_json:
         fields = asdict(result)
@@ -41,12 +49,16 @@ def verify(
     data: Annotated[Path | None, typer.Option(help="The photos to measure parity on.")] = None,
     split: options.Split = "test",
     backend: options.Backend = "auto",
+    engine_cache: options.EngineCache = None,
+    max_batch: options.MaxBatch = 8,
     as_json: options.Json = False,
 ) -> None:
     """Check a bundle on this machine and, given its run, measure parity."""
     import czsl_benchmarks
 
-    result = czsl_benchmarks.verify(bundle, run=run, data=data, split=split, backend=backend)
+    result = czsl_benchmarks.verify(
+        bundle, run=run, data=data, split=split, backend=backend, engine=options.engine(engine_cache, max_batch)
+    )
     if as_json:
         print_json(result)
     else:
@@ -61,13 +73,21 @@ def bench(
     image: Annotated[Path | None, typer.Option(help="A photo to time, in place of a synthetic one.")] = None,
     run: Annotated[Path | None, typer.Option(help="Compare with this run and its bare tower.")] = None,
     backend: options.Backend = "auto",
+    engine_cache: options.EngineCache = None,
+    max_batch: options.MaxBatch = 8,
     as_json: options.Json = False,
 ) -> None:
     """Measure latency, throughput and memory."""
     import czsl_benchmarks
 
     result = czsl_benchmarks.bench(
-        bundle, backend=backend, batch_sizes=batch_size or (1, 8), seconds=seconds, image=image, run=run
+        bundle,
+        backend=backend,
+        batch_sizes=batch_size or (1, 8),
+        seconds=seconds,
+        image=image,
+        run=run,
+        engine=options.engine(engine_cache, max_batch),
     )
     if as_json:
         print_json(result)
@@ -80,3 +100,31 @@ def inspect(model: options.Model, as_json: options.Json = False) -> None:
     from czsl_benchmarks import describe
 
     (print_json if as_json else tables.print_description)(describe(model))
+
+
+def doctor(
+    bundle: Annotated[Path | None, typer.Argument(metavar="[BUNDLE]", help="Also run this on each backend.")] = None,
+    engine_cache: options.EngineCache = None,
+    max_batch: options.MaxBatch = 8,
+    as_json: options.Json = False,
+) -> None:
+    """Say what is installed, which backends work, and how to fix the others."""
+    import czsl_benchmarks
+
+    result = czsl_benchmarks.doctor(bundle, engine=options.engine(engine_cache, max_batch))
+    (print_json if as_json else tables.print_diagnosis)(result)
+    raise typer.Exit(0 if any(backend.works for backend in result.backends) else 1)
+
+
+def gpu_check(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Receives the results.")] = Path("benchmarks/results"),
+    architecture: Annotated[str, typer.Option(help="The open_clip ViT to time.")] = "ViT-B-16-quickgelu",
+    seconds: Annotated[float, typer.Option(help="The least time for each measurement.")] = 3.0,
+    as_json: options.Json = False,
+) -> None:
+    """Measure parity and latency on this GPU, beside PyTorch and a plain export. Needs no download."""
+    from czsl_cli.gpu_check import print_gpu_check, run_gpu_check
+
+    result = run_gpu_check(out, architecture, seconds)
+    (print_json if as_json else print_gpu_check)(result)
+    raise typer.Exit(0 if result.passed else 1)

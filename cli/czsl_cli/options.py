@@ -2,9 +2,12 @@
 
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from czsl_runtime import EngineOptions
 
 
 class World(str, Enum):
@@ -21,5 +24,13 @@ Force = Annotated[bool, typer.Option("--force", help="Replace what an earlier ca
 Backend = Annotated[str, typer.Option(help="auto, onnx-cpu, onnx-cuda, tensorrt or tensorrt-rtx.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images computed at once.")]
 Split = Annotated[str, typer.Option(help="train, val or test.")]
-EngineCache = Annotated[Path | None, typer.Option(help="The folder of built engines.")]
+EngineCache = Annotated[
+    Path | None, typer.Option(help="The folder of built engines. Default: $CZSL_ENGINE_CACHE, or the user's cache.")
+]
 MaxBatch = Annotated[int, typer.Option(min=1, help="The largest batch a GPU runs at once. Larger ones are split.")]
+
+
+def engine(cache: Path | None, max_batch: int) -> "EngineOptions":
+    from czsl_runtime import EngineOptions
+
+    return EngineOptions(cache=cache, max_batch=max_batch)

@@ -8,7 +8,11 @@ from typing import Any
 
 
 def print_json(result: Any) -> None:
-    print(json.dumps(result, default=_plain, allow_nan=False), flush=True)
+    print(to_json(result), flush=True)
+
+
+def to_json(result: Any, indent: int | None = None) -> str:
+    return json.dumps(result, default=_plain, allow_nan=False, indent=indent)
 
 
 def _plain(value: Any) -> Any:

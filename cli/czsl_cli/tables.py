@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from czsl_cli.output import percent, print_table
 
 if TYPE_CHECKING:
+    from czsl_benchmarks.diagnosis import Diagnosis
     from czsl_benchmarks.evaluation import Evaluation
     from czsl_benchmarks.latency import Benchmark
+    from czsl_benchmarks.machine import Machine
     from czsl_benchmarks.timing import Latency
     from czsl_benchmarks.verification import Verification
 
@@ -41,21 +43,40 @@ def print_verification(result: Verification) -> None:
     print(f"The bundle {'passed' if result.passed else 'FAILED'}{where}.")
 
 
+def print_machine(machine: Machine) -> None:
+    print(f"{machine.cpu}, {machine.cores} cores, {machine.system}")
+    if machine.gpu:
+        print(f"{machine.gpu.name}, compute capability {machine.gpu.compute_capability}, CUDA {machine.gpu.driver}")
+    if machine.jetson:
+        print(f"{machine.jetson.model}, power mode {machine.jetson.power_mode or 'unknown'}")
+    print(", ".join(f"{name} {version}" for name, version in machine.versions.items()))
+
+
+def print_diagnosis(result: Diagnosis) -> None:
+    print_machine(result.machine)
+    findings = (*result.backends, result.training)
+    print_table(("Part", "Works", "Detail"), [(f.name, "yes" if f.works else "no", f.detail) for f in findings])
+
+
 def print_benchmark(result: Benchmark) -> None:
-    machine = result.machine
-    print(f"{result.precision} on {result.backend}: {machine.cpu}, {machine.cores} cores")
-    rows = [
-        (
-            f"Batch {batch.batch_size}, pixels to top k",
-            *_statistics(batch.latency),
-            f"{batch.images_per_second:.1f}",
-        )
-        for batch in result.batches
-    ]
-    rows.append(("{} x {} file to top 5".format(*result.image_size), *_statistics(result.image_to_top5), ""))
-    print_table(("Milliseconds", *_STATISTICS, "images/s"), rows)
-    if result.peak_memory_mb is not None:
-        print(f"Peak memory: {result.peak_memory_mb:.0f} MB")
+    print_machine(result.machine)
+    conditions = "".join(f", {name.replace('_', ' ')} on" for name in result.conditions)
+    print(f"{result.precision} on {result.backend}{conditions}")
+    rows = {}
+    for batch in result.batches:
+        rows[f"Batch {batch.batch_size}, pixels to top k"] = batch.latency
+        rows |= {f"Batch {batch.batch_size}, GPU {stage}": latency for stage, latency in (batch.gpu or {}).items()}
+    size = "{} x {}".format(*result.image_size)
+    rows |= {f"Decode {size}": result.decode, f"Resize {size}": result.resize, "File to top 5": result.image_to_top5}
+    rows["1080p frame to top 5"] = result.frame_1080p_to_top5
+    print_table(("Milliseconds", *_STATISTICS), [(name, *_statistics(latency)) for name, latency in rows.items()])
+    for batch in result.batches:
+        energy = f", {batch.millijoules_per_image:.1f} mJ each" if batch.millijoules_per_image else ""
+        print(f"Throughput at batch {batch.batch_size}: {batch.images_per_second:.1f} images/s{energy}")
+    print(f"Cold start: {result.cold_start_seconds:.2f} s")
+    for name, megabytes in (("Peak memory", result.peak_memory_mb), ("GPU memory", result.gpu_memory_mb)):
+        if megabytes is not None:
+            print(f"{name}: {megabytes:.0f} MB")
     if result.comparison:
         tower, whole, ours, eager = (latency.median for latency in result.comparison.values())
         print(

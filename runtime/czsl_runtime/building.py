@@ -6,6 +6,7 @@ from pathlib import Path
 
 from czsl_core.errors import CzslError
 from czsl_core.files import StrPath, write_atomically
+from czsl_runtime.backends.choice import open_backend
 from czsl_runtime.bundle import ENCODER, SCORER, Bundle
 from czsl_runtime.engines.cache import EngineCache, EngineOptions
 from czsl_runtime.engines.library import TensorRT
@@ -13,7 +14,7 @@ from czsl_runtime.engines.library import TensorRT
 
 @dataclass(frozen=True)
 class Build:
-    """`gpu` is None where the engines were built without one, and so could not be run."""
+    """`gpu` is None where the engines were built without one, and so could not be checked."""
 
     backend: str
     version: str
@@ -40,7 +41,10 @@ def build(
         raise CzslError(f"{out} exists. Choose another --out, or add --force.")
     trt = TensorRT.load(backend, needs_gpu=False)
     cache = EngineCache(trt, stored, engine or EngineOptions())
-    encoder, scorer = (cache.plan(graph, rebuild=force) for graph in (ENCODER, SCORER))
+    are_new = [cache.plan(graph, rebuild=force).is_new for graph in (ENCODER, SCORER)]
+    if trt.gpu is not None:
+        open_backend(stored, trt.name, engine).close()  # this checks them, and replaces one that does not load
+    encoder, scorer = cache.plan(ENCODER), cache.plan(SCORER)
     if out is not None:
         write_atomically(Path(out), encoder.data)
     return Build(
@@ -49,6 +53,6 @@ def build(
         gpu=trt.gpu.name if trt.gpu else None,
         encoder=encoder.path if out is None else Path(out),
         scorer=scorer.path,
-        cached=not (encoder.is_new or scorer.is_new),
+        cached=not any(are_new),
         seconds=time.perf_counter() - start,
     )

@@ -30,6 +30,7 @@ class Parity:
     median_query_error: float
     run_auc: float | None
     bundle_auc: float | None
+    exact_auc_gap: float | None
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from czsl_core.images import Framing, ImageSource
 from czsl_core.loading import batched, map_ahead
 from czsl_core.progress import track
 from czsl_core.vocabulary import Array
-from czsl_runtime.backends import open_backend
 from czsl_runtime.backends.base import Backend, Outputs
+from czsl_runtime.backends.choice import open_backend
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.engines.cache import EngineOptions
 from czsl_runtime.scoring import Scorer
 
 DEFAULT_BATCH = 8
@@ -40,8 +41,10 @@ class LoadedModel:
     backend: Backend
 
     @classmethod
-    def of(cls, bundle: Bundle, backend: str) -> "LoadedModel":
-        return cls(bundle.manifest.framing, bundle.scorer, open_backend(bundle, backend))
+    def of(
+        cls, bundle: Bundle, backend: str, engine: EngineOptions | None = None, checked: bool = True
+    ) -> "LoadedModel":
+        return cls(bundle.manifest.framing, bundle.scorer, open_backend(bundle, backend, engine, checked))
 
     def infer_all(self, images: Sequence[ImageSource], batch_size: int = DEFAULT_BATCH) -> Outputs:
         """Every image's outputs and queries. An unreadable image raises ImageError."""
@@ -59,8 +62,8 @@ class Predictor:
     An image is a path, a file's bytes, a PIL image, or a uint8 RGB array [height, width, 3].
     """
 
-    def __init__(self, bundle: StrPath, backend: str = "auto") -> None:
-        self._model = LoadedModel.of(Bundle.open(bundle), backend)
+    def __init__(self, bundle: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> None:
+        self._model = LoadedModel.of(Bundle.open(bundle), backend, engine)
 
     @property
     def backend(self) -> str:

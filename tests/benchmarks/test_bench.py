@@ -1,5 +1,3 @@
-import pytest
-
 from czsl_benchmarks import bench
 from czsl_benchmarks.timing import Latency, measure_interleaved
 
@@ -18,4 +16,4 @@ def test_a_run_adds_the_baselines(bundles, runs, pictures):
     result = bench(bundles(), backend="onnx-cpu", batch_sizes=[3], seconds=0.01, image=pictures[0], run=runs("resnet"))
     assert list(result.comparison) == ["bare_tower", "pixels_to_top_k", "image_to_top5", "eager_image_to_top5"]
     assert result.image_size == (128, 128)
-    assert result.batches[0].images_per_second == pytest.approx(3000 / result.batches[0].latency.mean)
+    assert [batch.batch_size for batch in result.batches] == [3]

@@ -37,5 +37,5 @@ def test_another_runs_bundle_fails(stored_bundle, runs):
     ],
 )
 def test_the_limits_of_parity(precision, differing, auc, expected):
-    parity = Parity("onnx-cpu", 2000, "test photos", 1 - differing / 2000, 0.0, 0.4, auc)
+    parity = Parity("onnx-cpu", 2000, "test photos", 1 - differing / 2000, 0.0, 0.4, auc, abs(auc - 0.4))
     assert failed(judge_parity(parity, precision)) == expected

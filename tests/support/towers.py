@@ -3,11 +3,9 @@
 import json
 import string
 
-import open_clip
 import timm
 import torch
 import transformers
-from safetensors.torch import save_file
 
 TINY_CLIP = {
     "embed_dim": 32,
@@ -15,14 +13,6 @@ TINY_CLIP = {
     "vision_cfg": {"image_size": 32, "layers": 2, "width": 64, "head_width": 32, "patch_size": 8},
     "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 32, "heads": 2, "layers": 2},
 }
-
-
-def save_clip(folder, config=TINY_CLIP):
-    torch.manual_seed(0)
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
-    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-    return folder
 
 
 def save_timm(folder, architecture, **arguments):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from czsl_core.errors import CzslError
 from czsl_core.vocabulary import Array
 
 Frames = Sequence[Array] | Array
@@ -22,12 +23,24 @@ class Outputs:
     @classmethod
     def joined(cls, batches: Iterable["Outputs"]) -> "Outputs":
         parts = list(batches)
+        if len(parts) == 1:
+            return parts[0]
         queries = None if parts[0].queries is None else np.concatenate([p.require_queries() for p in parts])
         return cls(np.concatenate([p.scores for p in parts]), np.concatenate([p.columns for p in parts]), queries)
 
     def require_queries(self) -> Array:
         assert self.queries is not None, "infer was called without with_queries"
         return self.queries
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Milliseconds of one batch on a GPU, by its own clock, and of the host's calls that enqueued it."""
+
+    upload: float
+    compute: float
+    download: float
+    enqueue: float
 
 
 class Backend(ABC):
@@ -44,6 +57,23 @@ class Backend(ABC):
         """As `infer` for each batch. A backend may read ahead, to overlap copies with compute."""
         return (self.infer(frames, with_queries) for frames in batches)
 
+    def time_stages(self, frames: Frames) -> Stages | None:
+        """Run one batch with a clock around each stage, if this backend can."""
+        return None
+
     @abstractmethod
     def close(self) -> None:
         """Free everything. Closing twice is harmless."""
+
+
+def closed_error() -> CzslError:
+    return CzslError("This Predictor is closed.")
+
+
+def graph_batch(count: int, max_batch: int) -> int:
+    """A CUDA graph has one shape, so batches are padded to a power of two and few graphs are needed."""
+    return min(1 << (count - 1).bit_length(), max_batch)
+
+
+def split(frames: Frames, max_batch: int) -> list[Frames]:
+    return [frames[start : start + max_batch] for start in range(0, len(frames), max_batch)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from czsl_core.errors import CzslError, first_line, require
-from czsl_runtime.backends.base import Backend, Frames, Outputs
+from czsl_runtime.backends.base import Backend, Frames, Outputs, closed_error
 from czsl_runtime.bundle import ENCODER, SCORER, Bundle
 
 # Below this many weights, waking other threads costs more than the scorer's products.
@@ -50,7 +50,7 @@ class OnnxCpu(Backend):
         try:
             encoder, scorer = self._sessions
         except ValueError:
-            raise CzslError("This Predictor is closed.") from None
+            raise closed_error() from None
         (queries,) = encoder.run(None, {"pixels": np.asarray(frames)})
         scores, columns = scorer.run(None, {"queries": queries, **self._inputs})
         return Outputs(scores, columns, queries if with_queries else None)

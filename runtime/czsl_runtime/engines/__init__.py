@@ -1,1 +1,1 @@
-"""Builds TensorRT engines and keeps them on disk."""
+"""Builds, caches and runs TensorRT engines."""

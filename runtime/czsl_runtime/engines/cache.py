@@ -63,6 +63,10 @@ class EngineCache:
                 f"written ({error.strerror}). Run build while it is writable, or choose another --engine-cache."
             ) from error
 
+    def kernels(self, graph: str) -> Path:
+        """Where TensorRT-RTX's compiled kernels for `graph` are kept."""
+        return self.folder / f"{self._stem(graph, self._trt.gpu)}.kernels"
+
     def _find(self, graph: str) -> Plan | None:
         # What TensorRT-RTX built with no GPU at hand runs on any that it supports.
         for gpu in dict.fromkeys([self._trt.gpu, None] if self._trt.is_rtx else [self._trt.gpu]):

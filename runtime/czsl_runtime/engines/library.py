@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import platform
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from czsl_runtime.cuda import Cuda, Gpu
 
 MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 _OLDEST = (10, 3)
+_JETSON_ADVICE = "To use JetPack's, make the environment with: python3 -m venv --system-site-packages"
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,19 @@ class TensorRT:
                 raise CzslError(f"TensorRT is not installed. {install_hint('tensorrt')}, or the extra tensorrt-rtx.")
         if name not in MODULES:
             raise CzslError(f"Engines are built by {' or '.join(MODULES)}, not '{name}'.")
-        api = require(MODULES[name], name)
-        if name == "tensorrt" and tuple(map(int, api.__version__.split(".")[:2])) < _OLDEST:
-            raise CzslError(f"TensorRT {api.__version__} is too old. Use 10.3 or later, which JetPack 6.1 has.")
+        if not is_installed(name):
+            on_jetson = name == "tensorrt" and platform.machine() == "aarch64"
+            raise CzslError(f"{name} is not installed. {_JETSON_ADVICE if on_jetson else install_hint(name)}")
         try:
-            # First, because with no driver TensorRT's constructors fail obscurely.
-            return cls(name, api, Cuda(name).gpu())
+            gpu = Cuda(name).gpu()  # first, because with no driver TensorRT fails obscurely
         except CzslError:
             if needs_gpu or name != "tensorrt-rtx":
                 raise
-            return cls(name, api, None)
+            gpu = None
+        api = require(MODULES[name], name)
+        if name == "tensorrt" and tuple(map(int, api.__version__.split(".")[:2])) < _OLDEST:
+            raise CzslError(f"TensorRT {api.__version__} is too old. Use 10.3 or later, which JetPack 6.1 has.")
+        return cls(name, api, gpu)
 
     @property
     def is_rtx(self) -> bool:

@@ -48,7 +48,7 @@ class VisionTower(nn.Module, ABC):
 
     def normalise(self, pixels: Tensor) -> Tensor:
         # TensorRT cannot transpose uint8, so the cast comes first.
-        return (pixels.float().permute(0, 3, 1, 2) - self.mean) * self.inverse_std
+        return (pixels.to(self.mean.dtype).permute(0, 3, 1, 2) - self.mean) * self.inverse_std
 
     def forward(self, pixels: Tensor) -> Features:
         embedding, depths = self.read(self.normalise(pixels))

@@ -1,0 +1,77 @@
+"""Chooses a backend, opens it, and checks it before it serves."""
+
+from czsl_core.errors import CheckFailed, CzslError, require
+from czsl_core.progress import log
+from czsl_runtime.backends import onnx_cuda
+from czsl_runtime.backends.base import Backend
+from czsl_runtime.backends.onnx_cpu import OnnxCpu
+from czsl_runtime.backends.tensorrt import TensorRTBackend
+from czsl_runtime.bundle import Bundle
+from czsl_runtime.engines import library
+from czsl_runtime.engines.cache import EngineOptions
+from czsl_runtime.selfcheck import check_backend
+
+# In the order that `auto` prefers them.
+GPU_BACKENDS = ("tensorrt", "tensorrt-rtx", "onnx-cuda")
+BACKENDS = (*GPU_BACKENDS, "onnx-cpu")
+
+
+def is_installed(name: str) -> bool:
+    """Whether a GPU backend's library is there, without importing it."""
+    return onnx_cuda.is_installed() if name == "onnx-cuda" else library.is_installed(name)
+
+
+def probe(name: str) -> None:
+    """Raise CzslError, with the cause and the fix, unless the backend has its library and its device."""
+    if name == "onnx-cpu":
+        require("onnxruntime", "cpu")
+    elif name == "onnx-cuda":
+        onnx_cuda.load_runtime()
+    else:
+        library.TensorRT.load(name)
+
+
+def open_backend(bundle: Bundle, name: str, engine: EngineOptions | None = None, checked: bool = True) -> Backend:
+    """The backend runs or fails. Only `auto` looks further, and only for a missing library or device."""
+    engine = engine or EngineOptions()
+    if name == "auto":
+        name = _first_usable()
+        log.info("Using the backend %s", name)
+    if name not in BACKENDS:
+        raise CzslError(f"There is no backend '{name}'. Use auto, {', '.join(BACKENDS)}.")
+    if name == "onnx-cpu":
+        return OnnxCpu(bundle)
+    backend = (
+        onnx_cuda.OnnxCuda(bundle, engine.max_batch) if name == "onnx-cuda" else TensorRTBackend(bundle, name, engine)
+    )
+    try:
+        if checked:
+            _refuse_if_wrong(bundle, backend)
+    except BaseException:
+        backend.close()
+        raise
+    return backend
+
+
+def _first_usable() -> str:
+    for name in filter(is_installed, GPU_BACKENDS):
+        try:
+            probe(name)
+        except CzslError as error:
+            log.warning("%s is installed but cannot run. %s", name, error)
+        else:
+            return name
+    return "onnx-cpu"
+
+
+def _refuse_if_wrong(bundle: Bundle, backend: Backend) -> None:
+    failed = [f"{check.name}: {check.detail}" for check in check_backend(bundle, backend) if not check.passed]
+    if not failed:
+        return
+    advice = ["Export with --precision fp32, in case fp16 overflowed."] if bundle.manifest.precision == "fp16" else []
+    if backend.name in library.MODULES:
+        advice.append("Some TensorRT releases miscompile ViTs: try build --force, another release, or onnx-cuda.")
+    raise CheckFailed(
+        f"{backend.name} does not give the bundle's expected outputs, so it is refused ({'; '.join(failed)}). "
+        + " ".join([*advice, "verify --backend onnx-cpu tells whether the bundle itself is sound."])
+    )

@@ -1,0 +1,59 @@
+"""The stand-ins offer nothing that the real modules lack, and the source names nothing that they lack."""
+
+import enum
+import inspect
+import re
+
+import pytest
+
+from tests.support.fake_cuda import FakeCuda
+from tests.support.fake_tensorrt import fake_tensorrt
+from tests.support.files import ROOT
+
+SOURCE = "\n".join(path.read_text() for folder in ("runtime", "benchmarks") for path in (ROOT / folder).rglob("*.py"))
+
+
+def public(thing):
+    return list(thing.__members__) if issubclass(thing, enum.Enum) else [n for n in vars(thing) if n[0] != "_"]
+
+
+def documented_parameters(function):
+    """The parameters of each overload, from the signatures that Cython and pybind11 put in docstrings."""
+    signatures = re.findall(rf"^(?:\d\. )?{function.__name__}\((.*)\)(?: ->.*)?$", function.__doc__, re.MULTILINE)
+    signatures = [re.sub(r"\[.*?\]|<.*?>", "", signature) for signature in signatures]
+    return [[re.split("[:=]", part)[0].split()[-1] for part in text.split(",") if part] for text in signatures]
+
+
+def test_cuda_names_values_and_signatures():
+    real = pytest.importorskip("cuda.bindings.runtime")
+    for name in re.findall(r"\bcuda[A-Z]\w+", SOURCE):
+        assert any(
+            hasattr(scope, name) for scope in (real, real.cudaError_t, real.cudaMemcpyKind, real.cudaStreamCaptureMode)
+        ), name
+    for name in (name for name in public(FakeCuda) if name.startswith("cuda")):
+        ours, theirs = getattr(FakeCuda, name), getattr(real, name)
+        if isinstance(ours, type):
+            assert {member.name: int(getattr(theirs, member.name)) for member in ours} == {
+                m.name: m.value for m in ours
+            }
+        elif callable(ours):
+            assert list(inspect.signature(ours).parameters)[1:] in documented_parameters(theirs), name
+        else:
+            assert ours == theirs, name
+    for field in vars(FakeCuda().cudaGetDeviceProperties(0)[1]):
+        assert hasattr(real.cudaDeviceProp(), field)
+
+
+def test_tensorrt_names_and_signatures():
+    real = pytest.importorskip("tensorrt_rtx")
+    classes = [c for c in vars(fake_tensorrt(FakeCuda(), "tensorrt_rtx", "1")).values() if isinstance(c, type)]
+    assert len(classes) > 15
+    for ours in classes:
+        for name in public(ours):
+            theirs = getattr(getattr(real, ours.__name__), name)
+            if inspect.isfunction(vars(ours).get(name)):
+                assert list(inspect.signature(vars(ours)[name]).parameters) in documented_parameters(theirs), name
+    for chain in re.findall(r"\bapi\.([A-Z][\w.]*\w)", SOURCE):
+        thing = real
+        for name in chain.split("."):
+            thing = getattr(thing, name)

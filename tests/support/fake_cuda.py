@@ -1,0 +1,246 @@
+"""A strict stand-in for cuda.bindings.runtime.
+
+Work is queued, and runs only when something waits for it, so a missing wait gives wrong results.
+Misuse raises Misuse, and is also recorded, in case the code under test swallows it.
+"""
+
+import ctypes
+import enum
+import functools
+import itertools
+import threading
+from collections import deque
+from types import SimpleNamespace
+
+import numpy as np
+
+cudaError_t = enum.IntEnum(
+    "cudaError_t",
+    {"cudaSuccess": 0, "cudaErrorMemoryAllocation": 2, "cudaErrorInsufficientDriver": 35, "cudaErrorNoDevice": 100}
+    | {"cudaErrorIllegalAddress": 700},
+)
+cudaMemcpyKind = enum.IntEnum(
+    "cudaMemcpyKind", {"cudaMemcpyHostToDevice": 1, "cudaMemcpyDeviceToHost": 2, "cudaMemcpyDeviceToDevice": 3}
+)
+cudaStreamCaptureMode = enum.IntEnum("cudaStreamCaptureMode", {"cudaStreamCaptureModeThreadLocal": 1})
+
+
+class Misuse(AssertionError):
+    pass
+
+
+class Handle(SimpleNamespace):
+    def __int__(self):
+        return self.number
+
+
+def api(function):
+    """Returns (status, *values) as the bindings do, and fails where the test asked for it."""
+
+    @functools.wraps(function)
+    def call(self, *arguments):
+        with self.lock:
+            self.calls.append(function.__name__)
+            status = self.fail(function.__name__)
+            if status is not None:
+                return status, None
+            values = function(self, *arguments)
+        return cudaError_t.cudaSuccess, *(() if values is None else values if isinstance(values, tuple) else (values,))
+
+    return call
+
+
+class FakeCuda:
+    cudaError_t, cudaMemcpyKind, cudaStreamCaptureMode = cudaError_t, cudaMemcpyKind, cudaStreamCaptureMode
+    cudaHostAllocDefault, cudaStreamNonBlocking, cudaEventDefault, cudaEventDisableTiming = 0, 1, 0, 2
+
+    def __init__(self):
+        self.name, self.driver = b"Stand-in GPU", 12060
+        self.fail = lambda name: None
+        self.calls, self.copies, self.misuses = [], [], []
+        self.device, self.pinned, self.handles = {}, {}, {}
+        self.lock, self.clock = threading.RLock(), 0.0
+        self._numbers, self._next_address = itertools.count(1), 1 << 60
+
+    def check(self, condition, message):
+        if not condition:
+            self.misuses.append(message)
+            raise Misuse(message)
+
+    def leaks(self):
+        return [*self.device, *self.pinned, *(handle.kind for handle in self.handles.values())]
+
+    def memory(self, address, size, pool=None):
+        for start, block in (self.device if pool is None else pool).items():
+            if start <= address and address + size <= start + len(block):
+                return block[address - start : address - start + size]
+        return self.check(False, f"{size} bytes at {address:#x} are not allocated")
+
+    def live(self, handle, kind):
+        found = self.handles.get(int(handle))
+        self.check(found is not None and found.kind == kind, f"this {kind} is not alive")
+        return found
+
+    def enqueue(self, stream, work):
+        stream = self.live(stream, "stream")
+        if stream.capture is None:
+            stream.queue.append(work)
+        else:
+            self.check(stream.capturer == threading.get_ident(), "another thread's work entered a capture")
+            stream.capture.append(work)
+
+    def is_busy(self):
+        return any(handle.queue for handle in self.handles.values() if handle.kind == "stream")
+
+    def _new(self, kind, **fields):
+        handle = Handle(kind=kind, number=next(self._numbers), **fields)
+        self.handles[handle.number] = handle
+        return handle
+
+    def _destroy(self, handle, kind):
+        del self.handles[self.live(handle, kind).number]
+
+    def _not_capturing(self):
+        capturers = [h.capturer for h in self.handles.values() if h.kind == "stream" and h.capture is not None]
+        self.check(threading.get_ident() not in capturers, "a synchronous call during capture")
+
+    def _finish(self, record):
+        while record.time is None:
+            record.stream.queue.popleft()()
+
+    def _free(self, pool, address):
+        self._not_capturing()
+        self.check(address in pool, "freed twice")
+        self.check(not self.is_busy(), "memory was freed while work is queued")
+        pool.pop(address).fill(0xAB)
+
+    @api
+    def cudaGetDeviceCount(self):
+        return 1
+
+    @api
+    def cudaDriverGetVersion(self):
+        return self.driver
+
+    @api
+    def cudaGetDeviceProperties(self, device):
+        return SimpleNamespace(name=self.name, major=8, minor=7, multiProcessorCount=8, totalGlobalMem=1 << 33)
+
+    @api
+    def cudaMemGetInfo(self):
+        return (1 << 33) - sum(map(len, self.device.values())), 1 << 33
+
+    @api
+    def cudaMalloc(self, size):
+        self._not_capturing()
+        self.check(size > 0, "an empty allocation")
+        address, self._next_address = self._next_address, self._next_address + (size // 256 + 2) * 256
+        self.device[address] = np.full(size, 0xFF, dtype=np.uint8)  # NaN, to whoever reads it unwritten
+        return address
+
+    @api
+    def cudaHostAlloc(self, size, flags):
+        self._not_capturing()
+        block = np.full(size, 0xFF, dtype=np.uint8)
+        self.pinned[block.ctypes.data] = block
+        return block.ctypes.data
+
+    @api
+    def cudaFree(self, devPtr):
+        self._free(self.device, devPtr)
+
+    @api
+    def cudaFreeHost(self, ptr):
+        self._free(self.pinned, ptr)
+
+    @api
+    def cudaMemsetAsync(self, devPtr, value, count, stream):
+        self.enqueue(stream, lambda: self.memory(devPtr, count).fill(value))
+
+    @api
+    def cudaMemcpyAsync(self, dst, src, count, kind, stream):
+        goes_up, goes_down = kind == kind.cudaMemcpyHostToDevice, kind == kind.cudaMemcpyDeviceToHost
+        is_pinned = not goes_up or any(start <= src < start + len(block) for start, block in self.pinned.items())
+        # The driver stages pageable memory before it returns.
+        staged = None if is_pinned else np.frombuffer(ctypes.string_at(src, count), dtype=np.uint8)
+        self.copies.append(SimpleNamespace(kind=kind.name, size=count, pinned=is_pinned, stream=int(stream)))
+
+        def copy():
+            source = self.memory(src, count, self.pinned if goes_up else None) if is_pinned else staged
+            self.memory(dst, count, self.pinned if goes_down else None)[:] = source
+            self.clock += 0.25
+
+        self.enqueue(stream, copy)
+
+    @api
+    def cudaStreamCreateWithFlags(self, flags):
+        return self._new("stream", queue=deque(), capture=None, capturer=None)
+
+    @api
+    def cudaStreamDestroy(self, stream):
+        self._destroy(stream, "stream")
+
+    @api
+    def cudaStreamSynchronize(self, stream):
+        self._not_capturing()
+        queue = self.live(stream, "stream").queue
+        while queue:
+            queue.popleft()()
+
+    @api
+    def cudaEventCreateWithFlags(self, flags):
+        return self._new("event", timed=flags != self.cudaEventDisableTiming, record=None)
+
+    @api
+    def cudaEventDestroy(self, event):
+        self._destroy(event, "event")
+
+    @api
+    def cudaEventRecord(self, event, stream):
+        record = self.live(event, "event").record = SimpleNamespace(stream=self.live(stream, "stream"), time=None)
+        self.enqueue(stream, lambda: setattr(record, "time", self.clock))
+
+    @api
+    def cudaStreamWaitEvent(self, stream, event, flags):
+        record = self.live(event, "event").record
+        self.check(record is not None, "waiting for an event that was never recorded")
+        self.enqueue(stream, lambda: self._finish(record))
+
+    @api
+    def cudaEventSynchronize(self, event):
+        self._not_capturing()
+        self._finish(self.live(event, "event").record)
+
+    @api
+    def cudaEventElapsedTime(self, start, end):
+        start, end = self.live(start, "event"), self.live(end, "event")
+        self.check(start.timed and end.timed and None not in (start.record.time, end.record.time), "no time to read")
+        return end.record.time - start.record.time
+
+    @api
+    def cudaStreamBeginCapture(self, stream, mode):
+        self.check(self.live(stream, "stream").capture is None, "already capturing")
+        stream.capture, stream.capturer = [], threading.get_ident()
+
+    @api
+    def cudaStreamEndCapture(self, stream):
+        self.check(self.live(stream, "stream").capture is not None, "not capturing")
+        work, stream.capture = stream.capture, None
+        return self._new("graph", work=work)
+
+    @api
+    def cudaGraphInstantiate(self, graph, flags):
+        return self._new("executable graph", work=self.live(graph, "graph").work)
+
+    @api
+    def cudaGraphDestroy(self, graph):
+        self._destroy(graph, "graph")
+
+    @api
+    def cudaGraphExecDestroy(self, graphExec):
+        self._destroy(graphExec, "executable graph")
+
+    @api
+    def cudaGraphLaunch(self, graphExec, stream):
+        for work in self.live(graphExec, "executable graph").work:
+            self.enqueue(stream, work)

@@ -1,0 +1,18 @@
+"""A CLIP with random weights, for measurements that must need no download."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import open_clip
+import torch
+from safetensors.torch import save_file
+
+
+def save_untrained_clip(folder: Path, config: dict[str, Any]) -> Path:
+    """Write the open_clip architecture `config` as a folder that --backbone takes."""
+    torch.manual_seed(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    return folder
