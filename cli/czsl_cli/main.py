@@ -1,5 +1,6 @@
 """Registers the commands, and turns errors into one message and an exit status."""
 
+import io
 import logging
 import os
 import sys
@@ -42,6 +43,8 @@ class _Console(logging.Handler):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     log.handlers, log.propagate = [_Console()], False
     log.setLevel(logging.DEBUG if os.environ.get("CZSL_DEBUG") else logging.INFO)
     try:

@@ -70,7 +70,7 @@ class Cuda:
     def device_memory(self, size: int) -> int:
         return int(self._own("cudaFree", self.call("cudaMalloc", size)))
 
-    def pinned_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def pinned_array(self, shape: tuple[int, ...], dtype: "np.dtype[Any]") -> Array:
         """Page-locked, so that copies are asynchronous. It must not be touched after `close`."""
         size = math.prod(shape) * dtype.itemsize
         address = self._own("cudaFreeHost", self.call("cudaHostAlloc", size, self.api.cudaHostAllocDefault))

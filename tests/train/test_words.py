@@ -12,7 +12,7 @@ VOCABULARY = Vocabulary(("Navy Blue", "Red", "Zorp"), ("hat",))
 EXPECTED = [[1, 7 / 50**0.5, 0], [7 / 50**0.5, 1, 0], [0, 0, 1]]
 
 
-@pytest.mark.parametrize("content", [GLOVE, "4 2\n" + GLOVE])
+@pytest.mark.parametrize("content", [GLOVE, GLOVE + "\n \n", "4 2\n" + GLOVE])
 def test_names_average_their_words_and_unknown_ones_stand_alone(tmp_path, caplog, content):
     (tmp_path / "vectors.txt").write_text(content)
     states, objects = word_similarities(str(tmp_path / "vectors.txt"), VOCABULARY, None)

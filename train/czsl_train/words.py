@@ -71,9 +71,14 @@ def _read_vectors(path: Path) -> Any:
 
     try:
         with utils.open(str(path), "rb") as file:
-            has_header = re.fullmatch(rb"\d+\s+\d+", file.readline().strip()) is not None
+            first = file.readline().strip()
+            has_header = re.fullmatch(rb"\d+\s+\d+", first) is not None
+            # gensim would take blank lines at the end for words.
+            words = None if has_header else 1 + sum(1 for line in file if line.strip())
+        if not first:
+            raise ValueError("its first line is empty")
         vectors = KeyedVectors.load_word2vec_format(
-            str(path), binary=".bin" in path.suffixes, no_header=not has_header, encoding="utf-8-sig"
+            str(path), binary=".bin" in path.suffixes, no_header=not has_header, encoding="utf-8-sig", limit=words
         )
         if not vectors.vector_size or not np.isfinite(vectors.vectors).all():
             raise ValueError("each line must be a word and then finite numbers, parted by spaces")

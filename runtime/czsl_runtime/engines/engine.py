@@ -19,7 +19,7 @@ class Tensor:
     """`shape` starts with -1 if the tensor has a batch."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: "np.dtype[Any]"
     is_input: bool
 
     def sized(self, batch: int) -> tuple[int, ...]:
