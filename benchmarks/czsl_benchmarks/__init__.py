@@ -3,8 +3,10 @@
 from czsl_benchmarks.description import describe
 from czsl_benchmarks.diagnosis import doctor
 from czsl_benchmarks.evaluation import evaluate
+from czsl_benchmarks.inventory import check
 from czsl_benchmarks.latency import bench
 from czsl_benchmarks.models import open_predictor
+from czsl_benchmarks.reproduction import reproduce
 from czsl_benchmarks.verification import verify
 
-__all__ = ["bench", "describe", "doctor", "evaluate", "open_predictor", "verify"]
+__all__ = ["bench", "check", "describe", "doctor", "evaluate", "open_predictor", "reproduce", "verify"]

@@ -15,7 +15,7 @@ def describe(model: StrPath) -> dict[str, Any]:
     if isinstance(stored, Bundle):
         scorer = stored.scorer
         counts = {"pairs": len(scorer.pairs), "seen_pairs": int(scorer.seen.sum()), "width": scorer.width}
-        return {"kind": "bundle", **counts, **asdict(stored.manifest), "bytes": sizes}
+        return {"kind": "bundle", **counts, **asdict(stored.manifest), "dropped": scorer.dropped(), "bytes": sizes}
     task, record = stored.task(), stored.record
     counts = {"pairs": len(task.known_pairs), "seen_pairs": len(task.seen_pairs)}
     progress = {"finished": record.finished, "best": asdict(record.best)}

@@ -8,7 +8,7 @@ from czsl_core.errors import CzslError
 from czsl_core.files import StrPath
 from czsl_core.metrics import Metrics, OperatingPoint
 from czsl_core.readers import load_dataset
-from czsl_core.vocabulary import Array, World, check_world, union
+from czsl_core.vocabulary import Array, NamedPair, World, check_world, union
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.predictor import DEFAULT_BATCH
@@ -17,9 +17,15 @@ from czsl_runtime.scoring import Scorer
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`deployed` is what `predict` achieves: the model's own candidates, at its calibrated bias."""
+    """`deployed` is what `predict` achieves: the model's own candidates, at its calibrated bias.
+
+    `intervals` are 95% bootstrap intervals over the photos. `dropped` are the pairs that were found infeasible.
+    """
 
     metrics: Metrics
+    top2: Metrics
+    top3: Metrics
+    intervals: dict[str, tuple[float, float]]
     deployed: OperatingPoint
     deployed_candidates: int
     split: str
@@ -27,6 +33,7 @@ class Evaluation:
     photos: int
     candidates: int
     backend: str
+    dropped: list[NamedPair]
 
 
 def evaluate(
@@ -35,23 +42,27 @@ def evaluate(
     *,
     split: str = "test",
     world: World = "closed",
+    feasible: bool = False,
     backend: str = "auto",
     batch_size: int = DEFAULT_BATCH,
     engine: EngineOptions | None = None,
 ) -> Evaluation:
     """Only each photo's queries are kept, so memory does not grow with photos times candidates."""
-    check_world(world)
+    check_world(world, feasible)
     stored = open_stored(model)
     photos = load_dataset(data).split(split, vocabulary_of(stored))
     if isinstance(stored, Bundle):
         protocol_scorer(stored.scorer, world, photos.pairs)  # fail before the slow part
-    with closing(load(stored, backend, world, photos.pairs, engine)) as loaded:
+    with closing(load(stored, backend, world, photos.pairs, engine, feasible)) as loaded:
         queries = loaded.infer_all(photos.paths, batch_size).require_queries()
     own, scorer = loaded.scorer, protocol_scorer(loaded.scorer, world, photos.pairs)
-    sweep = scorer.sweep(queries, photos.labels)
+    sweep = scorer.sweep(queries, photos.labels, max_k=3)
     own_sweep = sweep if scorer is own else own.sweep(queries, photos.labels)
     return Evaluation(
         metrics=sweep.metrics(),
+        top2=sweep.metrics(2),
+        top3=sweep.metrics(3),
+        intervals=sweep.intervals(),
         deployed=own_sweep.curve().at(own.bias),
         deployed_candidates=len(own.pairs),
         split=split,
@@ -59,6 +70,7 @@ def evaluate(
         photos=len(queries),
         candidates=len(scorer.pairs),
         backend=loaded.backend.name,
+        dropped=own.dropped(),
     )
 
 
@@ -66,6 +78,8 @@ def protocol_scorer(scorer: Scorer, world: World, split_pairs: Array) -> Scorer:
     """The closed world is the training pairs and the split's. The open world is every pair."""
     if world == "closed":
         return scorer.narrowed(union(scorer.pairs[scorer.seen], split_pairs))
-    if len(scorer.pairs) < len(scorer.vocabulary.states) * len(scorer.vocabulary.objects):
+    if scorer.feasibility is None and len(scorer.pairs) < len(scorer.vocabulary.states) * len(
+        scorer.vocabulary.objects
+    ):
         raise CzslError("This bundle holds a closed world. Export the run with --world open.")
     return scorer

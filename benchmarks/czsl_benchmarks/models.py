@@ -31,16 +31,19 @@ def load(
     world: World,
     extra_pairs: Array | None = None,
     engine: EngineOptions | None = None,
+    feasible: bool = False,
 ) -> LoadedModel:
     """A bundle's candidates are fixed. A run's are those of `world`, and `extra_pairs`."""
     if isinstance(stored, Bundle):
+        if feasible and stored.manifest.feasibility is None:
+            raise CzslError("A bundle's pairs are fixed. Export the run with --feasible, or evaluate the run.")
         return LoadedModel.of(stored, backend, engine)
     if backend != "auto":
         raise CzslError(f"{stored.folder} is a run, which only torch can run. Export it to use {backend}.")
     require_training()
     from czsl_train.eager import load_run
 
-    return load_run(stored, world, extra_pairs)
+    return load_run(stored, world, extra_pairs, feasible=feasible)
 
 
 def open_predictor(model: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> Predictor:

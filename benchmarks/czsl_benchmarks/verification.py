@@ -48,7 +48,8 @@ def verify(
     with closing(LoadedModel.of(stored, backend, engine, checked=False)) as loaded:
         checks += check_backend(stored, loaded.backend)
         if source is not None:
-            reference, photos = load(source[0], "auto", stored.manifest.world), source[1]
+            feasible, photos = stored.manifest.feasibility is not None, source[1]
+            reference = load(source[0], "auto", stored.manifest.world, feasible=feasible)
             checks.append(_same_text(reference, loaded))
             if all(check.passed for check in checks):
                 parity = measure_parity(reference, loaded, photos)

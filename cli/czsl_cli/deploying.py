@@ -23,6 +23,7 @@ def export(
     ] = options.World.open,
     precision: Precision = Precision.fp32,
     data: Annotated[Path | None, typer.Option(help="Measure parity on this set's validation photos.")] = None,
+    feasible: options.Feasible = False,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
@@ -31,7 +32,9 @@ def export(
     from czsl_benchmarks import describe
     from czsl_cli.tables import print_description
 
-    czsl_export.export(run, out, world=world.value, precision=precision.value, data=data, force=force)
+    czsl_export.export(
+        run, out, world=world.value, precision=precision.value, data=data, feasible=feasible, force=force
+    )
     if as_json:
         print_json({"bundle": out, **describe(out)})
     else:

@@ -10,7 +10,7 @@ import typer
 
 from czsl_cli import deploying, measuring, training
 from czsl_core.errors import CheckFailed, CzslError
-from czsl_core.progress import log
+from czsl_core.progress import is_first_process, log
 
 app = typer.Typer(
     help="From photos labelled with a state and an object to a fast, verified engine that names unseen pairs too.",
@@ -20,7 +20,9 @@ app = typer.Typer(
 )
 for command in (
     training.demo,
+    measuring.check,
     training.train,
+    training.reproduce,
     measuring.evaluate,
     deploying.export,
     deploying.build,
@@ -46,7 +48,9 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     log.handlers, log.propagate = [_Console()], False
-    log.setLevel(logging.DEBUG if os.environ.get("CZSL_DEBUG") else logging.INFO)
+    log.setLevel(
+        logging.DEBUG if os.environ.get("CZSL_DEBUG") else logging.INFO if is_first_process() else logging.ERROR
+    )
     try:
         app(arguments, prog_name="czsl-export")
     except (CzslError, OSError) as error:

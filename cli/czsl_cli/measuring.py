@@ -10,6 +10,15 @@ from czsl_cli import options, tables
 from czsl_cli.output import print_json
 
 
+def check(data: options.Data, as_json: options.Json = False) -> None:
+    """Report a data set's counts and faults, and compare a public benchmark with its published counts."""
+    import czsl_benchmarks
+
+    result = czsl_benchmarks.check(data)
+    (print_json if as_json else tables.print_inventory)(result)
+    raise typer.Exit(1 if result.faults else 0)
+
+
 def evaluate(
     model: options.Model,
     data: options.Data,
@@ -18,6 +27,7 @@ def evaluate(
         options.World,
         typer.Option(help="The training pairs and the split's, or every state with every object."),
     ] = options.World.closed,
+    feasible: options.Feasible = False,
     batch_size: options.BatchSize = 8,
     backend: options.Backend = "auto",
     engine_cache: options.EngineCache = None,
@@ -32,6 +42,7 @@ def evaluate(
         data,
         split=split,
         world=world.value,
+        feasible=feasible,
         backend=backend,
         batch_size=batch_size,
         engine=options.engine(engine_cache, max_batch),

@@ -23,6 +23,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace what an earlier call wrote.")]
 Backend = Annotated[str, typer.Option(help="auto, onnx-cpu, onnx-cuda, tensorrt or tensorrt-rtx.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images computed at once.")]
+Feasible = Annotated[bool, typer.Option("--feasible", help="Drop implausible pairs from the open world.")]
 Split = Annotated[str, typer.Option(help="train, val or test.")]
 EngineCache = Annotated[
     Path | None, typer.Option(help="The folder of built engines. Default: $CZSL_ENGINE_CACHE, or the user's cache.")

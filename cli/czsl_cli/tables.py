@@ -10,8 +10,10 @@ from czsl_cli.output import percent, print_table
 if TYPE_CHECKING:
     from czsl_benchmarks.diagnosis import Diagnosis
     from czsl_benchmarks.evaluation import Evaluation
+    from czsl_benchmarks.inventory import Inventory
     from czsl_benchmarks.latency import Benchmark
     from czsl_benchmarks.machine import Machine
+    from czsl_benchmarks.reproduction import Figure, Reproduction
     from czsl_benchmarks.timing import Latency
     from czsl_benchmarks.verification import Verification
 
@@ -24,12 +26,45 @@ def print_evaluation(result: Evaluation) -> None:
     print(
         f"{result.photos} {result.split} photos, {result.world} world of {result.candidates} pairs, on {result.backend}"
     )
-    shares = (m.auc, m.exact_auc, m.best_hm, m.best_seen, m.best_unseen, m.state_accuracy, m.object_accuracy)
-    header = ("AUC", "Exact AUC", "Best HM", "Best seen", "Best unseen", "State", "Object")
-    print_table(header, [[percent(share) for share in shares]])
+    rows = [
+        (f"Top {k}", *map(percent, (top.auc, top.exact_auc, top.best_hm, top.best_seen, top.best_unseen)))
+        for k, top in enumerate((m, result.top2, result.top3), start=1)
+    ]
+    if result.intervals:
+        rows.insert(1, ("  95% interval", *(f"{percent(a)} to {percent(b)}" for a, b in result.intervals.values())))
+    print_table(("", "AUC", "Exact AUC", "Best HM", "Best seen", "Best unseen"), rows)
+    print(f"At bias 0: state {percent(m.state_accuracy)}, object {percent(m.object_accuracy)}")
+    if result.dropped:
+        print(f"Dropped as infeasible, {_names([' '.join(pair) for pair in result.dropped])}")
     if m.reason:
         print(f"AUC and HM are undefined, because {m.reason}.")
     print(f"As deployed, over {result.deployed_candidates} pairs: {_operating_point(asdict(result.deployed))}")
+
+
+def print_inventory(result: Inventory) -> None:
+    published = result.published or {}
+    header = ("", "Count", f"Published for {result.benchmark}") if published else ("", "Count")
+    print_table(header, [(name, n, published.get(name))[: len(header)] for name, n in result.counts.items()])
+    print("\n".join(f"Fault: {fault}" for fault in result.faults) or "No faults were found.")
+
+
+def print_reproduction(result: Reproduction) -> None:
+    def cell(figure: Figure) -> str:
+        return percent(figure.mean) + ("" if figure.deviation is None else f" ± {percent(figure.deviation)}")
+
+    for world, title in (("closed", "Closed world"), ("open", "Open world"), ("feasible", "Open, feasible pairs")):
+        rows = []
+        for row in result.rows:
+            cells, figures = [row.name, str(row.seeds)], row.figures[world]
+            cells += [*map(cell, figures.values()), "~" if row.within_noise[world] else ""]
+            if result.benchmark and world != "feasible":
+                cells += [percent(figures["best_hm"].published), percent(figures["auc"].published)]
+            rows.append(cells)
+        header = (title, "Seeds", "Best seen", "Best unseen", "Best HM", "AUC", "", "Published HM", "Published AUC")
+        print_table(header[: len(rows[0])], rows)
+        print()
+    print("Test split: mean ± standard deviation over seeds.")
+    print(f"~ marks an AUC within the noise of {result.rows[0].name}'s or, for an ablation, of its method's.")
 
 
 def print_verification(result: Verification) -> None:
@@ -118,6 +153,9 @@ def print_description(model: dict[str, Any]) -> None:
             ("Calibration", f"none: {calibration['uncalibrated']}" if calibration["uncalibrated"] else point),
             ("Parity", _parity(model["parity"]) if model["parity"] else "not measured on photos"),
         ]
+        if model["feasibility"] is not None:
+            dropped = _names([" ".join(pair) for pair in model["dropped"]])
+            rows.append(("Dropped", f"{dropped} (feasibility under {model['feasibility']:.2f}; --json lists all)"))
     print_table(None, [*rows, ("Size", f"{sum(model['bytes'].values()) / 1e6:.1f} MB")])
 
 

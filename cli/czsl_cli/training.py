@@ -1,66 +1,115 @@
 """The commands that make a run."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from czsl_cli import options
+from czsl_cli import options, tables
 from czsl_cli.output import percent, print_json
+from czsl_core.progress import is_first_process
+
+if TYPE_CHECKING:
+    from czsl_train import TrainConfig
+
+_METHODS = "hgrl, hpl, csp, coop, probe, zero-shot or FILE.py:Class."
+Backbone = Annotated[
+    str | None, typer.Option(help="small, an open_clip NAME:TAG, a hub id or a folder. Default: ViT-B-16:openai.")
+]
+Preset = Annotated[str | None, typer.Option(help="A paper's settings: ut-zappos, mit-states or c-gqa.")]
+Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Settings, which beat the preset's.")]
+WordVectors = Annotated[str | None, typer.Option(help="A gensim name, a GloVe or word2vec file, or text-tower.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting in docs/settings.md.")
+]
+
+
+def _settings(
+    start: "TrainConfig | None", preset: str | None, file: Path | None, assignments: list[str] | None, **flags: Any
+) -> "TrainConfig":
+    """A flag beats --set, which beats the file, which beats the preset."""
+    from czsl_core.errors import require_training
+    from czsl_train.config import TrainConfig, parse_assignments, read_settings
+
+    require_training()
+    layers = {
+        str(file): {} if file is None else read_settings(file),
+        "--set": parse_assignments(assignments or []),
+        "Flags": {key: value for key, value in flags.items() if value is not None},
+    }
+
+    def applied(config: TrainConfig) -> TrainConfig:
+        for source, settings in layers.items():
+            config = config.updated(settings, source)
+        return config
+
+    config = applied(start or TrainConfig())
+    return config if preset is None else applied(TrainConfig.from_preset(preset, config.method))
 
 
 def train(
     data: options.Data,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write the run to.")],
-    method: Annotated[str | None, typer.Option(help="Default: hgrl.")] = None,
-    backbone: Annotated[
-        str | None,
-        typer.Option(help="small, an open_clip NAME:TAG, a hub id or a folder. Default: ViT-B-16:openai."),
-    ] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Settings. Flags beat them.")] = None,
-    word_vectors: Annotated[
-        str | None, typer.Option(help="A gensim download name, a GloVe or word2vec file, or text-tower.")
-    ] = None,
+    method: Annotated[str | None, typer.Option(help=f"{_METHODS} Default: hgrl.")] = None,
+    backbone: Backbone = None,
+    preset: Preset = None,
+    config: Config = None,
+    word_vectors: WordVectors = None,
     resize: Annotated[str | None, typer.Option(help="crop, pad or squash.")] = None,
     image_size: Annotated[int | None, typer.Option(help="The side of the square the tower sees.")] = None,
     epochs: int | None = None,
     seed: int | None = None,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting in docs/settings.md.")
-    ] = None,
+    assignments: Assignments = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
     """Train a model, keeping the epoch that does best on validation."""
     import czsl_train
-    from czsl_core.errors import require_training
-    from czsl_train.config import parse_assignments, read_settings
     from czsl_train.run import RUN_FORMAT, Run
 
-    require_training()
-    settings = Run.open(out).record.config if resume and RUN_FORMAT.matches(out) else czsl_train.TrainConfig()
-    if config is not None:
-        settings = settings.updated(read_settings(config), str(config))
-    flags = {
-        "method": method,
-        "backbone": backbone,
-        "word_vectors": word_vectors,
-        "resize": resize,
-        "image_size": image_size,
-        "epochs": epochs,
-        "seed": seed,
-    }
-    settings = settings.updated(parse_assignments(assignments or []), "--set")
-    settings = settings.updated({key: value for key, value in flags.items() if value is not None}, "Flags")
+    start = Run.open(out).record.config if resume and RUN_FORMAT.matches(out) else None
+    flags = {"method": method, "backbone": backbone, "word_vectors": word_vectors, "resize": resize}
+    settings = _settings(start, preset, config, assignments, **flags, image_size=image_size, epochs=epochs, seed=seed)
     best = czsl_train.train(data, out, settings, resume=resume, force=force)
+    if not is_first_process():
+        return
     if as_json:
         print_json({"run": out, "best": best})
+    elif best.pair_accuracy is None:
+        print(f"Wrote {out}. There were no photos to validate it on.")
     else:
         print(
             f"Wrote {out}. Best epoch {best.epoch}, on validation: AUC {percent(best.auc)}, "
             f"best HM {percent(best.best_hm)}, pair accuracy {percent(best.pair_accuracy)}."
         )
+
+
+def reproduce(
+    data: options.Data,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Receives the runs. Calling again resumes.")],
+    method: Annotated[
+        list[str] | None, typer.Option(help=f"May be repeated. {_METHODS} Default: all that train.")
+    ] = None,
+    ablate: Annotated[list[str] | None, typer.Option(help="Add the ablations of hgrl or hpl. May be repeated.")] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="For each method.")] = 3,
+    ablation_seeds: Annotated[int, typer.Option(min=1, help="For each ablation.")] = 1,
+    backbone: Backbone = None,
+    preset: Preset = None,
+    config: Config = None,
+    word_vectors: WordVectors = None,
+    epochs: int | None = None,
+    assignments: Assignments = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train methods and ablations over seeds, and print their test figures beside the published ones."""
+    from czsl_benchmarks import reproduction
+
+    flags = {"backbone": backbone, "word_vectors": word_vectors, "epochs": epochs}
+    configs = [_settings(None, preset, config, assignments, method=m, **flags) for m in method or reproduction.METHODS]
+    result = reproduction.reproduce(data, out, configs, seeds=seeds, ablate=ablate or (), ablation_seeds=ablation_seeds)
+    if is_first_process():
+        (print_json if as_json else tables.print_reproduction)(result)
 
 
 def demo(

@@ -39,7 +39,7 @@ class Dataset:
     def of(
         cls, source: Path, photos: list[Photo], listed: Mapping[str, Iterable[NamedPair]] | None = None
     ) -> "Dataset":
-        if not photos:
+        if not photos and not any((listed or {}).values()):
             raise CzslError(f"{source} lists no photos.")
         extra = {name: list((listed or {}).get(name, ())) for name in SPLITS}
         vocabulary = Vocabulary.of([photo.pair for photo in photos] + [p for v in extra.values() for p in v])
@@ -71,7 +71,7 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """Identifies the photos' names, labels and splits, wherever the set lies."""
-        root = os.path.commonpath([path.parent for split in self.splits.values() for path in split.paths])
+        root = os.path.commonpath([path.parent for split in self.splits.values() for path in split.paths] or ["."])
         content = [
             [[path.relative_to(root).as_posix() for path in s.paths], s.labels.tolist(), s.pairs.tolist()]
             for s in self.splits.values()

@@ -17,6 +17,7 @@ __all__ = ["Metrics", "evaluate_scores"]
 # The published grid: its last bias, its margin and its rough number of points.
 _LAST_BIAS, _MARGIN, _GRID_POINTS = 1000.0, 1e-4, 20
 _CHUNK_SCORES = 1 << 20
+_RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Metrics:
     pair_accuracy: float
     exact_auc: float | None
     reason: str | None = None
+
+    @property
+    def merit(self) -> float:
+        """What choices on validation go by."""
+        return self.pair_accuracy if self.exact_auc is None else self.exact_auc
 
 
 @dataclass(frozen=True)
@@ -82,29 +88,29 @@ class Sweep:
             self._chunks.append(self._reduce(scores[start : start + rows], truth[start : start + rows]))
 
     def metrics(self, top_k: int = 1) -> Metrics:
-        is_seen, thresholds, kth_seen_gaps, hits = self._gather()
-        curve = Curve.of(is_seen, thresholds[:, top_k - 1])
-        state, obj, pair = float(hits[:, 0].mean()), float(hits[:, 1].mean()), float(hits.all(axis=1).mean())
-        if reason := curve.undefined_because():
-            seen_end, unseen_end = curve.at(-_LAST_BIAS).seen, curve.at(_LAST_BIAS).unseen
-            return Metrics(None, None, seen_end, unseen_end, state, obj, pair, None, reason)
-        reachable = ~is_seen & (thresholds[:, top_k - 1] < _LAST_BIAS)
-        gaps = np.sort(kth_seen_gaps[reachable, top_k - 1]) - _MARGIN
-        grid = np.append(gaps[:: max(len(gaps) // _GRID_POINTS, 1)], _LAST_BIAS)
-        seen, unseen = curve.accuracies(np.maximum(grid, np.finfo(np.float64).min))
-        auc = float(np.sum(np.diff(unseen) * (seen[1:] + seen[:-1]) / 2))
-        best_hm = float(_harmonic_mean(seen, unseen).max())
-        return Metrics(auc, best_hm, float(seen.max()), float(unseen.max()), state, obj, pair, curve.area())
+        return _metrics(*self._gather(top_k))
+
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        """95% bootstrap intervals of the top-1 AUCs and HM, drawing seen and unseen photos apart."""
+        parts, random = self._gather(1), np.random.default_rng(0)
+        sides = [np.flatnonzero(parts[0]), np.flatnonzero(~parts[0])]
+        if not all(map(len, sides)):
+            return {}
+        draws = (np.concatenate([random.choice(side, len(side)) for side in sides]) for _ in range(_RESAMPLES))
+        samples = [_metrics(*(part[rows] for part in parts)) for rows in draws]
+        names = ("auc", "exact_auc", "best_hm")
+        lows, highs = np.percentile([[getattr(m, name) for name in names] for m in samples], [2.5, 97.5], axis=0)
+        return {name: (float(low), float(high)) for name, low, high in zip(names, lows, highs, strict=True)}
 
     def curve(self) -> "Curve":
         """The exact top-1 curve."""
-        is_seen, thresholds, _, _ = self._gather()
-        return Curve.of(is_seen, thresholds[:, 0])
+        return Curve.of(*self._gather(1)[:2])
 
-    def _gather(self) -> list[Array]:
+    def _gather(self, k: int) -> tuple[Array, ...]:
         if not self._chunks:
             raise CzslError("There are no scores to evaluate.")
-        return [np.concatenate(parts) for parts in zip(*self._chunks, strict=True)]
+        is_seen, thresholds, gaps, hits = (np.concatenate(parts) for parts in zip(*self._chunks, strict=True))
+        return is_seen, thresholds[:, k - 1], gaps[:, k - 1], hits
 
     def _reduce(self, scores: Array, truth: Array) -> tuple[Array, ...]:
         """Per image: seen or not, thresholds [K], gaps to the best seen scores [K], and hits at bias 0 [2]."""
@@ -172,6 +178,20 @@ class Curve:
         biases = np.concatenate([[0.0, edges[0] - _MARGIN, edges[-1] + _MARGIN], (edges[1:] + edges[:-1]) / 2])
         biases = biases[np.argsort(np.abs(biases))]  # among equals, the smallest
         return float(biases[_harmonic_mean(*self.accuracies(biases)).argmax()])
+
+
+def _metrics(is_seen: Array, thresholds: Array, kth_seen_gaps: Array, hits: Array) -> Metrics:
+    curve = Curve.of(is_seen, thresholds)
+    state, obj, pair = float(hits[:, 0].mean()), float(hits[:, 1].mean()), float(hits.all(axis=1).mean())
+    if reason := curve.undefined_because():
+        seen_end, unseen_end = curve.at(-_LAST_BIAS).seen, curve.at(_LAST_BIAS).unseen
+        return Metrics(None, None, seen_end, unseen_end, state, obj, pair, None, reason)
+    gaps = np.sort(kth_seen_gaps[~is_seen & (thresholds < _LAST_BIAS)]) - _MARGIN
+    grid = np.append(gaps[:: max(len(gaps) // _GRID_POINTS, 1)], _LAST_BIAS)
+    seen, unseen = curve.accuracies(np.maximum(grid, np.finfo(np.float64).min))
+    auc = float(np.sum(np.diff(unseen) * (seen[1:] + seen[:-1]) / 2))
+    best_hm = float(_harmonic_mean(seen, unseen).max())
+    return Metrics(auc, best_hm, float(seen.max()), float(unseen.max()), state, obj, pair, curve.area())
 
 
 def _take_best(scores: Array, columns: Array | None, k: int) -> tuple[Array, Array]:

@@ -72,6 +72,8 @@ def union(*pairs: Array) -> Array:
     return np.unique(np.concatenate(pairs), axis=0)
 
 
-def check_world(world: str) -> None:
+def check_world(world: str, feasible: bool) -> None:
+    if feasible and world == "closed":
+        raise CzslError("--feasible filters the open world. Add --world open.")
     if world not in ("closed", "open"):
         raise CzslError(f"The world must be closed or open, not '{world}'.")

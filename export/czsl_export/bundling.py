@@ -21,7 +21,7 @@ from czsl_export.scorer_graph import scorer_graph
 from czsl_runtime.bundle import BUNDLE_FORMAT, SCORER, Bundle, Manifest, Parity, Precision, write_arrays
 from czsl_runtime.predictor import LoadedModel
 from czsl_runtime.selfcheck import check_backend
-from czsl_train.eager import Eager
+from czsl_train.eager import Eager, deployed_scorer
 from czsl_train.model import Model
 from czsl_train.run import Run
 
@@ -30,20 +30,26 @@ _RANGE_PHOTOS = 128
 
 
 def export_bundle(
-    run_folder: StrPath, out: StrPath, world: World, precision: Precision, data: StrPath | None, force: bool
+    run_folder: StrPath,
+    out: StrPath,
+    world: World,
+    precision: Precision,
+    data: StrPath | None,
+    feasible: bool,
+    force: bool,
 ) -> Manifest:
-    check_world(world)
+    check_world(world, feasible)
     if precision not in get_args(Precision):
         raise CzslError(f"The precision must be one of {', '.join(get_args(Precision))}, not '{precision}'.")
     run = Run.open(run_folder)
     BUNDLE_FORMAT.check_target(Path(out), force)
-    record, validation = run.record, run.validation()
+    record = run.record
     photos = Photos.kept_in(run) if data is None else Photos.of(load_dataset(data), "val", record.vocabulary)
     if precision == "fp16" and not photos.images:
         raise CzslError("fp16 measures activations on real photos, and this run keeps none. Add --data.")
 
     model = Model.load(run)
-    scorer, calibration = model.freeze(model.candidates(world)).calibrated(validation.queries, validation.labels)
+    scorer, calibration = deployed_scorer(run, model.freeze(model.candidates(world)), feasible)
     if calibration.uncalibrated:
         log.warning("The bias stays at 0, because in validation %s.", calibration.uncalibrated)
     reference = LoadedModel(record.framing, scorer, Eager(model, scorer))
@@ -65,6 +71,7 @@ def export_bundle(
             method=Path(record.config.method).name,
             backbone=_portable(record.config.backbone),
             world=world,
+            feasibility=scorer.feasibility,
             precision=precision,
             framing=record.framing,
             fusion=scorer.fusion,

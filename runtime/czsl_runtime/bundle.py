@@ -38,6 +38,7 @@ class Manifest:
     method: str
     backbone: str
     world: World
+    feasibility: float | None
     precision: Precision
     framing: Framing
     fusion: Fusion
@@ -71,7 +72,8 @@ class Bundle:
         manifest, checksums = BUNDLE_FORMAT.open(Path(folder), Manifest)
         arrays = load_file(path / _MATRICES)
         pairs, seen, bias = arrays.pop("candidates"), arrays.pop("seen"), manifest.calibration.validation.bias
-        return cls(path, manifest, checksums, Scorer(manifest.fusion, manifest.vocabulary, pairs, seen, arrays, bias))
+        scorer = Scorer(manifest.fusion, manifest.vocabulary, pairs, seen, arrays, bias, manifest.feasibility)
+        return cls(path, manifest, checksums, scorer)
 
     def expected(self) -> Expected:
         return Expected(**load_file(self.folder / _EXPECTED))

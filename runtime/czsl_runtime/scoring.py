@@ -9,7 +9,7 @@ import numpy as np
 
 from czsl_core.errors import CzslError
 from czsl_core.metrics import OperatingPoint, Sweep
-from czsl_core.vocabulary import Array, Vocabulary
+from czsl_core.vocabulary import Array, NamedPair, Vocabulary, union
 
 _CHUNK_SCORES = 1 << 23
 
@@ -43,7 +43,10 @@ class Calibration:
 
 @dataclass(frozen=True, eq=False)
 class Scorer:
-    """Scores the candidates `pairs` [C, 2]. `bias` is added to those that are not `seen` [C]."""
+    """Scores the candidates `pairs` [C, 2]. `bias` is added to those that are not `seen` [C].
+
+    `feasibility` is the threshold under which pairs were dropped on purpose, if any were.
+    """
 
     fusion: Fusion
     vocabulary: Vocabulary
@@ -51,6 +54,7 @@ class Scorer:
     seen: Array
     matrices: Mapping[str, Array]
     bias: float = 0.0
+    feasibility: float | None = None
 
     @property
     def width(self) -> int:
@@ -101,6 +105,8 @@ class Scorer:
 
     def narrowed(self, pairs: Array) -> "Scorer":
         """The same model over fewer candidates, whose softmaxes then run over those alone."""
+        if self.feasibility is not None:
+            pairs = pairs[self.vocabulary.locate(pairs, self.pairs) >= 0]
         if np.array_equal(pairs, self.pairs):
             return self
         columns = self.columns(pairs)
@@ -109,14 +115,30 @@ class Scorer:
 
     def sweep(self, queries: Array, labels: Array, max_k: int = 1) -> Sweep:
         """Evaluate queries [N, Q, D] against labels [N, 2], never holding all N x C scores."""
-        sweep, truth = Sweep(self.pairs, self.seen, max_k), self.columns(labels)
-        rows = max(_CHUNK_SCORES // len(self.pairs), 1)
+        # A photo of a dropped pair still counts, as wrong: its pair gets a column that can never win.
+        dropped = union(labels[self.vocabulary.locate(labels, self.pairs) < 0])
+        if self.feasibility is None:
+            self.columns(dropped)
+        pairs, padding = np.concatenate([self.pairs, dropped]), (0, len(dropped))
+        sweep, truth = Sweep(pairs, np.pad(self.seen, padding), max_k), self.vocabulary.locate(labels, pairs)
+        rows = max(_CHUNK_SCORES // len(pairs), 1)
         for start in range(0, len(truth), rows):
-            sweep.add(self.scores(queries[start : start + rows]), truth[start : start + rows])
+            scores = self.scores(queries[start : start + rows])
+            sweep.add(np.pad(scores, ((0, 0), padding), constant_values=-np.inf), truth[start : start + rows])
         return sweep
+
+    def dropped(self) -> list[NamedPair]:
+        """The pairs that were found infeasible."""
+        if self.feasibility is None:
+            return []
+        every = self.vocabulary.all_pairs()
+        return [self.vocabulary.name(pair) for pair in every[self.vocabulary.locate(every, self.pairs) < 0].tolist()]
 
     def calibrated(self, queries: Array, labels: Array) -> tuple["Scorer", Calibration]:
         """A copy with the bias that gives the best harmonic mean on these validation queries."""
+        if not len(labels):
+            uncalibrated = Calibration(OperatingPoint(0.0, None, None, None), "there are no photos")
+            return dataclasses.replace(self, bias=0.0), uncalibrated
         curve = self.sweep(queries, labels).curve()
         bias = curve.best_bias()
         return dataclasses.replace(self, bias=bias), Calibration(curve.at(bias), curve.undefined_because())

@@ -55,3 +55,22 @@ def test_labels_are_matched_by_name(stored_bundle, shapes):
     other.write_text("\n".join([header, *(row.replace(",red,", ",pink,") for row in rows)]))
     with pytest.raises(CzslError, match="knows no state 'pink'"):
         evaluate(stored_bundle, other)
+
+
+def test_filtering_is_opt_in_lists_what_it_drops_and_exports(cli, runs, bundles, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr("czsl_runtime.feasibility._SHARES", np.array([0.5]))
+    assert evaluate(bundles(), shapes, world="open").dropped == []
+    of_run = evaluate(runs("resnet"), shapes, world="open", feasible=True)
+    assert (len(of_run.dropped), of_run.candidates) == (6, 30)
+    assert " ".join(of_run.dropped[0]) in cli("export", runs("resnet"), "--out", tmp_path / "bundle", "--feasible").out
+    of_bundle = evaluate(tmp_path / "bundle", shapes, world="open")
+    assert (of_bundle.metrics, of_bundle.dropped) == (of_run.metrics, of_run.dropped)
+    assert cli("verify", tmp_path / "bundle", "--run", runs("resnet"), "--data", shapes).status == 0
+    with pytest.raises(CzslError, match="Export the run with --feasible"):
+        evaluate(bundles(), shapes, world="open", feasible=True)
+
+
+def test_top_2_top_3_and_intervals_are_reported(cli, stored_bundle, shapes):
+    result = cli("evaluate", stored_bundle, shapes, "--json").json
+    assert result["auc"] < result["top2"]["auc"] < result["top3"]["auc"]
+    assert result["intervals"]["auc"][0] < result["auc"] < result["intervals"]["auc"][1]

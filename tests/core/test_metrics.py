@@ -101,3 +101,15 @@ def test_bad_input_is_refused():
     scores[5, 7] = np.nan
     with pytest.raises(CzslError, match="NaN"):
         evaluate_scores(scores, truth, pairs, seen)
+
+
+def test_the_bootstrap_interval_is_as_wide_as_fresh_samples_spread():
+    pairs, seen = random_case(0)[2:]
+
+    def sample(seed):
+        sweep = Sweep(pairs, seen)
+        sweep.add(*random_case(seed, images=400)[:2])
+        return sweep
+
+    low, high = sample(0).intervals()["exact_auc"]
+    assert high - low == pytest.approx(3.92 * np.std([sample(s).metrics().exact_auc for s in range(100)]), rel=0.3)

@@ -108,3 +108,11 @@ def test_both_descriptions_of_the_real_set_are_one_set(shared_data):
     assert table.fingerprint() == layout.fingerprint()
     assert [split.paths for split in table.splits.values()] == [split.paths for split in layout.splits.values()]
     assert [len(split.paths) for split in table.splits.values()] == [2757, 920, 1146]
+
+
+def test_ut_zappos_as_downloaded(tmp_path):
+    write_benchmark(tmp_path, [{**row, "_image": f"Shoes/Brand/{row['image']}"} for row in ROWS])
+    (tmp_path / "_images").mkdir()
+    assert load_dataset(tmp_path).splits["train"].paths == (tmp_path / "_images/Shoes/Brand/a.jpg",)
+    (tmp_path / "images").mkdir()
+    assert load_dataset(tmp_path).splits["train"].paths == (tmp_path / "images/a.jpg",)

@@ -9,6 +9,7 @@ def tiny_config(folder):
         word_vectors="text-tower",
         image_size=64,
         fusion="probability",
+        dropout=0.3,
         epochs=3,
         batch_size=24,
         learning_rate=5e-3,

@@ -1,6 +1,5 @@
 """HGRL against the paper's equations, written out one image at a time. Eq. 20 to 22 are in test_scoring."""
 
-import dataclasses
 import math
 
 import numpy as np
@@ -10,10 +9,8 @@ import torch
 from czsl_core.vocabulary import Vocabulary
 from czsl_train.methods.base import Labels
 from czsl_train.mixing import choose_zeta
-from czsl_train.model import Model
-from czsl_train.run import Task
-from czsl_train.towers import load_backbone
 from czsl_train.towers.base import Features
+from tests.support.models import untrained_model
 
 SEEN = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (2, 2)]
 BATCH = [0, 1, 2, 1, 3, 4, 5, 0]
@@ -31,11 +28,11 @@ def _no_grad():
 
 def make(config, **settings):
     fixed = {"zeta": ZETA, "pair_zeta": PAIR_ZETA, "temperature": TAU, "loss_weight": LAMBDA, "dropout": 0.0}
-    fixed |= {"experts_per_image": K, "state_groups": 3, "object_groups": 4, "mix_share": 1.0}
-    backbone, config = load_backbone(dataclasses.replace(config, **(fixed | settings)))
-    task = Task(np.array(SEEN), np.array(SEEN), STATE_SIMILARITY, OBJECT_SIMILARITY)
-    torch.manual_seed(0)
-    method = Model(backbone, config, Vocabulary(("dry", "old", "wet"), ("cat", "dog", "hat")), task).method
+    fixed |= {"experts_per_image": K, "state_groups": 3, "object_groups": 4, "mix_share": 1.0, "enhance_share": 1.0}
+    vocabulary = Vocabulary(("dry", "old", "wet"), ("cat", "dog", "hat"))
+    method = untrained_model(
+        config.updated(fixed | settings), vocabulary, SEEN, (STATE_SIMILARITY, OBJECT_SIMILARITY)
+    ).method
     for parameter in method.parameters():  # so that no term is hidden by starting at 0 or 1
         parameter += 0.2 * torch.randn(parameter.shape)
     setup = method.setup

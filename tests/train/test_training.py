@@ -108,3 +108,11 @@ def test_without_unseen_validation_pairs_accuracy_chooses(shapes, config, tmp_pa
 def test_bad_settings_are_explained(settings, message):
     with pytest.raises(CzslError, match=message):
         TrainConfig().updated(settings)
+
+
+def test_accumulation_equals_a_larger_batch_where_nothing_mixes(shapes, config, tmp_path):
+    config = config.updated({"method": "probe", "dropout": 0, "epochs": 1})
+    train(shapes, tmp_path / "large", config.updated({"batch_size": 30}))
+    train(shapes, tmp_path / "small", config.updated({"batch_size": 10, "accumulate": 3}))
+    large, small = (Run.open(tmp_path / name).weights()["method.states"] for name in ("large", "small"))
+    assert np.median(np.abs(large - small)) < 1e-6 < 1e-3 < np.median(np.abs(large))

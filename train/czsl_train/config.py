@@ -10,18 +10,20 @@ from czsl_core.errors import CzslError
 from czsl_core.images import Resize
 from czsl_core.readers.text import read_text
 from czsl_core.records import read_record
+from czsl_train.presets import preset_settings
 
 _POSITIVE = (
     *("text_layers", "token_grid", "width", "temperature", "epochs", "batch_size", "learning_rate"),
     *("state_groups", "object_groups", "experts_per_image", "attention_heads", "image_size"),
+    *("accumulate", "adapt_layers", "adapt_learning_rate", "lora_rank", "text_chunk"),
 )
 _NOT_NEGATIVE = ("seed", "weight_decay", "loss_weight", "cache_gb", "keep_photos")
-_FRACTIONS = ("dropout", "zeta", "graph_density", "pair_zeta", "mix_share")
+_FRACTIONS = ("dropout", "zeta", "graph_density", "pair_zeta", "mix_share", "enhance_share", "alpha")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """None means the backbone's own choice, which the run then records."""
+    """None means the backbone's or the method's own choice, which the run then records."""
 
     method: str = "hgrl"
     backbone: str = "ViT-B-16:openai"
@@ -33,16 +35,27 @@ class TrainConfig:
     token_grid: int | None = None
     width: int | None = None
     temperature: float | None = None
-    word_vectors: str = "glove-wiki-gigaword-300"
+    word_vectors: str | None = None
 
     epochs: int = 14
     batch_size: int = 64
-    learning_rate: float = 5e-4
+    accumulate: int = 1
+    learning_rate: float | None = None
     schedule: Literal["constant", "cosine"] = "cosine"
     weight_decay: float = 0.0
     dropout: float = 0.3
     seed: int = 0
 
+    augment: bool = False
+    adapt: Literal["none", "lora", "unfreeze"] = "none"
+    adapt_layers: int = 2
+    adapt_learning_rate: float = 1e-4
+    lora_rank: int = 8
+
+    gavr: bool = True
+    word_graph: bool = True
+    dgp: bool = True
+    gape: bool = True
     state_groups: int = 3
     object_groups: int = 3
     experts_per_image: int = 2
@@ -53,13 +66,22 @@ class TrainConfig:
     pair_zeta: float = 0.5
     mixing: Literal["compatible", "printed"] = "compatible"
     mix_share: float = 1.0
+    enhance_share: float = 1.0
     fusion: Literal["probability", "log"] = "probability"
+
+    prompts: tuple[Literal["state", "object", "pair"], ...] = ("state", "object", "pair")
+    alpha: float | None = None
+    thing_word: str = "thing"
+    the_word: str = "the"
 
     device: str = "auto"
     cache_gb: float = 20.0
+    text_chunk: int = 1024
     keep_photos: int = 32
 
     def __post_init__(self) -> None:
+        if not self.prompts:
+            raise CzslError("The setting prompts must list at least one of state, object and pair.")
         for name, value in vars(self).items():
             if value is None:
                 continue
@@ -69,6 +91,11 @@ class TrainConfig:
                 raise CzslError(f"The setting {name} must be 0 or more, not {value}.")
             if name in _FRACTIONS and not 0 <= value <= 1:
                 raise CzslError(f"The setting {name} must be from 0 to 1, not {value}.")
+
+    @classmethod
+    def from_preset(cls, name: str, method: str = "hgrl") -> "TrainConfig":
+        """A paper's settings for `ut-zappos`, `mit-states` or `c-gqa`."""
+        return cls(method=method, **preset_settings(name, method))
 
     def updated(self, settings: Mapping[str, Any], source: str = "Settings") -> "TrainConfig":
         """A copy with `settings` applied, after checking their names and types."""

@@ -13,6 +13,12 @@ def unit(vectors: Tensor) -> Tensor:
     return functional.normalize(vectors.float(), dim=-1)
 
 
+def logits(queries: Tensor, vectors: Tensor) -> Tensor:
+    """[B, D] and [N, D] to [B, N], in fp32 even under mixed precision, which is too coarse for them."""
+    with torch.autocast(queries.device.type, enabled=False):
+        return queries.float() @ vectors.float().T
+
+
 def _uniform(*shape: int, fan_in: int) -> nn.Parameter:
     """As nn.Linear starts."""
     return nn.Parameter(torch.empty(shape).uniform_(-1, 1) / math.sqrt(fan_in))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -15,65 +15,77 @@ from czsl_core.progress import track
 from czsl_core.vocabulary import Array, union
 from czsl_train.config import TrainConfig
 from czsl_train.devices import half_type, mixed_precision
+from czsl_train.features import FeatureSource
 from czsl_train.methods.base import Labels
 from czsl_train.model import Model
-from czsl_train.tokens import TokenCache
+from czsl_train.team import Team
+from czsl_train.towers.base import Features
 
 _STATISTICS_PHOTOS = 1024
-_EVALUATION_BATCH = 64
 
 
 class Trainer:
-    def __init__(self, model: Model, config: TrainConfig, train: Split, val: Split) -> None:
-        self._model, self._config, self._train, self._val = model, config, train, val
-        self._tokens = TokenCache(model.backbone, model.example, config.cache_gb, model.device)
-        self._tokens.fill(train.paths + val.paths)
+    """A step adds up the gradients of `accumulate` batches in each process.
+
+    All randomness follows from the seed, the epoch and the batch. So resuming is exact, and two processes
+    compute what one would with twice the accumulation.
+    """
+
+    def __init__(self, model: Model, config: TrainConfig, train: Split, val: Split, team: Team) -> None:
+        self._model, self._config, self._train, self._val, self._team = model, config, train, val, team
+        self._features = FeatureSource(model, config)
+        self._features.prepare(train.paths, val.paths, (team.local_rank, team.local_size))
+        team.wait()
         columns = model.vocabulary.locate(train.labels, model.task.seen_pairs)
         self._labels = torch.from_numpy(np.column_stack([train.labels, columns])).to(model.device)
-        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        groups = [[p for p in part.parameters() if p.requires_grad] for part in (model.method, model.tower)]
+        self._parameters = [parameter for group in groups for parameter in group]
         self._optimiser = torch.optim.Adam(
-            self._parameters.values(), config.learning_rate, weight_decay=config.weight_decay, fused=True
+            [{"params": group} for group in groups], weight_decay=config.weight_decay, fused=True
         )
         self._scaler = torch.GradScaler(model.device.type, enabled=half_type(model.device) == torch.float16)
 
+    @torch.no_grad()
     def fit_standardisers(self) -> None:
         chosen = np.random.default_rng(0).permutation(len(self._train.paths))[:_STATISTICS_PHOTOS]
-        photos = [self._train.paths[i] for i in chosen]
-        self._model.fit_standardisers(self._tokens.batches(photos, _EVALUATION_BATCH))
+        self._model.fit_standardisers(self._features.for_evaluation([self._train.paths[i] for i in chosen]))
+        self._model.set_weights(self._team.from_first(self._model.weights()))
 
     def train_epoch(self, epoch: int) -> dict[str, float]:
-        """Return each loss's mean. All randomness follows from the seed and `epoch`, so resuming is exact."""
-        model, config = self._model.train(), self._config
+        """Return each loss's mean."""
+        config, team, count = self._config, self._team, len(self._train.paths)
+        self._model.train()
         random = np.random.default_rng([config.seed, epoch])
-        torch.manual_seed(int(random.integers(2**63)))
-        order = random.permutation(len(self._train.paths))
-        steps = list(batched(order.tolist(), config.batch_size))
-        batches = self._tokens.batches([self._train.paths[i] for i in order], config.batch_size)
-        totals: dict[str, float] = defaultdict(float)
-        for step, (rows, features) in enumerate(zip(track(steps, f"Epoch {epoch}", len(steps)), batches, strict=True)):
-            self._set_learning_rate((epoch - 1 + step / len(steps)) / config.epochs)
-            with mixed_precision(model.device):
-                losses = model.method.losses(model.standardise(features), Labels(*self._labels[rows].T))
-            terms = torch.stack(list(losses.values()))
-            for name, value in zip(losses, terms.tolist(), strict=True):
-                if not math.isfinite(value):
-                    kept = f"The run keeps its best epoch up to {epoch - 1}." if epoch > 1 else "No run was written."
-                    raise CzslError(f"The {name} loss became {value} in epoch {epoch}. {kept} Lower learning_rate.")
-                totals[name] += value * len(rows) / len(order)
-            self._optimiser.zero_grad()
-            self._scaler.scale(terms.sum()).backward()
-            self._scaler.step(self._optimiser)
-            self._scaler.update()
-        return dict(totals)
+        order, seeds = random.permutation(count).tolist(), random.integers(2**63, size=count).tolist()
+        steps = list(batched(batched(order, config.batch_size), config.accumulate * team.size))
+        mine = [row for step in steps for rows in step[team.rank :: team.size] for row in rows]
+        features = self._features.for_training(
+            [self._train.paths[row] for row in mine], config.batch_size, [seeds[row] for row in mine]
+        )
+        totals = defaultdict[str, float](float)
+        for number, step in enumerate(track(steps, f"Epoch {epoch}", len(steps))):
+            self._set_learning_rates((epoch - 1 + number / len(steps)) / config.epochs)
+            photos = sum(map(len, step))
+            for rows in step[team.rank :: team.size]:
+                torch.manual_seed(seeds[rows[0]])
+                for name, value in self._backward(features, rows, len(rows) / photos, epoch).items():
+                    totals[name] += value * len(rows) / count
+            self._step()
+        shares = team.gather(totals)
+        return {name: sum(share[name] for share in shares) for name in shares[0]}
 
-    @torch.no_grad()
     def validate(self) -> tuple[Array, Metrics]:
-        """The validation queries [N, Q, D], and their closed-world metrics."""
-        model, val = self._model.eval(), self._val
-        batches = self._tokens.batches(val.paths, _EVALUATION_BATCH)
-        queries = np.concatenate([model.heads(features).cpu().numpy() for features in batches])
-        scorer = model.freeze(union(model.task.seen_pairs, val.pairs))
-        return queries, scorer.sweep(queries, val.labels).metrics()
+        """The validation queries [N, Q, D] and their closed-world metrics, once the method has tuned itself."""
+        model, val, team = self._model.eval(), self._val, self._team
+        mine = np.array_split(np.arange(len(val.paths)), team.size)[team.rank]
+        queries = np.concatenate(team.gather(self._features.queries([val.paths[i] for i in mine])))
+        candidates = union(model.task.seen_pairs, val.pairs)
+
+        def metrics() -> Metrics:
+            return model.freeze(candidates).sweep(queries, val.labels).metrics()
+
+        model.method.tune(lambda: metrics().merit)
+        return queries, metrics()
 
     def state(self) -> dict[str, Array]:
         """The latest weights and the optimiser's moments."""
@@ -93,7 +105,33 @@ class Trainer:
         self._model.set_weights(weights)
         self._optimiser.load_state_dict({**self._optimiser.state_dict(), "state": moments})
 
-    def _set_learning_rate(self, progress: float) -> None:
-        factor = (1 + math.cos(math.pi * progress)) / 2 if self._config.schedule == "cosine" else 1.0
-        for group in self._optimiser.param_groups:
-            group["lr"] = self._config.learning_rate * factor
+    def _backward(self, features: Iterator[Features], rows: list[int], weight: float, epoch: int) -> dict[str, float]:
+        model, batch = self._model, next(features)
+        with mixed_precision(model.device):
+            losses = model.method.losses(model.standardise(batch), Labels(*self._labels[rows].T))
+        terms = torch.stack(list(losses.values()))
+        values = dict(zip(losses, terms.tolist(), strict=True))
+        for name, value in values.items():
+            if not math.isfinite(value):
+                kept = f"The run keeps its best epoch up to {epoch - 1}." if epoch > 1 else "No run was written."
+                raise CzslError(f"The {name} loss became {value} in epoch {epoch}. {kept} Lower learning_rate.")
+        self._scaler.scale(weight * terms.sum()).backward()
+        return values
+
+    def _step(self) -> None:
+        for parameter in self._parameters:  # a process may have had no batch in an epoch's last step
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        self._team.add_up([parameter.grad for parameter in self._parameters if parameter.grad is not None])
+        self._scaler.scale(torch.zeros((), device=self._model.device))  # which sets the scaler up in such a process
+        self._scaler.step(self._optimiser)
+        self._scaler.update()
+        self._optimiser.zero_grad()
+
+    def _set_learning_rates(self, progress: float) -> None:
+        config = self._config
+        factor = (1 + math.cos(math.pi * progress)) / 2 if config.schedule == "cosine" else 1.0
+        rates = (config.learning_rate, config.adapt_learning_rate)
+        for group, rate in zip(self._optimiser.param_groups, rates, strict=True):
+            assert rate is not None, "the method's defaults fill this in"
+            group["lr"] = rate * factor

@@ -20,6 +20,11 @@ def mix(features: Tensor, relations: Tensor, compatible_only: bool) -> Tensor:
     return logits.softmax(dim=1).to(features.dtype) @ features
 
 
+def for_a_share(share: float, mixed: Tensor, own: Tensor) -> Tensor:
+    """Inference never mixes, so a network that is trained on mixed features alone meets others than it knows."""
+    return torch.where(torch.rand(len(own), 1, device=own.device) < share, mixed, own)
+
+
 def choose_zeta(similarity: Array, zeta: float | None, density: float) -> tuple[float, float]:
     """The threshold, which by default links the `density` closest pairs of words, and the share it links."""
     cosines = similarity[np.triu_indices(len(similarity), k=1)]

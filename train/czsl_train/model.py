@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from czsl_core.errors import CzslError, first_line
-from czsl_core.progress import track
-from czsl_core.vocabulary import Array, Vocabulary, World
+from czsl_core.progress import log, track
+from czsl_core.vocabulary import Array, World
 from czsl_runtime.scoring import Scorer
-from czsl_train.config import TrainConfig
-from czsl_train.methods import find_method
+from czsl_train.adaptation import adapt, merge
 from czsl_train.methods.base import Setup
-from czsl_train.run import Run, Task
+from czsl_train.methods.registry import find_method
+from czsl_train.run import Run, RunRecord, Task
 from czsl_train.towers import load_backbone
 from czsl_train.towers.base import Backbone, Features
 
@@ -44,8 +44,9 @@ class Standardiser(nn.Module):
 class Model(nn.Module):
     """Called on uint8 pixels [B, H, W, 3], it is the encoder, and gives queries [B, Q, D]."""
 
-    def __init__(self, backbone: Backbone, config: TrainConfig, vocabulary: Vocabulary, task: Task) -> None:
+    def __init__(self, backbone: Backbone, record: RunRecord, task: Task) -> None:
         super().__init__()
+        config, vocabulary = record.config, record.vocabulary
         assert config.width and config.temperature, "load_backbone fills these in"
         self.backbone, self.vocabulary, self.task, self.tower = backbone, vocabulary, task, backbone.vision
         self.example = _example_features(backbone)
@@ -61,15 +62,21 @@ class Model(nn.Module):
             config.width,
             config.temperature,
         )
-        self.method = find_method(config.method)(setup)
+        self.method = find_method(config.method, record.method_code)(setup)
+        if config.adapt != "none" and not self.method.trains:
+            raise CzslError(f"{config.method} trains nothing, so it cannot adapt the tower. Remove the setting adapt.")
+        adapt(self.tower, config)
 
     @classmethod
     def load(cls, run: Run) -> "Model":
         """The run's best epoch, on the CPU, for inference."""
-        backbone, config = load_backbone(run.record.config, run.record.towers)
+        backbone, _ = load_backbone(run.record.config, run.record.towers)
+        if run.record.method_code is not None:
+            log.info("Running the code of %s, which %s holds", run.record.config.method, run.folder)
         with torch.random.fork_rng(devices=[]):
-            model = cls(backbone, config, run.record.vocabulary, run.task())
+            model = cls(backbone, run.record, run.task())
         model.set_weights(run.weights())
+        merge(model.tower)
         return model.eval()
 
     @property
@@ -104,7 +111,7 @@ class Model(nn.Module):
             self.pooled_standardiser.fit(*torch.cat(pooled).mean(dim=0))
 
     def weights(self) -> dict[str, Array]:
-        """A copy of all but the pretrained towers."""
+        """A copy of all but the frozen parts of the towers."""
         return {name: value.detach().cpu().numpy().copy() for name, value in self._own_state().items()}
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
@@ -115,7 +122,8 @@ class Model(nn.Module):
             value.copy_(torch.from_numpy(weights[name]))
 
     def _own_state(self) -> dict[str, Tensor]:
-        return {name: value for name, value in self.state_dict().items() if not name.startswith("tower.")}
+        adapted = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
+        return {name: v for name, v in self.state_dict().items() if name in adapted or not name.startswith("tower.")}
 
     @torch.no_grad()
     def encode(self, pixels: Array) -> Array:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from czsl_train.towers.base import TextTower
 
@@ -12,15 +13,21 @@ PREFIX = "a photo of"
 class PromptEncoder(nn.Module):
     """The text tower, and a trained projection where its width is not the model's."""
 
-    def __init__(self, tower: TextTower, width: int) -> None:
+    def __init__(self, tower: TextTower, width: int, chunk: int) -> None:
         super().__init__()
-        self.tower = tower
+        self.tower, self.chunk = tower, chunk
         self.projection = nn.Identity() if width == tower.width else nn.Linear(tower.width, width, bias=False)
 
     def forward(self, context: Tensor, *slots: Tensor) -> Tensor:
         """Unit vectors [N, D] of the prompts made of `context` [L, W] and then each slot [N, W]."""
         prompts = torch.cat([context.expand(len(slots[0]), -1, -1), torch.stack(slots, dim=1)], dim=1)
-        return functional.normalize(self.projection(self.tower.encode(prompts)).float(), dim=-1)
+        if len(prompts) <= self.chunk:
+            vectors = self.tower.encode(prompts)
+        else:
+            # The backward pass computes each chunk again, so only one chunk's activations are ever held.
+            parts = prompts.split(self.chunk)
+            vectors = torch.cat([checkpoint(self.tower.encode, part, use_reentrant=False) for part in parts])
+        return functional.normalize(self.projection(vectors).float(), dim=-1)
 
 
 def learned(start: Tensor) -> nn.Parameter:

@@ -8,6 +8,7 @@ from safetensors.numpy import load_file
 
 from czsl_core.files import StrPath, save_arrays
 from czsl_core.images import Framing
+from czsl_core.metrics import Metrics
 from czsl_core.store import FolderFormat
 from czsl_core.vocabulary import Array, Vocabulary
 from czsl_train.config import TrainConfig
@@ -34,21 +35,30 @@ class Epoch:
     auc: float | None
     exact_auc: float | None
     best_hm: float | None
-    pair_accuracy: float
+    pair_accuracy: float | None
     seconds: float
+
+    @classmethod
+    def of(cls, epoch: int, losses: dict[str, float], metrics: Metrics | None, seconds: float) -> "Epoch":
+        if metrics is None:
+            return cls(epoch, losses, None, None, None, None, seconds)
+        return cls(epoch, losses, metrics.auc, metrics.exact_auc, metrics.best_hm, metrics.pair_accuracy, seconds)
 
     @property
     def merit(self) -> float:
         """What the best epoch is chosen by."""
-        return self.pair_accuracy if self.exact_auc is None else self.exact_auc
+        return (self.pair_accuracy or 0.0) if self.exact_auc is None else self.exact_auc
 
 
 @dataclass(frozen=True)
 class RunRecord:
+    """`method_code` is the source of a method from the user's own file, so that the run stands alone."""
+
     config: TrainConfig
     vocabulary: Vocabulary
     framing: Framing
     towers: tuple[TowerSource, ...]
+    method_code: str | None
     data_fingerprint: str
     history: tuple[Epoch, ...]
 

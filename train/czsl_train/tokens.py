@@ -36,13 +36,13 @@ class TokenCache:
         self._folder = self._root / hashlib.sha256(repr((key, self._token_shape)).encode()).hexdigest()[:24]
         self._files: dict[Path, Path] = {}
 
-    def fill(self, photos: Sequence[Path]) -> None:
-        """Cache as many of `photos` as fit."""
+    def fill(self, photos: Sequence[Path], share: tuple[int, int] = (0, 1)) -> None:
+        """Cache as many of `photos` as fit. With `share` (i, n), this is the i-th of n processes that do so."""
         if not self._limit_gb:
             return
         self._files.update((photo, self._folder / sha256(photo)) for photo in photos)
-        missing = list({self._files[p]: p for p in photos if self._read(p) is None}.values())
-        room = max(int(self._limit_gb * 1e9) - _size(self._root), 0) // self._file_size if missing else 0
+        missing = list({self._files[p]: p for p in photos[share[0] :: share[1]] if self._read(p) is None}.values())
+        room = max(int(self._limit_gb * 1e9) - _size(self._root), 0) // (self._file_size * share[1]) if missing else 0
         if room < len(missing):
             log.warning(
                 "The token cache in %s has reached its limit of %g GB, so %d photos go through the tower "

@@ -19,13 +19,15 @@ def read_benchmark(folder: Path) -> Dataset:
     listed = {name: read_pair_list(folder / PAIR_LISTS / f"{name}_pairs.txt") for name in SPLITS}
     known = {_key(pair) for pairs in listed.values() for pair in pairs}
     path = folder / _METADATA
+    # UT-Zappos as downloaded has its photos under other names, until a script copies them into images/.
+    images, key = ("_images", "_image") if _is_raw_zappos(folder) else ("images", "image")
     photos = []
     for number, row in enumerate(_read_t7(path), start=1):
         try:
             pair, split = _spelt(row["attr"], row["obj"]), row["set"]
-            image = folder.absolute() / "images" / row["image"]
+            image = folder.absolute() / images / row[key]
         except (KeyError, TypeError, AttributeError):
-            raise CzslError(f"{path}: row {number} needs text under image, attr, obj and set.") from None
+            raise CzslError(f"{path}: row {number} needs text under {key}, attr, obj and set.") from None
         if row["attr"] == "NA" or split == "NA" or _key(pair) not in known:
             continue
         if split not in SPLITS:
@@ -46,6 +48,10 @@ def read_pair_list(path: Path) -> list[NamedPair]:
                 f"inside a name, but found '{line}'."
             )
     return pairs
+
+
+def _is_raw_zappos(folder: Path) -> bool:
+    return (folder / "_images").is_dir() and not (folder / "images").is_dir()
 
 
 def _spelt(state: str, obj: str) -> NamedPair:

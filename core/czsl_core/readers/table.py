@@ -31,6 +31,19 @@ def read_csv(path: Path) -> Dataset:
     return Dataset.of(path, photos)
 
 
+def has_photos(path: Path) -> bool:
+    *_, header = _find_header(path, read_text(path), ("state", "object"))
+    return not set(header).isdisjoint(_SPELLINGS["image"])
+
+
+def read_pairs(path: Path) -> Dataset:
+    """A CSV of `state,object`, as a data set with no photos and no seen pairs."""
+    pairs = [(state, obj) for _, (state, obj) in read_columns(path, ("state", "object"))]
+    if not pairs:
+        raise CzslError(f"{path} lists no pairs.")
+    return Dataset.of(path, [], {"test": pairs})
+
+
 def read_columns(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
     """Each row's line number and its cells in `columns`, none of them empty."""
     text = read_text(path)

@@ -1,13 +1,10 @@
-"""The methods that `--method` names."""
+"""The methods that `--method` names, and what a method of your own builds on (docs/own-method.md)."""
 
-from czsl_core.errors import CzslError
-from czsl_train.methods.base import Method
-from czsl_train.methods.hgrl import HGRL
+from czsl_runtime.scoring import Fusion
+from czsl_train.layers import unit
+from czsl_train.methods.base import Labels, Method, Setup
+from czsl_train.methods.prompted import PromptedMethod
+from czsl_train.prompts import learned, lookup
+from czsl_train.towers.base import Features
 
-_METHODS: dict[str, type[Method]] = {"hgrl": HGRL}
-
-
-def find_method(name: str) -> type[Method]:
-    if name not in _METHODS:
-        raise CzslError(f"There is no method '{name}'. Use one of {', '.join(_METHODS)}.")
-    return _METHODS[name]
+__all__ = ["Features", "Fusion", "Labels", "Method", "PromptedMethod", "Setup", "learned", "lookup", "unit"]

@@ -1,7 +1,9 @@
 """What training and export need from a method."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +44,9 @@ class Method(nn.Module, ABC):
 
     fusion: Fusion
     seen_pairs: Tensor
+    trains: ClassVar[bool] = True
+    # For the settings that were left as None.
+    defaults: ClassVar[dict[str, Any]] = {"learning_rate": 5e-4, "word_vectors": "text-tower"}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
@@ -50,6 +55,9 @@ class Method(nn.Module, ABC):
 
     def announce(self) -> None:
         """Log what the user should know before training starts."""
+
+    def tune(self, merit: Callable[[], float]) -> None:
+        """After each epoch, set buffers of the text side to maximise `merit`, which scores them on validation."""
 
     @abstractmethod
     def losses(self, features: Features, labels: Labels) -> dict[str, Tensor]:

@@ -46,6 +46,10 @@ class VisionTower(nn.Module, ABC):
     def bare(self, images: Tensor) -> Tensor:
         """The pretrained network as it is usually run, which speed is compared with."""
 
+    @abstractmethod
+    def blocks(self) -> list[nn.Module]:
+        """The module behind each depth, up to the last one that the output depends on."""
+
     def normalise(self, pixels: Tensor) -> Tensor:
         # TensorRT cannot transpose uint8, so the cast comes first.
         return (pixels.to(self.mean.dtype).permute(0, 3, 1, 2) - self.mean) * self.inverse_std

@@ -32,6 +32,9 @@ class ClipVision(VisionTower):
     def bare(self, images: Tensor) -> Tensor:
         return self.network(images)
 
+    def blocks(self) -> list[nn.Module]:
+        return list(self.network.transformer.resblocks)
+
 
 class ClipText(TextTower):
     """The tower is causal, so positions after the end token change nothing and are never computed."""
@@ -54,6 +57,8 @@ class ClipText(TextTower):
         network, table = self.network, self.network.token_embedding.weight
         hidden = between(table[self._tokenizer.sot_token_id], prompts, table[self._tokenizer.eot_token_id])
         length = hidden.shape[1]
+        if length > len(network.positional_embedding):
+            raise CzslError(f"A prompt has {length} tokens, and CLIP reads {len(network.mask)}. Shorten the labels.")
         hidden = network.transformer(
             hidden + network.positional_embedding[:length], attn_mask=network.mask[:length, :length]
         )

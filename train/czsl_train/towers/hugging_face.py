@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from czsl_core.errors import CzslError
 from czsl_train.config import TrainConfig
@@ -31,6 +31,10 @@ class HuggingFaceVision(VisionTower):
 
     def bare(self, images: Tensor) -> Tensor:
         return self._run(images).last_hidden_state
+
+    def blocks(self) -> list[nn.Module]:
+        outermost = next(module for module in self.network.modules() if isinstance(module, nn.ModuleList))
+        return list(outermost)[: self.layers[-1] + 1]
 
     def _run(self, images: Tensor, **options: bool) -> Any:
         if "interpolate_pos_encoding" in inspect.signature(self.network.forward).parameters:

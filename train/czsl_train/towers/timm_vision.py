@@ -5,7 +5,7 @@ from typing import Any
 
 import timm
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from czsl_core.errors import CzslError
 from czsl_train.config import TrainConfig
@@ -26,6 +26,10 @@ class TimmVision(VisionTower):
 
     def bare(self, images: Tensor) -> Tensor:
         return self.network(images)
+
+    def blocks(self) -> list[nn.Module]:
+        stages = list(self.network.feature_info)[: self.layers[-1] + 1]
+        return [self.network.get_submodule(stage["module"]) for stage in stages]
 
 
 def timm_hub_id(name: str) -> str | None:

@@ -1,0 +1,36 @@
+"""Two linear classifiers on the pooled vector, one for states and one for objects."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from czsl_runtime.scoring import Fusion
+from czsl_train.layers import logits
+from czsl_train.methods.base import Labels, Method, Setup
+from czsl_train.towers.base import Features
+
+
+class Probe(Method):
+    """The query ends in a 1, so the matrices' last column is the classifiers' bias."""
+
+    fusion = Fusion("log", pair_queries=0, primitives=True)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.dropout = nn.Dropout(setup.config.dropout)
+        self.states = nn.Parameter(torch.zeros(len(setup.vocabulary.states), setup.pooled_width + 1))
+        self.objects = nn.Parameter(torch.zeros(len(setup.vocabulary.objects), setup.pooled_width + 1))
+
+    def queries(self, features: Features) -> Tensor:
+        query = torch.cat([self.dropout(features.pooled), torch.ones_like(features.pooled[:, :1])], dim=1)
+        return torch.stack([query, query], dim=1)
+
+    def losses(self, features: Features, labels: Labels) -> dict[str, Tensor]:
+        query = self.queries(features)[:, 0]
+        return {
+            "state": functional.cross_entropy(logits(query, self.states), labels.state),
+            "object": functional.cross_entropy(logits(query, self.objects), labels.object),
+        }
+
+    def primitive_vectors(self) -> tuple[Tensor, Tensor]:
+        return self.states[:, None], self.objects[:, None]

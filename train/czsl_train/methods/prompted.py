@@ -1,0 +1,28 @@
+"""What HPL, CSP, CoOp and zero-shot CLIP share: one query, and one product with the pairs' prompts."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from czsl_runtime.scoring import Fusion
+from czsl_train.layers import into_text_space, logits, unit
+from czsl_train.methods.base import Labels, Method, Setup
+from czsl_train.prompts import PromptEncoder
+from czsl_train.towers.base import Features
+
+
+class PromptedMethod(Method):
+    """A subclass need only define `pair_vectors`, for which `self.encode` turns soft prompts into vectors."""
+
+    fusion = Fusion("log", pair_queries=1, primitives=False)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.encode = PromptEncoder(setup.text, setup.width, setup.config.text_chunk)
+        self.base = into_text_space(setup.pooled_width, setup.width, setup.aligned, setup.config.dropout)
+
+    def queries(self, features: Features) -> Tensor:
+        return unit(self.base(features.pooled))[:, None] / self.setup.temperature
+
+    def losses(self, features: Features, labels: Labels) -> dict[str, Tensor]:
+        scores = logits(self.queries(features)[:, 0], self.pair_vectors(self.seen_pairs))
+        return {"pair": functional.cross_entropy(scores, labels.pair)}

@@ -1,0 +1,72 @@
+"""The papers' settings. A preset pins everything that is learned, so that no change of default can move it."""
+
+from typing import Any
+
+from czsl_core.errors import CzslError
+
+PRESETS = ("ut-zappos", "mit-states", "c-gqa")
+
+# From HGRL's paper. Mixing and fusion are its Eq. 5, 15 and 22 as printed.
+_PAPERS_HGRL: dict[str, Any] = {
+    "backbone": "ViT-L-14:openai",
+    "adapt": "none",
+    "zeta": 0.5,
+    "pair_zeta": 0.5,
+    "mixing": "printed",
+    "mix_share": 1.0,
+    "enhance_share": 1.0,
+    "fusion": "probability",
+    "gavr": True,
+    "word_graph": True,
+    "dgp": True,
+    "gape": True,
+}
+_PAPERS_HGRL_BY_SET: dict[str, dict[str, Any]] = {
+    "ut-zappos": {"learning_rate": 5e-4, "batch_size": 180, "state_groups": 3, "object_groups": 3, "loss_weight": 1.0},
+    "mit-states": {"learning_rate": 5e-5, "batch_size": 32, "state_groups": 5, "object_groups": 5, "loss_weight": 0.1},
+    "c-gqa": {"learning_rate": 5e-5, "batch_size": 32, "state_groups": 5, "object_groups": 5, "loss_weight": 0.1},
+}
+
+# From HPL's paper. Its learning rates are HGRL's. The baselines take these settings too, which is our choice.
+_PAPERS_HPL: dict[str, Any] = {"prompts": ("state", "object", "pair"), "thing_word": "thing", "the_word": "the"}
+_PAPERS_HPL_BY_SET: dict[str, dict[str, Any]] = {
+    "ut-zappos": {"batch_size": 128, "weight_decay": 1e-5, "alpha": 0.5},
+    "mit-states": {"batch_size": 128, "weight_decay": 1e-5, "alpha": 0.2},
+    "c-gqa": {"batch_size": 128, "weight_decay": 5e-5, "alpha": 0.3},
+}
+
+# Ours, where the papers are silent. None is the backbone's own value, which its weights fix.
+_OURS: dict[str, Any] = {
+    "text_tower": None,
+    "text_layers": None,
+    "image_size": 224,
+    "resize": "crop",
+    "layers": (-1,),
+    "token_grid": None,
+    "width": None,
+    "temperature": None,
+    "epochs": 20,
+    "schedule": "constant",
+    "weight_decay": 0.0,
+    "dropout": 0.3,
+    "accumulate": 1,
+    "text_chunk": 1024,
+    "augment": False,
+    "adapt_layers": 2,
+    "adapt_learning_rate": 1e-4,
+    "lora_rank": 8,
+    "experts_per_image": 2,
+    "attention_heads": 4,
+    "graph_density": 0.05,
+    "alpha": None,
+}
+
+
+def preset_settings(name: str, method: str) -> dict[str, Any]:
+    if name not in PRESETS:
+        raise CzslError(f"There is no preset '{name}'. Use one of {', '.join(PRESETS)}.")
+    is_hgrl = method == "hgrl"
+    # The paper names GloVe but not which. Only HGRL trains on word vectors.
+    settings = {**_OURS, "word_vectors": "glove-wiki-gigaword-300" if is_hgrl else "text-tower"}
+    settings |= {**_PAPERS_HGRL, **_PAPERS_HGRL_BY_SET[name], **_PAPERS_HPL}
+    return settings if is_hgrl else settings | _PAPERS_HPL_BY_SET[name]
