@@ -116,9 +116,16 @@ def _checked_benchmark(dataset: Dataset) -> str | None:
 
 
 def _result(dataset: Dataset, folder: Path, config: TrainConfig) -> dict[str, dict[str, float]]:
+    from czsl_train.team import Team
+
     log.info("%s", folder.name)
     train(dataset.source, folder, config, resume=True)  # which refuses a run with other settings or data
-    run, path = Run.open(folder), folder / "test.json"
+    team = Team.from_environment()
+    return team.from_first(_stored_test(Run.open(folder), dataset) if team.rank == 0 else {})
+
+
+def _stored_test(run: Run, dataset: Dataset) -> dict[str, dict[str, float]]:
+    path = run.folder / "test.json"
     history = [asdict(epoch) for epoch in run.record.history]  # tells this training from an earlier one here
     stored = json.loads(path.read_bytes()) if path.exists() else {}
     if stored.get("history") != history:

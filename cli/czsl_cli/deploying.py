@@ -61,7 +61,7 @@ def build(
     action = "Found in the cache" if result.cached else f"Built in {result.seconds:.0f} s"
     print(f"{action}, with {result.backend} {result.version}:\n  {result.encoder}\n  {result.scorer}")
     if result.gpu is None:
-        print("There is no GPU here, so the engines have not been run.")
+        print("There is no GPU for them here, so the engines have not been run.")
     else:
         print(f"They give the bundle's expected outputs on the {result.gpu}.")
 

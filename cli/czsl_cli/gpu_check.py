@@ -69,7 +69,11 @@ def run_gpu_check(out: Path, architecture: str, seconds: float) -> GpuCheck:
         baselines = _baselines(run, backends, seconds, errors)
         for precision in get_args(Precision):
             bundle = folder / precision
-            export(run, bundle, precision=precision)
+            try:
+                export(run, bundle, precision=precision)
+            except CzslError as error:
+                errors[f"export {precision}"] = str(error)
+                continue
             for backend in backends:
                 label, on = f"{backend} {precision}", {"backend": backend, "engine": engine}
                 verification = _attempt(errors, label, verify, bundle, run=run, data=data, **on)
@@ -138,7 +142,7 @@ def print_gpu_check(result: GpuCheck) -> None:
             (
                 f"{v.backend} {v.precision}",
                 f"{v.benchmark.batches[0].latency.median:.2f}",
-                percent(parity and parity.top1_agreement),
+                percent(parity.top1_agreement if parity else None),
                 f"{speed_up:.2f}, {'met' if speed_up >= _SPEED_UP_GOAL else 'missed'}" if speed_up else "",
                 f"{overhead:.2f}, {'met' if overhead <= _OVERHEAD_GOAL else 'missed'}" if overhead else "",
             )

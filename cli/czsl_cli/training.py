@@ -47,6 +47,14 @@ def _settings(
     return config if preset is None else applied(TrainConfig.from_preset(preset, config.method))
 
 
+def _speaks() -> bool:
+    """Once the work is done, all of a launcher's processes part, and the first prints the result."""
+    from czsl_train.team import leave
+
+    leave()
+    return is_first_process()
+
+
 def train(
     data: options.Data,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write the run to.")],
@@ -72,7 +80,7 @@ def train(
     flags = {"method": method, "backbone": backbone, "word_vectors": word_vectors, "resize": resize}
     settings = _settings(start, preset, config, assignments, **flags, image_size=image_size, epochs=epochs, seed=seed)
     best = czsl_train.train(data, out, settings, resume=resume, force=force)
-    if not is_first_process():
+    if not _speaks():
         return
     if as_json:
         print_json({"run": out, "best": best})
@@ -108,7 +116,7 @@ def reproduce(
     flags = {"backbone": backbone, "word_vectors": word_vectors, "epochs": epochs}
     configs = [_settings(None, preset, config, assignments, method=m, **flags) for m in method or reproduction.METHODS]
     result = reproduction.reproduce(data, out, configs, seeds=seeds, ablate=ablate or (), ablation_seeds=ablation_seeds)
-    if is_first_process():
+    if _speaks():
         (print_json if as_json else tables.print_reproduction)(result)
 
 

@@ -71,7 +71,7 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """Identifies the photos' names, labels and splits, wherever the set lies."""
-        root = os.path.commonpath([path.parent for split in self.splits.values() for path in split.paths] or ["."])
+        root = os.path.commonpath([path.parent for split in self.splits.values() for path in split.paths] or [Path()])
         content = [
             [[path.relative_to(root).as_posix() for path in s.paths], s.labels.tolist(), s.pairs.tolist()]
             for s in self.splits.values()

@@ -74,7 +74,7 @@ class Cuda:
         """Page-locked, so that copies are asynchronous. It must not be touched after `close`."""
         size = math.prod(shape) * dtype.itemsize
         address = self._own("cudaFreeHost", self.call("cudaHostAlloc", size, self.api.cudaHostAllocDefault))
-        return np.frombuffer((ctypes.c_byte * size).from_address(int(address)), dtype=dtype).reshape(shape)
+        return np.ctypeslib.as_array((ctypes.c_byte * size).from_address(int(address))).view(dtype).reshape(shape)
 
     def stream(self) -> Any:
         return self._own("cudaStreamDestroy", self.call("cudaStreamCreateWithFlags", self.api.cudaStreamNonBlocking))

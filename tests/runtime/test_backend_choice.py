@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 
 from czsl_core import CheckFailed, CzslError
-from czsl_runtime import Predictor
+from czsl_runtime import Predictor, build
 from czsl_runtime.backends import onnx_cuda
 from tests.support.fake_cuda import cudaError_t
 
@@ -73,3 +73,10 @@ def test_onnx_cuda_is_checked_before_it_serves(gpu, stored_bundle):
     gpu.ort.corrupt = lambda value: value.update_inplace(value.numpy() * 2)
     with pytest.raises(CheckFailed, match="onnx-cuda does not give"):
         Predictor(stored_bundle, "onnx-cuda")
+
+
+def test_rtx_builds_for_other_cards_on_a_gpu_that_it_does_not_support(gpu, stored_bundle):
+    gpu.cuda.minor = 7
+    with pytest.raises(CzslError, match="does not support the Stand-in GPU"):
+        Predictor(stored_bundle, "tensorrt-rtx")
+    assert build(stored_bundle, "tensorrt-rtx").gpu is None

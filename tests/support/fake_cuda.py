@@ -55,7 +55,7 @@ class FakeCuda:
     cudaHostAllocDefault, cudaStreamNonBlocking, cudaEventDefault, cudaEventDisableTiming = 0, 1, 0, 2
 
     def __init__(self):
-        self.name, self.driver = b"Stand-in GPU", 12060
+        self.name, self.minor, self.driver = b"Stand-in GPU", 6, 12060
         self.fail = lambda name: None
         self.calls, self.copies, self.misuses = [], [], []
         self.device, self.pinned, self.handles = {}, {}, {}
@@ -124,7 +124,7 @@ class FakeCuda:
 
     @api
     def cudaGetDeviceProperties(self, device):
-        return SimpleNamespace(name=self.name, major=8, minor=7, multiProcessorCount=8, totalGlobalMem=1 << 33)
+        return SimpleNamespace(name=self.name, major=8, minor=self.minor, multiProcessorCount=8, totalGlobalMem=1 << 33)
 
     @api
     def cudaMemGetInfo(self):

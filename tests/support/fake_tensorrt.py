@@ -43,7 +43,7 @@ def fake_tensorrt(cuda, name, version):
     NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": int(not is_rtx)})
     ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
     DynamicShapesKernelSpecializationStrategy = enum.Enum("DynamicShapesKernelSpecializationStrategy", "EAGER")
-    ComputeCapability = enum.Enum("ComputeCapability", "CURRENT")
+    ComputeCapability = enum.Enum("ComputeCapability", "CURRENT SM86")
 
     class ILogger:
         Severity = enum.IntEnum("Severity", {"ERROR": 1, "WARNING": 2})
@@ -190,7 +190,9 @@ def fake_tensorrt(cuda, name, version):
             return list(self._tensors)[index]
 
         def get_tensor_shape(self, name):
-            return self._tensors[name].shape
+            """With a single profile of one size, TensorRT reports that size in place of -1."""
+            first, *rest = self._tensors[name].shape
+            return (1 if first == -1 and len(self._profiles) == 1 else first, *rest)
 
         def get_tensor_dtype(self, name):
             return SimpleNamespace(name=self._tensors[name].kind)

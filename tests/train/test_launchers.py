@@ -30,16 +30,26 @@ LAUNCHERS = {
 }
 
 
+def launch(launcher, folder, config, *arguments):
+    settings = [f"--set={k}={json.dumps(v)}" for k, v in dataclasses.asdict(config).items() if v is not None]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        start = LAUNCHERS[launcher].format(port=server.getsockname()[1]).split()
+    (folder / "spy.py").write_text(SPY)
+    command = [sys.executable, "-m", *start, "spy.py", *arguments, "--json", *settings]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+
+
+def test_reproduce_trains_several_runs_under_one_launch(shapes, config, tmp_path):
+    result = launch("torchrun", tmp_path, config, "reproduce", shapes, "--out", "runs", "--method", "csp")
+    assert result.returncode == 0, result.stderr
+    assert [(row["name"], row["seeds"]) for row in json.loads(result.stdout)["rows"]] == [("csp", 3)]
+
+
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_two_processes_end_with_identical_weights_and_write_one_run(shapes, config, tmp_path, launcher):
     # 72 photos make five batches, so one process has nothing to do in each epoch's last step.
     config = config.updated({"batch_size": 16, "epochs": 2})
-    settings = [f"--set={k}={json.dumps(v)}" for k, v in dataclasses.asdict(config).items() if v is not None]
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        launch = LAUNCHERS[launcher].format(port=server.getsockname()[1]).split()
-    (tmp_path / "spy.py").write_text(SPY)
-    command = [sys.executable, "-m", *launch, "spy.py", "train", shapes, "--out", "run", "--json", *settings]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    result = launch(launcher, tmp_path, config, "train", shapes, "--out", "run")
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["run"] == "run"
     assert result.stderr.count("Epoch 2/2") == 1

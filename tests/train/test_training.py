@@ -116,3 +116,12 @@ def test_accumulation_equals_a_larger_batch_where_nothing_mixes(shapes, config, 
     train(shapes, tmp_path / "small", config.updated({"batch_size": 10, "accumulate": 3}))
     large, small = (Run.open(tmp_path / name).weights()["method.states"] for name in ("large", "small"))
     assert np.median(np.abs(large - small)) < 1e-6 < 1e-3 < np.median(np.abs(large))
+
+
+def test_running_out_of_gpu_memory_names_the_settings(shapes, config, tmp_path, monkeypatch):
+    def losses(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(HGRL, "losses", losses)
+    with pytest.raises(CzslError, match=r"ran out of memory.*text_chunk"):
+        train(shapes, tmp_path / "run", config)

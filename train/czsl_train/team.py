@@ -30,18 +30,16 @@ class Team:
         names = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
         return cls(*(int(os.environ.get(name, default)) for name, default in names.items()))
 
-    @contextlib.contextmanager
-    def joined(self, device: torch.device) -> Iterator[None]:
-        if self.size == 1 or distributed.is_initialized():
-            yield
-            return
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
-        try:
-            yield
-        finally:
-            distributed.destroy_process_group()
+    def join(self, device: torch.device) -> None:
+        """Once for the life of the process.
+
+        A second group on the launcher's store can hang, and so can leaving NCCL's while others wait in it. So after
+        an error the process just exits, which the launcher answers by stopping the rest.
+        """
+        if self.size > 1 and not distributed.is_initialized():
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
 
     @contextlib.contextmanager
     def one_first(self) -> Iterator[None]:
@@ -76,3 +74,10 @@ class Team:
         if self.size > 1:
             distributed.broadcast_object_list(values)
         return values[0]
+
+
+def leave() -> None:
+    """For a program whose processes have all finished their work."""
+    if distributed.is_initialized():
+        distributed.barrier()
+        distributed.destroy_process_group()

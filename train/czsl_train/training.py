@@ -43,20 +43,25 @@ def train_run(data: StrPath, out: StrPath, config: TrainConfig | None, resume: b
     if method.trains:
         dataset.split("train"), dataset.split("val")  # before any download, see that the photos are there
 
-    with team.joined(device):
-        with team.one_first():
-            model, record = _prepare(dataset, config, method, code, previous)
-        if len(set(team.gather(len(record.history)))) > 1:
-            raise CzslError(f"The machines see different runs in {folder}. Resume from a folder that all share.")
-        if record.finished:
-            log.info("%s has already finished its %d epochs", folder, record.config.epochs)
-            return record.best
+    team.join(device)
+    with team.one_first():
+        model, record = _prepare(dataset, config, method, code, previous)
+    if len(set(team.gather(len(record.history)))) > 1:
+        raise CzslError(f"The machines see different runs in {folder}. Resume from a folder that all share.")
+    if record.finished:
+        log.info("%s has already finished its %d epochs", folder, record.config.epochs)
+        return record.best
+    try:
         model.place(device)
         if method.trains:
             return _train(folder, model, record, dataset, previous, team)
-        if team.size > 1:
-            raise CzslError(f"{config.method} trains nothing. Start it without a launcher.")
-        return _store_untrained(folder, model, record, dataset)
+        if team.rank == 0:
+            record = _store_untrained(folder, model, record, dataset)
+        return team.from_first(record).best
+    except torch.OutOfMemoryError as error:
+        raise CzslError(
+            f"{device} ran out of memory. Lower the setting text_chunk, or lower batch_size and raise accumulate."
+        ) from error
 
 
 def _train(folder: Path, model: Model, record: RunRecord, dataset: Dataset, previous: Run | None, team: Team) -> Epoch:
@@ -90,7 +95,7 @@ def _train(folder: Path, model: Model, record: RunRecord, dataset: Dataset, prev
     return record.best
 
 
-def _store_untrained(folder: Path, model: Model, record: RunRecord, dataset: Dataset) -> Epoch:
+def _store_untrained(folder: Path, model: Model, record: RunRecord, dataset: Dataset) -> RunRecord:
     """Validation photos, if there are any, serve only to calibrate the bias."""
     val = dataset.split("val") if dataset.splits["val"].paths else dataset.splits["val"]
     features, start, metrics = FeatureSource(model, record.config), time.perf_counter(), None
@@ -101,7 +106,7 @@ def _store_untrained(folder: Path, model: Model, record: RunRecord, dataset: Dat
     record = dataclasses.replace(record, history=(Epoch.of(1, {}, metrics, time.perf_counter() - start),))
     validation = Validation(queries, val.labels, _sample_photos(val, record.framing, record.config.keep_photos))
     write_run(folder, record, model.weights(), model.task, validation, {})
-    return record.best
+    return record
 
 
 def _prepare(

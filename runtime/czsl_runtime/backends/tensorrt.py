@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from czsl_core.errors import CzslError
 from czsl_core.progress import log
@@ -22,12 +22,14 @@ class TensorRTBackend(Backend):
     def __init__(self, bundle: Bundle, name: str, options: EngineOptions) -> None:
         self.name, self.top_k, self._max_batch = name, bundle.manifest.top_k, options.max_batch
         trt, cuda = TensorRT.load(name), Cuda(name)
-        cache = EngineCache(trt, bundle, options)
+        cache, constants = EngineCache(trt, bundle, options), bundle.scorer.graph_inputs()
         with contextlib.ExitStack() as stack:
             # Undone in reverse: work finishes, then graphs and memory go, and only then the engines.
-            engines = [stack.enter_context(contextlib.closing(_load(trt, cache, g))) for g in (ENCODER, SCORER)]
+            engines = [
+                stack.enter_context(contextlib.closing(_load(trt, cache, g, constants))) for g in (ENCODER, SCORER)
+            ]
             stack.callback(cuda.close)
-            self._pipeline = Pipeline(cuda, Chain(cuda, engines, bundle.scorer.graph_inputs(), options.max_batch))
+            self._pipeline = Pipeline(cuda, Chain(cuda, engines, constants, options.max_batch))
             stack.callback(self._pipeline.drain)
             self._finalise = weakref.finalize(self, stack.pop_all().close)
 
@@ -59,12 +61,12 @@ def _collect(tickets: list[Ticket]) -> Outputs:
     return Outputs.joined(Outputs(found["scores"], found["columns"], found.get("queries")) for found in results)
 
 
-def _load(trt: TensorRT, cache: EngineCache, graph: str) -> Engine:
+def _load(trt: TensorRT, cache: EngineCache, graph: str, constants: Collection[str]) -> Engine:
     plan = cache.plan(graph)
     try:
-        return Engine(trt, plan.data, cache.kernels(graph))
+        return Engine(trt, plan.data, cache.kernels(graph), constants)
     except CzslError as error:
         if plan.is_new:
             raise
         log.warning("%s %s is built anew.", error, plan.path)
-        return Engine(trt, cache.plan(graph, rebuild=True).data, cache.kernels(graph))
+        return Engine(trt, cache.plan(graph, rebuild=True).data, cache.kernels(graph), constants)

@@ -1,6 +1,6 @@
 """One deserialised engine, and its execution contexts."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,9 +27,12 @@ class Tensor:
 
 
 class Engine:
-    """Holds every TensorRT object itself, because they must be destroyed in order."""
+    """Holds every TensorRT object itself, because they must be destroyed in order.
 
-    def __init__(self, trt: TensorRT, plan: bytes, kernels: Path) -> None:
+    Every tensor has a batch but the `constants`. The engine cannot tell, as it reports a batch of one as static.
+    """
+
+    def __init__(self, trt: TensorRT, plan: bytes, kernels: Path, constants: Collection[str] = ()) -> None:
         self._trt, self._kernels_file = trt, kernels
         self._contexts: dict[int, Any] = {}
         self._config: Any = None
@@ -40,7 +43,7 @@ class Engine:
             self.close()
             raise trt.failure("load the engine")
         names = [self._engine.get_tensor_name(i) for i in range(self._engine.num_io_tensors)]
-        self.tensors = {name: self._describe(name) for name in names}
+        self.tensors = {name: self._describe(name, name not in constants) for name in names}
         self.scratch_bytes: int = self._engine.device_memory_size_v2
 
     def prepare(self, batch: int, addresses: Mapping[str, int], scratch: int, stream: int) -> None:
@@ -61,7 +64,7 @@ class Engine:
             return
         data = bytes(self._kernels.serialize())
         try:
-            if read_checked(self._kernels_file) != data:
+            if bytes(read_checked(self._kernels_file) or b"") != data:
                 write_checked(self._kernels_file, data)
         except OSError as error:
             log.info("Compiled kernels are not kept, as %s: %s", self._kernels_file.parent, error.strerror)
@@ -72,9 +75,10 @@ class Engine:
         self._engine = None
         self._runtime = None
 
-    def _describe(self, name: str) -> Tensor:
+    def _describe(self, name: str, has_batch: bool) -> Tensor:
+        first, *rest = self._engine.get_tensor_shape(name)
         return Tensor(
-            shape=tuple(self._engine.get_tensor_shape(name)),
+            shape=(-1 if has_batch else first, *rest),
             # Not trt.nptype, which some versions build on names that numpy has dropped.
             dtype=np.dtype(_TYPES[self._engine.get_tensor_dtype(name).name]),
             is_input=self._engine.get_tensor_mode(name) == self._trt.api.TensorIOMode.INPUT,

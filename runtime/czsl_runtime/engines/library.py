@@ -44,6 +44,16 @@ class TensorRT:
         api = require(MODULES[name], name)
         if name == "tensorrt" and tuple(map(int, api.__version__.split(".")[:2])) < _OLDEST:
             raise CzslError(f"TensorRT {api.__version__} is too old. Use 10.3 or later, which JetPack 6.1 has.")
+        if (
+            name == "tensorrt-rtx"
+            and gpu
+            and not hasattr(api.ComputeCapability, f"SM{gpu.compute_capability.replace('.', '')}")
+        ):
+            if needs_gpu:
+                raise CzslError(
+                    f"TensorRT-RTX does not support the {gpu.name}. Use tensorrt. {install_hint('tensorrt')}"
+                )
+            gpu = None
         return cls(name, api, gpu)
 
     @property
