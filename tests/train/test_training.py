@@ -125,3 +125,12 @@ def test_running_out_of_gpu_memory_names_the_settings(shapes, config, tmp_path, 
     monkeypatch.setattr(HGRL, "losses", losses)
     with pytest.raises(CzslError, match=r"ran out of memory.*text_chunk"):
         train(shapes, tmp_path / "run", config)
+
+
+def test_narrow_depths_are_emphasised(shapes, config, runs, tmp_path):
+    train(shapes, tmp_path / "run", config.updated({"depth_balance": 0, "epochs": 1}))
+    balanced, plain = (
+        Run.open(run).weights()["token_standardiser.scale"] for run in (runs("resnet"), tmp_path / "run")
+    )
+    # The tiny ResNet's stages are 8, 8, 16 and 16 wide, and the mean square stays 1.
+    assert np.allclose(balanced / plain, np.repeat([2, 1], [16, 32]) / 2**0.5)

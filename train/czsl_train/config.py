@@ -17,7 +17,7 @@ _POSITIVE = (
     *("state_groups", "object_groups", "experts_per_image", "attention_heads", "image_size"),
     *("accumulate", "adapt_layers", "adapt_learning_rate", "lora_rank", "text_chunk"),
 )
-_NOT_NEGATIVE = ("seed", "weight_decay", "loss_weight", "cache_gb", "keep_photos")
+_NOT_NEGATIVE = ("seed", "depth_balance", "weight_decay", "loss_weight", "cache_gb", "keep_photos")
 _FRACTIONS = ("dropout", "zeta", "graph_density", "pair_zeta", "mix_share", "enhance_share", "alpha")
 
 
@@ -33,11 +33,12 @@ class TrainConfig:
     resize: Resize | None = None
     layers: tuple[int, ...] | None = None
     token_grid: int | None = None
+    depth_balance: float = 1.0
     width: int | None = None
     temperature: float | None = None
     word_vectors: str | None = None
 
-    epochs: int = 14
+    epochs: int = 10
     batch_size: int = 64
     accumulate: int = 1
     learning_rate: float | None = None
@@ -67,7 +68,7 @@ class TrainConfig:
     mixing: Literal["compatible", "printed"] = "compatible"
     mix_share: float = 1.0
     enhance_share: float = 1.0
-    fusion: Literal["probability", "log"] = "probability"
+    fusion: Literal["probability", "log"] = "log"
 
     prompts: tuple[Literal["state", "object", "pair"], ...] = ("state", "object", "pair")
     alpha: float | None = None

@@ -21,7 +21,7 @@ _FREEZE_CHUNK = 256
 
 
 class Standardiser(nn.Module):
-    """Gives each channel zero mean and unit variance, since depths differ greatly in scale."""
+    """Gives each channel zero mean and a chosen spread, since depths differ greatly in scale."""
 
     scale: Tensor
     shift: Tensor
@@ -31,10 +31,10 @@ class Standardiser(nn.Module):
         self.register_buffer("scale", torch.ones(width))
         self.register_buffer("shift", torch.zeros(width))
 
-    def fit(self, means: Tensor, mean_squares: Tensor) -> None:
+    def fit(self, means: Tensor, mean_squares: Tensor, emphasis: Tensor) -> None:
         variance = (mean_squares - means**2).clamp(min=0)
         # The floor keeps a channel that is nearly dead in training from exploding on another photo.
-        self.scale.copy_((variance + 1e-3 * variance.mean() + 1e-12).rsqrt())
+        self.scale.copy_(emphasis * (variance + 1e-3 * variance.mean() + 1e-12).rsqrt())
         self.shift.copy_(-means * self.scale)
 
     def forward(self, values: Tensor) -> Tensor:
@@ -106,9 +106,13 @@ class Model(nn.Module):
         for batch in batches:
             pooled.append(torch.stack([batch.pooled, batch.pooled**2], dim=1))
             tokens.append(torch.stack([batch.tokens.mean(dim=1), (batch.tokens**2).mean(dim=1)], dim=1))
-        self.token_standardiser.fit(*torch.cat(tokens).mean(dim=0))
+        # Late stages have the most channels, and would drown out the early ones in which many states live.
+        widths = self.tower.depth_widths(self.backbone.framing.size)
+        emphasis = torch.cat([torch.full((n,), n**-self.method.setup.config.depth_balance) for n in widths])
+        emphasis = (emphasis / emphasis.square().mean().sqrt()).to(self.device)
+        self.token_standardiser.fit(*torch.cat(tokens).mean(dim=0), emphasis)
         if not self.backbone.aligned:  # CLIP's embedding meets the text as it is
-            self.pooled_standardiser.fit(*torch.cat(pooled).mean(dim=0))
+            self.pooled_standardiser.fit(*torch.cat(pooled).mean(dim=0), emphasis)
 
     def weights(self) -> dict[str, Array]:
         """A copy of all but the frozen parts of the towers."""

@@ -43,6 +43,7 @@ _OURS: dict[str, Any] = {
     "resize": "crop",
     "layers": (-1,),
     "token_grid": None,
+    "depth_balance": 0.0,
     "width": None,
     "temperature": None,
     "epochs": 20,

@@ -112,9 +112,9 @@ def _store_untrained(folder: Path, model: Model, record: RunRecord, dataset: Dat
 def _prepare(
     dataset: Dataset, config: TrainConfig, method: type[Method], code: str | None, previous: Run | None
 ) -> tuple[Model, RunRecord]:
-    filled = {name: value for name, value in method.defaults.items() if getattr(config, name) is None}
-    config = config.updated(filled if method.trains else {**filled, "epochs": 1})
     backbone, config = load_backbone(config, previous.record.towers if previous else ())
+    filled = {name: value for name, value in method.defaults(backbone.aligned).items() if getattr(config, name) is None}
+    config = config.updated(filled if method.trains else {**filled, "epochs": 1})
     record = RunRecord(config, dataset.vocabulary, backbone.framing, backbone.sources, code, dataset.fingerprint(), ())
     if previous:
         _check_same(record, previous)

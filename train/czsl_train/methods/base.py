@@ -45,13 +45,16 @@ class Method(nn.Module, ABC):
     fusion: Fusion
     seen_pairs: Tensor
     trains: ClassVar[bool] = True
-    # For the settings that were left as None.
-    defaults: ClassVar[dict[str, Any]] = {"learning_rate": 5e-4, "word_vectors": "text-tower"}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.setup = setup
         self.register_buffer("seen_pairs", torch.from_numpy(setup.task.seen_pairs).long(), persistent=False)
+
+    @classmethod
+    def defaults(cls, aligned: bool) -> dict[str, Any]:
+        """Values for the settings that were left as None."""
+        return {"learning_rate": 5e-4, "word_vectors": "text-tower"}
 
     def announce(self) -> None:
         """Log what the user should know before training starts."""

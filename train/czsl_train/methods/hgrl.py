@@ -1,7 +1,7 @@
 """Homogeneous Group Representation Learning (Rao et al., arXiv 2501.10695)."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -83,7 +83,9 @@ def group_loss(query: Tensor, vectors: Tensor, log_confidence: Tensor, labels: T
 
 
 class HGRL(Method):
-    defaults: ClassVar[dict[str, Any]] = {**Method.defaults, "word_vectors": "glove-wiki-gigaword-300"}
+    @classmethod
+    def defaults(cls, aligned: bool) -> dict[str, Any]:
+        return {**super().defaults(aligned), "word_vectors": "glove-wiki-gigaword-300"}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

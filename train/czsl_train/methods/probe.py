@@ -1,5 +1,7 @@
 """Two linear classifiers on the pooled vector, one for states and one for objects."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -20,6 +22,10 @@ class Probe(Method):
         self.dropout = nn.Dropout(setup.config.dropout)
         self.states = nn.Parameter(torch.zeros(len(setup.vocabulary.states), setup.pooled_width + 1))
         self.objects = nn.Parameter(torch.zeros(len(setup.vocabulary.objects), setup.pooled_width + 1))
+
+    @classmethod
+    def defaults(cls, aligned: bool) -> dict[str, Any]:
+        return {**super().defaults(aligned), "learning_rate": 5e-3}
 
     def queries(self, features: Features) -> Tensor:
         query = torch.cat([self.dropout(features.pooled), torch.ones_like(features.pooled[:, :1])], dim=1)

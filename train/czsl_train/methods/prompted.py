@@ -1,5 +1,7 @@
 """What HPL, CSP, CoOp and zero-shot CLIP share: one query, and one product with the pairs' prompts."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -19,6 +21,11 @@ class PromptedMethod(Method):
         super().__init__(setup)
         self.encode = PromptEncoder(setup.text, setup.width, setup.config.text_chunk)
         self.base = into_text_space(setup.pooled_width, setup.width, setup.aligned, setup.config.dropout)
+
+    @classmethod
+    def defaults(cls, aligned: bool) -> dict[str, Any]:
+        # Towers that were not trained together have much further to go.
+        return super().defaults(aligned) | ({} if aligned else {"learning_rate": 3e-3})
 
     def queries(self, features: Features) -> Tensor:
         return unit(self.base(features.pooled))[:, None] / self.setup.temperature

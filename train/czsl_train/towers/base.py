@@ -54,6 +54,11 @@ class VisionTower(nn.Module, ABC):
         # TensorRT cannot transpose uint8, so the cast comes first.
         return (pixels.to(self.mean.dtype).permute(0, 3, 1, 2) - self.mean) * self.inverse_std
 
+    def depth_widths(self, size: int) -> list[int]:
+        """How many of the tokens' channels each depth gives."""
+        depths = self.read(torch.zeros(1, 3, size, size, device=self.mean.device))[1]
+        return [depth.shape[1 if depth.ndim == 4 else 2] for depth in depths]
+
     def forward(self, pixels: Tensor) -> Features:
         embedding, depths = self.read(self.normalise(pixels))
         grid = min(self.token_grid or _side(depths[-1]), *map(_side, depths))
