@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from czsl_benchmarks import verify
+from czsl_core import CzslError
 from czsl_export import export
 from czsl_runtime import Predictor, build
 from czsl_train import train
@@ -65,3 +66,12 @@ def test_a_faulty_method_file_is_explained(cli, shapes, tmp_path, code, message)
     result = cli("train", shapes, "--out", tmp_path / "run", "--method", f"{tmp_path}/mine.py:Mine")
     assert result.status == 2
     assert message in result.err
+
+
+def test_a_run_is_not_resumed_with_edited_code(shapes, config, tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text("from czsl_train.methods.probe import Probe as Mine")
+    train(shapes, tmp_path / "run", config.updated({"method": f"{file}:Mine", "epochs": 1}))
+    file.write_text("from czsl_train.methods.csp import CSP as Mine")
+    with pytest.raises(CzslError, match="started with other code"):
+        train(shapes, tmp_path / "run", resume=True)

@@ -38,6 +38,8 @@ def train_run(data: StrPath, out: StrPath, config: TrainConfig | None, resume: b
     # `updated` also checks the types of a config made in Python.
     config = (config or (previous.record.config if previous else TrainConfig())).updated({})
     code = previous.record.method_code if previous else read_code(config.method)
+    if previous and code and Path(config.method.rpartition(":")[0]).is_file() and read_code(config.method) != code:
+        raise CzslError(f"{folder} was started with other code for {config.method}. Restore it, or train a new run.")
     method, device = find_method(config.method, code), choose_device(config.device, team.local_rank)
     dataset = load_dataset(data, pairs_suffice=not method.trains)
     if method.trains:
