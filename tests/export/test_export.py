@@ -10,7 +10,7 @@ from czsl_benchmarks import evaluate, verify
 from czsl_core import CheckFailed, CzslError
 from czsl_export import bundling, export, half
 from czsl_export.encoder_graph import encoder_graph
-from czsl_runtime import Predictor
+from czsl_runtime import Predictor, build
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.selfcheck import query_errors
 from czsl_train import train
@@ -29,9 +29,12 @@ def test_a_bundle_agrees_with_its_run(bundles, runs, shapes, tower, precision):
     assert result.parity.median_query_error < (1e-4 if precision == "fp32" else 2e-2)
 
 
-def test_a_transformers_vit_exports(shapes, config, tmp_path):
+def test_a_transformers_vit_exports_and_builds(shapes, config, tmp_path):
     train(shapes, tmp_path / "run", dataclasses.replace(config, backbone=str(save_hugging_face_vit(tmp_path / "vit"))))
     assert export(tmp_path / "run", tmp_path / "bundle", precision="fp16").parity.median_query_error < 2e-2
+    operators = {node.op_type for node in onnx.load(tmp_path / "bundle" / "encoder.onnx").graph.node}
+    assert not operators & {"IsNaN", "Where"}  # a mask, with which TensorRT cannot build DINOv2 in fp16
+    assert not build(tmp_path / "bundle", "tensorrt-rtx").cached
 
 
 def test_a_vits_batch_is_not_baked_in(bundles, pictures):

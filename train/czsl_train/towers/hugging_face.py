@@ -17,6 +17,11 @@ from czsl_train.towers.hub import ModelFiles
 
 _DEFAULT_SIZE = 224
 
+# While it is being exported, transformers gives "sdpa" a mask that hides nothing. That wastes time, and TensorRT
+# then fails to build fp16 attention. Under a name of its own, the same function gets no such mask.
+_ATTENTION = "czsl_unmasked"
+transformers.AttentionInterface.register(_ATTENTION, transformers.AttentionInterface()["sdpa"])
+
 
 class HuggingFaceVision(VisionTower):
     network: Any
@@ -76,6 +81,8 @@ def load_hugging_face_vision(config: TrainConfig, files: ModelFiles) -> tuple[Vi
     preprocess = json.loads(processor.read_bytes()) if processor.is_file() else {}
     if network.main_input_name != "pixel_values" or not {"image_mean", "image_std"} <= preprocess.keys():
         raise CzslError(f"{name} is not a vision model with image_mean and image_std in {processor.name}.")
+    if network.config._attn_implementation == "sdpa":
+        network.set_attn_implementation(_ATTENTION)
     crop = preprocess.get("crop_size") or preprocess.get("size") or _DEFAULT_SIZE
     size = config.image_size or (crop if isinstance(crop, int) else next(iter(crop.values())))
     tower = HuggingFaceVision(network, preprocess["image_mean"], preprocess["image_std"], ())
