@@ -31,7 +31,9 @@ class Standardiser(nn.Module):
         self.register_buffer("scale", torch.ones(width))
         self.register_buffer("shift", torch.zeros(width))
 
-    def fit(self, means: Tensor, mean_squares: Tensor, emphasis: Tensor) -> None:
+    def fit(self, moments: Tensor, emphasis: Tensor) -> None:
+        """`moments` [2, C] are the means and mean squares, and `emphasis` [C] is the spread to give."""
+        means, mean_squares = moments
         variance = (mean_squares - means**2).clamp(min=0)
         # The floor keeps a channel that is nearly dead in training from exploding on another photo.
         self.scale.copy_(emphasis * (variance + 1e-3 * variance.mean() + 1e-12).rsqrt())
@@ -110,9 +112,9 @@ class Model(nn.Module):
         widths = self.tower.depth_widths(self.backbone.framing.size)
         emphasis = torch.cat([torch.full((n,), n**-self.method.setup.config.depth_balance) for n in widths])
         emphasis = (emphasis / emphasis.square().mean().sqrt()).to(self.device)
-        self.token_standardiser.fit(*torch.cat(tokens).mean(dim=0), emphasis)
+        self.token_standardiser.fit(torch.cat(tokens).mean(dim=0), emphasis)
         if not self.backbone.aligned:  # CLIP's embedding meets the text as it is
-            self.pooled_standardiser.fit(*torch.cat(pooled).mean(dim=0), emphasis)
+            self.pooled_standardiser.fit(torch.cat(pooled).mean(dim=0), emphasis)
 
     def weights(self) -> dict[str, Array]:
         """A copy of all but the frozen parts of the towers."""

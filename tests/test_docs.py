@@ -1,0 +1,31 @@
+import dataclasses
+import re
+
+from czsl_cli.main import app
+from czsl_train import TrainConfig
+from tests.support.files import ROOT
+
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+
+
+def test_every_setting_is_documented_with_its_default():
+    rows = [line.split("|") for line in (ROOT / "docs" / "settings.md").read_text().splitlines() if line[:3] == "| `"]
+    documented = {name: row[2] for row in rows for name in re.findall(r"`(\w+)`", row[1])}
+    defaults = dataclasses.asdict(TrainConfig())
+    assert documented.keys() == defaults.keys()
+    for name, value in defaults.items():
+        if isinstance(value, (str, int, float)):
+            assert str(value).lower() in re.split(r"[`,\s]+", documented[name].lower()), name
+
+
+def test_every_command_is_documented():
+    documented = re.findall(r"^\| `([a-z-]+)[ `]", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE)
+    assert {command.callback.__name__.replace("_", "-") for command in app.registered_commands} <= set(documented)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.+)", (page.parent / file if file else page).read_text(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{page.name}: {file}#{anchor}"
