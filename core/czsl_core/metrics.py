@@ -170,7 +170,7 @@ class Curve:
         )
 
     def best_bias(self) -> float:
-        """The bias with the best harmonic mean, midway between thresholds so that rounding flips nothing."""
+        """The bias with the best harmonic mean, midway between thresholds so that rounding flips little."""
         edges = np.unique(np.concatenate([self.seen, self.unseen]))
         edges = edges[np.isfinite(edges)]
         if self.undefined_because() or not len(edges):

@@ -56,12 +56,16 @@ def test_a_bundle_holds_no_path_and_no_photo(bundles, runs, precision):
             assert private not in data
 
 
-def test_the_bias_is_calibrated_on_validation(bundles, shapes):
-    calibration = Bundle.open(bundles()).manifest.calibration
-    result = evaluate(bundles(), shapes, split="val", world="open", backend="onnx-cpu")
-    assert calibration.uncalibrated is None
-    assert result.deployed == calibration.validation
-    assert result.deployed.hm >= result.metrics.best_hm > 0
+def test_the_bias_is_calibrated_on_validation(bundles, runs, shapes):
+    bundle, validation = Bundle.open(bundles()), Run.open(runs("resnet")).validation()
+    point, sweep = bundle.manifest.calibration.validation, bundle.scorer.sweep(validation.queries, validation.labels)
+    assert bundle.manifest.calibration.uncalibrated is None
+    assert sweep.curve().at(bundle.scorer.bias) == point
+    assert point.hm >= sweep.metrics().best_hm > 0
+    # The run's queries come from fp16 tokens, so from image files one of the 24 seen or 12 unseen photos may flip.
+    deployed = evaluate(bundles(), shapes, split="val", world="open", backend="onnx-cpu").deployed
+    assert deployed.bias == point.bias
+    assert round(24 * abs(deployed.seen - point.seen) + 12 * abs(deployed.unseen - point.unseen)) <= 1
 
 
 def test_fp16_keeps_norms_softmax_and_heads_in_fp32(bundles):
