@@ -95,16 +95,17 @@ def runs(shapes, config, clip_config, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def bundles(runs, tmp_path_factory):
-    """`bundles(tower, precision, world)`, each exported once."""
+def bundles(runs, shapes, tmp_path_factory):
+    """`bundles(tower, precision, world, backend)`, each exported once."""
     from czsl_export import export
 
     root = tmp_path_factory.mktemp("bundles")
 
-    def get(tower="resnet", precision="fp32", world="open"):
-        folder = root / f"{tower}-{precision}-{world}"
+    def get(tower="resnet", precision="fp32", world="open", backend="onnx-cpu"):
+        folder = root / f"{tower}-{precision}-{world}-{backend}"
         if not folder.exists():
-            export(runs(tower), folder, precision=precision, world=world)
+            data = shapes if precision == "int8" else None
+            export(runs(tower), folder, precision=precision, world=world, backend=backend, data=data)
         return folder
 
     return get

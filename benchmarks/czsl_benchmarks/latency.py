@@ -98,9 +98,10 @@ def bench(
         if source is not None and name != "onnx-cpu":
             raise CzslError("--run compares on the CPU. Add --backend onnx-cpu, or use gpu-check.")
         batches = tuple(_time_batch(model.backend, pixels[np.arange(n) % len(pixels)], seconds) for n in batch_sizes)
+        reduced = model.framing.decode(encoded)
         steps = (
-            measure(lambda: decode(encoded), seconds / 3),
-            measure(lambda: model.framing.frame(decoded), seconds / 3),
+            measure(lambda: model.framing.decode(encoded), seconds / 3),
+            measure(lambda: model.framing.frame(reduced), seconds / 3),
             measure(lambda: predictor.predict([encoded]), seconds),
             measure(lambda: predictor.predict([frame]), seconds),
         )

@@ -14,7 +14,7 @@ from czsl_runtime.cuda import Cuda, Gpu
 
 _PACKAGES = (
     *("czsl-export", "numpy", "pillow", "onnxruntime", "onnxruntime-gpu"),
-    *("cuda-bindings", "tensorrt", "tensorrt-rtx", "torch"),
+    *("cuda-bindings", "tensorrt", "tensorrt-rtx", "torch", "openvino"),
 )
 
 

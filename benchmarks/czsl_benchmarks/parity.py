@@ -8,17 +8,20 @@ import numpy as np
 from czsl_benchmarks.evaluation import protocol_scorer
 from czsl_core.dataset import Dataset, Split
 from czsl_core.images import ImageSource
-from czsl_core.metrics import Metrics
+from czsl_core.metrics import Sweep
+from czsl_core.paired import Drop
 from czsl_core.vocabulary import Array, Vocabulary
-from czsl_runtime.bundle import Parity
+from czsl_runtime.bundle import Manifest, Parity
 from czsl_runtime.predictor import LoadedModel
+from czsl_runtime.scoring import Scorer
 from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, query_errors
 from czsl_train.run import Run
 
 # The share of photos whose top pair may differ, and how far AUC may move.
-_LIMITS = {"fp32": (0.001, 0.0005), "fp16": (0.01, 0.003)}
+_LIMITS = {"fp32": (0.001, 0.0005), "fp16": (0.01, 0.003), "int8": (0.2, 0.02)}
 # With fewer photos, a single near tie moves AUC by more than its limit.
 _PHOTOS_TO_JUDGE_AUC = 500
+_RANKED_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -37,45 +40,66 @@ class Photos:
         return cls("photos kept in the run", list(run.validation().pixels))
 
 
-def measure_parity(run: LoadedModel, bundle: LoadedModel, photos: Photos) -> Parity:
-    """Top-1 is compared as deployed, through the backend's own scorer. AUC is the closed world's."""
-    run_queries, run_top = _infer(run, photos)
-    queries, top = _infer(bundle, photos)
-    theirs, ours = _metrics(run, run_queries, photos.split), _metrics(bundle, queries, photos.split)
-    areas = [metrics.exact_auc for metrics in (ours, theirs) if metrics and metrics.exact_auc is not None]
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """A model's queries [N, Q, D] and top pairs [N, 2] for some photos."""
+
+    backend: str
+    scorer: Scorer
+    queries: Array
+    top: Array
+
+    @classmethod
+    def of(cls, model: LoadedModel, photos: Photos) -> "Answers":
+        """As deployed, through the backend's own scorer."""
+        outputs, scorer = model.infer_all(photos.images), model.scorer
+        return cls(model.backend.name, scorer, outputs.require_queries(), scorer.pairs[outputs.columns[:, 0]])
+
+    @classmethod
+    def ranked(cls, backend: str, scorer: Scorer, queries: Array) -> "Answers":
+        batches = np.split(queries, range(_RANKED_AT_ONCE, len(queries), _RANKED_AT_ONCE))
+        columns = np.concatenate([scorer.rank(batch, 1)[1][:, 0] for batch in batches])
+        return cls(backend, scorer, queries, scorer.pairs[columns])
+
+    def closed_sweep(self, split: Split) -> Sweep:
+        return protocol_scorer(self.scorer, "closed", split.pairs).sweep(self.queries, split.labels)
+
+
+def measure_parity(run: Answers, bundle: Answers, photos: Photos) -> Parity:
+    """AUC is the closed world's."""
+    run_auc = bundle_auc = drop = None
+    if photos.split is not None:
+        theirs, ours = run.closed_sweep(photos.split), bundle.closed_sweep(photos.split)
+        run_auc, bundle_auc = theirs.metrics().auc, ours.metrics().auc
+        drop = None if run_auc is None else Drop.between(theirs, ours)
     return Parity(
-        backend=bundle.backend.name,
-        photos=len(top),
+        backend=bundle.backend,
+        photos=len(bundle.top),
         source=photos.source,
-        top1_agreement=float((top == run_top).all(axis=1).mean()),
-        median_query_error=float(np.median(query_errors(queries, run_queries))),
-        run_auc=theirs.auc if theirs else None,
-        bundle_auc=ours.auc if ours else None,
-        exact_auc_gap=abs(areas[0] - areas[1]) if areas else None,
+        top1_agreement=float((bundle.top == run.top).all(axis=1).mean()),
+        median_query_error=float(np.median(query_errors(bundle.queries, run.queries))),
+        run_auc=run_auc,
+        bundle_auc=bundle_auc,
+        exact_auc_gap=abs(drop.value) if drop else None,
+        auc_drop=drop,
     )
 
 
-def judge_parity(parity: Parity, precision: str) -> list[Check]:
-    share, auc_limit = _LIMITS[precision]
+def judge_parity(parity: Parity, manifest: Manifest) -> list[Check]:
+    drop = parity.auc_drop
+    if manifest.optimized:
+        # It is another model than the run, and owes it only the budget. Other photos may miss that by chance.
+        budget = manifest.optimized.max_auc_drop
+        detail = f"{100 * drop.value:.2f} points lost, at least {100 * drop.low:.2f}" if drop else ""
+        return [Check("AUC", drop.low <= budget, f"{detail}, budget {100 * budget:g}")] if drop else []
+    share, auc_limit = _LIMITS["fp16" if manifest.compression and manifest.precision == "fp32" else manifest.precision]
     differing = round((1 - parity.top1_agreement) * parity.photos)
     allowed = max(int(share * parity.photos), 1)  # any set may hold one near tie
     checks = [
-        Check.at_most("queries", parity.median_query_error, QUERY_TOLERANCE[precision]),
+        Check.at_most("queries", parity.median_query_error, QUERY_TOLERANCE[manifest.precision]),
         Check("top-1", differing <= allowed, f"{differing} of {parity.photos} photos differ, limit {allowed}"),
     ]
     # By the exact curve, because one photo can shift the whole published grid, and with it that AUC.
     if (gap := parity.exact_auc_gap) is not None and parity.photos >= _PHOTOS_TO_JUDGE_AUC:
         checks.append(Check("AUC", gap <= auc_limit, f"{100 * gap:.3f} points apart, limit {100 * auc_limit:g}"))
     return checks
-
-
-def _infer(model: LoadedModel, photos: Photos) -> tuple[Array, Array]:
-    """Queries [N, Q, D] and top pairs [N, 2]."""
-    outputs = model.infer_all(photos.images)
-    return outputs.require_queries(), model.scorer.pairs[outputs.columns[:, 0]]
-
-
-def _metrics(model: LoadedModel, queries: Array, split: Split | None) -> Metrics | None:
-    if split is None:
-        return None
-    return protocol_scorer(model.scorer, "closed", split.pairs).sweep(queries, split.labels).metrics()

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from czsl_benchmarks.models import load
-from czsl_benchmarks.parity import Photos, judge_parity, measure_parity
+from czsl_benchmarks.parity import Answers, Photos, judge_parity, measure_parity
 from czsl_core.errors import CzslError, Damaged
 from czsl_core.files import StrPath
 from czsl_core.readers import load_dataset
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle, Parity
+from czsl_runtime.pair_matrix import vectors
 from czsl_runtime.predictor import LoadedModel
 from czsl_runtime.selfcheck import Check, check_backend
 from czsl_train.run import Run
 
-_MATRIX_TOLERANCE = 1e-4
+_MATRIX_TOLERANCE = {"dense": 1e-4, "shortlist": 1e-4, "fp16": 1e-3, "int8": 1e-2}
+_COMPARED_AT_ONCE = 8192
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ def verify(
             reference = load(source[0], "auto", stored.manifest.world, feasible=feasible)
             checks.append(_same_text(reference, loaded))
             if all(check.passed for check in checks):
-                parity = measure_parity(reference, loaded, photos)
-                checks += judge_parity(parity, stored.manifest.precision)
+                parity = measure_parity(Answers.of(reference, photos), Answers.of(loaded, photos), photos)
+                checks += judge_parity(parity, stored.manifest)
     return Verification(all(check.passed for check in checks), loaded.backend.name, tuple(checks), parity)
 
 
@@ -70,9 +72,14 @@ def _open_run(folder: StrPath, bundle: Bundle, data: StrPath | None, split: str)
 
 
 def _same_text(run: LoadedModel, bundle: LoadedModel) -> Check:
-    ours, theirs = run.scorer.matrices, bundle.scorer.matrices
-    shapes = [{name: matrix.shape for name, matrix in matrices.items()} for matrices in (ours, theirs)]
-    if run.scorer.fusion != bundle.scorer.fusion or shapes[0] != shapes[1]:
+    ours, theirs = bundle.scorer, run.scorer
+    primitives = [name for name in theirs.matrices if name != "pairs"]
+    if (ours.fusion, ours.width, len(ours.pairs)) != (theirs.fusion, theirs.width, len(theirs.pairs)) or any(
+        ours.matrices[name].shape != theirs.matrices[name].shape for name in primitives
+    ):
         return Check("run's text", False, "the bundle was exported from another run")
-    error = np.max([np.abs(ours[name] - theirs[name]).max() for name in ours])
-    return Check.at_most("run's text", error, _MATRIX_TOLERANCE)
+    errors = [np.abs(ours.matrices[name] - theirs.matrices[name]).max() for name in primitives]
+    for start in range(0, len(ours.pairs) if ours.fusion.pair_queries else 0, _COMPARED_AT_ONCE):
+        columns = np.arange(start, min(start + _COMPARED_AT_ONCE, len(ours.pairs)))
+        errors.append(np.abs(vectors(ours.matrices, ours.pairs, columns) - theirs.matrices["pairs"][columns]).max())
+    return Check.at_most("run's text", np.max(errors), _MATRIX_TOLERANCE[ours.form])

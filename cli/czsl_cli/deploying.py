@@ -13,16 +13,24 @@ from czsl_cli.output import print_json
 class Precision(str, Enum):
     fp32 = "fp32"
     fp16 = "fp16"
+    int8 = "int8"
+
+
+class ScorerForm(str, Enum):
+    dense = "dense"
+    fp16 = "fp16"
+    int8 = "int8"
+    shortlist = "shortlist"
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train wrote.")],
-    out: Annotated[Path, typer.Option(metavar="BUNDLE", help="The folder to write the bundle to.")],
-    world: Annotated[
-        options.World, typer.Option(help="Every state with every object, or only the data set's pairs.")
-    ] = options.World.open,
+    run: options.Run,
+    out: options.BundleOut,
+    world: options.BundleWorld = options.World.open,
     precision: Precision = Precision.fp32,
-    data: Annotated[Path | None, typer.Option(help="Measure parity on this set's validation photos.")] = None,
+    scorer: Annotated[ScorerForm, typer.Option(help="How a large vocabulary's matrix is held.")] = ScorerForm.dense,
+    backend: Annotated[str, typer.Option(help="What int8 is made for: onnx-cpu or tensorrt.")] = "onnx-cpu",
+    data: Annotated[Path | None, typer.Option(help="Photos to calibrate int8 and to measure parity on.")] = None,
     feasible: options.Feasible = False,
     force: options.Force = False,
     as_json: options.Json = False,
@@ -33,7 +41,15 @@ def export(
     from czsl_cli.tables import print_description
 
     czsl_export.export(
-        run, out, world=world.value, precision=precision.value, data=data, feasible=feasible, force=force
+        run,
+        out,
+        world=world.value,
+        precision=precision.value,
+        scorer=scorer.value,
+        backend=backend,
+        data=data,
+        feasible=feasible,
+        force=force,
     )
     if as_json:
         print_json({"bundle": out, **describe(out)})

@@ -8,7 +8,7 @@ import traceback
 
 import typer
 
-from czsl_cli import deploying, measuring, training
+from czsl_cli import deploying, measuring, optimizing, training
 from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.progress import is_first_process, log
 
@@ -25,10 +25,14 @@ for command in (
     training.reproduce,
     measuring.evaluate,
     deploying.export,
+    optimizing.optimize,
+    optimizing.pick,
+    training.distill,
     deploying.build,
     deploying.predict,
     measuring.verify,
     measuring.bench,
+    optimizing.compare,
     measuring.inspect,
     measuring.doctor,
     measuring.gpu_check,

@@ -80,7 +80,7 @@ def verify(
 def bench(
     bundle: options.Bundle,
     batch_size: Annotated[list[int] | None, typer.Option(min=1, help="May be repeated. Default: 1 and 8.")] = None,
-    seconds: Annotated[float, typer.Option(help="The least time for each measurement.")] = 3.0,
+    seconds: options.Seconds = 3.0,
     image: Annotated[Path | None, typer.Option(help="A photo to time, in place of a synthetic one.")] = None,
     run: Annotated[Path | None, typer.Option(help="Compare with this run and its bare tower.")] = None,
     backend: options.Backend = "auto",
@@ -130,7 +130,7 @@ def doctor(
 def gpu_check(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Receives the results.")] = Path("benchmarks/results"),
     architecture: Annotated[str, typer.Option(help="The open_clip ViT to time.")] = "ViT-B-16-quickgelu",
-    seconds: Annotated[float, typer.Option(help="The least time for each measurement.")] = 3.0,
+    seconds: options.Seconds = 3.0,
     as_json: options.Json = False,
 ) -> None:
     """Measure parity and latency on this GPU, beside PyTorch and a plain export. Needs no download."""

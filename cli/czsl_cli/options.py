@@ -19,6 +19,13 @@ Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or a bundle.
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder that export wrote.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV file, or a benchmark's folder.")]
 
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train or distill wrote.")]
+BundleOut = Annotated[Path, typer.Option("--out", metavar="BUNDLE", help="The folder to write the bundle to.")]
+BundleWorld = Annotated[World, typer.Option(help="Every state with every object, or only the data set's pairs.")]
+Unlabelled = Annotated[
+    list[Path] | None, typer.Option(metavar="DIR", help="More photos for a student to learn from. May be repeated.")
+]
+Seconds = Annotated[float, typer.Option(help="The least time for each measurement.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace what an earlier call wrote.")]
 Backend = Annotated[str, typer.Option(help="auto, onnx-cpu, onnx-cuda, tensorrt or tensorrt-rtx.")]

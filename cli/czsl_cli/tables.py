@@ -153,10 +153,24 @@ def print_description(model: dict[str, Any]) -> None:
             ("Calibration", f"none: {calibration['uncalibrated']}" if calibration["uncalibrated"] else point),
             ("Parity", _parity(model["parity"]) if model["parity"] else "not measured on photos"),
         ]
+        rows += _speed_ups(model)
         if model["feasibility"] is not None:
             dropped = _names([" ".join(pair) for pair in model["dropped"]])
             rows.append(("Dropped", f"{dropped} (feasibility under {model['feasibility']:.2f}; --json lists all)"))
     print_table(None, [*rows, ("Size", f"{sum(model['bytes'].values()) / 1e6:.1f} MB")])
+
+
+def _speed_ups(bundle: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = []
+    if int8 := bundle["int8"]:
+        rows.append(("int8", f"{int8['layers']} layers for {int8['form']}, {len(int8['float_layers'])} left in float"))
+    if scorer := bundle["compression"]:
+        form = f"shortlist of {scorer['shortlist']}" if scorer["shortlist"] else scorer["form"]
+        rows.append(("Scorer", f"{form}; top-1 as dense for {percent(scorer['top1_agreement'], 2)}% of validation"))
+    if choice := bundle["optimized"]:
+        gain = f"{choice['speed_up']:.1f} times as fast on {choice['backend']}"
+        rows.append(("Optimized", f"{choice['candidate']}: {gain}, for {percent(choice['auc_drop'], 2)} points of AUC"))
+    return rows
 
 
 def _statistics(latency: Latency) -> list[str]:
@@ -179,4 +193,8 @@ def _parity(parity: dict[str, Any]) -> str:
     )
     if parity["run_auc"] is None:
         return text
-    return f"{text}; AUC {percent(parity['bundle_auc'], 2)} against the run's {percent(parity['run_auc'], 2)}"
+    text += f"; AUC {percent(parity['bundle_auc'], 2)} against the run's {percent(parity['run_auc'], 2)}"
+    if drop := parity["auc_drop"]:
+        value, low, high = (percent(drop[key], 2) for key in ("value", "low", "high"))
+        text += f"; exact AUC drops by {value} (95% interval {low} to {high})"
+    return text

@@ -10,7 +10,7 @@ from czsl_cli.output import percent, print_json
 from czsl_core.progress import is_first_process
 
 if TYPE_CHECKING:
-    from czsl_train import TrainConfig
+    from czsl_train import Epoch, TrainConfig
 
 _METHODS = "hgrl, hpl, csp, coop, probe, zero-shot or FILE.py:Class."
 Backbone = Annotated[
@@ -55,6 +55,20 @@ def _speaks() -> bool:
     return is_first_process()
 
 
+def _report(out: Path, kept: "Epoch", which: str, as_json: bool) -> None:
+    if not _speaks():
+        return
+    if as_json:
+        print_json({"run": out, "best": kept})
+    elif kept.pair_accuracy is None:
+        print(f"Wrote {out}. There were no photos to validate it on.")
+    else:
+        print(
+            f"Wrote {out}. {which} epoch {kept.epoch}, on validation: AUC {percent(kept.auc)}, "
+            f"best HM {percent(kept.best_hm)}, pair accuracy {percent(kept.pair_accuracy)}."
+        )
+
+
 def train(
     data: options.Data,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write the run to.")],
@@ -80,17 +94,35 @@ def train(
     flags = {"method": method, "backbone": backbone, "word_vectors": word_vectors, "resize": resize}
     settings = _settings(start, preset, config, assignments, **flags, image_size=image_size, epochs=epochs, seed=seed)
     best = czsl_train.train(data, out, settings, resume=resume, force=force)
-    if not _speaks():
-        return
-    if as_json:
-        print_json({"run": out, "best": best})
-    elif best.pair_accuracy is None:
-        print(f"Wrote {out}. There were no photos to validate it on.")
-    else:
-        print(
-            f"Wrote {out}. Best epoch {best.epoch}, on validation: AUC {percent(best.auc)}, "
-            f"best HM {percent(best.best_hm)}, pair accuracy {percent(best.pair_accuracy)}."
-        )
+    _report(out, best, "Best", as_json)
+
+
+def distill(
+    teacher: options.Run,
+    data: options.Data,
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write the student's run to.")],
+    backbone: Annotated[str | None, typer.Option(help="The student's tower. Default: small.")] = None,
+    image_size: Annotated[int | None, typer.Option(help="The side of the square the student sees.")] = None,
+    unlabelled: options.Unlabelled = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    assignments: Assignments = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Train a small tower to stand in for a run's, with the same text matrices."""
+    import czsl_train
+    from czsl_core.errors import require_training
+    from czsl_train.config import parse_assignments
+    from czsl_train.run import RUN_FORMAT
+
+    require_training()
+    flags = {"backbone": backbone, "image_size": image_size, "epochs": epochs, "seed": seed}
+    settings: dict[str, Any] = {} if resume and RUN_FORMAT.matches(out) else {"backbone": "small"}
+    settings |= parse_assignments(assignments or []) | {key: value for key, value in flags.items() if value is not None}
+    last = czsl_train.distill(teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force)
+    _report(out, last, "Last", as_json)
 
 
 def reproduce(

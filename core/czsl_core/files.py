@@ -8,14 +8,8 @@ import shutil
 import sys
 import uuid
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
-
-import numpy as np
-import safetensors.numpy
-
-from czsl_core.errors import CzslError, first_line
-from czsl_core.vocabulary import Array
 
 StrPath = str | os.PathLike[str]
 
@@ -35,15 +29,6 @@ def sha256(*paths: Path) -> str:
             while block := file.read(1 << 20):
                 digest.update(block)
     return digest.hexdigest()
-
-
-def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    contiguous = {name: np.asarray(value, order="C") for name, value in arrays.items()}
-    try:
-        safetensors.numpy.save_file(contiguous, path)
-    except safetensors.SafetensorError as error:
-        raise CzslError(f"{path.name} cannot be written: {first_line(error)}.") from error
 
 
 def write_atomically(path: Path, *parts: bytes, durable: bool = True) -> None:
@@ -86,7 +71,7 @@ def staged_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
     staging.mkdir()
     try:
         yield staging
-        for path in staging.iterdir():
+        for path in filter(Path.is_file, staging.rglob("*")):
             _sync(path)
     except BaseException:
         shutil.rmtree(staging, ignore_errors=True)

@@ -16,17 +16,25 @@ Resize = Literal["crop", "pad", "squash"]
 Interpolation = Literal["bicubic", "bilinear"]
 
 _MAX_CROP_ASPECT = 32
+# A reduced JPEG keeps this many times the pixels asked for, so that the resize still does the antialiasing.
+_DECODE_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
 class Framing:
+    """With `fast_decode`, a large JPEG is decoded at a half, a quarter or an eighth of its size."""
+
     size: int
     resize: Resize
     interpolation: Interpolation = "bicubic"
+    fast_decode: bool = True
 
     def load(self, source: ImageSource) -> Array:
         """Decode and frame an image: uint8 [size, size, 3]."""
-        return self.frame(decode(source))
+        return self.frame(self.decode(source))
+
+    def decode(self, source: ImageSource) -> Image.Image:
+        return decode(source, round(_DECODE_MARGIN * self.size) if self.fast_decode else None)
 
     def frame(self, image: Image.Image) -> Array:
         """Rounds as open_clip's three resize modes do, so that the pixels are equal."""
@@ -49,8 +57,11 @@ class Framing:
         return np.asarray(fitted.crop((left, top, left + size, top + size)))
 
 
-def decode(source: ImageSource) -> Image.Image:
-    """An upright RGB image from a path, a file's bytes, a PIL image or an RGB array."""
+def decode(source: ImageSource, least_side: int | None = None) -> Image.Image:
+    """An upright RGB image from a path, a file's bytes, a PIL image or an RGB array.
+
+    A JPEG file may come back smaller, with both sides still at `least_side` or more.
+    """
     if isinstance(source, np.ndarray):
         if source.dtype != np.uint8 or source.ndim != 3 or source.shape[2] != 3 or not source.size:
             raise ImageError(
@@ -64,6 +75,8 @@ def decode(source: ImageSource) -> Image.Image:
         if isinstance(source, Image.Image):
             return _upright_rgb(source)
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+            if least_side:
+                image.draft(None, (least_side, least_side))
             return _upright_rgb(image)
     except UnidentifiedImageError as error:
         raise ImageError(f"{name} is not in an image format that Pillow reads.") from error

@@ -104,7 +104,12 @@ class Sweep:
 
     def curve(self) -> "Curve":
         """The exact top-1 curve."""
-        return Curve.of(*self._gather(1)[:2])
+        return Curve.of(*self.thresholds())
+
+    def thresholds(self) -> tuple[Array, Array]:
+        """For each photo in turn, whether its pair is seen, and the bias at which its top-1 turns right or wrong."""
+        is_seen, thresholds, *_ = self._gather(1)
+        return is_seen, thresholds
 
     def _gather(self, k: int) -> tuple[Array, ...]:
         if not self._chunks:

@@ -22,6 +22,7 @@ class FolderFormat:
     index: str
     files: tuple[str, ...]
     optional_files: tuple[str, ...] = ()
+    folders: tuple[str, ...] = ()  # whose contents have checksums of their own
 
     def matches(self, folder: Path) -> bool:
         """Whether the folder is meant to be of this kind, whole or not."""
@@ -41,7 +42,7 @@ class FolderFormat:
             raise CzslError(f"{folder} already holds a {self.kind}. Choose another --out, or add --force.")
 
     def staging(self, folder: Path) -> AbstractContextManager[Path]:
-        return staged_folder(folder, {self.index, *self.files, *self.optional_files})
+        return staged_folder(folder, {self.index, *self.files, *self.optional_files, *self.folders})
 
     def seal(self, folder: Path, record: Any) -> None:
         """Write the index: the dataclass `record`, and checksums of the files and of the index itself."""

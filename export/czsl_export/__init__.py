@@ -1,11 +1,20 @@
 """Turns a run into a bundle."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from czsl_benchmarks.candidates import Budget
+from czsl_benchmarks.picking import TIMING_SECONDS, Optimization
 from czsl_core.errors import require, require_training
 from czsl_core.files import StrPath
+from czsl_core.readers import load_dataset
 from czsl_core.vocabulary import World
+from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Manifest, Precision
+from czsl_runtime.pair_matrix import ScorerForm
+from czsl_train.run import Run
 
-__all__ = ["export"]
+__all__ = ["export", "optimize"]
 
 
 def export(
@@ -14,17 +23,66 @@ def export(
     *,
     world: World = "open",
     precision: Precision = "fp32",
+    scorer: ScorerForm = "dense",
+    backend: str = "onnx-cpu",
     data: StrPath | None = None,
     feasible: bool = False,
     force: bool = False,
 ) -> Manifest:
     """Write the bundle `out` and return its manifest. One that disagrees with the run raises CheckFailed.
 
-    Parity and fp16's ranges are measured on the validation photos of `data`, or else on those the run keeps.
+    Parity and ranges are measured on the photos of `data`, or else on those the run keeps. int8 needs `data`,
+    and takes the form that suits `backend`. `scorer` is the form of the pairs' matrix.
     `feasible` leaves implausible pairs out of the open world.
     """
     require_training()
     require("onnxruntime", "cpu")
     from czsl_export.bundling import export_bundle
 
-    return export_bundle(run, out, world, precision, data, feasible, force)
+    return export_bundle(run, out, world, precision, scorer, backend, data, feasible, force)
+
+
+def optimize(
+    run: StrPath,
+    data: StrPath,
+    out: StrPath,
+    *,
+    max_auc_drop: float = 1.0,
+    max_recall_drop: Mapping[str, float] | None = None,
+    confidence: float | None = None,
+    backend: str = "onnx-cpu",
+    minutes: float = 30.0,
+    students: Sequence[str] | None = None,
+    unlabelled: Sequence[StrPath] = (),
+    world: World = "open",
+    feasible: bool = False,
+    candidates: StrPath | None = None,
+    seconds: float = TIMING_SECONDS,
+    engine: EngineOptions | None = None,
+    force: bool = False,
+) -> Optimization:
+    """Write to `out` the fastest bundle for `backend` that loses at most `max_auc_drop` points on validation.
+
+    `students` are distilled runs or backbones to try too, and by default `small` if the run's tower is larger.
+    Where `backend` cannot run, only `candidates` are written, for `czsl_benchmarks.pick` on the device.
+    """
+    require_training()
+    require("onnxruntime", "cpu")
+    from czsl_export.optimizing import optimize_run
+    from czsl_train.distillation import Teacher
+
+    budget = Budget().changed(max_auc_drop, max_recall_drop, confidence)
+    return optimize_run(
+        Teacher(Run.open(run), load_dataset(data), unlabelled),
+        Path(out),
+        budget,
+        backend=backend,
+        minutes=minutes,
+        students=students,
+        world=world,
+        feasible=feasible,
+        candidates=None if candidates is None else Path(candidates),
+        seconds=seconds,
+        engine=engine,
+        force=force,
+    )

@@ -1,32 +1,40 @@
 """Assembles a bundle from a run, and keeps it only if it agrees with the run."""
 
 import dataclasses
+from collections.abc import Sequence
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
-import onnx
 
-from czsl_benchmarks.parity import Photos, judge_parity, measure_parity
+from czsl_benchmarks.parity import Answers, Photos, judge_parity, measure_parity
 from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.files import StrPath
+from czsl_core.images import ImageSource
 from czsl_core.progress import log
 from czsl_core.readers import load_dataset
 from czsl_core.vocabulary import Array, World, check_world
-from czsl_export.encoder_graph import encoder_graph
-from czsl_export.expected import expected_outputs
+from czsl_export.compression import compress
+from czsl_export.encoder_graph import EncoderGraph, encoder_graph
+from czsl_export.expected import expected_outputs, steady_pictures
 from czsl_export.half import convert_to_half
-from czsl_export.scorer_graph import scorer_graph
-from czsl_runtime.bundle import BUNDLE_FORMAT, SCORER, Bundle, Manifest, Parity, Precision, write_arrays
+from czsl_export.int8 import convert_to_int8
+from czsl_export.scorer_graph import write_scorer_graphs
+from czsl_runtime.backends.base import GRAPH_TOP_K
+from czsl_runtime.backends.choice import BACKENDS
+from czsl_runtime.backends.onnx_cpu import cpu_session
+from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, Bundle, Int8Form, Manifest, Precision, write_arrays
+from czsl_runtime.pair_matrix import ScorerForm
 from czsl_runtime.predictor import LoadedModel
-from czsl_runtime.selfcheck import check_backend
+from czsl_runtime.scoring import Scorer
+from czsl_runtime.selfcheck import Check, check_backend
 from czsl_train.eager import Eager, deployed_scorer
 from czsl_train.model import Model
 from czsl_train.run import Run
 
-_TOP_K = 16
-_RANGE_PHOTOS = 128
+_RANGE_PHOTOS = 64
 
 
 def export_bundle(
@@ -34,6 +42,8 @@ def export_bundle(
     out: StrPath,
     world: World,
     precision: Precision,
+    scorer_form: ScorerForm,
+    backend: str,
     data: StrPath | None,
     feasible: bool,
     force: bool,
@@ -41,36 +51,70 @@ def export_bundle(
     check_world(world, feasible)
     if precision not in get_args(Precision):
         raise CzslError(f"The precision must be one of {', '.join(get_args(Precision))}, not '{precision}'.")
+    form = int8_form(backend)
+    if precision == "int8" and form is None:
+        raise CzslError(f"{backend} has no int8 kernels. Use --precision fp16, or --backend tensorrt.")
+    if precision == "int8" and data is None:
+        raise CzslError("int8 is calibrated and checked on your photos. Add --data.")
     run = Run.open(run_folder)
     BUNDLE_FORMAT.check_target(Path(out), force)
-    record = run.record
-    photos = Photos.kept_in(run) if data is None else Photos.of(load_dataset(data), "val", record.vocabulary)
+    photos = examples = Photos.kept_in(run)
+    if data is not None:
+        dataset = load_dataset(data)
+        photos = Photos.of(dataset, "val", run.record.vocabulary)
+        examples = Photos.of(dataset, "train", run.record.vocabulary) if dataset.splits["train"].paths else photos
     if precision == "fp16" and not photos.images:
         raise CzslError("fp16 measures activations on real photos, and this run keeps none. Add --data.")
 
     model = Model.load(run)
-    scorer, calibration = deployed_scorer(run, model.freeze(model.candidates(world)), feasible)
-    if calibration.uncalibrated:
-        log.warning("The bias stays at 0, because in validation %s.", calibration.uncalibrated)
-    reference = LoadedModel(record.framing, scorer, Eager(model, scorer))
-    top_k = min(_TOP_K, len(scorer.pairs))
-
+    dense = deployed_scorer(run, model.freeze(model.candidates(world)), feasible)[0]
+    bundler = Bundler(run, model, dense, world, examples.images)
     with BUNDLE_FORMAT.staging(Path(out)) as folder:
-        expected = expected_outputs(model, scorer)
-        log.info("Exporting the encoder")
-        encoder, overflow_layers = encoder_graph(model), tuple[str, ...]()
+        bundle = bundler.write(folder, precision, scorer_form, form)
+        return bundler.measure(bundle, photos).manifest if photos.images else bundle.manifest
+
+
+def int8_form(backend: str) -> Int8Form | None:
+    if backend not in BACKENDS:
+        raise CzslError(f"There is no backend '{backend}' to make a bundle for. Use {', '.join(BACKENDS)}.")
+    return "cpu" if backend == "onnx-cpu" else None if backend == "onnx-cuda" else "tensorrt"
+
+
+class Bundler:
+    """Writes any number of bundles of one run, which it traces once. Ranges are measured on `examples`."""
+
+    def __init__(self, run: Run, model: Model, dense: Scorer, world: World, examples: Sequence[ImageSource]) -> None:
+        self._run, self._model, self._dense, self._world, self._examples = run, model, dense, world, examples
+
+    def write(self, folder: Path, precision: Precision, scorer_form: ScorerForm, form: Int8Form | None) -> Bundle:
+        """Into an empty folder. The bundle must give its expected outputs on the CPU."""
+        record, validation = self._run.record, self._run.validation()
+        dense = self._dense.calibrated(validation.queries, validation.labels)[0]
+        scorer, compression = compress(dense, scorer_form, validation.queries)
+        scorer, calibration = scorer.calibrated(validation.queries, validation.labels)
+        if calibration.uncalibrated:
+            log.warning("The bias stays at 0, because in validation %s.", calibration.uncalibrated)
+
+        encoder, overflow_layers, int8 = self._encoder.copy(), tuple[str, ...](), None
         if precision == "fp16":
-            pixels = np.concatenate([_spread(photos, reference), expected.pixels])
-            overflow_layers = convert_to_half(encoder, pixels)
+            overflow_layers = convert_to_half(encoder, np.concatenate([self._spread, self._pictures[0]]))
             log.info("%d layers come near overflow and stay in fp32", len(overflow_layers))
+        elif precision == "int8":
+            assert form is not None
+            int8, overflow_layers = convert_to_int8(encoder, self._spread, form)
+            log.info("%d layers are int8, and %d are too sensitive", int8.layers, len(int8.float_layers))
         encoder.save(folder)
         del encoder
-        onnx.save(scorer_graph(scorer, top_k), folder / SCORER)
-        write_arrays(folder, scorer, expected)
+
+        top_k, (pixels, queries) = min(GRAPH_TOP_K, len(scorer.pairs)), self._pictures
+        if int8:  # the pictures lie outside the ranges of real photos, so a device is held to this graph's own result
+            queries = cpu_session(folder / ENCODER, fuse_int8=form == "cpu").run(None, {"pixels": pixels})[0]
+        write_arrays(folder, scorer, expected_outputs(pixels, queries, scorer))
+        write_scorer_graphs(folder, scorer, top_k)
         manifest = Manifest(
             method=Path(record.config.method).name,
-            backbone=_portable(record.config.backbone),
-            world=world,
+            backbone=portable(record.config.backbone),
+            world=self._world,
             feasibility=scorer.feasibility,
             precision=precision,
             framing=record.framing,
@@ -80,30 +124,51 @@ def export_bundle(
             overflow_layers=overflow_layers,
             parity=None,
             vocabulary=record.vocabulary,
+            int8=int8,
+            compression=compression,
         )
         BUNDLE_FORMAT.seal(folder, manifest)
-        manifest = dataclasses.replace(manifest, parity=_check(Bundle.open(folder), reference, photos))
-        BUNDLE_FORMAT.seal(folder, manifest)
-    return manifest
+        bundle = Bundle.open(folder)
+        with closing(LoadedModel.of(bundle, "onnx-cpu")) as exported:
+            _require(check_backend(bundle, exported.backend), manifest)
+        return bundle
+
+    def measure(self, bundle: Bundle, photos: Photos) -> Bundle:
+        """Record parity with the run, which must hold. int8 shifts scores, so its bias is calibrated anew."""
+        validation, manifest = self._run.validation(), bundle.manifest
+        dense = self._dense.calibrated(validation.queries, validation.labels)[0]
+        with closing(LoadedModel.of(bundle, "onnx-cpu")) as exported:
+            ours = Answers.of(exported, photos)
+        theirs = Answers.of(LoadedModel(manifest.framing, dense, Eager(self._model, dense)), photos)
+        if manifest.int8 and photos.split:
+            scorer, calibration = bundle.scorer.calibrated(ours.queries, photos.split.labels)
+            ours = Answers.ranked(ours.backend, scorer, ours.queries)
+            manifest = dataclasses.replace(manifest, calibration=calibration)
+        parity = measure_parity(theirs, ours, photos)
+        _require(judge_parity(parity, manifest), manifest)
+        return bundle.restamped(bundle.folder, dataclasses.replace(manifest, parity=parity))
+
+    @cached_property
+    def _encoder(self) -> EncoderGraph:
+        log.info("Exporting the encoder")
+        return encoder_graph(self._model)
+
+    @cached_property
+    def _pictures(self) -> tuple[Array, Array]:
+        return steady_pictures(self._model)
+
+    @cached_property
+    def _spread(self) -> Array:
+        """Photos from all through the list, which is often sorted by label."""
+        step = -(-len(self._examples) // _RANGE_PHOTOS)
+        return np.stack([self._run.record.framing.load(image) for image in self._examples[::step]])
 
 
-def _portable(backbone: str) -> str:
+def portable(backbone: str) -> str:
     return Path(backbone).name if Path(backbone).is_absolute() else backbone
 
 
-def _spread(photos: Photos, model: LoadedModel) -> Array:
-    """Photos from all through the list, which is often sorted by label."""
-    step = -(-len(photos.images) // _RANGE_PHOTOS)
-    return np.stack([model.framing.load(image) for image in photos.images[::step]])
-
-
-def _check(bundle: Bundle, reference: LoadedModel, photos: Photos) -> Parity | None:
-    with closing(LoadedModel.of(bundle, "onnx-cpu")) as exported:
-        checks, parity = check_backend(bundle, exported.backend), None
-        if photos.images:
-            parity = measure_parity(reference, exported, photos)
-            checks += judge_parity(parity, bundle.manifest.precision)
+def _require(checks: list[Check], manifest: Manifest) -> None:
     if failed := [f"{check.name} ({check.detail})" for check in checks if not check.passed]:
-        advice = " Try --precision fp32." if bundle.manifest.precision != "fp32" else ""
+        advice = {"fp32": "", "fp16": " Try --precision fp32.", "int8": " Try --precision fp16."}[manifest.precision]
         raise CheckFailed(f"The bundle disagrees with its run, so none was written: {'; '.join(failed)}.{advice}")
-    return parity

@@ -8,12 +8,14 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 from torch import Tensor, nn
 
+from czsl_export.tidying import TRANSLATIONS, fold_weights
 from czsl_runtime.bundle import ENCODER, ENCODER_DATA
 from czsl_train.model import Model
 from czsl_train.tracing import trace
 
 # An ONNX file cannot pass 2 GiB.
 _SINGLE_FILE_BYTES = 1900 << 20
+_FEATURES = ("pooled", "tokens")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,16 @@ class EncoderGraph:
 
     model: ir.Model
     tower: list[ir.Node]
+
+    def feature_values(self) -> list[ir.Value]:
+        """The tower's outputs that the heads read."""
+        return [value for node in self.model.graph for value in node.outputs if value.name in _FEATURES]
+
+    def copy(self) -> "EncoderGraph":
+        """One to convert. It shares the weights, which are replaced and never changed."""
+        model, tower = self.model.clone(), set(self.tower)
+        twins = zip(self.model.graph, model.graph, strict=True)
+        return EncoderGraph(model, [twin for node, twin in twins if node in tower])
 
     def save(self, folder: Path) -> None:
         # The exporter's notes hold stack traces, and so absolute paths.
@@ -52,8 +64,9 @@ class _WithFeatures(nn.Module):
 def encoder_graph(model: Model) -> EncoderGraph:
     size = model.backbone.framing.size
     example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
-    traced = trace(_WithFeatures(model).eval(), example, "pixels", ["queries", "pooled", "tokens"])
+    traced = trace(_WithFeatures(model).eval(), example, "pixels", ["queries", *_FEATURES], TRANSLATIONS)
     graph = traced.graph
+    fold_weights(graph)
     pending: list[ir.Value | None] = [graph.outputs.pop(), graph.outputs.pop()]
     tower = set()
     while pending:

@@ -14,8 +14,12 @@ from czsl_train.towers.base import Features
 _CANDIDATES, _KEPT, _TRIALS, _NOISE = 10, 4, 32, 0.02
 
 
-def expected_outputs(model: Model, scorer: Scorer) -> Expected:
-    """Keeps the pictures whose queries move least under noise.
+def expected_outputs(pixels: Array, queries: Array, scorer: Scorer) -> Expected:
+    return Expected(pixels, queries, scorer.scores(queries) + scorer.offsets())
+
+
+def steady_pictures(model: Model) -> tuple[Array, Array]:
+    """The pictures whose queries move least under noise, and those queries.
 
     Near a tie between two experts, rounding alone can change the queries, and a good engine would be refused.
     """
@@ -29,7 +33,7 @@ def expected_outputs(model: Model, scorer: Scorer) -> Expected:
             noisy = Features(*(f * (1 + _NOISE * torch.randn(f.shape, generator=generator)) for f in features))
             movement = np.maximum(movement, query_errors(model.heads(noisy).numpy(), queries))
     kept = np.argsort(movement)[:_KEPT]
-    return Expected(pixels[kept], queries[kept], scorer.scores(queries[kept]) + scorer.offsets())
+    return pixels[kept], queries[kept]
 
 
 def _picture(size: int, random: np.random.Generator) -> Array:

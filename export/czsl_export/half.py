@@ -1,18 +1,14 @@
 """Converts the tower to fp16 with explicit casts, leaving in fp32 whatever could overflow."""
 
-import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from czsl_core.errors import CzslError
-from czsl_core.progress import track
 from czsl_core.vocabulary import Array
 from czsl_export.encoder_graph import EncoderGraph
-from czsl_runtime.backends.onnx_cpu import cpu_session
+from czsl_export.probing import layer_name, observe
 
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
@@ -44,7 +40,7 @@ def convert_to_half(encoder: EncoderGraph, photos: Array) -> tuple[str, ...]:
     candidates = [node for node in encoder.tower if node.op_type in _HALF_OPS and _floats(node.outputs)]
     peaks = _measure_peaks(encoder.model, candidates, photos)
     risky = [n for n in candidates if any(peaks[v] > OVERFLOW_LIMIT for v in _floats([*n.inputs, *n.outputs]))]
-    names = tuple(dict.fromkeys(map(_layer_name, risky)))
+    names = tuple(dict.fromkeys(map(layer_name, risky)))
     _rewrite(encoder.model, set(candidates) - set(risky))
     return names
 
@@ -53,35 +49,19 @@ def _floats(values: Iterable[ir.Value | None]) -> list[ir.Value]:
     return [value for value in values if value is not None and value.dtype == FLOAT]
 
 
-def _layer_name(node: ir.Node) -> str:
-    """The module that torch traced the node from, where the exporter still knows it."""
-    scopes = node.metadata_props.get("namespace", "").split("/")
-    module = scopes[-2].partition(":")[0] if len(scopes) > 1 else ""
-    return module.removeprefix("model.tower.network.") or str(node.name)
-
-
 def _measure_peaks(model: ir.Model, nodes: list[ir.Node], photos: Array) -> dict[ir.Value, float]:
     """The largest magnitude of every value that `nodes` read or write."""
     values = dict.fromkeys(value for node in nodes for value in _floats([*node.inputs, *node.outputs]))
     peaks = {v: float(np.abs(v.const_value.numpy()).max(initial=0)) for v in values if v.const_value is not None}
     computed = [value for value in values if value not in peaks]
-    graph, outputs = model.graph, list(model.graph.outputs)
     probes = []
     for value in computed:
         magnitude = ir.node("Abs", [value])
         probes += [magnitude, ir.node("ReduceMax", magnitude.outputs, {"keepdims": 0})]
         probes[-1].outputs[0].dtype = FLOAT
-    graph.extend(probes)
-    graph.outputs[:] = [probe.outputs[0] for probe in probes[1::2]]
-    with tempfile.TemporaryDirectory() as folder:
-        ir.save(model, Path(folder) / "probe.onnx", external_data="probe.data")
-        session = cpu_session(Path(folder) / "probe.onnx")
-        found = [session.run(None, {"pixels": p[None]}) for p in track(photos, "Measuring ranges", len(photos))]
-        del session
-    graph.outputs[:] = outputs
-    graph.remove(probes, safe=True)
-    if not np.isfinite(found).all():
-        raise CzslError("The tower's activations are not finite even in fp32. Check the backbone's weights.")
+    model.graph.extend(probes)
+    found = list(observe(model, [probe.outputs[0] for probe in probes[1::2]], photos))
+    model.graph.remove(probes, safe=True)
     return peaks | dict(zip(computed, np.max(found, axis=0).tolist(), strict=True))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from czsl_core.errors import CzslError
 from czsl_core.files import StrPath, write_atomically
-from czsl_runtime.backends.choice import open_backend
+from czsl_runtime.backends.choice import check_suits, open_backend
 from czsl_runtime.bundle import ENCODER, SCORER, Bundle
 from czsl_runtime.engines.cache import EngineCache, EngineOptions
 from czsl_runtime.engines.library import TensorRT
@@ -40,6 +40,7 @@ def build(
     if out is not None and Path(out).exists() and not force:
         raise CzslError(f"{out} exists. Choose another --out, or add --force.")
     trt = TensorRT.load(backend, needs_gpu=False)
+    check_suits(stored, trt.name)
     cache = EngineCache(trt, stored, engine or EngineOptions())
     are_new = [cache.plan(graph, rebuild=force).is_new for graph in (ENCODER, SCORER)]
     if trt.gpu is not None:

@@ -1,22 +1,28 @@
 """A bundle on disk. docs/formats.md describes it."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from safetensors.numpy import load_file
 
-from czsl_core.files import StrPath, save_arrays
+from czsl_core.arrays import map_arrays, save_arrays
+from czsl_core.files import StrPath
 from czsl_core.images import Framing
+from czsl_core.paired import Drop
 from czsl_core.store import FolderFormat
 from czsl_core.vocabulary import Array, Vocabulary, World
+from czsl_runtime.pair_matrix import ScorerForm
 from czsl_runtime.scoring import Calibration, Fusion, Scorer
 
-Precision = Literal["fp32", "fp16"]
-
-ENCODER, ENCODER_DATA, SCORER = "encoder.onnx", "encoder.onnx.data", "scorer.onnx"
-_MATRICES, _EXPECTED = "matrices.safetensors", "expected.safetensors"
-BUNDLE_FORMAT = FolderFormat("bundle", 1, "manifest.json", (ENCODER, SCORER, _MATRICES, _EXPECTED), (ENCODER_DATA,))
+Precision = Literal["fp32", "fp16", "int8"]
+Int8Form = Literal["cpu", "tensorrt"]
+ENCODER, ENCODER_DATA, SCORER, CPU_SCORER = "encoder.onnx", "encoder.onnx.data", "scorer.onnx", "scorer-cpu.onnx"
+MATRICES, _EXPECTED, FRONT = "matrices.safetensors", "expected.safetensors", "front.svg"
+BUNDLE_FORMAT = FolderFormat(
+    "bundle", 1, "manifest.json", (ENCODER, SCORER, MATRICES, _EXPECTED), (ENCODER_DATA, CPU_SCORER, FRONT)
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,36 @@ class Parity:
     run_auc: float | None
     bundle_auc: float | None
     exact_auc_gap: float | None
+    auc_drop: Drop | None = None
+
+
+@dataclass(frozen=True)
+class Int8:
+    """`layers` were rounded, and `float_layers` were too sensitive."""
+
+    form: Int8Form
+    layers: int
+    float_layers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Compression:
+    """A compact scorer. `top1_agreement` is with the dense one, on validation."""
+
+    form: ScorerForm
+    shortlist: int | None
+    top1_agreement: float | None
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """What `optimize` chose on `backend`. The drops are fractions, and `auc_drop` is on validation."""
+
+    candidate: str
+    backend: str
+    max_auc_drop: float
+    auc_drop: float
+    speed_up: float
 
 
 @dataclass(frozen=True)
@@ -47,6 +83,9 @@ class Manifest:
     overflow_layers: tuple[str, ...]
     parity: Parity | None
     vocabulary: Vocabulary
+    int8: Int8 | None = None
+    compression: Compression | None = None
+    optimized: Optimized | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,15 +109,34 @@ class Bundle:
         """Refuses a bundle with any file that is missing or changed."""
         path = Path(folder).absolute()
         manifest, checksums = BUNDLE_FORMAT.open(Path(folder), Manifest)
-        arrays = load_file(path / _MATRICES)
-        pairs, seen, bias = arrays.pop("candidates"), arrays.pop("seen"), manifest.calibration.validation.bias
-        scorer = Scorer(manifest.fusion, manifest.vocabulary, pairs, seen, arrays, bias, manifest.feasibility)
+        compression = manifest.compression
+        # A compact scorer reads little or nothing of its largest matrix through numpy.
+        arrays = map_arrays(path / MATRICES) if compression else load_file(path / MATRICES)
+        scorer = Scorer(
+            fusion=manifest.fusion,
+            vocabulary=manifest.vocabulary,
+            pairs=arrays.pop("candidates"),
+            seen=arrays.pop("seen"),
+            matrices=arrays,
+            bias=manifest.calibration.validation.bias,
+            feasibility=manifest.feasibility,
+            shortlist=compression.shortlist if compression else None,
+        )
         return cls(path, manifest, checksums, scorer)
 
     def expected(self) -> Expected:
         return Expected(**load_file(self.folder / _EXPECTED))
 
+    def restamped(self, folder: Path, manifest: Manifest) -> "Bundle":
+        """The same graphs and matrices under `manifest`, whose bias may differ. `folder` is one being staged."""
+        for name in self.checksums.keys() - {_EXPECTED} if folder.absolute() != self.folder else ():
+            shutil.copyfile(self.folder / name, folder / name)
+        expected, shift = self.expected(), manifest.calibration.validation.bias - self.scorer.bias
+        save_arrays(folder / _EXPECTED, {**vars(expected), "scores": expected.scores + shift * ~self.scorer.seen})
+        BUNDLE_FORMAT.seal(folder, manifest)
+        return Bundle.open(folder)
+
 
 def write_arrays(folder: Path, scorer: Scorer, expected: Expected) -> None:
-    save_arrays(folder / _MATRICES, {**scorer.matrices, "candidates": scorer.pairs, "seen": scorer.seen})
+    save_arrays(folder / MATRICES, {**scorer.matrices, "candidates": scorer.pairs, "seen": scorer.seen})
     save_arrays(folder / _EXPECTED, vars(expected))

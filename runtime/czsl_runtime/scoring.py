@@ -10,8 +10,11 @@ import numpy as np
 from czsl_core.errors import CzslError
 from czsl_core.metrics import OperatingPoint, Sweep
 from czsl_core.vocabulary import Array, NamedPair, Vocabulary, union
+from czsl_runtime import pair_matrix
 
 _CHUNK_SCORES = 1 << 23
+# Up to this many times the top k, sorting is as quick as selecting first.
+_SORTED_WHOLE = 32
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Scorer:
     """Scores the candidates `pairs` [C, 2]. `bias` is added to those that are not `seen` [C].
 
     `feasibility` is the threshold under which pairs were dropped on purpose, if any were.
+    The graph of a scorer with a `shortlist` scores only that many candidates exactly. This class scores all.
     """
 
     fusion: Fusion
@@ -55,19 +59,25 @@ class Scorer:
     matrices: Mapping[str, Array]
     bias: float = 0.0
     feasibility: float | None = None
+    shortlist: int | None = None
 
     @property
     def width(self) -> int:
-        return int(next(iter(self.matrices.values())).shape[-1])
+        return int(next(m for name, m in self.matrices.items() if not name.startswith("rest")).shape[-1])
 
-    def scores(self, queries: Array) -> Array:
-        """[B, Q, D] to [B, C], before the bias."""
+    @property
+    def form(self) -> pair_matrix.ScorerForm:
+        return pair_matrix.form_of(self.matrices)
+
+    def scores(self, queries: Array, rough: bool = False) -> Array:
+        """[B, Q, D] to [B, C], before the bias. `rough` scores are those that draw up the shortlist."""
         batch, count, in_log_space = len(queries), self.fusion.pair_queries, self.fusion.space == "log"
         total = np.zeros((batch, len(self.pairs)), dtype=np.float32)
         if count:
             # Stacked, so that the matrix is read once.
             stacked = queries[:, :count].reshape(-1, self.width)
-            logits = (stacked @ self.matrices["pairs"].T).reshape(batch, count, -1)
+            products = pair_matrix.rough_products if rough else pair_matrix.products
+            logits = products(self.matrices, self.pairs, stacked).reshape(batch, count, -1)
             total += (logits if in_log_space else np.exp(logits - _logsumexp(logits))).sum(axis=1)
         if self.fusion.primitives:
             states = _log_probabilities(queries[:, -2], self.matrices["states"])
@@ -83,13 +93,15 @@ class Scorer:
     def rank(self, queries: Array, top_k: int) -> tuple[Array, Array]:
         """The best scores with the bias, and their columns, each [B, min(top_k, C)]."""
         scores = self.scores(queries) + self.offsets()
-        columns = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
+        columns = scores.argmax(axis=1)[:, None] if top_k == 1 else _best_columns(scores, top_k)
         return np.take_along_axis(scores, columns, axis=1), columns
 
-    def graph_inputs(self) -> dict[str, Array]:
+    def graph_inputs(self, for_cpu: bool = False) -> dict[str, Array]:
         """Everything that the scorer's ONNX graph takes besides the queries."""
         inputs = {**self.matrices, "offsets": self.offsets().astype(np.float32)}
-        if self.fusion.primitives:
+        if "rest" in inputs and not for_cpu:  # tensor cores read each candidate's values side by side
+            inputs["rest"] = inputs["rest"].T
+        if self.fusion.primitives or self.form != "dense":
             inputs["state_index"], inputs["object_index"] = self.pairs.T.astype(np.int32)
         return {name: np.ascontiguousarray(value) for name, value in inputs.items()}
 
@@ -110,7 +122,7 @@ class Scorer:
         if np.array_equal(pairs, self.pairs):
             return self
         columns = self.columns(pairs)
-        matrices = {name: m[columns] if name == "pairs" else m for name, m in self.matrices.items()}
+        matrices = pair_matrix.select(self.matrices, columns)
         return dataclasses.replace(self, pairs=self.pairs[columns], seen=self.seen[columns], matrices=matrices)
 
     def sweep(self, queries: Array, labels: Array, max_k: int = 1) -> Sweep:
@@ -124,7 +136,9 @@ class Scorer:
         rows = max(_CHUNK_SCORES // len(pairs), 1)
         for start in range(0, len(truth), rows):
             scores = self.scores(queries[start : start + rows])
-            sweep.add(np.pad(scores, ((0, 0), padding), constant_values=-np.inf), truth[start : start + rows])
+            if len(dropped):
+                scores = np.pad(scores, ((0, 0), padding), constant_values=-np.inf)
+            sweep.add(scores, truth[start : start + rows])
         return sweep
 
     def dropped(self) -> list[NamedPair]:
@@ -142,6 +156,13 @@ class Scorer:
         curve = self.sweep(queries, labels).curve()
         bias = curve.best_bias()
         return dataclasses.replace(self, bias=bias), Calibration(curve.at(bias), curve.undefined_because())
+
+
+def _best_columns(scores: Array, top_k: int) -> Array:
+    if scores.shape[1] <= _SORTED_WHOLE * top_k:
+        return np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
+    columns = np.sort(np.argpartition(-scores, top_k, axis=1)[:, :top_k], axis=1)
+    return np.take_along_axis(columns, _best_columns(np.take_along_axis(scores, columns, axis=1), top_k), axis=1)
 
 
 def _logsumexp(logits: Array) -> Array:

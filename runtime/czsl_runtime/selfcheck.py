@@ -10,8 +10,8 @@ from czsl_runtime.bundle import Bundle
 from czsl_runtime.scoring import Scorer
 
 # The error of a query, relative to its length. 0.05 is a cosine of 0.9987.
-QUERY_TOLERANCE = {"fp32": 2e-3, "fp16": 5e-2}
-_SCORE_TOLERANCE = 1e-3
+QUERY_TOLERANCE = {"fp32": 2e-3, "fp16": 5e-2, "int8": 0.25}
+_SCORE_TOLERANCE, _ROUNDED_SCORE_TOLERANCE = 1e-3, 2e-2
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Check:
 
     @classmethod
     def at_most(cls, name: str, error: float, limit: float) -> "Check":
-        detail = f"error {error:.1e}, limit {limit:.0e}" if np.isfinite(error) else "the result is not finite"
+        detail = f"error {error:.1e}, limit {limit:.2g}" if np.isfinite(error) else "the result is not finite"
         return cls(name, bool(error <= limit), detail)
 
 
@@ -37,10 +37,11 @@ def check_backend(bundle: Bundle, backend: Backend) -> list[Check]:
     runs = [backend.infer(pixels, with_queries=True) for pixels in (expected.pixels, expected.pixels[:1])]
     encoder = [query_errors(run.require_queries(), expected.queries[: len(run.scores)]).max() for run in runs]
     text = _score_error(scorer.scores(expected.queries) + scorer.offsets(), expected.scores)
+    score_limit = _ROUNDED_SCORE_TOLERANCE if scorer.form in ("fp16", "int8") else _SCORE_TOLERANCE
     return [
         Check.at_most("encoder", np.max(encoder), QUERY_TOLERANCE[bundle.manifest.precision]),
-        Check.at_most("scorer", np.max([_ranking_error(run, scorer) for run in runs]), _SCORE_TOLERANCE),
-        Check.at_most("matrices", text, _SCORE_TOLERANCE),
+        Check.at_most("scorer", np.max([_ranking_error(run, scorer) for run in runs]), score_limit),
+        Check.at_most("matrices", text, score_limit),
     ]
 
 
@@ -50,9 +51,14 @@ def _ranking_error(outputs: Outputs, scorer: Scorer) -> float:
         return np.inf
     with np.errstate(invalid="ignore"):
         scores = scorer.scores(outputs.require_queries()) + scorer.offsets()
-    best = -np.sort(-scores, axis=1)[:, : outputs.scores.shape[1]]
-    named = np.take_along_axis(scores, outputs.columns, axis=1)
-    return _score_error(outputs.scores, np.stack([best, named]))
+        named = np.take_along_axis(scores, outputs.columns, axis=1)
+        if scorer.shortlist is None:
+            return _score_error(outputs.scores, np.stack([-np.sort(-scores, axis=1)[:, : named.shape[1]], named]))
+        # Rounding decides who is last on a shortlist, so only its first half must have been scored.
+        rough = scorer.scores(outputs.require_queries(), rough=True) + scorer.offsets()
+        surely = np.take_along_axis(scores, np.argsort(-rough, axis=1)[:, : max(scorer.shortlist // 2, 1)], axis=1)
+    best = np.maximum(surely.max(axis=1), named[:, 0])
+    return max(_score_error(outputs.scores, named), _score_error(outputs.scores[:, 0], best))
 
 
 def _score_error(actual: Array, expected: Array) -> float:

@@ -16,7 +16,13 @@ import numpy as np
 
 from czsl_runtime.backends.onnx_cpu import cpu_session
 
-_TYPES = {"float": ("FLOAT", "f4"), "float16": ("HALF", "f2"), "int32": ("INT32", "i4"), "uint8": ("UINT8", "u1")}
+_TYPES = {
+    "float": ("FLOAT", "f4"),
+    "float16": ("HALF", "f2"),
+    "int32": ("INT32", "i4"),
+    "uint8": ("UINT8", "u1"),
+    "int8": ("INT8", "i1"),
+}
 _SCRATCH = 4096
 
 
@@ -174,7 +180,7 @@ def fake_tensorrt(cuda, name, version):
         device_memory_size_v2 = _SCRATCH
 
         def __init__(self, plan, runtime):
-            self._session, self._profiles = cpu_session(plan["path"], 1), plan["profiles"]
+            self._session, self._profiles = cpu_session(plan["path"], 1, fuse_int8=False), plan["profiles"]
             self._tensors, self._runtime = _tensors(self._session), weakref.ref(runtime)
             state.alive.add(self)
 

@@ -1,11 +1,16 @@
 """Trains a method on labelled photos and stores the result as a run."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
 from czsl_core.errors import require_training
 from czsl_core.files import StrPath
+from czsl_core.readers import load_dataset
 from czsl_train.config import TrainConfig
-from czsl_train.run import Epoch
+from czsl_train.run import Epoch, Run
 
-__all__ = ["Epoch", "TrainConfig", "train"]
+__all__ = ["Epoch", "TrainConfig", "distill", "train"]
 
 
 def train(
@@ -24,3 +29,25 @@ def train(
     from czsl_train.training import train_run
 
     return train_run(data, out, config, resume, force)
+
+
+def distill(
+    teacher: StrPath,
+    data: StrPath,
+    out: StrPath,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    unlabelled: Sequence[StrPath] = (),
+    resume: bool = False,
+    force: bool = False,
+) -> Epoch:
+    """Train a student of the run `teacher`, write it as the run `out`, and return its last epoch.
+
+    `settings` say how the student differs, such as its `backbone` and `image_size`. `unlabelled` are folders of photos.
+    """
+    require_training()
+    from czsl_train.distillation import Teacher, distill_run
+
+    return distill_run(
+        Teacher(Run.open(teacher), load_dataset(data), unlabelled), Path(out), settings or {}, resume, force
+    )

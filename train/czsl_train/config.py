@@ -15,9 +15,9 @@ from czsl_train.presets import preset_settings
 _POSITIVE = (
     *("text_layers", "token_grid", "width", "temperature", "epochs", "batch_size", "learning_rate"),
     *("state_groups", "object_groups", "experts_per_image", "attention_heads", "image_size"),
-    *("accumulate", "adapt_layers", "adapt_learning_rate", "lora_rank", "text_chunk"),
+    *("accumulate", "adapt_learning_rate", "lora_rank", "text_chunk", "blocks"),
 )
-_NOT_NEGATIVE = ("seed", "depth_balance", "weight_decay", "loss_weight", "cache_gb", "keep_photos")
+_NOT_NEGATIVE = ("seed", "depth_balance", "weight_decay", "loss_weight", "cache_gb", "keep_photos", "adapt_layers")
 _FRACTIONS = ("dropout", "zeta", "graph_density", "pair_zeta", "mix_share", "enhance_share", "alpha")
 
 
@@ -31,6 +31,9 @@ class TrainConfig:
     text_layers: int | None = None
     image_size: int | None = None
     resize: Resize | None = None
+    fast_decode: bool = True
+    blocks: int | None = None
+    merge_before: tuple[int, ...] = ()
     layers: tuple[int, ...] | None = None
     token_grid: int | None = None
     depth_balance: float = 1.0

@@ -3,7 +3,7 @@
 import numpy as np
 
 from czsl_core.vocabulary import Array, World, union
-from czsl_runtime.backends.base import Backend, Frames, Outputs
+from czsl_runtime.backends.base import GRAPH_TOP_K, Backend, Frames, Outputs
 from czsl_runtime.feasibility import feasibility, keep_feasible
 from czsl_runtime.predictor import LoadedModel
 from czsl_runtime.scoring import Calibration, Scorer
@@ -14,7 +14,7 @@ from czsl_train.run import Run
 
 class Eager(Backend):
     name = "torch"
-    top_k = 16
+    top_k = GRAPH_TOP_K
 
     def __init__(self, model: Model, scorer: Scorer) -> None:
         self.model, self._scorer = model, scorer

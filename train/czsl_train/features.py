@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from czsl_core.images import decode
 from czsl_core.loading import batched, map_ahead
 from czsl_core.vocabulary import Array
 from czsl_train.augmentation import random_view
@@ -52,7 +51,7 @@ class FeatureSource:
         model = self._model
 
         def load(index: int) -> Array:
-            image = decode(photos[index])
+            image = model.backbone.framing.decode(photos[index])
             view = image if seeds is None else random_view(image, np.random.default_rng(seeds[index]))
             return model.backbone.framing.frame(view)
 

@@ -16,8 +16,8 @@ from czsl_core.vocabulary import Array, union
 from czsl_train.config import TrainConfig
 from czsl_train.devices import half_type, mixed_precision
 from czsl_train.features import FeatureSource
-from czsl_train.methods.base import Labels
 from czsl_train.model import Model
+from czsl_train.objectives import Objective
 from czsl_train.team import Team
 from czsl_train.towers.base import Features
 
@@ -31,13 +31,11 @@ class Trainer:
     compute what one would with twice the accumulation.
     """
 
-    def __init__(self, model: Model, config: TrainConfig, train: Split, val: Split, team: Team) -> None:
-        self._model, self._config, self._train, self._val, self._team = model, config, train, val, team
+    def __init__(self, model: Model, config: TrainConfig, objective: Objective, val: Split, team: Team) -> None:
+        self._model, self._config, self._objective, self._val, self._team = model, config, objective, val, team
         self._features = FeatureSource(model, config)
-        self._features.prepare(train.paths, val.paths, (team.local_rank, team.local_size))
+        self._features.prepare(objective.paths, val.paths, (team.local_rank, team.local_size))
         team.wait()
-        columns = model.vocabulary.locate(train.labels, model.task.seen_pairs)
-        self._labels = torch.from_numpy(np.column_stack([train.labels, columns])).to(model.device)
         groups = [[p for p in part.parameters() if p.requires_grad] for part in (model.method, model.tower)]
         self._parameters = [parameter for group in groups for parameter in group]
         self._optimiser = torch.optim.Adam(
@@ -47,20 +45,20 @@ class Trainer:
 
     @torch.no_grad()
     def fit_standardisers(self) -> None:
-        chosen = np.random.default_rng(0).permutation(len(self._train.paths))[:_STATISTICS_PHOTOS]
-        self._model.fit_standardisers(self._features.for_evaluation([self._train.paths[i] for i in chosen]))
+        chosen = np.random.default_rng(0).permutation(len(self._objective.paths))[:_STATISTICS_PHOTOS]
+        self._model.fit_standardisers(self._features.for_evaluation([self._objective.paths[i] for i in chosen]))
         self._model.set_weights(self._team.from_first(self._model.weights()))
 
     def train_epoch(self, epoch: int) -> dict[str, float]:
         """Return each loss's mean."""
-        config, team, count = self._config, self._team, len(self._train.paths)
+        config, team, count = self._config, self._team, len(self._objective.paths)
         self._model.train()
         random = np.random.default_rng([config.seed, epoch])
         order, seeds = random.permutation(count).tolist(), random.integers(2**63, size=count).tolist()
         steps = list(batched(batched(order, config.batch_size), config.accumulate * team.size))
         mine = [row for step in steps for rows in step[team.rank :: team.size] for row in rows]
         features = self._features.for_training(
-            [self._train.paths[row] for row in mine], config.batch_size, [seeds[row] for row in mine]
+            [self._objective.paths[row] for row in mine], config.batch_size, [seeds[row] for row in mine]
         )
         totals = defaultdict[str, float](float)
         for number, step in enumerate(track(steps, f"Epoch {epoch}", len(steps))):
@@ -70,12 +68,13 @@ class Trainer:
                 torch.manual_seed(seeds[rows[0]])
                 for name, value in self._backward(features, rows, len(rows) / photos, epoch).items():
                     totals[name] += value * len(rows) / count
-            self._step()
+            if self._parameters:
+                self._step()
         shares = team.gather(totals)
         return {name: sum(share[name] for share in shares) for name in shares[0]}
 
-    def validate(self) -> tuple[Array, Metrics]:
-        """The validation queries [N, Q, D] and their closed-world metrics, once the method has tuned itself."""
+    def validate(self, tune: bool) -> tuple[Array, Metrics]:
+        """The validation queries [N, Q, D] and their closed-world metrics, after the method may `tune` itself."""
         model, val, team = self._model.eval(), self._val, self._team
         mine = np.array_split(np.arange(len(val.paths)), team.size)[team.rank]
         queries = np.concatenate(team.gather(self._features.queries([val.paths[i] for i in mine])))
@@ -84,7 +83,8 @@ class Trainer:
         def metrics() -> Metrics:
             return model.freeze(candidates).sweep(queries, val.labels).metrics()
 
-        model.method.tune(lambda: metrics().merit)
+        if tune:
+            model.method.tune(lambda: metrics().merit)
         return queries, metrics()
 
     def state(self) -> dict[str, Array]:
@@ -108,14 +108,15 @@ class Trainer:
     def _backward(self, features: Iterator[Features], rows: list[int], weight: float, epoch: int) -> dict[str, float]:
         model, batch = self._model, next(features)
         with mixed_precision(model.device):
-            losses = model.method.losses(model.standardise(batch), Labels(*self._labels[rows].T))
+            losses = self._objective.losses(model.standardise(batch), rows)
         terms = torch.stack(list(losses.values()))
         values = dict(zip(losses, terms.tolist(), strict=True))
         for name, value in values.items():
             if not math.isfinite(value):
                 kept = f"The run keeps its best epoch up to {epoch - 1}." if epoch > 1 else "No run was written."
                 raise CzslError(f"The {name} loss became {value} in epoch {epoch}. {kept} Lower learning_rate.")
-        self._scaler.scale(weight * terms.sum()).backward()
+        if self._parameters:  # a student may have only its standardisers to fit
+            self._scaler.scale(weight * terms.sum()).backward()
         return values
 
     def _step(self) -> None:

@@ -63,9 +63,10 @@ class Model(nn.Module):
             *widths,
             config.width,
             config.temperature,
+            distilled=record.teacher is not None,
         )
         self.method = find_method(config.method, record.method_code)(setup)
-        if config.adapt != "none" and not self.method.trains:
+        if config.adapt != "none" and not self.method.trains and not setup.distilled:
             raise CzslError(f"{config.method} trains nothing, so it cannot adapt the tower. Remove the setting adapt.")
         adapt(self.tower, config)
 
@@ -114,7 +115,9 @@ class Model(nn.Module):
         emphasis = (emphasis / emphasis.square().mean().sqrt()).to(self.device)
         self.token_standardiser.fit(torch.cat(tokens).mean(dim=0), emphasis)
         if not self.backbone.aligned:  # CLIP's embedding meets the text as it is
-            self.pooled_standardiser.fit(torch.cat(pooled).mean(dim=0), emphasis)
+            moments = torch.cat(pooled).mean(dim=0)
+            is_by_depth = moments.shape[1] == len(emphasis)  # or else it is the embedding of a shortened CLIP
+            self.pooled_standardiser.fit(moments, emphasis if is_by_depth else torch.ones_like(moments[0]))
 
     def weights(self) -> dict[str, Array]:
         """A copy of all but the frozen parts of the towers."""

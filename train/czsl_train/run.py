@@ -6,7 +6,8 @@ from pathlib import Path
 
 from safetensors.numpy import load_file
 
-from czsl_core.files import StrPath, save_arrays
+from czsl_core.arrays import save_arrays
+from czsl_core.files import StrPath
 from czsl_core.images import Framing
 from czsl_core.metrics import Metrics
 from czsl_core.store import FolderFormat
@@ -52,7 +53,10 @@ class Epoch:
 
 @dataclass(frozen=True)
 class RunRecord:
-    """`method_code` is the source of a method from the user's own file, so that the run stands alone."""
+    """`method_code` is the source of a method from the user's own file, so that the run stands alone.
+
+    `teacher` identifies what a distilled run learned from.
+    """
 
     config: TrainConfig
     vocabulary: Vocabulary
@@ -61,10 +65,12 @@ class RunRecord:
     method_code: str | None
     data_fingerprint: str
     history: tuple[Epoch, ...]
+    teacher: str | None = None
 
     @property
     def best(self) -> Epoch:
-        return max(self.history, key=lambda epoch: epoch.merit)
+        """A student keeps its last epoch, so that validation stays a fair judge of what distilling cost."""
+        return self.history[-1] if self.teacher else max(self.history, key=lambda epoch: epoch.merit)
 
     @property
     def finished(self) -> bool:
@@ -94,10 +100,12 @@ class Validation:
 class Run:
     folder: Path
     record: RunRecord
+    weights_checksum: str
 
     @classmethod
     def open(cls, folder: StrPath) -> "Run":
-        return cls(Path(folder), RUN_FORMAT.open(Path(folder), RunRecord)[0])
+        record, checksums = RUN_FORMAT.open(Path(folder), RunRecord)
+        return cls(Path(folder), record, checksums[_WEIGHTS])
 
     def weights(self) -> dict[str, Array]:
         return load_file(self.folder / _WEIGHTS)

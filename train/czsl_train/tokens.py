@@ -31,7 +31,9 @@ class TokenCache:
         self._pooled_size, self._token_shape = shapes.pooled.shape[1], shapes.tokens.shape[1:]
         self._file_size = 2 * (self._pooled_size + self._token_shape.numel()) + 4
         # The device is in the key because a GPU computes tokens in half precision.
-        key = (_RECIPE, backbone.sources[0].checksum, backbone.framing, backbone.vision.layers, device.type)
+        tower = backbone.vision
+        work = (tower.layers, len(tower.blocks()), tower.merge_before)
+        key = (_RECIPE, backbone.sources[0].checksum, backbone.framing, work, device.type)
         self._root = cache_folder() / "tokens"
         self._folder = self._root / hashlib.sha256(repr((key, self._token_shape)).encode()).hexdigest()[:24]
         self._files: dict[Path, Path] = {}

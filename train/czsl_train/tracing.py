@@ -4,6 +4,7 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -15,7 +16,13 @@ from czsl_core.errors import CzslError, first_line
 OPSET, IR_VERSION = 19, 9
 
 
-def trace(module: nn.Module, example: Tensor, input_name: str, output_names: list[str]) -> ir.Model:
+def trace(
+    module: nn.Module,
+    example: Tensor,
+    input_name: str,
+    output_names: list[str],
+    translations: dict[Any, Any] | None = None,
+) -> ir.Model:
     """The first dimension stays dynamic, for which `example` needs a batch of 2 or more."""
     try:
         with _quiet(), torch.no_grad():
@@ -26,6 +33,7 @@ def trace(module: nn.Module, example: Tensor, input_name: str, output_names: lis
                 output_names=output_names,
                 dynamic_shapes=({0: "batch"},),
                 opset_version=OPSET,
+                custom_translation_table=translations,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

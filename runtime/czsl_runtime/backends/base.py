@@ -10,6 +10,8 @@ from czsl_core.errors import CzslError
 from czsl_core.vocabulary import Array
 
 Frames = Sequence[Array] | Array
+# A graph ranks this many pairs. Longer lists are ranked with numpy.
+GRAPH_TOP_K = 16
 
 
 @dataclass(frozen=True, eq=False)

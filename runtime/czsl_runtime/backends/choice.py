@@ -35,10 +35,11 @@ def open_backend(bundle: Bundle, name: str, engine: EngineOptions | None = None,
     """The backend runs or fails. Only `auto` looks further, and only for a missing library or device."""
     engine = engine or EngineOptions()
     if name == "auto":
-        name = _first_usable()
+        name = _first_usable(bundle)
         log.info("Using the backend %s", name)
     if name not in BACKENDS:
         raise CzslError(f"There is no backend '{name}'. Use auto, {', '.join(BACKENDS)}.")
+    check_suits(bundle, name)
     if name == "onnx-cpu":
         return OnnxCpu(bundle)
     backend = (
@@ -53,9 +54,20 @@ def open_backend(bundle: Bundle, name: str, engine: EngineOptions | None = None,
     return backend
 
 
-def _first_usable() -> str:
+def check_suits(bundle: Bundle, name: str) -> None:
+    """The CPU can run any bundle, if slowly. A GPU runs int8 only through TensorRT, and only in its own form."""
+    int8 = bundle.manifest.int8
+    if int8 and name != "onnx-cpu" and (int8.form == "cpu" or name not in library.MODULES):
+        raise CzslError(
+            f"{name} cannot run this bundle, whose int8 is made for {int8.form}. "
+            "Export int8 with --backend tensorrt for TensorRT, or use --precision fp16."
+        )
+
+
+def _first_usable(bundle: Bundle) -> str:
     for name in filter(is_installed, GPU_BACKENDS):
         try:
+            check_suits(bundle, name)
             probe(name)
         except CzslError as error:
             log.warning("%s is installed but cannot run. %s", name, error)
@@ -68,7 +80,7 @@ def _refuse_if_wrong(bundle: Bundle, backend: Backend) -> None:
     failed = [f"{check.name}: {check.detail}" for check in check_backend(bundle, backend) if not check.passed]
     if not failed:
         return
-    advice = ["Export with --precision fp32, in case fp16 overflowed."] if bundle.manifest.precision == "fp16" else []
+    advice = ["Export with --precision fp32, in case fp16 overflowed."] if bundle.manifest.precision != "fp32" else []
     if backend.name in library.MODULES:
         advice.append("Some TensorRT releases miscompile ViTs: try build --force, another release, or onnx-cuda.")
     raise CheckFailed(

@@ -7,20 +7,24 @@ from typing import Any
 import numpy as np
 
 from czsl_core.errors import CzslError, first_line, require
+from czsl_core.vocabulary import Array
 from czsl_runtime.backends.base import Backend, Frames, Outputs, closed_error
-from czsl_runtime.bundle import ENCODER, SCORER, Bundle
+from czsl_runtime.bundle import CPU_SCORER, ENCODER, SCORER, Bundle
+from czsl_runtime.scoring import Scorer
 
 # Below this many weights, waking other threads costs more than the scorer's products.
 _THREADED_SCORER = 1 << 20
 
 
-def cpu_session(model: Path | bytes, threads: int | None = None) -> Any:
+def cpu_session(model: Path | bytes, threads: int | None = None, fuse_int8: bool = True) -> Any:
+    """Without `fuse_int8`, Q/DQ pairs are computed in float, which is slow but cannot saturate."""
     ort = require("onnxruntime", "cpu")
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = threads or _threads()
     # Idle threads would otherwise spin between calls, on the cores that decoding needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.disable_quant_qdq", str(int(not fuse_int8)))
     try:
         source = model if isinstance(model, bytes) else str(model)
         return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
@@ -34,17 +38,27 @@ def _threads() -> int:
     return allowed if allowed != os.cpu_count() else 0
 
 
+class CpuScorer:
+    """Queries [B, Q, D] to the best scores and their columns."""
+
+    def __init__(self, folder: Path, scorer: Scorer) -> None:
+        inputs = scorer.graph_inputs(for_cpu=True)
+        is_small = sum(value.size for value in inputs.values()) < _THREADED_SCORER
+        graph = folder / (SCORER if scorer.form == "dense" else CPU_SCORER)
+        self._session = cpu_session(graph, threads=1 if is_small else None)
+        self._inputs = {value.name: inputs[value.name] for value in self._session.get_inputs()[1:]}
+
+    def __call__(self, queries: Array) -> list[Array]:
+        return self._session.run(None, {"queries": queries, **self._inputs})
+
+
 class OnnxCpu(Backend):
     name = "onnx-cpu"
 
     def __init__(self, bundle: Bundle) -> None:
-        self.top_k = bundle.manifest.top_k
-        self._inputs = bundle.scorer.graph_inputs()
-        is_small = sum(value.size for value in self._inputs.values()) < _THREADED_SCORER
-        self._sessions = [
-            cpu_session(bundle.folder / ENCODER),
-            cpu_session(bundle.folder / SCORER, threads=1 if is_small else None),
-        ]
+        self.top_k, int8 = bundle.manifest.top_k, bundle.manifest.int8
+        encoder = cpu_session(bundle.folder / ENCODER, fuse_int8=int8 is None or int8.form == "cpu")
+        self._sessions: list[Any] = [encoder, CpuScorer(bundle.folder, bundle.scorer)]
 
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
         try:
@@ -52,7 +66,7 @@ class OnnxCpu(Backend):
         except ValueError:
             raise closed_error() from None
         (queries,) = encoder.run(None, {"pixels": np.asarray(frames)})
-        scores, columns = scorer.run(None, {"queries": queries, **self._inputs})
+        scores, columns = scorer(queries)
         return Outputs(scores, columns, queries if with_queries else None)
 
     def close(self) -> None:

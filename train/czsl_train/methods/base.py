@@ -28,6 +28,7 @@ class Setup:
     token_width: int
     width: int
     temperature: float
+    distilled: bool = False
 
 
 @dataclass(frozen=True)

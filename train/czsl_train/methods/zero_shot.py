@@ -16,7 +16,7 @@ class ZeroShot(PromptedMethod):
     trains = False
 
     def __init__(self, setup: Setup) -> None:
-        if not setup.aligned:
+        if not setup.aligned and not setup.distilled:
             raise CzslError(
                 f"zero-shot needs towers that were trained together, and those of {setup.config.backbone} were not. "
                 "Use a CLIP backbone, or a method that trains."

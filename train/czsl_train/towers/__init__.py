@@ -10,9 +10,10 @@ from czsl_core.images import Framing
 from czsl_train.config import TrainConfig
 from czsl_train.run import TowerSource
 from czsl_train.towers.base import Backbone
-from czsl_train.towers.clip import is_clip_name, load_clip_folder, load_named_clip
+from czsl_train.towers.clip import is_clip_name, load_clip_folder, load_clip_text, load_named_clip
 from czsl_train.towers.hub import CLIP_CONFIG, fetch
 from czsl_train.towers.hugging_face import HuggingFaceText, load_hugging_face_vision
+from czsl_train.towers.merging import merge_tokens
 from czsl_train.towers.timm_vision import load_timm_vision, timm_hub_id
 
 _SMALL = "timm/resnet18.a1_in1k"
@@ -34,6 +35,10 @@ def load_backbone(config: TrainConfig, pinned: Sequence[TowerSource] = ()) -> tu
     if backbone.aligned and config.width not in (None, backbone.text.width):
         raise CzslError(f"This CLIP's vectors are {backbone.text.width} wide. Remove the setting width.")
     backbone.vision.token_grid = config.token_grid
+    merge_tokens(backbone.vision, config.merge_before, backbone.framing.size)
+    backbone = dataclasses.replace(
+        backbone, framing=dataclasses.replace(backbone.framing, fast_decode=config.fast_decode)
+    )
     return backbone, dataclasses.replace(
         config,
         backbone=_absolute(config.backbone),
@@ -56,7 +61,7 @@ def _load(config: TrainConfig, pinned: Sequence[TowerSource]) -> tuple[Backbone,
         return load_named_clip(config, pinned), config
     if name == "small":
         name = _SMALL
-    name = timm_hub_id(name) or name.removeprefix("hf-hub:").removeprefix("local-dir:")
+    name = timm_hub_id(name) or _plain(name)
     if "/" not in name and not Path(name).is_dir():
         raise CzslError(
             f"There is no backbone '{name}'. Use small, an open_clip name with its tag (ViT-B-16:openai), "
@@ -67,16 +72,17 @@ def _load(config: TrainConfig, pinned: Sequence[TowerSource]) -> tuple[Backbone,
         return load_clip_folder(config, files), config
     is_timm = "architecture" in json.loads(files.config.read_bytes())
     vision, size = (load_timm_vision if is_timm else load_hugging_face_vision)(config, files)
-    text_files, text_layers = (
-        fetch(config.text_tower or _TEXT_TOWER, pinned),
-        config.text_layers or _TEXT_LAYERS,
-    )
-    backbone = Backbone(
-        vision=vision,
-        text=HuggingFaceText(text_files, text_layers),
-        framing=Framing(size, config.resize or "squash"),
-        aligned=False,
-        temperature=_TEMPERATURE,
-        sources=(files.source, text_files.source),
-    )
+    framing, text_name = Framing(size, config.resize or "squash"), _plain(config.text_tower or _TEXT_TOWER)
+    if clip := load_clip_text(text_name, pinned):
+        if config.text_layers is not None:
+            raise CzslError("The whole of a CLIP's text tower runs. Remove the setting text_layers.")
+        backbone = Backbone(vision, clip.text, framing, False, _TEMPERATURE, (files.source, *clip.sources))
+        return backbone, dataclasses.replace(config, text_tower=_absolute(text_name))
+    text_files, text_layers = fetch(text_name, pinned), config.text_layers or _TEXT_LAYERS
+    text = HuggingFaceText(text_files, text_layers)
+    backbone = Backbone(vision, text, framing, False, _TEMPERATURE, (files.source, text_files.source))
     return backbone, dataclasses.replace(config, text_tower=text_files.source.name, text_layers=text_layers)
+
+
+def _plain(name: str) -> str:
+    return name.removeprefix("hf-hub:").removeprefix("local-dir:")

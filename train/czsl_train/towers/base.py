@@ -35,6 +35,7 @@ class VisionTower(nn.Module, ABC):
         self.network = network.eval().requires_grad_(False)
         self.layers = layers
         self.token_grid: int | None = None
+        self.merge_before: tuple[int, ...] = ()
         self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("inverse_std", 1 / (255 * torch.tensor(std).view(1, 3, 1, 1)), persistent=False)
 
@@ -102,6 +103,12 @@ class Backbone:
     aligned: bool
     temperature: float
     sources: tuple[TowerSource, ...]
+
+
+def kept_depth(blocks: int | None, depth: int) -> int:
+    if blocks is not None and blocks > depth:
+        raise CzslError(f"blocks is {blocks}, but the tower has only {depth}.")
+    return blocks or depth
 
 
 def choose_layers(asked: tuple[int, ...] | None, default: Sequence[int], depth: int) -> tuple[int, ...]:

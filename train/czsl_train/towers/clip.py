@@ -11,8 +11,8 @@ from czsl_core.errors import CzslError
 from czsl_core.images import Framing, Resize
 from czsl_train.config import TrainConfig
 from czsl_train.run import TowerSource
-from czsl_train.towers.base import Backbone, TextTower, VisionTower, between, choose_layers
-from czsl_train.towers.hub import ModelFiles, fetch
+from czsl_train.towers.base import Backbone, TextTower, VisionTower, between, choose_layers, kept_depth
+from czsl_train.towers.hub import CLIP_CONFIG, ModelFiles, fetch
 
 _RESIZE: dict[str, Resize] = {"shortest": "crop", "longest": "pad", "squash": "squash"}
 
@@ -92,6 +92,14 @@ def load_clip_folder(config: TrainConfig, files: ModelFiles) -> Backbone:
     return _load(config, files, f"local-dir:{files.folder}")
 
 
+def load_clip_text(name: str, pinned: Sequence[TowerSource]) -> Backbone | None:
+    """The CLIP that `name` stands for, if it is one, so that its text tower can serve another vision tower."""
+    if is_clip_name(name):
+        return load_named_clip(TrainConfig(backbone=name), pinned)
+    files = fetch(name, pinned)
+    return load_clip_folder(TrainConfig(backbone=name), files) if files.config.name == CLIP_CONFIG else None
+
+
 def _load(config: TrainConfig, files: ModelFiles, name: str, **options: Any) -> Backbone:
     for setting in ("text_tower", "text_layers"):
         if getattr(config, setting) is not None:
@@ -104,13 +112,16 @@ def _load(config: TrainConfig, files: ModelFiles, name: str, **options: Any) -> 
             "Use one such as ViT-B-16:openai, or its vision tower alone from timm."
         )
     preprocess = open_clip.get_model_preprocess_cfg(model)
-    layers = choose_layers(config.layers, [-1], len(model.visual.transformer.resblocks))
+    blocks = model.visual.transformer.resblocks
+    is_whole = kept_depth(config.blocks, len(blocks)) == len(blocks)
+    del blocks[config.blocks or len(blocks) :]
+    layers = choose_layers(config.layers, [-1], len(blocks))
     resize = config.resize or _RESIZE[preprocess["resize_mode"]]
     return Backbone(
         vision=ClipVision(model.visual, preprocess["mean"], preprocess["std"], layers),
         text=ClipText(model, tokenizer),
         framing=Framing(model.visual.image_size[0], resize, preprocess["interpolation"]),
-        aligned=True,
+        aligned=is_whole,  # an earlier block does not speak the text tower's language
         temperature=float(torch.exp(-model.logit_scale.detach())),
         sources=(files.source,),
     )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from czsl_core.errors import CzslError
 from czsl_train.config import TrainConfig
-from czsl_train.towers.base import TextTower, VisionTower, between, choose_layers, spread_layers
+from czsl_train.towers.base import TextTower, VisionTower, between, choose_layers, kept_depth, spread_layers
 from czsl_train.towers.hub import ModelFiles
 
 _DEFAULT_SIZE = 224
@@ -38,8 +38,7 @@ class HuggingFaceVision(VisionTower):
         return self._run(images).last_hidden_state
 
     def blocks(self) -> list[nn.Module]:
-        outermost = next(module for module in self.network.modules() if isinstance(module, nn.ModuleList))
-        return list(outermost)[: self.layers[-1] + 1]
+        return list(_block_list(self.network))[: self.layers[-1] + 1]
 
     def _run(self, images: Tensor, **options: bool) -> Any:
         if "interpolate_pos_encoding" in inspect.signature(self.network.forward).parameters:
@@ -85,11 +84,17 @@ def load_hugging_face_vision(config: TrainConfig, files: ModelFiles) -> tuple[Vi
         network.set_attn_implementation(_ATTENTION)
     crop = preprocess.get("crop_size") or preprocess.get("size") or _DEFAULT_SIZE
     size = config.image_size or (crop if isinstance(crop, int) else next(iter(crop.values())))
+    blocks = _block_list(network)
+    del blocks[kept_depth(config.blocks, len(blocks)) :]
     tower = HuggingFaceVision(network, preprocess["image_mean"], preprocess["image_std"], ())
     hidden = tower._run(torch.zeros(1, 3, size, size), output_hidden_states=True).hidden_states[1:]
     default = spread_layers(len(hidden), has_stages=hidden[0].shape != hidden[-1].shape)
     tower.layers = choose_layers(config.layers, default, len(hidden))
     return tower, size
+
+
+def _block_list(network: nn.Module) -> nn.ModuleList:
+    return next(module for module in network.modules() if isinstance(module, nn.ModuleList))
 
 
 def _load(files: ModelFiles, **options: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from czsl_core.errors import CzslError
 from czsl_train.config import TrainConfig
-from czsl_train.towers.base import VisionTower, choose_layers, spread_layers
+from czsl_train.towers.base import VisionTower, choose_layers, kept_depth, spread_layers
 from czsl_train.towers.hub import ModelFiles
 
 
@@ -50,6 +50,7 @@ def load_timm_vision(config: TrainConfig, files: ModelFiles) -> tuple[VisionTowe
     if not hasattr(network, "forward_intermediates"):
         raise CzslError(f"timm gives no access to the tokens of {config.backbone}. Choose another backbone.")
     strides = [stage["reduction"] for stage in network.feature_info]
+    strides = strides[: kept_depth(config.blocks, len(strides))]
     default = spread_layers(len(strides), has_stages=len(set(strides)) > 1)
     layers = choose_layers(config.layers, default, len(strides))
     return TimmVision(network, preprocess["mean"], preprocess["std"], layers), size
