@@ -48,6 +48,12 @@ def peak_memory_mb() -> float | None:
     return None if peak is None else int(peak.split()[0]) * 1024 / 1e6
 
 
+def resident_mb() -> dict[str, float]:
+    """This process's `own` resident memory and that `mapped` from files, on Linux."""
+    fields = {"own": _proc_field("self/status", "RssAnon"), "mapped": _proc_field("self/status", "RssFile")}
+    return {kind: int(value.split()[0]) * 1024 / 1e6 for kind, value in fields.items() if value}
+
+
 def free_gpu_memory_mb() -> float | None:
     """Of the whole device, which on a Jetson is the system's memory."""
     try:

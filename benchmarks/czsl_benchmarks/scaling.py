@@ -1,20 +1,24 @@
-"""The evaluator and the text side at the public benchmarks' sizes, on synthetic input.
+"""The evaluator and the text side at the public benchmarks' sizes, and decoding at a phone's, on synthetic input.
 
 python -m czsl_benchmarks.scaling
 """
 
+import io
 import json
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from PIL import Image
 
 from czsl_benchmarks.isolation import isolated
 from czsl_benchmarks.machine import peak_memory_mb
 from czsl_benchmarks.published import COUNTS
 from czsl_benchmarks.timing import measure_interleaved
+from czsl_core.images import Framing
 from czsl_core.metrics import Sweep, evaluate_scores
 from czsl_core.vocabulary import Array, Vocabulary
 from czsl_runtime.scoring import Fusion
@@ -57,6 +61,23 @@ def evaluator_speed(counts: dict[str, int], photos: int, seconds: float) -> dict
     functions = {"argmax": lambda: scores.argmax(axis=1), "sweep": lambda: evaluate_scores(scores, truth, pairs, seen)}
     argmax, sweep = (latency.median for latency in measure_interleaved(functions, seconds).values())
     return {"scores": scores.shape, "argmax_ms": argmax, "evaluate_ms": sweep, "ratio": sweep / argmax}
+
+
+def decoding(size: tuple[int, int], seconds: float) -> dict[str, Any]:
+    """From a JPEG's bytes to 224 pixels. It has detail at every scale, and noise, so it compresses as photos do."""
+    random, pixels = np.random.default_rng(0), np.full((size[1], size[0], 3), 128, dtype=np.float32)
+    for cell, spread in ((512, 40), (128, 20), (32, 12), (8, 8), (1, 3)):
+        coarse = random.normal(128, spread, (size[1] // cell + 1, size[0] // cell + 1, 3)).clip(0, 255)
+        pixels += np.asarray(Image.fromarray(coarse.astype(np.uint8)).resize(size), dtype=np.float32) - 128
+    file = io.BytesIO()
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file, "JPEG", quality=92)
+    loads = {str(fast): partial(Framing(224, "crop", fast_decode=fast).load, file.getvalue()) for fast in (False, True)}
+    full, fast = (latency.median for latency in measure_interleaved(loads, seconds).values())
+    difference = np.abs(loads["True"]().astype(int) - loads["False"]())
+    return {
+        **{"pixels": size, "file_mb": file.tell() / 1e6, "full_ms": full, "fast_ms": fast, "speed_up": full / fast},
+        **{"mean_difference": float(difference.mean()), "largest_difference": int(difference.max())},
+    }
 
 
 def text_side(counts: dict[str, int], architecture: str, prompts: int, seconds: float) -> dict[str, Any]:
@@ -133,6 +154,7 @@ if __name__ == "__main__":
     results = {
         "evaluator_memory": isolated(scaling.evaluator_memory, COUNTS["c-gqa"]),
         "evaluator_speed": evaluator_speed(COUNTS["mit-states"], 2000, seconds=2),
+        "decoding": decoding((4032, 3024), seconds=3),
         "text_side": isolated(scaling.text_side, COUNTS["c-gqa"], "ViT-L-14-quickgelu", 256, seconds=0.01),
     }
     print(json.dumps(results, indent=1))

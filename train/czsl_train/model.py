@@ -78,9 +78,13 @@ class Model(nn.Module):
             log.info("Running the code of %s, which %s holds", run.record.config.method, run.folder)
         with torch.random.fork_rng(devices=[]):
             model = cls(backbone, run.record, run.task())
-        model.set_weights(run.weights())
-        merge(model.tower)
-        return model.eval()
+        return model.settled(run.weights())
+
+    def settled(self, weights: Mapping[str, Array]) -> "Model":
+        """Take trained weights, for inference only."""
+        self.set_weights(weights)
+        merge(self.tower)
+        return self.eval()
 
     @property
     def device(self) -> torch.device:
