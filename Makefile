@@ -10,7 +10,7 @@ demo: $(VENV)/.installed-demo
 	$(BIN)/czsl-export demo --force
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The runtime as JetPack 6 has it: Python 3.10, numpy 1.21 and no torch.
 test-oldest: $(VENV)-oldest/.installed

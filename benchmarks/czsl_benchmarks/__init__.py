@@ -4,7 +4,7 @@ from czsl_benchmarks.comparison import compare
 from czsl_benchmarks.description import describe
 from czsl_benchmarks.diagnosis import doctor
 from czsl_benchmarks.evaluation import evaluate
-from czsl_benchmarks.inventory import check
+from czsl_benchmarks.inventory import check, split
 from czsl_benchmarks.latency import bench
 from czsl_benchmarks.models import open_predictor
 from czsl_benchmarks.picking import pick
@@ -21,5 +21,6 @@ __all__ = [
     "open_predictor",
     "pick",
     "reproduce",
+    "split",
     "verify",
 ]

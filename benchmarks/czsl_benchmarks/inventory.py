@@ -1,34 +1,84 @@
-"""A data set's counts and faults."""
+"""A data set's counts, coverage and faults."""
 
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
 
 from czsl_benchmarks.published import COUNTS, identify
-from czsl_core.dataset import Dataset
+from czsl_core.dataset import Dataset, Listing, Photo
+from czsl_core.errors import CzslError, ImageError
 from czsl_core.files import StrPath
-from czsl_core.readers import load_dataset
+from czsl_core.images import decode
+from czsl_core.loading import map_ahead
+from czsl_core.progress import track
+from czsl_core.readers import read_listing
+from czsl_core.readers.photos import originals
+from czsl_core.readers.saved_split import saved_split, split_anew, with_saved_split
+from czsl_core.splitting import Holdout, make_split
+from czsl_core.vocabulary import label_key, union
+
+_AHEAD = 16
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """For each split, its number of photos [states][objects]."""
+
+    states: tuple[str, ...]
+    objects: tuple[str, ...]
+    photos: dict[str, list[list[int]]]
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    message: str
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """`published` holds the counts that the papers give, if the data is the public `benchmark`."""
+    """`published` holds the counts that the papers give, if the data is the public `benchmark`.
+
+    `split` is `given`, the file that it was saved to, `proposed` if training would make this one, or `none`.
+    """
 
     counts: dict[str, int]
     benchmark: str | None
     published: dict[str, int] | None
-    faults: tuple[str, ...]
+    split: str
+    coverage: Coverage
+    faults: tuple[Fault, ...]
 
 
-def check(data: StrPath) -> Inventory:
-    dataset = load_dataset(data)
-    counts, benchmark = count(dataset), identify(dataset)
-    published, faults = COUNTS.get(benchmark or ""), []
-    for name, split in dataset.splits.items():
-        if missing := [path for path in split.paths if not path.is_file()]:
-            faults.append(f"{len(missing)} {name} photos do not exist, starting with {missing[0]}.")
-    for name, expected in (published or {}).items():
-        if counts[name] != expected:
-            faults.append(f"It has {counts[name]} {name}, and {benchmark} as published has {expected}.")
-    return Inventory(counts, benchmark, published, tuple(faults))
+def check(data: StrPath, *, holdout: Holdout = "pairs") -> Inventory:
+    """Reads every photo, and writes nothing. `holdout` shapes the split that is proposed where there is none."""
+    listing, faults = read_listing(data), []
+    origin = str(saved_split(listing) or "proposed") if listing.needs_split else "given"
+    if origin == "proposed":
+        try:
+            listing = dataclasses.replace(listing, photos=make_split(listing.photos, holdout, 0))
+        except CzslError as error:
+            origin, faults = "none", [Fault("no split", str(error))]
+            photos = (dataclasses.replace(photo, split=photo.split or "train") for photo in listing.photos)
+            listing = dataclasses.replace(listing, photos=tuple(photos))
+    else:
+        listing = with_saved_split(listing)
+    dataset = Dataset.of(listing)
+    faults += [*_unreadable(listing.photos), *_conflicts(listing.photos), *_gaps(listing, dataset)]
+    return _inventory(dataset, origin, faults)
+
+
+def split(data: StrPath, *, holdout: Holdout = "pairs", seed: int = 0, force: bool = False) -> Inventory:
+    """Make the split that training would, and save it. `force` replaces a saved one."""
+    listing = read_listing(data)
+    if (path := saved_split(listing)) and not force:
+        raise CzslError(f"{path} already holds a split, which earlier runs were trained on. --force replaces it.")
+    dataset = Dataset.of(split_anew(listing, holdout, seed))
+    return _inventory(dataset, str(saved_split(listing)), [])
 
 
 def count(dataset: Dataset) -> dict[str, int]:
@@ -36,8 +86,70 @@ def count(dataset: Dataset) -> dict[str, int]:
     counts = {"states": len(vocabulary.states), "objects": len(vocabulary.objects)}
     counts |= {"train pairs": len(train.pairs), "train photos": len(train.paths)}
     for name in ("val", "test"):
-        split = dataset.splits[name]
-        seen = int((vocabulary.locate(split.pairs, train.pairs) >= 0).sum())
-        counts |= {f"{name} seen pairs": seen, f"{name} unseen pairs": len(split.pairs) - seen}
-        counts[f"{name} photos"] = len(split.paths)
+        part = dataset.splits[name]
+        seen = int((vocabulary.locate(part.pairs, train.pairs) >= 0).sum())
+        counts |= {f"{name} seen pairs": seen, f"{name} unseen pairs": len(part.pairs) - seen}
+        counts[f"{name} photos"] = len(part.paths)
     return counts
+
+
+def _inventory(dataset: Dataset, origin: str, faults: list[Fault]) -> Inventory:
+    counts, benchmark, vocabulary = count(dataset), identify(dataset), dataset.vocabulary
+    published, grids = COUNTS.get(benchmark or ""), {}
+    for name, expected in (published or {}).items():
+        if counts[name] != expected:
+            message = f"It has {counts[name]} {name}, and {benchmark} as published has {expected}."
+            faults.append(Fault("not as published", message))
+    for name, part in dataset.splits.items():
+        grid = np.zeros((len(vocabulary.states), len(vocabulary.objects)), dtype=int)
+        np.add.at(grid, tuple(part.labels.T), 1)
+        grids[name] = grid.tolist()
+    coverage = Coverage(vocabulary.states, vocabulary.objects, grids)
+    return Inventory(counts, benchmark, published, origin, coverage, tuple(faults))
+
+
+def _unreadable(photos: Sequence[Photo]) -> Iterator[Fault]:
+    def fault(path: Path) -> Fault | None:
+        if not path.is_file():
+            return Fault("missing photo", f"{path} does not exist.")
+        try:
+            decode(path, least_side=1)
+        except ImageError as error:
+            return Fault("unreadable photo", str(error))
+        return None
+
+    paths = sorted({photo.path for photo in photos})
+    return filter(None, track(map_ahead(fault, paths, _AHEAD), "Reading photos", len(paths)))
+
+
+def _conflicts(photos: Sequence[Photo]) -> Iterator[Fault]:
+    first = originals(photo.path for photo in photos)
+    for copies in _grouped(photos, lambda photo: first[photo.path]):
+        files = " and ".join(dict.fromkeys(str(photo.path) for photo in copies))
+        if len(splits := sorted({str(photo.split) for photo in copies})) > 1:
+            yield Fault("photo in two splits", f"One photo is in {' and '.join(splits)}: {files}.")
+        labels = {tuple(map(label_key, photo.pair)): " ".join(photo.pair) for photo in copies}
+        if len(labels) > 1:
+            yield Fault("photo with two labels", f"One photo is {' and '.join(map(repr, labels.values()))}: {files}.")
+    for members in _grouped([photo for photo in photos if photo.group], lambda photo: label_key(str(photo.group))):
+        if len(splits := sorted({str(photo.split) for photo in members})) > 1:
+            yield Fault("group in two splits", f"The group '{members[0].group}' is in {' and '.join(splits)}.")
+
+
+def _gaps(listing: Listing, dataset: Dataset) -> Iterator[Fault]:
+    vocabulary, parts = dataset.vocabulary, dataset.splits.values()
+    for folder in listing.empty_folders:
+        yield Fault("pair with no photos", f"{folder} holds no photos.")
+    listed, photographed = union(*(part.pairs for part in parts)), union(*(part.labels for part in parts))
+    for pair in listed[vocabulary.locate(listed, photographed) < 0].tolist():
+        yield Fault("pair with no photos", f"'{' '.join(vocabulary.name(pair))}' is listed, and has no photos.")
+    for kind, name in dataset.untrained_names():
+        yield Fault("never in training", f"No training photo has the {kind} '{name}'.")
+
+
+def _grouped(photos: Sequence[Photo], key: Callable[[Photo], Hashable]) -> list[list[Photo]]:
+    """The groups of more than one."""
+    groups = defaultdict[Hashable, list[Photo]](list)
+    for photo in photos:
+        groups[key(photo)].append(photo)
+    return [members for members in groups.values() if len(members) > 1]

@@ -15,7 +15,7 @@ from czsl_core.dataset import Dataset
 from czsl_core.errors import CzslError, require_training
 from czsl_core.files import StrPath, write_atomically
 from czsl_core.progress import log
-from czsl_core.readers import load_dataset
+from czsl_core.readers import load_for_training
 from czsl_train import TrainConfig, train
 from czsl_train.run import Run
 
@@ -84,7 +84,7 @@ def reproduce(
         raise CzslError("Give each method once, and at least one seed.")
     if unknown := set(ablate) - (ABLATIONS.keys() & set(methods)):
         raise CzslError(f"Only {' and '.join(ABLATIONS)} have ablations, and only if they are run. Not {min(unknown)}.")
-    dataset = load_dataset(data)
+    dataset = load_for_training(data, None, 0)
     benchmark = _checked_benchmark(dataset)
     results: dict[str, list[dict[str, dict[str, float]]]] = {}
     references: dict[str, str | None] = {}

@@ -5,10 +5,11 @@ import logging
 import os
 import sys
 import traceback
+import warnings
 
 import typer
 
-from czsl_cli import deploying, measuring, optimizing, training
+from czsl_cli import data, deploying, measuring, optimizing, training
 from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.progress import is_first_process, log
 
@@ -20,7 +21,8 @@ app = typer.Typer(
 )
 for command in (
     training.demo,
-    measuring.check,
+    data.check,
+    data.split,
     training.train,
     training.reproduce,
     measuring.evaluate,
@@ -51,6 +53,7 @@ class _Console(logging.Handler):
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's, under the limit that we state
     log.handlers, log.propagate = [_Console()], False
     log.setLevel(
         logging.DEBUG if os.environ.get("CZSL_DEBUG") else logging.INFO if is_first_process() else logging.ERROR

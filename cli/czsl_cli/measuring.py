@@ -10,15 +10,6 @@ from czsl_cli import options, tables
 from czsl_cli.output import print_json
 
 
-def check(data: options.Data, as_json: options.Json = False) -> None:
-    """Report a data set's counts and faults, and compare a public benchmark with its published counts."""
-    import czsl_benchmarks
-
-    result = czsl_benchmarks.check(data)
-    (print_json if as_json else tables.print_inventory)(result)
-    raise typer.Exit(1 if result.faults else 0)
-
-
 def evaluate(
     model: options.Model,
     data: options.Data,

@@ -15,9 +15,15 @@ class World(str, Enum):
     open = "open"
 
 
+class Holdout(str, Enum):
+    pairs = "pairs"
+    photos = "photos"
+
+
+HOLDOUT_HELP = "For data with no split: hold out whole pairs, or train on every pair and hold out photos."
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or a bundle.")]
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder that export wrote.")]
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV file, or a benchmark's folder.")]
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV file, or a folder of labelled photos.")]
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train or distill wrote.")]
 BundleOut = Annotated[Path, typer.Option("--out", metavar="BUNDLE", help="The folder to write the bundle to.")]

@@ -10,7 +10,6 @@ from czsl_cli.output import percent, print_table
 if TYPE_CHECKING:
     from czsl_benchmarks.diagnosis import Diagnosis
     from czsl_benchmarks.evaluation import Evaluation
-    from czsl_benchmarks.inventory import Inventory
     from czsl_benchmarks.latency import Benchmark
     from czsl_benchmarks.machine import Machine
     from czsl_benchmarks.reproduction import Figure, Reproduction
@@ -39,13 +38,6 @@ def print_evaluation(result: Evaluation) -> None:
     if m.reason:
         print(f"AUC and HM are undefined, because {m.reason}.")
     print(f"As deployed, over {result.deployed_candidates} pairs: {_operating_point(asdict(result.deployed))}")
-
-
-def print_inventory(result: Inventory) -> None:
-    published = result.published or {}
-    header = ("", "Count", f"Published for {result.benchmark}") if published else ("", "Count")
-    print_table(header, [(name, n, published.get(name))[: len(header)] for name, n in result.counts.items()])
-    print("\n".join(f"Fault: {fault}" for fault in result.faults) or "No faults were found.")
 
 
 def print_reproduction(result: Reproduction) -> None:

@@ -1,5 +1,7 @@
 """The commands that make a run."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,7 +9,7 @@ import typer
 
 from czsl_cli import options, tables
 from czsl_cli.output import percent, print_json
-from czsl_core.progress import is_first_process
+from czsl_core.progress import is_first_process, log
 
 if TYPE_CHECKING:
     from czsl_train import Epoch, TrainConfig
@@ -55,6 +57,15 @@ def _speaks() -> bool:
     return is_first_process()
 
 
+@contextlib.contextmanager
+def _saying_where_it_stopped() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as stopped:
+        log.info("%s", str(stopped) or "Stopped. --resume goes on from what was saved.")
+        raise
+
+
 def _report(out: Path, kept: "Epoch", which: str, as_json: bool) -> None:
     if not _speaks():
         return
@@ -77,6 +88,7 @@ def train(
     preset: Preset = None,
     config: Config = None,
     word_vectors: WordVectors = None,
+    holdout: Annotated[options.Holdout | None, typer.Option(help=f"{options.HOLDOUT_HELP} Default: pairs.")] = None,
     resize: Annotated[str | None, typer.Option(help="crop, pad or squash.")] = None,
     image_size: Annotated[int | None, typer.Option(help="The side of the square the tower sees.")] = None,
     epochs: int | None = None,
@@ -88,12 +100,16 @@ def train(
 ) -> None:
     """Train a model, keeping the epoch that does best on validation."""
     import czsl_train
-    from czsl_train.run import RUN_FORMAT, Run
+    from czsl_train.run import Run
 
-    start = Run.open(out).record.config if resume and RUN_FORMAT.matches(out) else None
+    previous = Run.to_resume(out) if resume else None
+    start = previous.record.config if previous else None
     flags = {"method": method, "backbone": backbone, "word_vectors": word_vectors, "resize": resize}
     settings = _settings(start, preset, config, assignments, **flags, image_size=image_size, epochs=epochs, seed=seed)
-    best = czsl_train.train(data, out, settings, resume=resume, force=force)
+    with _saying_where_it_stopped():
+        best = czsl_train.train(
+            data, out, settings, holdout=holdout.value if holdout else None, resume=resume, force=force
+        )
     _report(out, best, "Best", as_json)
 
 
@@ -121,7 +137,8 @@ def distill(
     flags = {"backbone": backbone, "image_size": image_size, "epochs": epochs, "seed": seed}
     settings: dict[str, Any] = {} if resume and RUN_FORMAT.matches(out) else {"backbone": "small"}
     settings |= parse_assignments(assignments or []) | {key: value for key, value in flags.items() if value is not None}
-    last = czsl_train.distill(teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force)
+    with _saying_where_it_stopped():
+        last = czsl_train.distill(teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force)
     _report(out, last, "Last", as_json)
 
 

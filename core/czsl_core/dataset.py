@@ -3,21 +3,46 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from czsl_core.errors import CzslError
-from czsl_core.vocabulary import Array, NamedPair, Vocabulary, union
+from czsl_core.progress import log
+from czsl_core.vocabulary import Array, NamedPair, Vocabulary, label_key, union
 
 SPLITS = ("train", "val", "test")
+_OTHER_SPELLINGS = {"training": "train", "validation": "val", "valid": "val", "testing": "test"}
+
+
+def split_name(text: str) -> str | None:
+    name = label_key(text)
+    return name if name in SPLITS else _OTHER_SPELLINGS.get(name)
 
 
 @dataclass(frozen=True)
 class Photo:
+    """Photos of one `group`, such as one item or one day, belong in one split."""
+
     path: Path
     pair: NamedPair
-    split: str
+    split: str | None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a reader found. `listed` are each split's pairs, where the source names them apart from the photos."""
+
+    source: Path
+    photos: tuple[Photo, ...]
+    listed: Mapping[str, Sequence[NamedPair]] = field(default_factory=dict)
+    empty_folders: tuple[Path, ...] = ()
+
+    @property
+    def needs_split(self) -> bool:
+        splits = {photo.split for photo in self.photos}
+        return "val" not in splits and bool(splits - {"test"}) and not self.listed
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,32 +56,53 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """Photos that nothing has split are all in test, and `is_split` is false."""
+
     source: Path
     vocabulary: Vocabulary
     splits: Mapping[str, Split]
+    is_split: bool
 
     @classmethod
-    def of(
-        cls, source: Path, photos: list[Photo], listed: Mapping[str, Iterable[NamedPair]] | None = None
-    ) -> "Dataset":
-        if not photos and not any((listed or {}).values()):
-            raise CzslError(f"{source} lists no photos.")
-        extra = {name: list((listed or {}).get(name, ())) for name in SPLITS}
+    def of(cls, listing: Listing) -> "Dataset":
+        source, photos = listing.source, listing.photos
+        extra = {name: list(listing.listed.get(name, ())) for name in SPLITS}
         vocabulary = Vocabulary.of([photo.pair for photo in photos] + [p for v in extra.values() for p in v])
+        if not vocabulary.states:
+            raise CzslError(f"{source} lists no photos.")
         splits = {}
         for name in SPLITS:
             # Sorted, so that the order of rows never changes a result.
-            members = sorted((photo for photo in photos if photo.split == name), key=lambda photo: photo.path)
+            members = sorted((p for p in photos if (p.split or "test") == name), key=lambda p: (p.path, p.pair))
             labels = vocabulary.index(photo.pair for photo in members)
             pairs = union(labels, vocabulary.index(extra[name]))
             splits[name] = Split(tuple(photo.path for photo in members), labels, pairs)
-        return cls(source, vocabulary, splits)
+        return cls(source, vocabulary, splits, all(photo.split for photo in photos))
+
+    def untrained_names(self) -> list[tuple[str, str]]:
+        """The states and objects that no training pair has, each with its kind."""
+        kinds, trained = (
+            {"state": self.vocabulary.states, "object": self.vocabulary.objects},
+            self.splits["train"].pairs,
+        )
+        return [
+            (kind, names[index])
+            for column, (kind, names) in enumerate(kinds.items())
+            for index in sorted(set(range(len(names))) - set(trained[:, column].tolist()))
+        ]
 
     def split(self, name: str, vocabulary: Vocabulary | None = None) -> Split:
         """A split whose photos all exist, with its labels in a model's `vocabulary` if one is given."""
         if name not in SPLITS:
             raise CzslError(f"There is no split '{name}'. Use one of {', '.join(SPLITS)}.")
         split = self.splits[name]
+        if not self.is_split:
+            if name != "test":
+                raise CzslError(
+                    f"{self.source} has no split, and this needs its {name} photos. Copy the czsl-split.csv that "
+                    "training saved along with the data, or make one with czsl-export split."
+                )
+            log.warning("%s has no split, so all of its %d photos count as test photos.", self.source, len(split.paths))
         if not split.paths:
             raise CzslError(f"{self.source} has no photos in the split '{name}'. Assign some to it.")
         if missing := [path for path in split.paths if not path.is_file()]:

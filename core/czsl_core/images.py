@@ -3,12 +3,14 @@
 import io
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from czsl_core.errors import ImageError, first_line
+from czsl_core.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 from czsl_core.vocabulary import Array
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | Array
@@ -67,28 +69,45 @@ def decode(source: ImageSource, least_side: int | None = None) -> Image.Image:
             raise ImageError(
                 f"An array must be uint8 RGB of shape [height, width, 3], not {source.dtype} {list(source.shape)}."
             )
+        _check_pixels("The array", source.shape[1], source.shape[0])
         return Image.fromarray(source)
     if not isinstance(source, (str, os.PathLike, bytes, Image.Image)):
         raise ImageError(f"An image is a path, bytes, a PIL image or an array, not {type(source).__name__}.")
     name = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "The image"
     try:
         if isinstance(source, Image.Image):
+            _check_pixels(name, *source.size)
             return _upright_rgb(source)
+        if (size := len(source) if isinstance(source, bytes) else Path(source).stat().st_size) > MAX_IMAGE_BYTES:
+            raise ImageError(f"{name} has {size / 1e6:.0f} MB, and the limit is {MAX_IMAGE_BYTES / 1e6:.0f} MB.")
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
+            _check_pixels(name, *image.size)
             if least_side:
                 image.draft(None, (least_side, least_side))
             return _upright_rgb(image)
+    except ImageError:
+        raise
     except UnidentifiedImageError as error:
-        raise ImageError(f"{name} is not in an image format that Pillow reads.") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ImageError(f"{name} is not in an image format that Pillow reads. Convert it to JPEG or PNG.") from error
+    except Image.DecompressionBombError as error:
+        raise ImageError(f"{name} is over the limit of {MAX_PIXELS / 1e6:.0f} megapixels. Scale it down.") from error
+    except Exception as error:  # a damaged file can make a decoder raise nearly anything
         reason = getattr(error, "strerror", None) or first_line(error)
         raise ImageError(f"{name} cannot be read: {reason}.") from error
+
+
+def _check_pixels(name: str, width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        limit = f"{MAX_PIXELS / 1e6:.0f} megapixels"
+        raise ImageError(f"{name} is {width} x {height}, which is over the limit of {limit}. Scale it down.")
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
     image.load()
     if 0 in image.size:
         raise ValueError("it has no pixels")
+    if image.mode == "F":
+        raise ValueError("its pixels are real numbers of no known range. Convert it to 8 or 16 bits")
     if image.getexif().get(0x0112, 1) != 1:  # the orientation tag; asking first saves a copy
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, leaving the image white

@@ -3,14 +3,17 @@
 import dataclasses
 import hashlib
 import json
+import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from czsl_core.errors import CzslError, Damaged
-from czsl_core.files import sha256, staged_folder
+from czsl_core.files import sha256
+from czsl_core.limits import MAX_TEXT_BYTES
 from czsl_core.records import read_record
+from czsl_core.staging import restore_if_aside, staged_folder
 
 T = TypeVar("T")
 
@@ -26,10 +29,19 @@ class FolderFormat:
 
     def matches(self, folder: Path) -> bool:
         """Whether the folder is meant to be of this kind, whole or not."""
+        restore_if_aside(folder)
         return (folder / self.index).is_file()
 
     def check_target(self, folder: Path, force: bool) -> None:
         """Refuse to write over anything but an empty folder or, with `force`, one of this kind."""
+        restore_if_aside(folder)
+        if Path.cwd().is_relative_to(folder.resolve()):
+            raise CzslError(
+                f"A {self.kind} replaces its whole folder, so {folder} cannot be the current one. Name a new one."
+            )
+        parent = next(parent for parent in folder.resolve().parents if parent.exists())
+        if not parent.is_dir() or not os.access(parent, os.W_OK):
+            raise CzslError(f"{folder} cannot be written, as {parent} is no writable folder. Choose another --out.")
         if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
             return
         try:
@@ -64,27 +76,33 @@ class FolderFormat:
             raise CzslError(
                 f"{path} has format {version}, and this release reads up to {self.version}. Upgrade czsl-export."
             )
+        for name in checksums if isinstance(checksums, dict) else ():
+            if name not in (self.index, *self.files, *self.optional_files):
+                raise self._damaged(path, f"lists '{name}', which is no part of a {self.kind}")
         if not isinstance(checksums, dict) or checksums.pop(self.index, None) != _digest(index):
             raise self._damaged(path, "was altered")
         for name in sorted({*self.files, *checksums}):
-            if name not in self.files + self.optional_files:
-                raise self._damaged(path, f"lists '{name}', which is no part of a {self.kind}")
             if not (folder / name).is_file():
                 raise self._damaged(folder / name, "is missing")
+            if not (folder / name).resolve().is_relative_to(folder.resolve()):
+                raise self._damaged(folder / name, f"is a link that leaves the {self.kind}")
             if sha256(folder / name) != checksums.get(name):
                 raise self._damaged(folder / name, "does not match its checksum")
         body = {k: v for k, v in index.items() if k not in ("format", "format_version", "checksums")}
         return read_record(cls, body, str(path)), checksums
 
     def _read_index(self, folder: Path) -> dict[str, Any]:
+        restore_if_aside(folder)
         path = folder / self.index
         if not folder.exists():
             raise CzslError(f"{folder} does not exist. Give the folder of a {self.kind}.")
         if not path.is_file():
             raise CzslError(f"{folder} is not a {self.kind}: it has no {self.index}.")
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise self._damaged(path, f"is over {MAX_TEXT_BYTES / 1e6:.0f} MB")
         try:
             index = json.loads(path.read_bytes())
-        except ValueError:
+        except (ValueError, RecursionError):
             raise self._damaged(path, "is not valid JSON") from None
         if not isinstance(index, dict) or index.get("format") != f"czsl-{self.kind}":
             raise CzslError(f"{folder} is not a {self.kind}: its {self.index} is another program's.")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from czsl_core.errors import CzslError
+from czsl_core.limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_PAIRS
 
 Array = NDArray[Any]
 NamedPair = tuple[str, str]
@@ -34,6 +35,7 @@ class Vocabulary:
         for pair in pairs:
             for names, name in zip((states, objects), pair, strict=True):
                 names.setdefault(label_key(name), " ".join(name.split()))
+        _check_limits(list(states.values()), list(objects.values()))
         return cls(tuple(states[k] for k in sorted(states)), tuple(objects[k] for k in sorted(objects)))
 
     def index(self, pairs: Iterable[NamedPair]) -> Array:
@@ -65,6 +67,16 @@ class Vocabulary:
         if position is None:
             raise CzslError(f"The model knows no {kind} '{name}'. Correct the label, or train on data that has it.")
         return position
+
+
+def _check_limits(states: list[str], objects: list[str]) -> None:
+    if max(len(states), len(objects)) > MAX_NAMES or len(states) * len(objects) > MAX_PAIRS:
+        raise CzslError(
+            f"There are {len(states):,} states and {len(objects):,} objects. The limits are {MAX_NAMES:,} of each, and "
+            f"{MAX_PAIRS:,} combinations. Check that the labels are not a column of file names or numbers."
+        )
+    if len(longest := max(states + objects, key=len, default="")) > MAX_NAME_LENGTH:
+        raise CzslError(f"The label '{longest[:40]}...' is over {MAX_NAME_LENGTH} characters long. Shorten it.")
 
 
 def union(*pairs: Array) -> Array:

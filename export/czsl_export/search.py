@@ -11,9 +11,9 @@ from czsl_benchmarks.candidates import BUNDLES, Budget, Candidate
 from czsl_benchmarks.evaluation import protocol_scorer
 from czsl_benchmarks.judging import Judge
 from czsl_core.errors import CheckFailed, CzslError
-from czsl_core.files import staged_folder
 from czsl_core.metrics import Sweep
 from czsl_core.progress import log
+from czsl_core.staging import staged_folder
 from czsl_core.vocabulary import Array, World
 from czsl_export.bundling import Bundler, int8_form, portable
 from czsl_export.compression import compress
@@ -105,6 +105,10 @@ class Search:
                 self._write(variant, name, run, Model.load(run), queries)
         except CzslError as error:
             self.untried[name] = str(error)
+            return math.inf
+        except KeyboardInterrupt:
+            log.warning("Stopping the search, and choosing among the candidates so far.")
+            self.untried[name], self._deadline = "The search was stopped.", -math.inf
             return math.inf
         self._last_seconds = time.monotonic() - start
         drop = self._merit - self._sweep(queries).metrics().merit

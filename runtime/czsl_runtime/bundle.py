@@ -1,5 +1,6 @@
 """A bundle on disk. docs/formats.md describes it."""
 
+import mmap
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Literal
 from safetensors.numpy import load_file
 
 from czsl_core.arrays import map_arrays, save_arrays
+from czsl_core.errors import Damaged
 from czsl_core.files import StrPath
 from czsl_core.images import Framing
 from czsl_core.paired import Drop
@@ -20,6 +22,8 @@ Precision = Literal["fp32", "fp16", "int8"]
 Int8Form = Literal["cpu", "tensorrt"]
 ENCODER, ENCODER_DATA, SCORER, CPU_SCORER = "encoder.onnx", "encoder.onnx.data", "scorer.onnx", "scorer-cpu.onnx"
 MATRICES, _EXPECTED, FRONT = "matrices.safetensors", "expected.safetensors", "front.svg"
+# How ONNX's protobuf starts the name of a file of weights: the key "location", and the tag of its value.
+_LOCATION = b"\x0a\x08location\x12"
 BUNDLE_FORMAT = FolderFormat(
     "bundle", 1, "manifest.json", (ENCODER, SCORER, MATRICES, _EXPECTED), (ENCODER_DATA, CPU_SCORER, FRONT)
 )
@@ -109,6 +113,9 @@ class Bundle:
         """Refuses a bundle with any file that is missing or changed."""
         path = Path(folder).absolute()
         manifest, checksums = BUNDLE_FORMAT.open(Path(folder), Manifest)
+        for graph in (name for name in checksums if name.endswith(".onnx")):
+            if foreign := _external_files(path / graph) - checksums.keys():
+                raise Damaged(f"{path / graph} reads '{min(foreign)}', which is no part of the bundle. Export it anew.")
         compression = manifest.compression
         # A compact scorer reads little or nothing of its largest matrix through numpy.
         arrays = map_arrays(path / MATRICES) if compression else load_file(path / MATRICES)
@@ -140,3 +147,16 @@ class Bundle:
 def write_arrays(folder: Path, scorer: Scorer, expected: Expected) -> None:
     save_arrays(folder / MATRICES, {**scorer.matrices, "candidates": scorer.pairs, "seen": scorer.seen})
     save_arrays(folder / _EXPECTED, vars(expected))
+
+
+def _external_files(graph: Path) -> set[str]:
+    """Found in the bytes, since a device has no onnx package to parse them with."""
+    names: set[str] = set()
+    if not graph.stat().st_size:
+        return names
+    with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        end = 0
+        while (start := data.find(_LOCATION, end)) >= 0:
+            end = start + len(_LOCATION) + 1
+            names.add(data[end : end + sum(data[end - 1 : end])].decode(errors="replace"))
+    return names

@@ -4,6 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -71,18 +72,21 @@ class Predictor:
         return self._model.backend.name
 
     def predict(
-        self, images: Iterable[ImageSource], top_k: int = 5, batch_size: int = DEFAULT_BATCH
+        self, images: Iterable[ImageSource], top_k: int = 5, batch_size: int = DEFAULT_BATCH, *, bgr: bool = False
     ) -> list[list[Prediction]]:
-        """Each image's `top_k` pairs, best first. An unreadable image raises ImageError."""
+        """Each image's `top_k` pairs, best first. An unreadable image raises ImageError.
+
+        `bgr` says that arrays are in OpenCV's order of channels. Files and PIL images know their own.
+        """
         results = []
-        for result in self.stream(images, top_k, batch_size):
+        for result in self.stream(images, top_k, batch_size, bgr=bgr):
             if isinstance(result, ImageError):
                 raise result
             results.append(result)
         return results
 
     def stream(
-        self, images: Iterable[ImageSource], top_k: int = 5, batch_size: int = DEFAULT_BATCH
+        self, images: Iterable[ImageSource], top_k: int = 5, batch_size: int = DEFAULT_BATCH, *, bgr: bool = False
     ) -> Iterator[list[Prediction] | ImageError]:
         """As `predict`, lazily and in constant memory. An unreadable image yields its error."""
         if isinstance(images, (str, bytes)) or not isinstance(images, Iterable) or getattr(images, "ndim", 0) == 3:
@@ -90,7 +94,8 @@ class Predictor:
         if top_k < 1 or batch_size < 1:
             raise CzslError(f"top_k and batch_size must be at least 1, not {top_k} and {batch_size}.")
         is_single = isinstance(images, Sized) and len(images) == 1  # then there is nothing to overlap
-        decoded = map(self._decode, images) if is_single else map_ahead(self._decode, images, batch_size)
+        decode = partial(self._decode, bgr=bgr)
+        decoded = map(decode, images) if is_single else map_ahead(decode, images, batch_size)
         return self._results(decoded, min(top_k, len(self._model.scorer.pairs)), batch_size)
 
     def close(self) -> None:
@@ -102,11 +107,13 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _decode(self, image: ImageSource) -> Array | ImageError:
+    def _decode(self, image: ImageSource, bgr: bool) -> Array | ImageError:
         try:
-            return self._model.framing.load(image)
+            pixels = self._model.framing.load(image)
         except ImageError as error:
             return error
+        # After resizing, when there is least to copy.
+        return np.ascontiguousarray(pixels[..., ::-1]) if bgr and isinstance(image, np.ndarray) else pixels
 
     def _results(
         self, decoded: Iterable[Array | ImageError], top_k: int, batch_size: int

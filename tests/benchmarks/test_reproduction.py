@@ -80,7 +80,7 @@ def test_check_compares_the_real_pair_lists_with_the_published_counts(cli, share
     torch.save(rows, tmp_path / f"metadata_{PAIR_LISTS}.t7")
     result = cli("check", tmp_path, "--json")
     assert (result.status, result.json["benchmark"]) == (1, name)
-    (difference,) = (fault for fault in result.json["faults"] if "do not exist" not in fault)
+    (difference,) = (fault["message"] for fault in result.json["faults"] if fault["kind"] == "not as published")
     assert f"val photos, and {name} as published has" in difference
 
 

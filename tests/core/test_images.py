@@ -77,3 +77,28 @@ def test_decoding_runs_ahead_of_its_consumer_but_not_far():
     assert started[3].wait(10)
     assert not started[4].is_set()
     assert list(results) == list(range(1, 10))
+
+
+@pytest.mark.parametrize("kind", ["WEBP", "TIFF", "BMP", "PNG"])
+def test_lossless_formats_give_their_pixels_and_damage_gives_an_error(kind):
+    content = saved(Image.fromarray(RGB), kind, lossless=True)
+    assert np.array_equal(decode(content), RGB)
+    for length in range(1, len(content) - 100, 97):
+        with pytest.raises(ImageError):
+            decode(content[:length])
+
+
+def test_transparency_in_a_palette_is_white_and_real_numbers_are_refused():
+    assert decode(saved(Image.new("P", (4, 4)), transparency=0)).getpixel((1, 1)) == (255, 255, 255)
+    with pytest.raises(ImageError, match="no known range"):
+        decode(saved(Image.new("F", (4, 4), 0.5), "TIFF"))
+
+
+@pytest.mark.parametrize("resize", ["crop", "pad", "squash"])
+def test_a_large_jpeg_is_decoded_small_and_upright_to_nearly_the_same_pixels(resize):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    content = saved(Image.fromarray(RGB).resize((1600, 1200)), "JPEG", quality=95, exif=exif)
+    fast, full = Framing(64, resize), Framing(64, resize, fast_decode=False)
+    assert (fast.decode(content).size, full.decode(content).size) == ((150, 200), (1200, 1600))
+    assert np.abs(fast.load(content).astype(int) - full.load(content)).mean() < 1.5

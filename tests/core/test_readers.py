@@ -46,6 +46,10 @@ def write_benchmark(folder, rows, zipped=False):
         CLEAN.replace("image,state,object", "File,ATTR,obj").replace("val", "Validation"),
         CLEAN.replace(",", " , ").replace("Navy Blue", "Navy   Blue").replace("/", "\\"),
         CLEAN.replace("\n", ",note\n"),
+        CLEAN.replace(",", ";").encode("cp1252"),
+        CLEAN.replace("image,state", "Image_Path,attribute"),
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        CLEAN + CLEAN.replace("Red", "RED"),
     ],
 )
 def test_a_csv_as_people_save_it(tmp_path, content):
@@ -53,7 +57,9 @@ def test_a_csv_as_people_save_it(tmp_path, content):
 
 
 def test_labels_differing_in_case_are_one_and_keep_their_first_spelling(tmp_path):
-    assert read(tmp_path, CLEAN + "c.jpg,NAVY blue,hat,test\n").vocabulary.states == ("Navy Blue", "Red")
+    assert (
+        read(tmp_path, CLEAN + "c.jpg,NAVY blue,cafe\u0301 cup,test\n").vocabulary == read(tmp_path, CLEAN).vocabulary
+    )
 
 
 @pytest.mark.parametrize(
@@ -66,6 +72,9 @@ def test_labels_differing_in_case_are_one_and_keep_their_first_spelling(tmp_path
         (CLEAN.replace("Red", "Red,dark"), "line 3 has more cells"),
         (CLEAN.replace("split", "split,state"), "could each be the state"),
         (CLEAN.splitlines()[0], "lists no photos"),
+        (CLEAN.replace(",val", ","), "line 3: the split is empty"),
+        (CLEAN.encode() + "c.jpg,Crème,Hat,val".encode("cp1252"), "line 4 is not in the encoding"),
+        (b"PK\x03\x04\x00\x00", "a spreadsheet as CSV"),
     ],
 )
 def test_a_faulty_csv_gets_its_cause(tmp_path, content, message):

@@ -1,9 +1,12 @@
 import json
+import shutil
 
 import pytest
 
 from czsl_core.errors import CzslError, Damaged
+from czsl_runtime.backends.onnx_cpu import OnnxCpu
 from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
+from czsl_runtime.selfcheck import check_backend
 
 FILES = [*BUNDLE_FORMAT.files, "manifest.json"]
 
@@ -49,3 +52,40 @@ def test_only_a_bundle_is_replaced_and_only_with_force(bundle_copy, tmp_path):
     (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
     with pytest.raises(CzslError, match="never replaced"):
         BUNDLE_FORMAT.check_target(tmp_path, force=True)
+
+
+@pytest.mark.parametrize("name", BUNDLE_FORMAT.files)
+def test_one_changed_bit_is_named(bundle_copy, name):
+    data = bytearray((bundle_copy / name).read_bytes())
+    data[len(data) // 2] ^= 1
+    (bundle_copy / name).write_bytes(data)
+    with pytest.raises(Damaged, match=f"{name} does not match"):
+        Bundle.open(bundle_copy)
+
+
+@pytest.mark.parametrize("path", ["../secret", "/etc/hostname"])
+def test_a_manifest_cannot_list_a_file_outside(bundle_copy, path):
+    edit_manifest(bundle_copy, lambda manifest: manifest["checksums"].update({path: "0"}))
+    with pytest.raises(Damaged, match=f"lists '{path}'"):
+        Bundle.open(bundle_copy)
+
+
+def test_a_link_cannot_lead_outside(bundle_copy, tmp_path):
+    (bundle_copy / "encoder.onnx").symlink_to((bundle_copy / "encoder.onnx").rename(tmp_path / "elsewhere"))
+    with pytest.raises(Damaged, match=r"encoder\.onnx is a link that leaves"):
+        Bundle.open(bundle_copy)
+
+
+def test_a_graph_cannot_read_weights_from_outside(stored_bundle, tmp_path):
+    bundle = shutil.copytree(stored_bundle.with_name("bundle-format-1-int8"), tmp_path / "bundle")
+    manifest, graph = Bundle.open(bundle).manifest, bundle / "scorer-cpu.onnx"
+    graph.write_bytes(graph.read_bytes().replace(b"matrices.safetensors", b"../other.safetensors"))
+    BUNDLE_FORMAT.seal(bundle, manifest)
+    with pytest.raises(Damaged, match=r"scorer-cpu\.onnx reads '\.\./other"):
+        Bundle.open(bundle)
+
+
+@pytest.mark.parametrize("name", ["bundle-format-1", "bundle-format-1-int8"])
+def test_bundles_of_format_1_give_their_expected_outputs(stored_bundle, name):
+    bundle = Bundle.open(stored_bundle.with_name(name))
+    assert [check.passed for check in check_backend(bundle, OnnxCpu(bundle))] == [True] * 3

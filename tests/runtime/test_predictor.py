@@ -1,9 +1,11 @@
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from czsl_benchmarks.machine import resident_mb
 from czsl_core import CzslError, ImageError
 from czsl_runtime import Predictor
 from czsl_runtime.bundle import Bundle
@@ -78,3 +80,24 @@ def test_misuse_is_explained(predictor, pictures, stored_bundle):
     predictor.close()
     with pytest.raises(CzslError, match="closed"):
         predictor.predict(pictures)
+
+
+def test_bgr_arrays_give_what_their_files_do(predictor, pictures):
+    red = next(path for path in pictures if path.name.startswith("red"))
+    with Image.open(red) as image:
+        bgr = np.asarray(image)[..., ::-1]
+    (expected,) = predictor.predict([red])
+    assert predictor.predict([bgr, red], batch_size=1, bgr=True) == [expected, expected]
+    assert predictor.predict([bgr]) != [expected]
+
+
+def test_memory_stays_flat_over_20000_predictions(predictor, pictures):
+    images = itertools.cycle([pictures[0].read_bytes(), np.zeros((48, 64, 3), np.uint8)] * 20 + [b"not an image"])
+    sizes = []
+    for _ in range(11):  # the first warms up
+        assert sum(1 for _ in predictor.stream(itertools.islice(images, 1800))) == 1800
+        for _ in range(200):
+            predictor.predict(pictures[:1])
+        sizes.append(resident_mb()["own"])
+    print(f"resident memory in MB: {sizes}")
+    assert sizes[-1] - sizes[0] < 4  # 200 bytes a prediction

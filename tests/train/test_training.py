@@ -21,10 +21,10 @@ def same_weights(first, second):
 def stop_in_epoch(patch, number):
     original = Trainer.train_epoch
 
-    def train_epoch(self, epoch):
+    def train_epoch(self, epoch, stop):
         if epoch == number:
             raise KeyboardInterrupt
-        return original(self, epoch)
+        return original(self, epoch, stop)
 
     patch.setattr(Trainer, "train_epoch", train_epoch)
 
@@ -40,8 +40,8 @@ def test_the_best_epoch_is_kept_with_its_own_queries(shapes, config, tmp_path, m
     original, merits = Trainer.validate, iter([0.1, 0.5, 0.2])
     queries = []
 
-    def validate(self):
-        found, metrics = original(self)
+    def validate(self, tune):
+        found, metrics = original(self, tune)
         queries.append(found)
         return found, dataclasses.replace(metrics, exact_auc=next(merits))
 

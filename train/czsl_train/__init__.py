@@ -7,6 +7,7 @@ from typing import Any
 from czsl_core.errors import require_training
 from czsl_core.files import StrPath
 from czsl_core.readers import load_dataset
+from czsl_core.splitting import Holdout
 from czsl_train.config import TrainConfig
 from czsl_train.run import Epoch, Run
 
@@ -18,17 +19,19 @@ def train(
     out: StrPath,
     config: TrainConfig | None = None,
     *,
+    holdout: Holdout | None = None,
     resume: bool = False,
     force: bool = False,
 ) -> Epoch:
     """Train on the data set `data`, write the run to `out`, and return its best epoch.
 
+    Data without validation photos is split, by holding out `pairs` or `photos`, and that split is saved beside it.
     `resume` continues the run in `out` with its own settings, and `force` replaces it.
     """
     require_training()
     from czsl_train.training import train_run
 
-    return train_run(data, out, config, resume, force)
+    return train_run(data, out, config, holdout, resume, force)
 
 
 def distill(

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from czsl_core.errors import CzslError
 from czsl_core.images import Resize
+from czsl_core.limits import MAX_IMAGE_SIZE
 from czsl_core.readers.text import read_text
 from czsl_core.records import read_record
 from czsl_train.presets import preset_settings
@@ -86,6 +87,8 @@ class TrainConfig:
     def __post_init__(self) -> None:
         if not self.prompts:
             raise CzslError("The setting prompts must list at least one of state, object and pair.")
+        if (self.image_size or 0) > MAX_IMAGE_SIZE:
+            raise CzslError(f"The setting image_size is {self.image_size}, and the limit is {MAX_IMAGE_SIZE}.")
         for name, value in vars(self).items():
             if value is None:
                 continue

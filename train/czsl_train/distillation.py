@@ -107,7 +107,7 @@ def distill_run(
 ) -> Epoch:
     if out.resolve() == teacher.run.folder.resolve():
         raise CzslError("The student would replace its teacher. Choose another --out.")
-    previous = Run.open(out) if resume and RUN_FORMAT.matches(out) else None
+    previous = Run.to_resume(out) if resume else None
     if previous is None:
         RUN_FORMAT.check_target(out, force)
     config = previous.record.config.updated(settings) if previous else teacher.student_config(settings)

@@ -14,6 +14,7 @@ from czsl_core.images import Framing
 from czsl_core.progress import log
 from czsl_core.vocabulary import Array, union
 from czsl_train.features import FeatureSource
+from czsl_train.interruption import Interrupted, deferred_signals
 from czsl_train.loop import Trainer
 from czsl_train.model import Model
 from czsl_train.objectives import Objective
@@ -82,24 +83,34 @@ def _train(
     if previous:
         trainer.restore(previous.resume_state())
         weights, validation = previous.weights(), previous.validation()
-        pixels = validation.pixels
     else:
         trainer.fit_standardisers()
         pixels = _sample_photos(val, record.framing, config.keep_photos)
+        weights, validation = model.weights(), Validation(np.empty(0, np.float32), val.labels[:0], pixels)
 
-    for number in range(len(record.history) + 1, config.epochs + 1):
-        start = time.perf_counter()
-        losses = trainer.train_epoch(number)
-        queries, metrics = trainer.validate(tune=record.teacher is None)
-        epoch = team.from_first(Epoch.of(number, losses, metrics, time.perf_counter() - start))
-        record = dataclasses.replace(record, history=(*record.history, epoch))
-        if record.best is epoch:
-            weights, validation = model.weights(), Validation(queries, val.labels, pixels)
-        if metrics.reason and number == 1:
-            log.warning("In validation %s, so the best epoch is chosen by pair accuracy.", metrics.reason)
+    def save() -> None:
         if team.rank == 0:
             write_run(folder, record, weights, model.task, validation, trainer.state())
-        _log_epoch(epoch, record)
+
+    with deferred_signals() as stop:
+        for number in range(len(record.history) + 1, config.epochs + 1):
+            start = time.perf_counter()
+            losses = trainer.train_epoch(number, stop)
+            if losses is None:
+                save()
+                team.wait()
+                raise Interrupted(f"Stopped in epoch {number}, and saved {folder}. Add --resume to go on.")
+            queries, metrics = trainer.validate(tune=record.teacher is None)
+            epoch = team.from_first(Epoch.of(number, losses, metrics, time.perf_counter() - start))
+            record = dataclasses.replace(record, history=(*record.history, epoch))
+            if record.best is epoch:
+                weights, validation = model.weights(), Validation(queries, val.labels, validation.pixels)
+            if metrics.reason and number == 1:
+                log.warning("In validation %s, so the best epoch is chosen by pair accuracy.", metrics.reason)
+            save()
+            _log_epoch(epoch, record)
+        if any(team.gather(stop.is_set())):
+            raise Interrupted(f"Stopped just as {folder} was finished.")
     team.wait()
     return record.best
 

@@ -1,6 +1,7 @@
 """One epoch of optimisation, and one of validation."""
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -41,6 +42,7 @@ class Trainer:
         self._optimiser = torch.optim.Adam(
             [{"params": group} for group in groups], weight_decay=config.weight_decay, fused=True
         )
+        self._steps_done, self._totals = 0, defaultdict[str, float](float)  # within the epoch under way
         self._scaler = torch.GradScaler(model.device.type, enabled=half_type(model.device) == torch.float16)
 
     @torch.no_grad()
@@ -49,29 +51,35 @@ class Trainer:
         self._model.fit_standardisers(self._features.for_evaluation([self._objective.paths[i] for i in chosen]))
         self._model.set_weights(self._team.from_first(self._model.weights()))
 
-    def train_epoch(self, epoch: int) -> dict[str, float]:
-        """Return each loss's mean."""
+    def train_epoch(self, epoch: int, stop: threading.Event) -> dict[str, float] | None:
+        """Return each loss's mean, or None if `stop` cut the epoch short. `state` then holds how far it came."""
         config, team, count = self._config, self._team, len(self._objective.paths)
         self._model.train()
         random = np.random.default_rng([config.seed, epoch])
         order, seeds = random.permutation(count).tolist(), random.integers(2**63, size=count).tolist()
         steps = list(batched(batched(order, config.batch_size), config.accumulate * team.size))
-        mine = [row for step in steps for rows in step[team.rank :: team.size] for row in rows]
+        left = steps[self._steps_done :]
+        mine = [row for step in left for rows in step[team.rank :: team.size] for row in rows]
         features = self._features.for_training(
             [self._objective.paths[row] for row in mine], config.batch_size, [seeds[row] for row in mine]
         )
-        totals = defaultdict[str, float](float)
-        for number, step in enumerate(track(steps, f"Epoch {epoch}", len(steps))):
-            self._set_learning_rates((epoch - 1 + number / len(steps)) / config.epochs)
+        for step in track(left, f"Epoch {epoch}", len(left)):
+            if any(team.gather(stop.is_set())):
+                totals = self._team_totals()
+                self._totals = defaultdict(float, totals if team.rank == 0 else {})
+                return None
+            self._set_learning_rates((epoch - 1 + self._steps_done / len(steps)) / config.epochs)
             photos = sum(map(len, step))
             for rows in step[team.rank :: team.size]:
                 torch.manual_seed(seeds[rows[0]])
                 for name, value in self._backward(features, rows, len(rows) / photos, epoch).items():
-                    totals[name] += value * len(rows) / count
+                    self._totals[name] += value * len(rows) / count
             if self._parameters:
                 self._step()
-        shares = team.gather(totals)
-        return {name: sum(share[name] for share in shares) for name in shares[0]}
+            self._steps_done += 1
+        totals = self._team_totals()
+        self._steps_done, self._totals = 0, defaultdict(float)
+        return totals
 
     def validate(self, tune: bool) -> tuple[Array, Metrics]:
         """The validation queries [N, Q, D] and their closed-world metrics, after the method may `tune` itself."""
@@ -88,22 +96,32 @@ class Trainer:
         return queries, metrics()
 
     def state(self) -> dict[str, Array]:
-        """The latest weights and the optimiser's moments."""
+        """The latest weights, the optimiser's moments, and how far the epoch has come."""
         state = {f"weights/{name}": value for name, value in self._model.weights().items()}
+        state["steps"] = np.array(self._steps_done)
+        state |= {f"loss/{i:03}/{name}": np.array(value) for i, (name, value) in enumerate(self._totals.items())}
         for index, moments in self._optimiser.state_dict()["state"].items():
             state.update({f"adam/{index}/{key}": value.cpu().numpy() for key, value in moments.items()})
         return state
 
     def restore(self, state: Mapping[str, Array]) -> None:
         weights, moments = {}, defaultdict[int, dict[str, torch.Tensor]](dict)
-        for name, value in state.items():
-            match name.split("/"):
+        for name, value in sorted(state.items()):
+            match name.split("/", 2):
+                case ["steps"]:
+                    self._steps_done = int(value)
+                case ["loss", _, key] if self._team.rank == 0:
+                    self._totals[key] = float(value)
                 case ["weights", key]:
                     weights[key] = value
                 case ["adam", index, key]:
                     moments[int(index)][key] = torch.tensor(value)
         self._model.set_weights(weights)
         self._optimiser.load_state_dict({**self._optimiser.state_dict(), "state": moments})
+
+    def _team_totals(self) -> dict[str, float]:
+        shares = self._team.gather(self._totals)
+        return {name: sum(share[name] for share in shares) for name in shares[0]}
 
     def _backward(self, features: Iterator[Features], rows: list[int], weight: float, epoch: int) -> dict[str, float]:
         model, batch = self._model, next(features)

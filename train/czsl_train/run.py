@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors.numpy import load_file
 
 from czsl_core.arrays import save_arrays
+from czsl_core.errors import CzslError
 from czsl_core.files import StrPath
 from czsl_core.images import Framing
 from czsl_core.metrics import Metrics
@@ -104,8 +105,20 @@ class Run:
 
     @classmethod
     def open(cls, folder: StrPath) -> "Run":
-        record, checksums = RUN_FORMAT.open(Path(folder), RunRecord)
-        return cls(Path(folder), record, checksums[_WEIGHTS])
+        run = cls._read(Path(folder))
+        if not run.record.history:
+            raise CzslError(f"{folder} was stopped before its first epoch ended. Go on with --resume.")
+        return run
+
+    @classmethod
+    def to_resume(cls, folder: Path) -> "Run | None":
+        """None if training never got as far as writing it."""
+        return cls._read(folder) if RUN_FORMAT.matches(folder) else None
+
+    @classmethod
+    def _read(cls, folder: Path) -> "Run":
+        record, checksums = RUN_FORMAT.open(folder, RunRecord)
+        return cls(folder, record, checksums[_WEIGHTS])
 
     def weights(self) -> dict[str, Array]:
         return load_file(self.folder / _WEIGHTS)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import PIL
 import torch
 
 from czsl_core.errors import CzslError
@@ -33,7 +34,8 @@ class TokenCache:
         # The device is in the key because a GPU computes tokens in half precision.
         tower = backbone.vision
         work = (tower.layers, len(tower.blocks()), tower.merge_before)
-        key = (_RECIPE, backbone.sources[0].checksum, backbone.framing, work, device.type)
+        pixels = (backbone.framing, tower.mean.tolist(), tower.inverse_std.tolist(), PIL.__version__)
+        key = (_RECIPE, backbone.sources[0].checksum, pixels, work, device.type)
         self._root = cache_folder() / "tokens"
         self._folder = self._root / hashlib.sha256(repr((key, self._token_shape)).encode()).hexdigest()[:24]
         self._files: dict[Path, Path] = {}
@@ -85,9 +87,11 @@ class TokenCache:
         return None if data is None else np.frombuffer(data, dtype=np.float16)
 
     def _compute(self, pixels: Array) -> Array:
+        # Kernels differ by batch size. With one size, a cache that was filled in two goes holds the same numbers.
+        padded = pixels[np.arange(_TOWER_BATCH) % len(pixels)]
         with torch.no_grad(), mixed_precision(self._device):
-            pooled, tokens = self._backbone.vision(torch.from_numpy(pixels).to(self._device))
-        rows = torch.cat([pooled.half(), tokens.flatten(1).half()], dim=1)
+            pooled, tokens = self._backbone.vision(torch.from_numpy(padded).to(self._device))
+        rows = torch.cat([pooled.half(), tokens.flatten(1).half()], dim=1)[: len(pixels)]
         if not rows.isfinite().all():
             raise CzslError("The tower's tokens are not finite in fp16. Choose other layers, or another backbone.")
         return rows.cpu().numpy()

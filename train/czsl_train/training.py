@@ -7,7 +7,9 @@ import torch
 from czsl_core.dataset import Dataset
 from czsl_core.errors import CzslError
 from czsl_core.files import StrPath
-from czsl_core.readers import load_dataset
+from czsl_core.progress import log
+from czsl_core.readers import load_for_training
+from czsl_core.splitting import Holdout
 from czsl_core.vocabulary import union
 from czsl_train.config import TrainConfig
 from czsl_train.devices import choose_device
@@ -22,9 +24,11 @@ from czsl_train.towers import load_backbone
 from czsl_train.words import word_similarities
 
 
-def train_run(data: StrPath, out: StrPath, config: TrainConfig | None, resume: bool, force: bool) -> Epoch:
+def train_run(
+    data: StrPath, out: StrPath, config: TrainConfig | None, holdout: Holdout | None, resume: bool, force: bool
+) -> Epoch:
     folder, team = Path(out), Team.from_environment()
-    previous = Run.open(folder) if resume and RUN_FORMAT.matches(folder) else None
+    previous = Run.to_resume(folder) if resume else None
     if previous is None:
         RUN_FORMAT.check_target(folder, force)
     # `updated` also checks the types of a config made in Python.
@@ -33,9 +37,10 @@ def train_run(data: StrPath, out: StrPath, config: TrainConfig | None, resume: b
     if previous and code and Path(config.method.rpartition(":")[0]).is_file() and read_code(config.method) != code:
         raise CzslError(f"{folder} was started with other code for {config.method}. Restore it, or train a new run.")
     method, device = find_method(config.method, code), choose_device(config.device, team.local_rank)
-    dataset = load_dataset(data, pairs_suffice=not method.trains)
+    dataset = load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains)
     if method.trains:
         dataset.split("train"), dataset.split("val")  # before any download, see that the photos are there
+        _warn_of_faults(dataset)
 
     team.join(device)
     with team.one_first():
@@ -43,6 +48,15 @@ def train_run(data: StrPath, out: StrPath, config: TrainConfig | None, resume: b
     objective = (lambda: Supervised(model, dataset.splits["train"])) if method.trains else None
     val = dataset.split("val") if dataset.splits["val"].paths else dataset.splits["val"]
     return run_epochs(folder, model, record, objective, val, previous, team, device)
+
+
+def _warn_of_faults(dataset: Dataset) -> None:
+    """Those that show without reading a photo."""
+    if untrained := [name for _, name in dataset.untrained_names()]:
+        log.warning("No training photo has %s, so little can be learned of it.", ", ".join(map(repr, untrained[:10])))
+    paths = [path for split in dataset.splits.values() for path in split.paths]
+    if repeats := len(paths) - len(set(paths)):
+        log.warning("%d photos are listed again with another label or split. czsl-export check names them.", repeats)
 
 
 def _prepare(

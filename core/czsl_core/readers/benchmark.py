@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from czsl_core.dataset import SPLITS, Dataset, Photo
+from czsl_core.dataset import SPLITS, Listing, Photo
 from czsl_core.errors import CzslError, first_line
 from czsl_core.readers.text import read_text
 from czsl_core.vocabulary import NamedPair, label_key
@@ -15,7 +15,7 @@ _METADATA = f"metadata_{PAIR_LISTS}.t7"
 _TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 
 
-def read_benchmark(folder: Path) -> Dataset:
+def read_benchmark(folder: Path) -> Listing:
     listed = {name: read_pair_list(folder / PAIR_LISTS / f"{name}_pairs.txt") for name in SPLITS}
     known = {_key(pair) for pairs in listed.values() for pair in pairs}
     path = folder / _METADATA
@@ -33,7 +33,7 @@ def read_benchmark(folder: Path) -> Dataset:
         if split not in SPLITS:
             raise CzslError(f"{path}: row {number} has the set {split!r}. Use one of {', '.join(SPLITS)}.")
         photos.append(Photo(image, pair, split))
-    return Dataset.of(folder, photos, listed)
+    return Listing(folder, tuple(photos), listed)
 
 
 def read_pair_list(path: Path) -> list[NamedPair]:

@@ -6,29 +6,40 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from czsl_core.dataset import SPLITS, Dataset, Photo
+from czsl_core.dataset import SPLITS, Listing, Photo, split_name
 from czsl_core.errors import CzslError
+from czsl_core.progress import log
 from czsl_core.readers.text import read_text
 from czsl_core.vocabulary import label_key
 
 _SPELLINGS = {
-    "image": ("image", "file", "filename", "path"),
+    "image": ("image", "file", "filename", "path", "img", "photo", "file name", "file path", "filepath", "image path"),
     "state": ("state", "attr", "attribute"),
     "object": ("object", "obj"),
     "split": ("split", "set"),
+    "group": ("group",),
 }
 _HEADER_SEARCH_ROWS = 20
 
 
-def read_csv(path: Path) -> Dataset:
-    photos = []
-    folder = path.absolute().parent
-    for line, (image, state, obj, split) in read_columns(path, ("image", "state", "object", "split")):
-        name = {"validation": "val"}.get(label_key(split), label_key(split))
-        if name not in SPLITS:
+def read_csv(path: Path) -> Listing:
+    """A row that repeats another is read once."""
+    photos: dict[tuple[object, ...], Photo] = {}
+    folder, unsplit, repeats = path.absolute().parent, None, 0
+    for line, (image, state, obj, split, group) in read_columns(path, ("image", "state", "object"), ("split", "group")):
+        if split and not split_name(split):
             raise CzslError(f"{path}, line {line}: the split is '{split}'. Use one of {', '.join(SPLITS)}.")
-        photos.append(Photo(folder / image.replace("\\", "/"), (state, obj), name))
-    return Dataset.of(path, photos)
+        unsplit = unsplit or (None if split else line)
+        photo = Photo(folder / image.replace("\\", "/"), (state, obj), split_name(split), group or None)
+        key = (photo.path, label_key(state), label_key(obj), photo.split, label_key(group))
+        repeats += photos.setdefault(key, photo) is not photo
+    if unsplit and any(photo.split for photo in photos.values()):
+        raise CzslError(f"{path}, line {unsplit}: the split is empty. Give every row a split, or none.")
+    if not photos:
+        raise CzslError(f"{path} lists no photos.")
+    if repeats:
+        log.info("%s: %d rows repeat others, and are read once", path, repeats)
+    return Listing(path, tuple(photos.values()))
 
 
 def has_photos(path: Path) -> bool:
@@ -36,26 +47,26 @@ def has_photos(path: Path) -> bool:
     return not set(header).isdisjoint(_SPELLINGS["image"])
 
 
-def read_pairs(path: Path) -> Dataset:
+def read_pairs(path: Path) -> Listing:
     """A CSV of `state,object`, as a data set with no photos and no seen pairs."""
     pairs = [(state, obj) for _, (state, obj) in read_columns(path, ("state", "object"))]
     if not pairs:
         raise CzslError(f"{path} lists no pairs.")
-    return Dataset.of(path, [], {"test": pairs})
+    return Listing(path, (), {"test": pairs})
 
 
-def read_columns(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number and its cells in `columns`, none of them empty."""
+def read_columns(path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number, its cells in `columns`, none of them empty, and then those in `optional`."""
     text = read_text(path)
     delimiter, header_line, header = _find_header(path, text, columns)
-    positions = [_position(path, header, column) for column in columns]
+    positions = [_position(path, header, column) for column in (*columns, *optional)]
     for line, row in _rows(path, text, delimiter):
-        if line <= header_line or not any(row):
+        if line <= header_line or not any(row) or _is_header(row, header):
             continue
         if any(row[len(header) :]):
             raise CzslError(f"{path}, line {line} has more cells than the header. Quote any that hold '{delimiter}'.")
-        cells = [row[i] if i < len(row) else "" for i in positions]
-        if not all(cells):
+        cells = [row[i] if i is not None and i < len(row) else "" for i in positions]
+        if not all(cells[: len(columns)]):
             raise CzslError(
                 f"{path}, line {line}: the {columns[cells.index('')]} is empty. Fill it in, or remove the row."
             )
@@ -76,7 +87,7 @@ def _find_header(path: Path, text: str, columns: Sequence[str]) -> tuple[str, in
     fewest_missing = list(columns)
     for delimiter in ",;\t|":
         for line, row in itertools.islice(_rows(path, text, delimiter), _HEADER_SEARCH_ROWS):
-            header = [label_key(cell) for cell in row]
+            header = [_heading(cell) for cell in row]
             missing = [column for column in columns if not set(_SPELLINGS[column]) & set(header)]
             if not missing:
                 return delimiter, line, header
@@ -86,10 +97,19 @@ def _find_header(path: Path, text: str, columns: Sequence[str]) -> tuple[str, in
     )
 
 
-def _position(path: Path, header: list[str], column: str) -> int:
+def _heading(cell: str) -> str:
+    return label_key(cell.replace("_", " ").replace("\ufeff", ""))
+
+
+def _is_header(row: list[str], header: list[str]) -> bool:
+    """Files that were joined repeat it."""
+    return _heading(row[0]) == header[0] and list(map(_heading, row)) == header
+
+
+def _position(path: Path, header: list[str], column: str) -> int | None:
     found = [i for i, name in enumerate(header) if name == column]
     found = found or [i for i, name in enumerate(header) if name in _SPELLINGS[column]]
     if len(found) > 1:
         names = " and ".join(f"'{header[i]}'" for i in found)
         raise CzslError(f"{path}: the columns {names} could each be the {column}. Name only one '{column}'.")
-    return found[0]
+    return found[0] if found else None

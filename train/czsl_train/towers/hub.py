@@ -17,6 +17,7 @@ _WEIGHTS = {
     CLIP_CONFIG: ("open_clip_model.safetensors", "open_clip_pytorch_model.bin"),
     CONFIG: ("model.safetensors", "pytorch_model.bin"),
 }
+_ANSWER_SECONDS = 8
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]
 
 
@@ -70,6 +71,7 @@ def _snapshot(repo: str, revision: str | None) -> Path:
             if isinstance(cached, str) and _find(Path(cached).parent):
                 return Path(cached).parent
         log.info("Downloading %s", repo)
+        huggingface_hub.model_info(repo, revision=revision, timeout=_ANSWER_SECONDS)  # the download would wait for ever
         # The weights come last, so that having them means having everything.
         folder = Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES))
         for weights in _WEIGHTS[CLIP_CONFIG if (folder / CLIP_CONFIG).is_file() else CONFIG]:

@@ -1,0 +1,65 @@
+"""Small and odd sets, taken from folders or a bare CSV to predictions as a new user would."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+
+
+@pytest.fixture
+def settings(config, tmp_path):
+    chosen = {key: value for key, value in dataclasses.asdict(config).items() if value is not None} | {"epochs": 1}
+    (tmp_path / "tiny.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in chosen.items()))
+    return "--config", tmp_path / "tiny.toml"
+
+
+def folders(root, pictures, names):
+    for index, name in enumerate(names):
+        (root / name).mkdir(parents=True)
+        for picture in pictures[4 * index : 4 * index + 4]:
+            shutil.copy(picture, root / name / picture.name.upper())
+    return root
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["red_hat"], ["red_hat", "red_shoe"], ["orange_orange", "green/orange", "orange hat"]],
+    ids=["one pair", "two pairs of one state", "orange twice"],
+)
+def test_a_small_set_is_pointed_to_a_way_that_works(cli, pictures, settings, tmp_path, names):
+    data, run = folders(tmp_path / "data", pictures, names), tmp_path / "run"
+    refused = cli("train", data, "--out", run, *settings)
+    assert (refused.status, "--holdout photos" in refused.err, run.exists()) == (2, True, False)
+    assert cli("train", data, "--out", run, "--holdout", "photos", *settings).status == 0
+    result = cli("evaluate", run, data, "--json").json
+    assert (result["photos"], result["auc"], result["reason"]) == (
+        len(names),
+        None,
+        "there are no photos of unseen pairs",
+    )
+    assert cli("export", run, "--out", tmp_path / "bundle").status == 0
+    found = cli("predict", tmp_path / "bundle", pictures[0], "--top-k", 50, "--json").json["predictions"]
+    named = {f"{pair['state']}_{pair['object']}" for pair in found if pair["seen"]}
+    assert (named, len(found)) == ({name.replace("/", "_").replace(" ", "_") for name in names}, 2 ** (len(names) - 1))
+
+
+def test_a_csv_without_a_split_is_trained_and_tested_on_different_photos(cli, shapes, settings, tmp_path):
+    rows = [row.split(",")[:3] for row in shapes.read_text().splitlines()[1:]]
+    lines = [f"{shapes.parent / image};{state};{obj}" for image, state, obj in rows]
+    (tmp_path / "mine.csv").write_text("\n".join(["File;Attribute;Obj", *lines, *lines[:9]]))
+    trained = cli("train", tmp_path / "mine.csv", "--out", tmp_path / "run", *settings)
+    assert "9 rows repeat" in trained.err
+    saved = [row.split(",")[3] for row in (tmp_path / "mine.czsl-split.csv").read_text().splitlines()[1:]]
+    assert f"{saved.count('train')} photos" in trained.err
+    result = cli("evaluate", tmp_path / "run", tmp_path / "mine.csv", "--json").json
+    assert (len(saved), result["photos"]) == (144, saved.count("test"))
+    assert result["auc"] is not None
+
+
+def test_an_unreadable_photo_stops_training_by_name(cli, pictures, settings, tmp_path):
+    data = folders(tmp_path / "data", pictures, ["red_hat", "red_shoe"])
+    for number in range(6):
+        (data / "red_hat" / f"phone{number}.heic").write_text(f"photo {number}")
+    result = cli("train", data, "--out", tmp_path / "run", "--holdout", "photos", *settings)
+    assert (result.status, ".heic is not in an image format" in result.err) == (2, True)

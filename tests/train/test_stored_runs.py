@@ -1,0 +1,72 @@
+"""A run of format 1, which every later release must open. Its towers lie in a Hugging Face cache of their own."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+from czsl_core import CzslError
+from czsl_export import export
+from czsl_train import train
+from czsl_train.model import Model
+from czsl_train.run import Run
+from tests.support.files import ROOT
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+@pytest.fixture
+def moved_run(tmp_path, monkeypatch):
+    """With no network."""
+
+    def refuse(*_):
+        raise OSError("The network is off")
+
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(FIXTURES / "towers"))
+    return shutil.copytree(FIXTURES / "run-format-1", tmp_path / "moved")
+
+
+def test_it_gives_the_queries_that_it_stored(moved_run):
+    run = Run.open(moved_run)
+    validation = run.validation()
+    distances = np.abs(Model.load(run).encode(validation.pixels)[:, None] - validation.queries).max(axis=(2, 3))
+    assert len(distances) == 4
+    assert distances.min(axis=1).max() < 0.1 < np.median(distances)
+
+
+def test_offline_and_moved_it_resumes_and_exports(moved_run, shapes, tmp_path):
+    before = Run.open(moved_run).record
+    train(shapes, moved_run, resume=True)
+    after = Run.open(moved_run).record
+    assert (before.finished, after.finished, after.history[:2]) == (False, True, before.history)
+    assert export(moved_run, tmp_path / "bundle").parity.top1_agreement == 1
+
+
+def test_offline_a_missing_tower_is_named(moved_run, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    for job in (lambda: train(shapes, moved_run, resume=True), lambda: export(moved_run, tmp_path / "bundle")):
+        start = time.monotonic()
+        with pytest.raises(CzslError, match=r"czsl-tests/resnet could not be downloaded.*This run needs it"):
+            job()
+        assert time.monotonic() - start < 10
+
+
+def test_a_hub_that_never_answers_is_given_up_on(tmp_path):
+    code = "from czsl_train.towers import hub; hub._ANSWER_SECONDS = 0.5; hub.fetch('czsl-tests/resnet', ())"
+    with contextlib.closing(socket.create_server(("127.0.0.1", 0))) as silent:
+        endpoint = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path)}
+        environment = {**os.environ, **endpoint, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+        done = subprocess.run(
+            [sys.executable, "-c", code], capture_output=True, text=True, env=environment, timeout=120
+        )
+    assert "czsl-tests/resnet could not be downloaded" in done.stderr
+    assert "timed out" in done.stderr
