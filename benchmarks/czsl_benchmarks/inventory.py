@@ -1,10 +1,12 @@
 """A data set's counts, coverage and faults."""
 
 import dataclasses
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from czsl_core.readers.saved_split import saved_split, split_anew, with_saved_sp
 from czsl_core.splitting import Holdout, make_split
 from czsl_core.vocabulary import label_key, union
 
+T = TypeVar("T")
 _AHEAD = 16
 
 
@@ -143,13 +146,20 @@ def _gaps(listing: Listing, dataset: Dataset) -> Iterator[Fault]:
     listed, photographed = union(*(part.pairs for part in parts)), union(*(part.labels for part in parts))
     for pair in listed[vocabulary.locate(listed, photographed) < 0].tolist():
         yield Fault("pair with no photos", f"'{' '.join(vocabulary.name(pair))}' is listed, and has no photos.")
+    for names in (vocabulary.states, vocabulary.objects):
+        for alike in _grouped(names, _loosely):
+            yield Fault("labels alike", f"{' and '.join(map(repr, alike))} count as different labels.")
     for kind, name in dataset.untrained_names():
         yield Fault("never in training", f"No training photo has the {kind} '{name}'.")
 
 
-def _grouped(photos: Sequence[Photo], key: Callable[[Photo], Hashable]) -> list[list[Photo]]:
+def _loosely(name: str) -> str:
+    return label_key(unicodedata.normalize("NFKC", name).replace("_", " ").strip(".,;"))
+
+
+def _grouped(items: Sequence[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     """The groups of more than one."""
-    groups = defaultdict[Hashable, list[Photo]](list)
-    for photo in photos:
-        groups[key(photo)].append(photo)
+    groups = defaultdict[Hashable, list[T]](list)
+    for item in items:
+        groups[key(item)].append(item)
     return [members for members in groups.values() if len(members) > 1]

@@ -8,7 +8,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 from torch import Tensor, nn
 
-from czsl_export.tidying import TRANSLATIONS, fold_weights
+from czsl_export.tidying import TRANSLATIONS, fold_layer_scales, fold_weights
 from czsl_runtime.bundle import ENCODER, ENCODER_DATA
 from czsl_train.model import Model
 from czsl_train.tracing import trace
@@ -67,6 +67,7 @@ def encoder_graph(model: Model) -> EncoderGraph:
     traced = trace(_WithFeatures(model).eval(), example, "pixels", ["queries", *_FEATURES], TRANSLATIONS)
     graph = traced.graph
     fold_weights(graph)
+    fold_layer_scales(graph)
     pending: list[ir.Value | None] = [graph.outputs.pop(), graph.outputs.pop()]
     tower = set()
     while pending:

@@ -1,8 +1,10 @@
 """Looks at the values inside an encoder's graph while it runs on photos."""
 
+import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,10 +15,9 @@ from czsl_core.vocabulary import Array
 from czsl_runtime.backends.onnx_cpu import cpu_session
 
 
-def observe(
-    model: ir.Model, values: Sequence[ir.Value], photos: Array, fuse_int8: bool = True
-) -> Iterator[list[Array]]:
-    """For each of `photos` [N, H, W, 3], what `values` hold."""
+@contextlib.contextmanager
+def probe_session(model: ir.Model, values: Sequence[ir.Value], fuse_int8: bool = True) -> Iterator[Any]:
+    """A session whose outputs are `values`."""
     graph, outputs = model.graph, list(model.graph.outputs)
     with tempfile.TemporaryDirectory() as folder:
         graph.outputs[:] = values
@@ -24,7 +25,14 @@ def observe(
             ir.save(model, Path(folder) / "probe.onnx", external_data="probe.data")
         finally:
             graph.outputs[:] = outputs
-        session = cpu_session(Path(folder) / "probe.onnx", fuse_int8=fuse_int8)
+        yield cpu_session(Path(folder) / "probe.onnx", fuse_int8=fuse_int8)
+
+
+def observe(
+    model: ir.Model, values: Sequence[ir.Value], photos: Array, fuse_int8: bool = True
+) -> Iterator[list[Array]]:
+    """For each of `photos` [N, H, W, 3], what `values` hold."""
+    with probe_session(model, values, fuse_int8) as session:
         for pixels in track(photos, "Measuring ranges", len(photos)):
             found = session.run(None, {"pixels": pixels[None]})
             if not all(np.isfinite(array).all() for array in found):

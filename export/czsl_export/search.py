@@ -17,7 +17,7 @@ from czsl_core.staging import staged_folder
 from czsl_core.vocabulary import Array, World
 from czsl_export.bundling import Bundler, int8_form, portable
 from czsl_export.compression import compress
-from czsl_export.variants import Shape, Variant, explore
+from czsl_export.variants import Shape, Variant, explore, explore_student
 from czsl_runtime.bundle import Bundle, Int8Form, Precision
 from czsl_runtime.pair_matrix import ScorerForm
 from czsl_train.distillation import Teacher, shares_text
@@ -33,7 +33,6 @@ _FAST_IN: dict[Int8Form | None, tuple[Precision, ...]] = {
 }
 # From this many values, the pair matrix no longer fits a cache, and reading it is worth saving.
 _LARGE_MATRIX = 1 << 22
-_STUDENT_SIZE, _STUDENT_SIDES = 128, (1, 0.75, 0.5)
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Search:
         self._teacher, self._folder, self._world, self._judge = teacher, folder / BUNDLES, world, judge
         self._backend, self._budget, self._deadline = backend, budget.max_auc_drop / 100, deadline
         self._made: list[_Made] = []
-        self._last_seconds = 0.0
+        self._last_seconds, self._last_shape = 0.0, Shape.of(teacher.model)
         self.untried: dict[str, str] = {}
         model, config = teacher.model, teacher.run.record.config
         self._dense = deployed_scorer(teacher.run, model.freeze(model.candidates(world)), feasible)[0]
@@ -83,10 +82,7 @@ class Search:
             self._write(variant, f"student {folder.name}", student.run, student.model, queries)
         explore(self._original, Shape.of(teacher.model), self._refit, self._budget)
         for backbone in (student for student in students if not RUN_FORMAT.matches(Path(student))):
-            largest = min(_STUDENT_SIZE, self._original.image_size)
-            for share in _STUDENT_SIDES:
-                if self._refit(Variant(backbone, round(share * largest))) > self._budget:
-                    break
+            explore_student(backbone, self._original.image_size, lambda: self._last_shape, self._refit, self._budget)
 
     def _refit(self, variant: Variant) -> float:
         """Fit heads to the variant, write its bundles, and return the AUC that it loses in fp32."""
@@ -101,8 +97,8 @@ class Search:
             with tempfile.TemporaryDirectory(dir=self._folder) as folder:
                 teacher.teach(Path(folder) / "run", teacher.student_config(variant.settings()))
                 run = Run.open(Path(folder) / "run")
-                queries = run.validation().queries
-                self._write(variant, name, run, Model.load(run), queries)
+                model, queries = Model.load(run), run.validation().queries
+                self._write(variant, name, run, model, queries)
         except CzslError as error:
             self.untried[name] = str(error)
             return math.inf
@@ -110,7 +106,7 @@ class Search:
             log.warning("Stopping the search, and choosing among the candidates so far.")
             self.untried[name], self._deadline = "The search was stopped.", -math.inf
             return math.inf
-        self._last_seconds = time.monotonic() - start
+        self._last_seconds, self._last_shape = time.monotonic() - start, Shape.of(model)
         drop = self._merit - self._sweep(queries).metrics().merit
         log.info("%s loses %.2f points in fp32", name, 100 * drop)
         return drop

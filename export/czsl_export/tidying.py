@@ -6,8 +6,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnxscript import opset19 as op
-from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
+from onnxscript import opset19
+from onnxscript.function_libs.torch_lib.ops.nn import aten_gelu, aten_scaled_dot_product_attention
+
+from czsl_export.layers import add_constant, constant, find_layers, with_bias
+
+op: Any = opset19  # its annotations are for compiled scripts, and this is traced
 
 
 def _attention(
@@ -29,7 +33,15 @@ def _attention(
     return op.MatMul(op.Softmax(scores, axis=-1), value)
 
 
-TRANSLATIONS = {torch.ops.aten.scaled_dot_product_attention.default: _attention}
+def _gelu(values: Any, approximate: str = "none") -> Any:
+    """In the order of operations that runtimes recognise and fuse."""
+    if approximate != "none":
+        return aten_gelu(values, approximate)
+    root, one, half = (op.Constant(value=ir.tensor(number, dtype=values.dtype)) for number in (math.sqrt(2), 1.0, 0.5))
+    return op.Mul(op.Mul(values, op.Add(op.Erf(op.Div(values, root)), one)), half)
+
+
+TRANSLATIONS = {torch.ops.aten.scaled_dot_product_attention.default: _attention, torch.ops.aten.gelu.default: _gelu}
 
 
 def fold_weights(graph: ir.Graph) -> None:
@@ -50,3 +62,19 @@ def fold_weights(graph: ir.Graph) -> None:
             folded = ir.Value(name=tensor.name, type=value.type, shape=ir.Shape(part.shape), const_value=tensor)
             graph.register_initializer(folded)
             value.replace_all_uses_with(folded)
+
+
+def fold_layer_scales(graph: ir.Graph) -> None:
+    """A linear layer followed by a fixed factor for each channel, as in DINOv2, becomes one layer."""
+    for layer in (layer for layer in find_layers(graph) if layer.node.op_type == "MatMul"):
+        last, bias = with_bias(layer.node, layer.weight.shape[1])
+        readers = last.outputs[0].consumers()
+        if len(readers) != 1 or readers[0].op_type != "Mul" or last.outputs[0].is_graph_output():
+            continue
+        factors, scaled = constant(readers[0].inputs[1]), readers[0].outputs[0]
+        if factors is None or factors.shape != layer.weight.shape[1:] or scaled.is_graph_output():
+            continue
+        layer.node.replace_input_with(1, add_constant(graph, "scaled", layer.weight * factors))
+        if bias is not None:
+            last.replace_input_with(last.inputs.index(bias), add_constant(graph, "scaled", constant(bias) * factors))
+        scaled.replace_all_uses_with(last.outputs[0])

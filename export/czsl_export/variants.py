@@ -13,6 +13,7 @@ from czsl_train.towers.merging import token_count
 _SIDES = (0.86, 0.72, 0.57, 0.5, 0.43, 0.36, 0.29)
 _FIRST_SIDE = 0.43
 _DEPTHS = (0.75, 0.66, 0.58, 0.5)
+_STUDENT_SIZE, _STUDENT_SIDES = 128, (0.875, 0.75, 0.5)
 _SIDE_STEP, _MOST_GRID, _LEAST_PATCHES_TO_MERGE = 16, 4, 16
 
 
@@ -83,6 +84,23 @@ def explore(start: Variant, shape: Shape, drop_of: Callable[[Variant], float], b
         depth = best.blocks or shape.depth
         steps = dict.fromkeys([(2 * depth // 3,), tuple(sorted({depth // 3, 2 * depth // 3}))])
         _descend(best, [dataclasses.replace(best, merge_before=before) for before in steps], drop_of, budget)
+
+
+def explore_student(
+    backbone: str, largest: int, shape_of: Callable[[], Shape], drop_of: Callable[[Variant], float], budget: float
+) -> None:
+    """`shape_of` describes the tower that was last tried. A CNN's last stage often adds more cost than accuracy."""
+    best = whole = Variant(backbone, min(_STUDENT_SIZE, largest))
+    if math.isinf(drop := drop_of(whole)):
+        return
+    shape = shape_of()
+    shallower = dataclasses.replace(whole, blocks=round(_DEPTHS[0] * shape.depth) if shape.patch else shape.depth - 1)
+    if drop_of(shallower) <= budget:
+        best = shallower
+    elif drop > budget:
+        return
+    smaller = [dataclasses.replace(best, image_size=round(share * best.image_size)) for share in _STUDENT_SIDES]
+    _descend(best, smaller, drop_of, budget)
 
 
 def _descend(best: Variant, ladder: list[Variant], drop_of: Callable[[Variant], float], budget: float) -> Variant:

@@ -16,7 +16,7 @@ def test_every_kind_of_fault_is_found_and_named(data, cli):
     (folder / "red_square_train_1.jpg").write_bytes((folder / "red_square_train_2.jpg").read_bytes()[:900])
     shutil.copy(folder / "red_ring_train_0.jpg", folder / "red_ring_test_0.jpg")
     shutil.copy(folder / "blue_star_train_0.jpg", folder / "green_star_train_0.jpg")
-    rows = data.read_text().replace("circle_val_0.jpg,red,circle", "circle_val_0.jpg,pink,oval").splitlines()
+    rows = data.read_text().replace("circle_val_0.jpg,red,circle", "circle_val_0.jpg,Red.,oval").splitlines()
     groups = ["group", *("Monday" if "yellow_ring" in row else "" for row in rows[1:])]
     data.write_text("\n".join(f"{row},{group}" for row, group in zip(rows, groups, strict=True)))
     expected = [
@@ -25,14 +25,15 @@ def test_every_kind_of_fault_is_found_and_named(data, cli):
         ("photo with two labels", "green_star_train_0.jpg"),
         ("photo in two splits", "red_ring_test_0.jpg"),
         ("group in two splits", "Monday"),
-        ("never in training", "state 'pink'"),
+        ("labels alike", "'red' and 'Red.'"),
+        ("never in training", "state 'Red.'"),
         ("never in training", "object 'oval'"),
     ]
     faults = sorted(check(data).faults, key=lambda fault: [kind for kind, _ in expected].index(fault.kind))
     assert [fault.kind for fault in faults] == [kind for kind, _ in expected]
     assert all(name in fault.message for fault, (_, name) in zip(faults, expected, strict=True))
     result = cli("check", data)
-    assert (result.status, result.out.count("Fault, ")) == (1, 7)
+    assert (result.status, result.out.count("Fault, ")) == (1, 8)
 
 
 def test_the_grid_shows_what_trains_and_what_is_held_out(data, cli):

@@ -1,19 +1,23 @@
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
+import torch
+import transformers
 from onnx import numpy_helper
 
 from czsl_benchmarks import verify
 from czsl_core import CzslError
 from czsl_export import export
 from czsl_export.encoder_graph import EncoderGraph
-from czsl_export.int8 import convert_to_int8, smoothing
+from czsl_export.int8 import convert_to_int8, sensitivity, smoothing
 from czsl_export.int8.grids import GRIDS
-from czsl_export.int8.layers import add_constant
+from czsl_export.layers import add_constant
 from czsl_runtime import Predictor, build
 from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.bundle import Bundle
+from czsl_train import train
 from czsl_train.tracing import IR_VERSION, OPSET
 
 
@@ -26,8 +30,10 @@ def int8_weights(bundle):
 @pytest.mark.parametrize("tower", ["resnet", "clip"])
 def test_the_cpu_form_follows_its_run_and_cannot_saturate(bundles, runs, shapes, tower):
     bundle = bundles(tower, "int8")
-    manifest, (weights, _) = Bundle.open(bundle).manifest, int8_weights(bundle)
-    assert len(weights) == manifest.int8.layers >= 8
+    manifest, (weights, graph) = Bundle.open(bundle).manifest, int8_weights(bundle)
+    # CLIP's three projections are one matrix, of the fused attention.
+    fused = sum(node.op_type == "QAttention" for node in graph.node)
+    assert (len(weights) + 2 * fused, fused) == (manifest.int8.layers, {"resnet": 0, "clip": 2}[tower])
     assert 2 * 255 * max(int(np.abs(array).max()) for array in weights) < 2**15
     assert 1e-4 < manifest.parity.median_query_error < 0.1
     assert verify(bundle, run=runs(tower), data=shapes).passed
@@ -111,3 +117,26 @@ def test_a_layer_with_huge_tokens_stays_in_float():
     int8, error = two_layers(np.ones(32), np.where(np.arange(16) == 5, 200.0, 1.0))
     assert (int8.layers, int8.float_layers) == (1, ("pooled",))
     assert error < 0.05
+
+
+def test_layers_stay_in_float_while_the_queries_move_too_much(monkeypatch):
+    monkeypatch.setattr(sensitivity, "_MOST_FLOAT_WORK", 0.5)
+    rounded, large = two_layers(np.ones(32), np.ones(16))
+    monkeypatch.setattr(sensitivity, "_WANTED_ERROR", 1e-3)
+    spared, small = two_layers(np.ones(32), np.ones(16))
+    assert (rounded.layers, spared.layers) == (2, 1)
+    assert small < 0.85 * large
+
+
+def test_dinov2s_layer_scales_are_folded_and_its_gelu_can_be_fused(config, shapes, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    transformers.Dinov2Model(transformers.Dinov2Config(layerscale_value=0.3, **sizes)).save_pretrained(tmp_path / "v")
+    (tmp_path / "v" / "preprocessor_config.json").write_text('{"image_mean": [0.5, 0.5, 0.5], "image_std": [1, 1, 1]}')
+    train(shapes, tmp_path / "run", config.updated({"backbone": str(tmp_path / "v"), "image_size": 32, "epochs": 1}))
+    assert export(tmp_path / "run", tmp_path / "b").parity.median_query_error < 1e-4
+    assert not [t for t in onnx.load(tmp_path / "b" / "encoder.onnx").graph.initializer if "lambda" in t.name]
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
+    onnxruntime.InferenceSession(tmp_path / "b" / "encoder.onnx", options)
+    assert "Erf" not in {node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node}

@@ -10,7 +10,7 @@ import pytest
 from czsl_benchmarks import compare, evaluate, verify
 from czsl_core import CzslError
 from czsl_export import optimize
-from czsl_export.variants import Shape, Variant, explore
+from czsl_export.variants import Shape, Variant, explore, explore_student
 from czsl_runtime.bundle import Bundle
 from czsl_train import distill
 
@@ -29,6 +29,20 @@ def test_a_vit_shrinks_then_drops_blocks_then_merges_until_each_fails():
 def test_a_size_that_fails_is_followed_by_larger_ones():
     tried = explored(Shape(5, None), lambda v: v.image_size >= 160 and not v.blocks)
     assert tried == ["96 px", "128 px", "160 px", "160 px, depth 4"]
+
+
+@pytest.mark.parametrize(
+    ("passing", "more"),
+    [
+        ([], []),
+        (["128 px"], ["112 px"]),
+        (["128 px, depth 4", "112 px, depth 4"], ["112 px, depth 4", "96 px, depth 4"]),
+    ],
+)
+def test_a_student_is_tried_whole_and_without_its_last_stage_and_then_smaller(passing, more):
+    tried = []
+    explore_student("small", 224, lambda: Shape(5, None), lambda v: tried.append(v.name) or v.name not in passing, 0.5)
+    assert tried == ["128 px", "128 px, depth 4", *more]
 
 
 def test_milder_means_no_less_of_any_work():

@@ -17,7 +17,9 @@ TINY_CLIP = {
 
 def save_timm(folder, architecture, **arguments):
     torch.manual_seed(0)
-    timm.models.save_for_hf(timm.create_model(architecture, **arguments), folder, model_args=arguments, safe_serialization=True)
+    timm.models.save_for_hf(
+        timm.create_model(architecture, **arguments), folder, model_args=arguments, safe_serialization=True
+    )
     return folder
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from czsl_core.vocabulary import Array
 from czsl_export.encoder_graph import EncoderGraph
 from czsl_export.int8.grids import Grid
-from czsl_export.int8.layers import Layer, add_constant, constant, like
+from czsl_export.layers import Layer, add_constant, constant, like
 from czsl_export.probing import observe
 
 

@@ -11,8 +11,9 @@ from czsl_core.vocabulary import Array
 from czsl_export.encoder_graph import EncoderGraph
 from czsl_export.int8.correction import correct_bias
 from czsl_export.int8.grids import Grid, Step
-from czsl_export.int8.layers import Layer, constant, find_layers
+from czsl_export.int8.sensitivity import least_sensitive
 from czsl_export.int8.smoothing import Rows, choose_smoothing, smooth
+from czsl_export.layers import Layer, constant, find_layers
 from czsl_export.probing import layer_name, observe
 
 # A layer whose output would move by more than this share of its size stays in float.
@@ -43,13 +44,15 @@ def plan_int8(encoder: EncoderGraph, photos: Array, grid: Grid) -> Plan:
     for layer in chosen:
         correct_bias(encoder.model.graph, layer, means[layer.source], grid)
     inputs = _rounded_inputs(encoder, chosen, steps, grid)
+    linear = []
     for source, group in groups.items():
         smoothing = choose_smoothing(group, rows[source], grid)
         if smoothing.error <= MAX_LAYER_ERROR:
-            if smoothing.factors is not None:
-                smooth(encoder, group, smoothing.factors)
-            chosen += group
-            inputs |= {(layer.node, 0): smoothing.step for layer in group}
+            smooth(encoder, group, smoothing)
+            linear.append((group, smoothing.step))
+    for group, step in least_sensitive(encoder, linear, photos, grid):
+        chosen += group
+        inputs |= {(layer.node, 0): step for layer in group}
     if not chosen:
         raise CzslError("No layer of this tower can be rounded to int8. Use --precision fp16.")
     left = dict.fromkeys(layer_name(layer.node) for layer in layers if layer not in chosen)

@@ -4,11 +4,11 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from czsl_export.int8.attention import fuse_attention
 from czsl_export.int8.grids import Grid, Step
-from czsl_export.int8.layers import Layer, add_constant, constant, like
 from czsl_export.int8.planning import Plan
-
-_MICROSOFT = "com.microsoft"
+from czsl_export.int8.rounding import round_value
+from czsl_export.layers import MICROSOFT, Layer, add_constant, constant, like, with_bias
 
 
 def apply_plan(model: ir.Model, plan: Plan) -> None:
@@ -18,25 +18,17 @@ def apply_plan(model: ir.Model, plan: Plan) -> None:
         for index, value in enumerate(node.inputs):
             if value is not None and (step := plan.inputs.get((node, index))):
                 if (value, step) not in rounded:
-                    rounded[value, step] = _round(graph, value, step, grid, node, len(rounded))
+                    rounded[value, step] = round_value(graph, value, step, grid, node, len(rounded))
                 node.replace_input_with(index, rounded[value, step])
     for layer in plan.layers:
         if layer.is_linear and not grid.symmetric:
             _to_integer_product(graph, layer, grid)
-            model.opset_imports[_MICROSOFT] = 1
+            model.opset_imports[MICROSOFT] = 1
         else:
             _round_weights(graph, layer, grid, plan.inputs[layer.node, 0])
     RemoveUnusedNodesPass()(model)
-
-
-def _round(graph: ir.Graph, value: ir.Value, step: Step, grid: Grid, before: ir.Node, number: int) -> ir.Value:
-    assert value.dtype is not None
-    scale = add_constant(graph, "scale", np.array(step.scale, dtype=value.dtype.numpy()))
-    zero = add_constant(graph, "zero", np.array(step.zero, dtype=np.int8 if grid.symmetric else np.uint8))
-    integers, result = like(value, f"integers{number}", zero.dtype), like(value, f"rounded{number}")
-    graph.insert_before(before, ir.node("QuantizeLinear", [value, scale, zero], outputs=[integers]))
-    graph.insert_before(before, ir.node("DequantizeLinear", [integers, scale, zero], outputs=[result]))
-    return result
+    fuse_attention(graph)
+    RemoveUnusedNodesPass()(model)
 
 
 def _round_weights(graph: ir.Graph, layer: Layer, grid: Grid, step: Step) -> None:
@@ -67,23 +59,11 @@ def _to_integer_product(graph: ir.Graph, layer: Layer, grid: Grid) -> None:
     assert restore is not None
     integers, scale, zero = restore.inputs
     weights, scales = grid.weights(layer.weight, axis=1)
-    last, bias = _bias(node, scales.size)
+    last, bias = with_bias(node, scales.size)
     inputs = [integers, add_constant(graph, "weights", weights), scale, add_constant(graph, "scales", scales.ravel())]
     inputs += [zero, *([] if bias is None else [None, bias])]
-    product = ir.node("MatMulIntegerToFloat", inputs, domain=_MICROSOFT, outputs=[like(last.outputs[0], "int8")])
+    product = ir.node("MatMulIntegerToFloat", inputs, domain=MICROSOFT, outputs=[like(last.outputs[0], "int8")])
     graph.insert_before(node, product)
     old, new = last.outputs[0], product.outputs[0]
     old.replace_all_uses_with(new)
     old.name, new.name = new.name, old.name  # the tower's outputs are known by name
-
-
-def _bias(node: ir.Node, width: int) -> tuple[ir.Node, ir.Value | None]:
-    """The last node of a linear layer, and its bias."""
-    if node.op_type == "Gemm":
-        return node, node.inputs[2] if len(node.inputs) > 2 else None
-    following = node.outputs[0].consumers()
-    if len(following) == 1 and following[0].op_type == "Add":
-        for value in following[0].inputs:
-            if (array := constant(value)) is not None and array.shape == (width,):
-                return following[0], value
-    return node, None

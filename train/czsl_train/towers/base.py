@@ -53,7 +53,10 @@ class VisionTower(nn.Module, ABC):
 
     def normalise(self, pixels: Tensor) -> Tensor:
         # TensorRT cannot transpose uint8, so the cast comes first.
-        return (pixels.to(self.mean.dtype).permute(0, 3, 1, 2) - self.mean) * self.inverse_std
+        images = pixels.to(self.mean.dtype).permute(0, 3, 1, 2)
+        # As whole rows, since ONNX Runtime broadcasts three channels-last values a pixel at a time.
+        mean, inverse_std = (values.repeat(1, 1, 1, images.shape[3]) for values in (self.mean, self.inverse_std))
+        return (images - mean) * inverse_std
 
     def depth_widths(self, size: int) -> list[int]:
         """How many of the tokens' channels each depth gives."""

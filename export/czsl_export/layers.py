@@ -1,5 +1,6 @@
-"""The convolutions and linear layers of a graph, which are what int8 speeds up."""
+"""The convolutions and linear layers of a graph, and the means to change them."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -7,6 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from czsl_core.vocabulary import Array
+
+MICROSOFT = "com.microsoft"
 
 
 @dataclass(eq=False)
@@ -41,12 +44,25 @@ def find_layers(nodes: Iterable[ir.Node]) -> list[Layer]:
     return [layer for layer in layers if layer.is_linear or len(convolutions) > 1]
 
 
+def with_bias(node: ir.Node, width: int) -> tuple[ir.Node, ir.Value | None]:
+    """The last node of a linear layer, and its bias."""
+    if node.op_type == "Gemm":
+        return node, node.inputs[2] if len(node.inputs) > 2 else None
+    following = node.outputs[0].consumers()
+    if len(following) == 1 and following[0].op_type == "Add":
+        for value in following[0].inputs:
+            if (array := constant(value)) is not None and array.shape == (width,):
+                return following[0], value
+    return node, None
+
+
 def constant(value: ir.Value | None) -> Array | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
 def add_constant(graph: ir.Graph, name: str, array: Array) -> ir.Value:
-    name = f"{name}_{len(graph.initializers)}"
+    names = (f"{name}_{number}" for number in itertools.count(len(graph.initializers)))
+    name = next(name for name in names if name not in graph.initializers)
     tensor = ir.tensor(np.asarray(array, order="C"), name=name)
     value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)
     graph.register_initializer(value)
