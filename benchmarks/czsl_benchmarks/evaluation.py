@@ -3,7 +3,7 @@
 from contextlib import closing
 from dataclasses import dataclass
 
-from czsl_benchmarks.models import load, open_stored, vocabulary_of
+from czsl_benchmarks.models import load, open_stored
 from czsl_core.errors import CzslError
 from czsl_core.files import StrPath
 from czsl_core.metrics import Metrics, OperatingPoint
@@ -50,8 +50,10 @@ def evaluate(
     """Only each photo's queries are kept, so memory does not grow with photos times candidates."""
     check_world(world, feasible)
     stored = open_stored(model)
-    photos = load_dataset(data).split(split, vocabulary_of(stored))
-    if isinstance(stored, Bundle):
+    if not isinstance(stored, Bundle):
+        photos = stored.held_out(load_dataset(data), split)
+    else:
+        photos = load_dataset(data).split(split, stored.manifest.vocabulary)
         protocol_scorer(stored.scorer, world, photos.pairs)  # fail before the slow part
     with closing(load(stored, backend, world, photos.pairs, engine, feasible)) as loaded:
         queries = loaded.infer_all(photos.paths, batch_size).require_queries()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from czsl_core.errors import CzslError, require_training
 from czsl_core.files import StrPath
-from czsl_core.vocabulary import Array, Vocabulary, World
+from czsl_core.vocabulary import Array, World
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
 from czsl_runtime.predictor import LoadedModel, Predictor, predictor_for
@@ -19,10 +19,6 @@ def open_stored(model: StrPath) -> Run | Bundle:
         return Run.open(folder)
     problem = f"has no {RUN_FORMAT.index} or {BUNDLE_FORMAT.index}" if folder.exists() else "does not exist"
     raise CzslError(f"{folder} {problem}. Give the folder of a run or a bundle.")
-
-
-def vocabulary_of(stored: Run | Bundle) -> Vocabulary:
-    return stored.manifest.vocabulary if isinstance(stored, Bundle) else stored.record.vocabulary
 
 
 def load(

@@ -36,6 +36,11 @@ class Photos:
         return cls(f"{name} photos", split.paths, split)
 
     @classmethod
+    def held_out(cls, dataset: Dataset, name: str, run: Run) -> "Photos":
+        split = run.held_out(dataset, name)
+        return cls(f"{name} photos", split.paths, split)
+
+    @classmethod
     def kept_in(cls, run: Run) -> "Photos":
         return cls("photos kept in the run", list(run.validation().pixels))
 
@@ -71,7 +76,7 @@ def measure_parity(run: Answers, bundle: Answers, photos: Photos) -> Parity:
     if photos.split is not None:
         theirs, ours = run.closed_sweep(photos.split), bundle.closed_sweep(photos.split)
         run_auc, bundle_auc = theirs.metrics().auc, ours.metrics().auc
-        drop = None if run_auc is None else Drop.between(theirs, ours)
+        drop = Drop.between(theirs, ours)
     return Parity(
         backend=bundle.backend,
         photos=len(bundle.top),
@@ -80,7 +85,7 @@ def measure_parity(run: Answers, bundle: Answers, photos: Photos) -> Parity:
         median_query_error=float(np.median(query_errors(bundle.queries, run.queries))),
         run_auc=run_auc,
         bundle_auc=bundle_auc,
-        exact_auc_gap=abs(drop.value) if drop else None,
+        exact_auc_gap=abs(drop.value) if drop and run_auc is not None else None,
         auc_drop=drop,
     )
 
@@ -91,7 +96,7 @@ def judge_parity(parity: Parity, manifest: Manifest) -> list[Check]:
         # It is another model than the run, and owes it only the budget. Other photos may miss that by chance.
         budget = manifest.optimized.max_auc_drop
         detail = f"{100 * drop.value:.2f} points lost, at least {100 * drop.low:.2f}" if drop else ""
-        return [Check("AUC", drop.low <= budget, f"{detail}, budget {100 * budget:g}")] if drop else []
+        return [Check("budget", drop.low <= budget, f"{detail}, budget {100 * budget:g}")] if drop else []
     share, auc_limit = _LIMITS["fp16" if manifest.compression and manifest.precision == "fp32" else manifest.precision]
     differing = round((1 - parity.top1_agreement) * parity.photos)
     allowed = max(int(share * parity.photos), 1)  # any set may hold one near tie

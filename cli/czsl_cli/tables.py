@@ -183,10 +183,10 @@ def _parity(parity: dict[str, Any]) -> str:
         f"top-1 agrees for {percent(parity['top1_agreement'], 2)}% of {parity['photos']} {parity['source']}, "
         f"on {parity['backend']}"
     )
-    if parity["run_auc"] is None:
-        return text
-    text += f"; AUC {percent(parity['bundle_auc'], 2)} against the run's {percent(parity['run_auc'], 2)}"
+    measure = "pair accuracy" if parity["run_auc"] is None else "exact AUC"
+    if parity["run_auc"] is not None:
+        text += f"; AUC {percent(parity['bundle_auc'], 2)} against the run's {percent(parity['run_auc'], 2)}"
     if drop := parity["auc_drop"]:
         value, low, high = (percent(drop[key], 2) for key in ("value", "low", "high"))
-        text += f"; exact AUC drops by {value} (95% interval {low} to {high})"
+        text += f"; {measure} drops by {value} (95% interval {low} to {high})"
     return text

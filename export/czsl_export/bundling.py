@@ -61,7 +61,7 @@ def export_bundle(
     photos = examples = Photos.kept_in(run)
     if data is not None:
         dataset = load_dataset(data)
-        photos = Photos.of(dataset, "val", run.record.vocabulary)
+        photos = Photos.held_out(dataset, "val", run)
         examples = Photos.of(dataset, "train", run.record.vocabulary) if dataset.splits["train"].paths else photos
     if precision == "fp16" and not photos.images:
         raise CzslError("fp16 measures activations on real photos, and this run keeps none. Add --data.")

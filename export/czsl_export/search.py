@@ -90,7 +90,7 @@ class Search:
         is_own = variant.backbone == self._original.backbone
         name = variant.name if is_own else f"{portable(variant.backbone)}, {variant.name}"
         if start + self._last_seconds > self._deadline:
-            self.untried[name] = "The time limit was reached."
+            self.untried[name] = "The search was stopped." if self._deadline < 0 else "The time limit was reached."
             return math.inf
         log.info("Trying %s", name)
         try:

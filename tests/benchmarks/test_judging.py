@@ -6,7 +6,7 @@ import pytest
 from czsl_benchmarks.candidates import Budget, Candidate
 from czsl_benchmarks.front import pareto_front
 from czsl_benchmarks.judging import Judge, Scored
-from czsl_benchmarks.parity import Photos
+from czsl_benchmarks.parity import Photos, judge_parity, measure_parity
 from czsl_core.dataset import Split
 from czsl_core.metrics import Sweep
 from czsl_core.paired import Drop
@@ -67,3 +67,15 @@ def test_pairing_cancels_the_mistakes_that_two_models_share():
 def test_without_unseen_photos_the_drop_is_in_accuracy():
     sweeps = (answered(wrong, seen=[True] * 4)[0] for wrong in ([], range(20)))
     assert Drop.between(*sweeps).value == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize("seen", [[True] * 4, [True, False, True, False]])
+@pytest.mark.parametrize(("wrong", "passes"), [(6, True), (40, False)])
+def test_an_optimized_bundle_fails_only_where_the_photos_rule_out_its_budget(seen, wrong, passes):
+    def answers(rows):
+        sweep, top = answered(rows, seen)
+        return SimpleNamespace(backend="", queries=np.ones((400, 1, 2)), top=top, closed_sweep=lambda _: sweep)
+
+    parity = measure_parity(answers([]), answers(range(wrong)), Photos("", (), Split((), PAIRS[TRUTH], PAIRS)))
+    (check,) = judge_parity(parity, SimpleNamespace(optimized=SimpleNamespace(max_auc_drop=0.01)))
+    assert (parity.auc_drop.value > 0.01, check.passed) == (True, passes)

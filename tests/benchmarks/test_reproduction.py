@@ -97,5 +97,6 @@ def test_the_scaling_benchmarks_run(monkeypatch):
     text = scaling.text_side(counts, "tiny", 16, seconds=1e-6)
     assert text["largest_difference"] < 1e-5
     assert [entry["prompts"] for entry in text["memory"]] == [16, 256]
+    assert 0 < scaling.decoding((1400, 1400), seconds=1e-6)["mean_difference"] < 1.5
     assert scaling.evaluator_memory(counts)["scores"] == [70, 320]
     assert json.dumps(scaling.evaluator_speed(counts, 20, seconds=1e-6)["scores"]) == "[20, 320]"

@@ -55,6 +55,9 @@ def test_a_csv_without_a_split_is_trained_and_tested_on_different_photos(cli, sh
     result = cli("evaluate", tmp_path / "run", tmp_path / "mine.csv", "--json").json
     assert (len(saved), result["photos"]) == (144, saved.count("test"))
     assert result["auc"] is not None
+    assert "was trained on" not in cli("evaluate", tmp_path / "run", tmp_path / "mine.csv").err
+    cli("split", tmp_path / "mine.csv", "--seed", 1, "--force")
+    assert "was trained on" in cli("evaluate", tmp_path / "run", tmp_path / "mine.csv").err
 
 
 def test_an_unreadable_photo_stops_training_by_name(cli, pictures, settings, tmp_path):

@@ -20,6 +20,11 @@ def test_an_ambiguous_name_says_how_to_settle_it_and_both_ways_work(tmp_path, na
     assert {photo.pair for photo in read_listing(settled).photos} == {("navy_blue", "track_pants")}
 
 
+def test_subfolders_that_may_not_be_objects_get_a_warning(tmp_path, caplog):
+    read_listing(touch(tmp_path, "red_dress/day1/a.jpg", "blue_hat/b.jpg"))
+    assert "the state 'red_dress' and the object 'day1'" in caplog.text
+
+
 def test_what_systems_and_people_leave_in_folders_is_passed_over(tmp_path):
     clutter = ["red_hat/._a.jpg", "red_hat/Thumbs.db", ".git/x/b.png", "__MACOSX/red_hat/c.jpg", "notes/read me.txt"]
     touch(tmp_path, "Red_Hat/a.webp", "red_hat/b.heic", "README.md", *clutter)

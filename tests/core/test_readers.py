@@ -48,6 +48,7 @@ def write_benchmark(folder, rows, zipped=False):
         CLEAN.replace("\n", ",note\n"),
         CLEAN.replace(",", ";").encode("cp1252"),
         CLEAN.replace("image,state", "Image_Path,attribute"),
+        CLEAN.replace("split", "split,note").replace("train", 'train,"two, lines,\nof, a, note"'),
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN + CLEAN.replace("Red", "RED"),
     ],
@@ -74,6 +75,8 @@ def test_labels_differing_in_case_are_one_and_keep_their_first_spelling(tmp_path
         (CLEAN.splitlines()[0], "lists no photos"),
         (CLEAN.replace(",val", ","), "line 3: the split is empty"),
         (CLEAN.encode() + "c.jpg,Crème,Hat,val".encode("cp1252"), "line 4 is not in the encoding"),
+        (CLEAN.replace("split", "split,note").replace("train", 'train,"big one'), "line 2 opens a quote"),
+        (CLEAN.replace("split", "split,note").replace("train", 'train,"').replace("val", 'val,"'), "line 2 opens"),
         (b"PK\x03\x04\x00\x00", "a spreadsheet as CSV"),
     ],
 )

@@ -1,3 +1,5 @@
+import filecmp
+import os
 import shutil
 
 import pytest
@@ -99,7 +101,10 @@ def test_read_only_data_has_its_split_kept_in_the_cache(tmp_path, monkeypatch, e
 
     monkeypatch.setattr(saved_split, "write_atomically", refusing)
     assert assignments(load_for_training(data, None, 3)) == assignments(load_dataset(data))
-    assert str(next(empty_cache.glob("splits/*"))) in caplog.text
+    (cached,) = empty_cache.glob("splits/*/*")
+    assert str(cached) in caplog.text
+    shutil.copy(cached, shutil.copytree(data.parent, tmp_path / "moved"))
+    assert assignments(load_dataset(tmp_path / "moved" / data.name)) == assignments(load_dataset(data))
 
 
 def test_data_that_was_never_split_serves_only_as_test_photos(tmp_path, caplog):
@@ -113,3 +118,53 @@ def test_data_that_was_never_split_serves_only_as_test_photos(tmp_path, caplog):
 def test_given_splits_are_never_overruled(shapes):
     with pytest.raises(CzslError, match="gives its own splits"):
         load_for_training(shapes, "photos", 0)
+
+
+def by_content(dataset):
+    return {path.read_text(): name for name, split in dataset.splits.items() for path in split.paths}
+
+
+@pytest.fixture
+def folders(tmp_path):
+    root = touch(tmp_path / "data", *(f"{state}__{obj}/{n}.jpg" for state, obj in GRID for n in range(6)))
+    return root, by_content(load_for_training(root, None, 0))
+
+
+def test_renamed_and_relabelled_photos_stay_in_their_split(folders):
+    root, before = folders
+    trained, tested = (root / min(name for name in before if before[name] == split) for split in ("train", "test"))
+    trained.rename(tested.with_name("relabelled.jpg"))
+    for folder in list(root.glob("*__*")):
+        folder.rename(folder.with_name(f"very {folder.name}"))
+    assert by_content(load_for_training(root, None, 0)) == before
+
+
+def test_photos_that_go_and_come_back_keep_their_split(folders, tmp_path):
+    root, before = folders
+    away = (root / min(name for name in before if before[name] == "test")).parent
+    away.rename(tmp_path / "away")
+    load_for_training(touch(root, "green__hat/new.jpg"), None, 0)
+    (tmp_path / "away").rename(away)
+    assert by_content(load_dataset(root)) == {**before, "green__hat/new.jpg": "train"}
+
+
+def test_a_split_of_other_photos_is_refused_and_kept(folders, tmp_path):
+    saved = shutil.copy(folders[0] / "czsl-split.csv", touch(tmp_path / "other", "a_b/1.jpg", "a_b/2.jpg"))
+    with pytest.raises(CzslError, match="None of the validation photos"):
+        load_for_training(tmp_path / "other", None, 0)
+    assert filecmp.cmp(saved, folders[0] / "czsl-split.csv")
+
+
+def test_file_names_that_are_not_utf8_keep_their_split(tmp_path):
+    root = touch(tmp_path / "data", *(f"{state}__{obj}/{n}.jpg" for state, obj in GRID for n in range(6)))
+    for path in list(root.glob("*/*")):
+        path.rename(path.with_name(os.fsdecode(b"caf\xe9") + path.name))
+    assert by_content(load_for_training(root, None, 0)) == by_content(load_dataset(root))
+
+
+def test_test_photos_that_the_data_names_later_are_the_only_ones(tmp_path):
+    data = unsplit_csv(tmp_path)
+    load_for_training(data, None, 0)
+    header, *rows = data.read_text().splitlines()
+    data.write_text("\n".join([f"{header},split", *(f"{r},{'test' if '-0.' in r else 'train'}" for r in rows)]))
+    assert {path.name[-6:] for path in load_dataset(data).splits["test"].paths} == {"-0.jpg"}

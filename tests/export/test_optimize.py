@@ -11,6 +11,7 @@ from czsl_benchmarks import compare, evaluate, verify
 from czsl_core import CzslError
 from czsl_export import optimize
 from czsl_export.variants import Shape, Variant, explore, explore_student
+from czsl_runtime import build
 from czsl_runtime.bundle import Bundle
 from czsl_train import distill
 
@@ -81,6 +82,20 @@ def test_the_fastest_candidate_is_written_with_its_measured_loss(searched, runs,
     assert verification.parity.auc_drop.low <= verification.parity.auc_drop.value <= verification.parity.auc_drop.high
     plot = ElementTree.parse(searched.bundle / "front.svg")
     assert len(plot.findall(".//{*}circle")) == 4
+
+
+def test_merged_tokens_build_for_tensorrt(searched):
+    assert build(searched.candidates / "bundles" / "03", "tensorrt-rtx").encoder.stat().st_size
+
+
+def test_ctrl_c_ends_the_search_and_keeps_what_it_found(runs, shapes, tmp_path, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("czsl_train.distillation.Teacher.teach", interrupted)
+    result = optimize(runs("resnet"), shapes, tmp_path / "b", seconds=0.02)
+    assert (len(result.trials), result.untried["32 px"]) == (2, "The search was stopped.")
+    assert [path.name for path in tmp_path.iterdir()] == ["b"]
 
 
 def test_pick_needs_no_torch_and_keeps_to_a_tighter_budget(searched, shapes, tmp_path):

@@ -3,6 +3,7 @@ import dataclasses
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -81,6 +82,14 @@ def test_a_run_stopped_in_its_first_epoch_says_so(shapes, config, tmp_path, cli,
     stopped = cli("train", shapes, "--out", tmp_path / "run", "--image-size", 32, *flags)
     assert (stopped.status, "Stopped in epoch 1, and saved" in stopped.err) == (130, True)
     assert "Go on with --resume" in cli("export", tmp_path / "run", "--out", tmp_path / "bundle").err
+
+
+def test_ctrl_c_in_the_first_epoch_spares_the_run_that_force_would_replace(shapes, config, runs, tmp_path, monkeypatch):
+    before = contents(shutil.copytree(runs("resnet"), tmp_path / "run"))
+    on_step(monkeypatch, 1, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(Interrupted, match="still holds"):
+        train(shapes, tmp_path / "run", config, force=True)
+    assert contents(tmp_path / "run") == before
 
 
 def test_a_second_ctrl_c_does_not_wait():

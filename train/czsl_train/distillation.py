@@ -40,7 +40,7 @@ class Teacher:
 
     def __init__(self, run: Run, dataset: Dataset, unlabelled: Sequence[StrPath] = ()) -> None:
         self.run, self.dataset = run, dataset
-        self.train, self.val = (dataset.split(name, run.record.vocabulary) for name in ("train", "val"))
+        self.train, self.val = (run.held_out(dataset, name) for name in ("train", "val"))
         self._unlabelled = _unlabelled_photos(unlabelled, dataset)
         names = [path.name for path in self._unlabelled]
         self.fingerprint = hashlib.sha256(repr((run.weights_checksum, names)).encode()).hexdigest()

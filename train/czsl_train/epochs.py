@@ -18,7 +18,7 @@ from czsl_train.interruption import Interrupted, deferred_signals
 from czsl_train.loop import Trainer
 from czsl_train.model import Model
 from czsl_train.objectives import Objective
-from czsl_train.run import Epoch, Run, RunRecord, Validation, write_run
+from czsl_train.run import RUN_FORMAT, Epoch, Run, RunRecord, Validation, write_run
 from czsl_train.team import Team
 
 # These say where and how fast, and not what is learned.
@@ -74,7 +74,7 @@ def check_resumable(record: RunRecord, previous: Run) -> RunRecord:
 def _train(
     folder: Path, model: Model, record: RunRecord, objective: Objective, val: Split, previous: Run | None, team: Team
 ) -> Epoch:
-    config = record.config
+    config, is_replacing = record.config, team.from_first(previous is None and RUN_FORMAT.matches(folder))
     where = f"{team.size} {model.device.type} processes" if team.size > 1 else model.device
     log.info("Training on %s: %d photos of %d pairs", where, len(objective.paths), len(model.task.seen_pairs))
     if record.teacher is None:
@@ -96,6 +96,8 @@ def _train(
         for number in range(len(record.history) + 1, config.epochs + 1):
             start = time.perf_counter()
             losses = trainer.train_epoch(number, stop)
+            if losses is None and not record.history and is_replacing:
+                raise Interrupted(f"Stopped in the first epoch, so {folder} still holds the run that it had.")
             if losses is None:
                 save()
                 team.wait()

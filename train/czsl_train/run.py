@@ -1,16 +1,19 @@
 """A run on disk. Reading one needs no torch."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import load_file
 
 from czsl_core.arrays import save_arrays
+from czsl_core.dataset import Dataset, Split
 from czsl_core.errors import CzslError
-from czsl_core.files import StrPath
+from czsl_core.files import StrPath, sha256
 from czsl_core.images import Framing
 from czsl_core.metrics import Metrics
+from czsl_core.progress import log
 from czsl_core.store import FolderFormat
 from czsl_core.vocabulary import Array, Vocabulary
 from czsl_train.config import TrainConfig
@@ -80,12 +83,16 @@ class RunRecord:
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """The training pairs and all pairs of the data set, each [N, 2], and word cosines [S, S] and [O, O]."""
+    """The training pairs and all pairs of the data set, each [N, 2], and word cosines [S, S] and [O, O].
+
+    `training_photos` [n] are short checksums, by which a later split is seen to test on them.
+    """
 
     seen_pairs: Array
     known_pairs: Array
     state_similarity: Array
     object_similarity: Array
+    training_photos: Array = field(default_factory=lambda: short_checksums(()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +127,17 @@ class Run:
         record, checksums = RUN_FORMAT.open(folder, RunRecord)
         return cls(folder, record, checksums[_WEIGHTS])
 
+    def held_out(self, dataset: Dataset, name: str) -> Split:
+        """A split in this run's vocabulary, with a warning if it is meant to be held out and is not."""
+        split = dataset.split(name, self.record.vocabulary)
+        if name != "train" and (known := np.isin(short_checksums(split.paths), self.task().training_photos).sum()):
+            log.warning(
+                "%s was trained on %d of these %d %s photos, so their figures flatter it. Use the split that it "
+                "was trained with, and run czsl-export check.",
+                *(self.folder, known, len(split.paths), name),
+            )
+        return split
+
     def weights(self) -> dict[str, Array]:
         return load_file(self.folder / _WEIGHTS)
 
@@ -131,6 +149,10 @@ class Run:
 
     def resume_state(self) -> dict[str, Array]:
         return load_file(self.folder / _RESUME)
+
+
+def short_checksums(photos: Sequence[Path]) -> Array:
+    return np.array([int(sha256(photo)[:15], 16) for photo in photos], dtype=np.int64)
 
 
 def write_run(

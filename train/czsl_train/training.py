@@ -18,7 +18,7 @@ from czsl_train.methods.base import Method
 from czsl_train.methods.registry import find_method, read_code
 from czsl_train.model import Model
 from czsl_train.objectives import Supervised
-from czsl_train.run import RUN_FORMAT, Epoch, Run, RunRecord, Task
+from czsl_train.run import RUN_FORMAT, Epoch, Run, RunRecord, Task, short_checksums
 from czsl_train.team import Team
 from czsl_train.towers import load_backbone
 from czsl_train.words import word_similarities
@@ -71,6 +71,7 @@ def _prepare(
     else:
         known = union(*(split.pairs for split in dataset.splits.values()))
         similarities = word_similarities(str(config.word_vectors), dataset.vocabulary, backbone.text)
-        task = Task(dataset.splits["train"].pairs, known, *similarities)
+        train = dataset.splits["train"]
+        task = Task(train.pairs, known, *similarities, short_checksums(train.paths if method.trains else ()))
     torch.manual_seed(config.seed)
     return Model(backbone, record, task), record

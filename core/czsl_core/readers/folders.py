@@ -5,6 +5,7 @@ from pathlib import Path
 
 from czsl_core.dataset import Listing, Photo, split_name
 from czsl_core.errors import CzslError
+from czsl_core.progress import log
 from czsl_core.readers.photos import find_photos, is_hidden, is_photo
 from czsl_core.vocabulary import NamedPair
 
@@ -23,7 +24,7 @@ def read_folders(root: Path) -> Listing:
 
 
 def _read_labels(root: Path, splits: dict[Path, str | None]) -> Listing:
-    photos, empty = [], []
+    photos, empty, examples = [], [], {}
     for top, split in splits.items():
         _refuse_loose_photos(top)
         for outer in _subfolders(top):
@@ -37,11 +38,14 @@ def _read_labels(root: Path, splits: dict[Path, str | None]) -> Listing:
                     raise CzslError(f"{deeper[0]} lies too deep. {_LAYOUTS}")
                 if found:
                     pair = (outer.name, folder.name) if is_nested else _pair(folder)
+                    examples[is_nested] = (folder, *pair)
                     photos += [Photo(path, pair, split) for path in found]
                 else:
                     empty.append(folder)
     if not photos:
         raise CzslError(f"{root} holds no photos. {_LAYOUTS}")
+    if len(examples) > 1:
+        log.warning("Only some folders are nested. %s is read as the state '%s' and the object '%s'.", *examples[True])
     return Listing(root, tuple(photos), empty_folders=tuple(empty))
 
 

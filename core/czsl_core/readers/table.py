@@ -9,6 +9,7 @@ from pathlib import Path
 from czsl_core.dataset import SPLITS, Listing, Photo, split_name
 from czsl_core.errors import CzslError
 from czsl_core.progress import log
+from czsl_core.readers.photos import is_photo
 from czsl_core.readers.text import read_text
 from czsl_core.vocabulary import label_key
 
@@ -17,7 +18,6 @@ _SPELLINGS = {
     "state": ("state", "attr", "attribute"),
     "object": ("object", "obj"),
     "split": ("split", "set"),
-    "group": ("group",),
 }
 _HEADER_SEARCH_ROWS = 20
 
@@ -60,9 +60,15 @@ def read_columns(path: Path, columns: Sequence[str], optional: Sequence[str] = (
     text = read_text(path)
     delimiter, header_line, header = _find_header(path, text, columns)
     positions = [_position(path, header, column) for column in (*columns, *optional)]
-    for line, row in _rows(path, text, delimiter):
+    for line, raw in _rows(path, text, delimiter):
+        row = [cell.strip() for cell in raw]
         if line <= header_line or not any(row) or _is_header(row, header):
             continue
+        if _swallows_rows(raw, delimiter, positions):
+            raise CzslError(
+                f"{path}, line {line} opens a quote that takes in the next rows. "
+                'Close it, or write it as "" inside a quoted cell.'
+            )
         if any(row[len(header) :]):
             raise CzslError(f"{path}, line {line} has more cells than the header. Quote any that hold '{delimiter}'.")
         cells = [row[i] if i is not None and i < len(row) else "" for i in positions]
@@ -74,12 +80,14 @@ def read_columns(path: Path, columns: Sequence[str], optional: Sequence[str] = (
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    """Each with the line that it starts on."""
+    reader, start = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 1
     try:
         for row in reader:
-            yield reader.line_num, [cell.strip() for cell in row]
+            yield start, row
+            start = reader.line_num + 1
     except csv.Error as error:
-        raise CzslError(f"{path}, line {reader.line_num} is not valid CSV: {error}.") from error
+        raise CzslError(f"{path}, line {start} is not valid CSV: {error}. Look for a stray quote.") from error
 
 
 def _find_header(path: Path, text: str, columns: Sequence[str]) -> tuple[str, int, list[str]]:
@@ -97,6 +105,15 @@ def _find_header(path: Path, text: str, columns: Sequence[str]) -> tuple[str, in
     )
 
 
+def _swallows_rows(row: list[str], delimiter: str, positions: list[int | None]) -> bool:
+    """A note may run over several lines. A label may not, and neither may anything that names further photos."""
+    broken = {
+        index: cell for index, cell in enumerate(row) if "\n" in cell and ("\n" in cell.strip() or delimiter in cell)
+    }
+    pieces = (piece for cell in broken.values() for piece in cell.replace("\n", delimiter).split(delimiter))
+    return not broken.keys().isdisjoint(positions) or any(is_photo(piece.strip(' "')) for piece in pieces)
+
+
 def _heading(cell: str) -> str:
     return label_key(cell.replace("_", " ").replace("\ufeff", ""))
 
@@ -108,7 +125,7 @@ def _is_header(row: list[str], header: list[str]) -> bool:
 
 def _position(path: Path, header: list[str], column: str) -> int | None:
     found = [i for i, name in enumerate(header) if name == column]
-    found = found or [i for i, name in enumerate(header) if name in _SPELLINGS[column]]
+    found = found or [i for i, name in enumerate(header) if name in _SPELLINGS.get(column, ())]
     if len(found) > 1:
         names = " and ".join(f"'{header[i]}'" for i in found)
         raise CzslError(f"{path}: the columns {names} could each be the {column}. Name only one '{column}'.")
