@@ -68,13 +68,15 @@ def run_gpu_check(out: Path, architecture: str, seconds: float) -> GpuCheck:
         data, run, engine = *_train(folder, architecture), EngineOptions(cache=folder / "engines")
         baselines = _baselines(run, backends, seconds, errors)
         for precision in get_args(Precision):
-            bundle = folder / precision
+            bundle, is_int8 = folder / precision, precision == "int8"
+            if not (able := [backend for backend in backends if not is_int8 or backend != "onnx-cuda"]):
+                continue
             try:
-                export(run, bundle, precision=precision)
+                export(run, bundle, precision=precision, backend=able[0], data=data if is_int8 else None)
             except CzslError as error:
                 errors[f"export {precision}"] = str(error)
                 continue
-            for backend in backends:
+            for backend in able:
                 label, on = f"{backend} {precision}", {"backend": backend, "engine": engine}
                 verification = _attempt(errors, label, verify, bundle, run=run, data=data, **on)
                 if verification and not verification.passed:

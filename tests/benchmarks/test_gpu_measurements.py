@@ -101,13 +101,14 @@ def test_gpu_check_measures_every_backend_and_records_failures(gpu, no_cold_star
     result = cli("gpu-check", "--out", tmp_path, "--architecture", "tiny", "--seconds", 0.01)
     stored = json.loads((tmp_path / "stand-in-gpu-tiny.json").read_text())
     assert result.status == 1
-    assert list(stored["errors"]) == ["tensorrt-rtx fp32", "tensorrt-rtx fp16"]
+    assert list(stored["errors"]) == ["tensorrt-rtx fp32", "tensorrt-rtx fp16", "tensorrt-rtx int8"]
     assert len(stored["baselines"]) == 4
     assert [(v["backend"], v["precision"], v["compute_over_plain_engine"]) for v in stored["variants"]] == [
         ("tensorrt", "fp32", 2.25 / 1.25),
         ("onnx-cuda", "fp32", None),
         ("tensorrt", "fp16", 2.25 / 1.25),
         ("onnx-cuda", "fp16", None),
+        ("tensorrt", "int8", 2.25 / 1.25),
     ]
     assert "1.80, missed" in result.out
 

@@ -20,11 +20,11 @@ def test_a_table_resumes_where_it_stopped(shapes, config, tmp_path, monkeypatch)
     configs = [config.updated({"method": method, "epochs": 2}) for method in ("hgrl", "probe")]
     original, epochs = Trainer.train_epoch, []
 
-    def train_epoch(self, epoch):
+    def train_epoch(self, epoch, stop):
         epochs.append(epoch)
         if len(epochs) == 4:
             raise KeyboardInterrupt
-        return original(self, epoch)
+        return original(self, epoch, stop)
 
     monkeypatch.setattr(Trainer, "train_epoch", train_epoch)
     with pytest.raises(KeyboardInterrupt):

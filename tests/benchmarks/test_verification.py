@@ -1,8 +1,10 @@
+import dataclasses
+
 import pytest
 
 from czsl_benchmarks import verify
 from czsl_benchmarks.parity import judge_parity
-from czsl_runtime.bundle import Parity
+from czsl_runtime.bundle import Bundle, Parity
 from tests.support.files import rewrite
 
 
@@ -33,9 +35,12 @@ def test_another_runs_bundle_fails(stored_bundle, runs):
         ("fp32", 2, 0.4004, []),
         ("fp32", 3, 0.4006, ["top-1", "AUC"]),
         ("fp16", 20, 0.3971, []),
+        ("int8", 400, 0.381, []),
+        ("int8", 401, 0.379, ["top-1", "AUC"]),
         ("fp16", 21, 0.3969, ["top-1", "AUC"]),
     ],
 )
-def test_the_limits_of_parity(precision, differing, auc, expected):
+def test_the_limits_of_parity(precision, differing, auc, expected, stored_bundle):
+    manifest = dataclasses.replace(Bundle.open(stored_bundle).manifest, precision=precision)
     parity = Parity("onnx-cpu", 2000, "test photos", 1 - differing / 2000, 0.0, 0.4, auc, abs(auc - 0.4))
-    assert failed(judge_parity(parity, precision)) == expected
+    assert failed(judge_parity(parity, manifest)) == expected

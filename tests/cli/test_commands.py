@@ -75,7 +75,7 @@ def test_verify_exits_with_1_on_an_altered_matrix(cli, bundle_copy):
         ("export missing --out out", "missing does not exist"),
         ("export {bundle} --out out", "is not a run"),
         ("evaluate {bundle} {data} --split dev", "no split 'dev'"),
-        ("evaluate {bundle} .", "not a data set"),
+        ("evaluate {bundle} .", "holds no photos"),
         ("predict . a.jpg", "has no run.json or manifest.json"),
         ("verify missing", "missing does not exist"),
         ("verify {bundle} --data {data}", "Add --run"),

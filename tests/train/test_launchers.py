@@ -14,13 +14,19 @@ from czsl_train.run import Run
 
 # The command itself, made to leave each process's last weights where the test can compare them.
 SPY = """
-import os, numpy
+import os, numpy, signal
 from czsl_train.loop import Trainer
 validate = Trainer.validate
-def spy(self):
+def spy(self, tune):
     numpy.savez(f"weights-{os.environ['RANK']}", **self._model.weights())
-    return validate(self)
+    return validate(self, tune)
 Trainer.validate = spy
+step = Trainer._step
+def stopping_step(self):
+    step(self)
+    if os.environ["RANK"] == os.environ.get("STOPPED_RANK"):
+        signal.raise_signal(signal.SIGTERM)
+Trainer._step = stopping_step
 import czsl_cli.__main__
 """
 LAUNCHERS = {
@@ -43,6 +49,13 @@ def test_reproduce_trains_several_runs_under_one_launch(shapes, config, tmp_path
     result = launch("torchrun", tmp_path, config, "reproduce", shapes, "--out", "runs", "--method", "csp")
     assert result.returncode == 0, result.stderr
     assert [(row["name"], row["seeds"]) for row in json.loads(result.stdout)["rows"]] == [("csp", 3)]
+
+
+def test_a_signal_to_one_process_saves_the_step_of_all(shapes, config, tmp_path, monkeypatch):
+    config = config.updated({"batch_size": 16, "epochs": 1})
+    monkeypatch.setenv("STOPPED_RANK", "1")
+    assert "Stopped in epoch 1" in launch("torchrun", tmp_path, config, "train", shapes, "--out", "run").stderr
+    assert Run.to_resume(tmp_path / "run").resume_state()["steps"] == 1
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

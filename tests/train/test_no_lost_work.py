@@ -22,6 +22,14 @@ from czsl_train.run import Run
 from tests.support.files import ROOT, contents
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_works():
+    """A job that a shell starts in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def on_step(patch, number, action):
     """An epoch of the tiny run has three steps."""
     original, steps = Trainer._step, []
