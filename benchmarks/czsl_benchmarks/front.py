@@ -51,7 +51,7 @@ def draw_front(trials: Sequence[Trial], chosen: str, budget: Budget, backend: st
             _line(across, y(span[0]), across, y(span[1]), f"{colour}66"),
             f'<circle cx="{across}" cy="{up}" r="9" fill="{colour}"/>',
             _text(across, up + 4, str(number), "middle", "white"),
-            _text(_LEGEND, _TOP + _LINE * number, f"{number}  {trial.name}{note}", colour=colour),
+            _text(_LEGEND, _TOP + _LINE * number, f"({number}) {trial.name}{note}", colour=colour),
         ]
     height = max(_BOTTOM + 55, _TOP + _LINE * (len(trials) + 1))
     style = 'font-family="sans-serif" font-size="12" style="background:white"'

@@ -77,7 +77,7 @@ def _print_coverage(coverage: Coverage) -> None:
     for name, row in [*heading, *zip(down, cells, strict=True)]:
         print((name.ljust(margin) + "".join(cell.rjust(width + 1) for cell in row)).rstrip())
     never = sum(row.count(".") for row in cells)
-    print(f"Numbers count training photos. v and t are only in val or test. {never} pairs (.) have no photos.\n")
+    print(f"Numbers count training photos. v and t are only in val or test. Pairs with no photos (.): {never}.\n")
 
 
 def _print_faults(result: Inventory) -> None:
