@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from xml.sax.saxutils import escape
+from html import escape
 
 from czsl_benchmarks.candidates import Budget
 from czsl_benchmarks.judging import Trial
@@ -68,4 +68,4 @@ def _line(x1: float, y1: float, x2: float, y2: float, colour: str) -> str:
 
 
 def _text(x: float, y: float, words: str, anchor: str = "start", colour: str = "black") -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(words)}</text>'
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(words, quote=False)}</text>'

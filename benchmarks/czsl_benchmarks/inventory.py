@@ -21,7 +21,7 @@ from czsl_core.readers import read_listing
 from czsl_core.readers.photos import originals
 from czsl_core.readers.saved_split import saved_split, split_anew, with_saved_split
 from czsl_core.splitting import Holdout, make_split
-from czsl_core.vocabulary import label_key, union
+from czsl_core.vocabulary import label_key, pair_key, union
 
 T = TypeVar("T")
 _AHEAD = 16
@@ -131,7 +131,7 @@ def _conflicts(photos: Sequence[Photo]) -> Iterator[Fault]:
         files = " and ".join(dict.fromkeys(str(photo.path) for photo in copies))
         if len(splits := sorted({str(photo.split) for photo in copies})) > 1:
             yield Fault("photo in two splits", f"One photo is in {' and '.join(splits)}: {files}.")
-        labels = {tuple(map(label_key, photo.pair)): " ".join(photo.pair) for photo in copies}
+        labels = {pair_key(photo.pair): " ".join(photo.pair) for photo in copies}
         if len(labels) > 1:
             yield Fault("photo with two labels", f"One photo is {' and '.join(map(repr, labels.values()))}: {files}.")
     for members in _grouped([photo for photo in photos if photo.group], lambda photo: label_key(str(photo.group))):

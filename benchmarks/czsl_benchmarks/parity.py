@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from czsl_benchmarks.evaluation import protocol_scorer
-from czsl_core.dataset import Dataset, Split
+from czsl_core.dataset import Split
 from czsl_core.images import ImageSource
 from czsl_core.metrics import Sweep
 from czsl_core.paired import Drop
-from czsl_core.vocabulary import Array, Vocabulary
+from czsl_core.vocabulary import Array
 from czsl_runtime.bundle import Manifest, Parity
 from czsl_runtime.predictor import LoadedModel
 from czsl_runtime.scoring import Scorer
@@ -31,13 +31,7 @@ class Photos:
     split: Split | None = None
 
     @classmethod
-    def of(cls, dataset: Dataset, name: str, vocabulary: Vocabulary) -> "Photos":
-        split = dataset.split(name, vocabulary)
-        return cls(f"{name} photos", split.paths, split)
-
-    @classmethod
-    def held_out(cls, dataset: Dataset, name: str, run: Run) -> "Photos":
-        split = run.held_out(dataset, name)
+    def of(cls, split: Split, name: str) -> "Photos":
         return cls(f"{name} photos", split.paths, split)
 
     @classmethod

@@ -55,9 +55,10 @@ def pick(
     BUNDLE_FORMAT.check_target(Path(out), force)
     budget = index.budget.changed(max_auc_drop, max_recall_drop, confidence)
     bundles = [Bundle.open(folder / BUNDLES / Path(candidate.folder).name) for candidate in index.candidates]
-    vocabulary, dataset = bundles[0].manifest.vocabulary, load_dataset(data)
-    state_rows(budget, dataset.split("val", vocabulary).labels, vocabulary)
-    with Judge(Photos.of(dataset, "val", vocabulary), budget, backend or index.backend, engine, seconds) as judge:
+    vocabulary = bundles[0].manifest.vocabulary
+    val = load_dataset(data).split("val", vocabulary)
+    state_rows(budget, val.labels, vocabulary)
+    with Judge(Photos.of(val, "val"), budget, backend or index.backend, engine, seconds) as judge:
         for candidate, bundle in zip(index.candidates, bundles, strict=True):
             judge.add(candidate, bundle)
     return write_best(judge, Path(out), index.untried, folder)

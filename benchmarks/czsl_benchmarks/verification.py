@@ -64,7 +64,7 @@ def _open_run(folder: StrPath, bundle: Bundle, data: StrPath | None, split: str)
     if run.record.vocabulary != bundle.manifest.vocabulary:
         raise CzslError(f"{folder} has other labels than the bundle. Give the run that it was exported from.")
     if data is not None:
-        return run, Photos.held_out(load_dataset(data), split, run)
+        return run, Photos.of(run.held_out(load_dataset(data), split), split)
     photos = Photos.kept_in(run)
     if not photos.images:
         raise CzslError(f"{folder} keeps no photos to measure parity on. Add --data.")

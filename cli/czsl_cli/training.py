@@ -21,6 +21,7 @@ Backbone = Annotated[
 Preset = Annotated[str | None, typer.Option(help="A paper's settings: ut-zappos, mit-states or c-gqa.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Settings, which beat the preset's.")]
 WordVectors = Annotated[str | None, typer.Option(help="A gensim name, a GloVe or word2vec file, or text-tower.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting in docs/settings.md.")
 ]
@@ -94,7 +95,7 @@ def train(
     epochs: int | None = None,
     seed: int | None = None,
     assignments: Assignments = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    resume: Resume = False,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
@@ -123,7 +124,7 @@ def distill(
     epochs: int | None = None,
     seed: int | None = None,
     assignments: Assignments = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    resume: Resume = False,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:

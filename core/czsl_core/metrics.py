@@ -4,6 +4,7 @@ A bias is added to the scores of unseen pairs and swept. An image is right on on
 threshold of that bias, so the sweep keeps that threshold and drops the scores.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -92,12 +93,10 @@ class Sweep:
 
     def intervals(self) -> dict[str, tuple[float, float]]:
         """95% bootstrap intervals of the top-1 AUCs and HM, drawing seen and unseen photos apart."""
-        parts, random = self._gather(1), np.random.default_rng(0)
-        sides = [np.flatnonzero(parts[0]), np.flatnonzero(~parts[0])]
-        if not all(map(len, sides)):
+        parts = self._gather(1)
+        if parts[0].all() or not parts[0].any():
             return {}
-        draws = (np.concatenate([random.choice(side, len(side)) for side in sides]) for _ in range(_RESAMPLES))
-        samples = [_metrics(*(part[rows] for part in parts)) for rows in draws]
+        samples = [_metrics(*(part[rows] for part in parts)) for rows in bootstrap_draws(parts[0])]
         names = ("auc", "exact_auc", "best_hm")
         lows, highs = np.percentile([[getattr(m, name) for name in names] for m in samples], [2.5, 97.5], axis=0)
         return {name: (float(low), float(high)) for name, low, high in zip(names, lows, highs, strict=True)}
@@ -183,6 +182,13 @@ class Curve:
         biases = np.concatenate([[0.0, edges[0] - _MARGIN, edges[-1] + _MARGIN], (edges[1:] + edges[:-1]) / 2])
         biases = biases[np.argsort(np.abs(biases))]  # among equals, the smallest
         return float(biases[_harmonic_mean(*self.accuracies(biases)).argmax()])
+
+
+def bootstrap_draws(is_seen: Array) -> Iterator[Array]:
+    """The rows of each draw of the photos. Seen and unseen ones are drawn apart."""
+    random, sides = np.random.default_rng(0), [np.flatnonzero(is_seen), np.flatnonzero(~is_seen)]
+    for _ in range(_RESAMPLES):
+        yield np.concatenate([random.choice(side, len(side)) for side in sides if len(side)])
 
 
 def _metrics(is_seen: Array, thresholds: Array, kth_seen_gaps: Array, hits: Array) -> Metrics:

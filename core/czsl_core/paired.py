@@ -4,10 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from czsl_core.metrics import Curve, Sweep
+from czsl_core.metrics import Curve, Sweep, bootstrap_draws
 from czsl_core.vocabulary import Array
-
-_RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -28,10 +26,9 @@ class Drop:
 
 
 def resampled_drops(reference: Sweep, other: Sweep) -> Array:
-    """The drop on each of many draws of the photos. Seen and unseen ones are drawn apart."""
+    """The drop on each of many draws of the photos."""
     (is_seen, before), after = reference.thresholds(), other.thresholds()[1]
-    random, sides = np.random.default_rng(0), [np.flatnonzero(is_seen), np.flatnonzero(~is_seen)]
-    draws = (np.concatenate([random.choice(side, len(side)) for side in sides if len(side)]) for _ in range(_RESAMPLES))
+    draws = bootstrap_draws(is_seen)
     return np.array([_merit(is_seen[i], before[i]) - _merit(is_seen[i], after[i]) for i in draws])
 
 

@@ -10,7 +10,7 @@ from czsl_core.dataset import Photo
 from czsl_core.errors import CzslError
 from czsl_core.progress import log
 from czsl_core.readers.photos import originals
-from czsl_core.vocabulary import NamedPair, label_key
+from czsl_core.vocabulary import NamedPair, label_key, pair_key
 
 Holdout = Literal["pairs", "photos"]
 T = TypeVar("T")
@@ -142,7 +142,7 @@ def _units(photos: Sequence[Photo]) -> list[list[Photo]]:
 
 
 def _key(photo: Photo) -> NamedPair:
-    return label_key(photo.pair[0]), label_key(photo.pair[1])
+    return pair_key(photo.pair)
 
 
 def _words(pairs: Counter[NamedPair]) -> Counter[tuple[int, str]]:

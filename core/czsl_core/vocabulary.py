@@ -22,6 +22,10 @@ def label_key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
+def pair_key(pair: NamedPair) -> NamedPair:
+    return label_key(pair[0]), label_key(pair[1])
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     states: tuple[str, ...]

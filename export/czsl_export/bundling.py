@@ -61,8 +61,8 @@ def export_bundle(
     photos = examples = Photos.kept_in(run)
     if data is not None:
         dataset = load_dataset(data)
-        photos = Photos.held_out(dataset, "val", run)
-        examples = Photos.of(dataset, "train", run.record.vocabulary) if dataset.splits["train"].paths else photos
+        photos = Photos.of(run.held_out(dataset, "val"), "val")
+        examples = Photos.of(run.held_out(dataset, "train"), "train") if dataset.splits["train"].paths else photos
     if precision == "fp16" and not photos.images:
         raise CzslError("fp16 measures activations on real photos, and this run keeps none. Add --data.")
 
@@ -84,14 +84,16 @@ class Bundler:
     """Writes any number of bundles of one run, which it traces once. Ranges are measured on `examples`."""
 
     def __init__(self, run: Run, model: Model, dense: Scorer, world: World, examples: Sequence[ImageSource]) -> None:
-        self._run, self._model, self._dense, self._world, self._examples = run, model, dense, world, examples
+        self._run, self._model, self._world, self._examples = run, model, world, examples
+        self._validation = run.validation()
+        self._dense, self._calibration = dense.calibrated(self._validation.queries, self._validation.labels)
 
     def write(self, folder: Path, precision: Precision, scorer_form: ScorerForm, form: Int8Form | None) -> Bundle:
         """Into an empty folder. The bundle must give its expected outputs on the CPU."""
-        record, validation = self._run.record, self._run.validation()
-        dense = self._dense.calibrated(validation.queries, validation.labels)[0]
-        scorer, compression = compress(dense, scorer_form, validation.queries)
-        scorer, calibration = scorer.calibrated(validation.queries, validation.labels)
+        record, validation, calibration = self._run.record, self._validation, self._calibration
+        scorer, compression = compress(self._dense, scorer_form, validation.queries)
+        if compression:
+            scorer, calibration = scorer.calibrated(validation.queries, validation.labels)
         if calibration.uncalibrated:
             log.warning("The bias stays at 0, because in validation %s.", calibration.uncalibrated)
 
@@ -135,8 +137,7 @@ class Bundler:
 
     def measure(self, bundle: Bundle, photos: Photos) -> Bundle:
         """Record parity with the run, which must hold. int8 shifts scores, so its bias is calibrated anew."""
-        validation, manifest = self._run.validation(), bundle.manifest
-        dense = self._dense.calibrated(validation.queries, validation.labels)[0]
+        dense, manifest = self._dense, bundle.manifest
         with closing(LoadedModel.of(bundle, "onnx-cpu")) as exported:
             ours = Answers.of(exported, photos)
         theirs = Answers.of(LoadedModel(manifest.framing, dense, Eager(self._model, dense)), photos)

@@ -65,7 +65,7 @@ def optimize_run(
         else:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent)))
         (folder / BUNDLES).mkdir()
-        photos = Photos.of(teacher.dataset, "val", vocabulary)
+        photos = Photos.of(teacher.val, "val")
         judge = stack.enter_context(Judge(photos, budget, backend, engine, seconds)) if runs_here else None
         search = Search(teacher, folder, backend, world, feasible, budget, deadline, judge)
         search.run(students)

@@ -8,6 +8,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,7 @@ def speed(sizes: tuple[int, int], width: int, shortlist: int, seconds: float) ->
             folder.mkdir()
             _write(folder, scorer if form == "dense" else factorised(scorer, form))  # type: ignore[arg-type]
             memory[form] = isolated(_memory, folder, sizes, form, shortlist)
-            calls[form] = _bound(_open(folder, sizes, form, shortlist), queries[:, -scorer.fusion.queries :])
+            calls[form] = partial(_open(folder, sizes, form, shortlist), queries[:, -scorer.fusion.queries :])
         times = {name: latency.median for name, latency in measure_interleaved(calls, seconds).items()}
     return {
         name: {"ms": time, "speed_up": times["two_products"] / time, **memory.get(name, {})}
@@ -84,10 +85,6 @@ def speed(sizes: tuple[int, int], width: int, shortlist: int, seconds: float) ->
 def _two_products(matrix: Array, queries: Array) -> Array:
     exponentials = (np.exp(logits - logits.max()) for logits in (matrix @ queries[0], matrix @ queries[1]))
     return np.add(*(values / values.sum() for values in exponentials)).argmax()
-
-
-def _bound(graph: CpuScorer, queries: Array) -> Callable[[], object]:
-    return lambda: graph(queries)
 
 
 def _memory(folder: Path, sizes: tuple[int, int], form: str, shortlist: int) -> dict[str, float]:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from czsl_benchmarks.candidates import BUNDLES, Budget, Candidate
 from czsl_benchmarks.evaluation import protocol_scorer
@@ -25,7 +26,6 @@ from czsl_train.eager import deployed_scorer
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, Run
 
-_PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
 _FAST_IN: dict[Int8Form | None, tuple[Precision, ...]] = {
     "cpu": ("fp32", "int8"),
     "tensorrt": ("fp16", "int8"),
@@ -80,7 +80,7 @@ class Search:
             folder, queries = student.run.folder.resolve(), student.queries(teacher.val.paths)
             variant = Variant(str(folder), student.run.record.framing.size)
             self._write(variant, f"student {folder.name}", student.run, student.model, queries)
-        explore(self._original, Shape.of(teacher.model), self._refit, self._budget)
+        explore(self._original, self._last_shape, self._refit, self._budget)
         for backbone in (student for student in students if not RUN_FORMAT.matches(Path(student))):
             explore_student(backbone, self._original.image_size, lambda: self._last_shape, self._refit, self._budget)
 
@@ -143,7 +143,7 @@ class Search:
                 self._judge.add(self._candidate(made), Bundle.open(folder / made.folder), queries if is_known else None)
 
     def _candidate(self, made: _Made) -> Candidate:
-        rank = _PRECISIONS.index
+        rank = get_args(Precision).index  # from the most exact
         milder = (
             other.name
             for other in self._made

@@ -29,7 +29,7 @@ def adapt(tower: VisionTower, config: TrainConfig) -> None:
     blocks = tower.blocks()
     if config.adapt_layers > len(blocks):
         raise CzslError(f"adapt_layers is {config.adapt_layers}, but the tower has only {len(blocks)}.")
-    late = nn.ModuleList(blocks[-config.adapt_layers :] if config.adapt_layers else blocks)
+    late = nn.ModuleList(blocks[-config.adapt_layers :])  # 0 takes them all
     if config.adapt == "unfreeze":
         late.requires_grad_(True)
         return

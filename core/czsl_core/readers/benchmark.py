@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from czsl_core.dataset import SPLITS, Listing, Photo
 from czsl_core.errors import CzslError, first_line
 from czsl_core.readers.text import read_text
-from czsl_core.vocabulary import NamedPair, label_key
+from czsl_core.vocabulary import NamedPair, pair_key
 
 PAIR_LISTS = "compositional-split-natural"
 _METADATA = f"metadata_{PAIR_LISTS}.t7"
@@ -17,7 +17,7 @@ _TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 
 def read_benchmark(folder: Path) -> Listing:
     listed = {name: read_pair_list(folder / PAIR_LISTS / f"{name}_pairs.txt") for name in SPLITS}
-    known = {_key(pair) for pairs in listed.values() for pair in pairs}
+    known = {pair_key(pair) for pairs in listed.values() for pair in pairs}
     path = folder / _METADATA
     # UT-Zappos as downloaded has its photos under other names, until a script copies them into images/.
     images, key = ("_images", "_image") if _is_raw_zappos(folder) else ("images", "image")
@@ -28,7 +28,7 @@ def read_benchmark(folder: Path) -> Listing:
             image = folder.absolute() / images / row[key]
         except (KeyError, TypeError, AttributeError):
             raise CzslError(f"{path}: row {number} needs text under {key}, attr, obj and set.") from None
-        if row["attr"] == "NA" or split == "NA" or _key(pair) not in known:
+        if row["attr"] == "NA" or split == "NA" or pair_key(pair) not in known:
             continue
         if split not in SPLITS:
             raise CzslError(f"{path}: row {number} has the set {split!r}. Use one of {', '.join(SPLITS)}.")
@@ -56,10 +56,6 @@ def _is_raw_zappos(folder: Path) -> bool:
 
 def _spelt(state: str, obj: str) -> NamedPair:
     return state.replace(".", " "), obj.replace(".", " ")
-
-
-def _key(pair: NamedPair) -> NamedPair:
-    return label_key(pair[0]), label_key(pair[1])
 
 
 class _PlainUnpickler(pickle.Unpickler):

@@ -11,7 +11,7 @@ from czsl_core.errors import CzslError
 from czsl_core.progress import log
 from czsl_core.readers.photos import is_photo
 from czsl_core.readers.text import read_text
-from czsl_core.vocabulary import label_key
+from czsl_core.vocabulary import label_key, pair_key
 
 _SPELLINGS = {
     "image": ("image", "file", "filename", "path", "img", "photo", "file name", "file path", "filepath", "image path"),
@@ -31,7 +31,7 @@ def read_csv(path: Path) -> Listing:
             raise CzslError(f"{path}, line {line}: the split is '{split}'. Use one of {', '.join(SPLITS)}.")
         unsplit = unsplit or (None if split else line)
         photo = Photo(folder / image.replace("\\", "/"), (state, obj), split_name(split), group or None)
-        key = (photo.path, label_key(state), label_key(obj), photo.split, label_key(group))
+        key = (photo.path, pair_key(photo.pair), photo.split, label_key(group))
         repeats += photos.setdefault(key, photo) is not photo
     if unsplit and any(photo.split for photo in photos.values()):
         raise CzslError(f"{path}, line {unsplit}: the split is empty. Give every row a split, or none.")

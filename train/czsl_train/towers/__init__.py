@@ -10,7 +10,7 @@ from czsl_core.images import Framing
 from czsl_train.config import TrainConfig
 from czsl_train.run import TowerSource
 from czsl_train.towers.base import Backbone
-from czsl_train.towers.clip import is_clip_name, load_clip_folder, load_clip_text, load_named_clip
+from czsl_train.towers.clip import is_clip_name, load_clip_folder, load_named_clip
 from czsl_train.towers.hub import CLIP_CONFIG, fetch
 from czsl_train.towers.hugging_face import HuggingFaceText, load_hugging_face_vision
 from czsl_train.towers.merging import merge_tokens
@@ -73,12 +73,15 @@ def _load(config: TrainConfig, pinned: Sequence[TowerSource]) -> tuple[Backbone,
     is_timm = "architecture" in json.loads(files.config.read_bytes())
     vision, size = (load_timm_vision if is_timm else load_hugging_face_vision)(config, files)
     framing, text_name = Framing(size, config.resize or "squash"), _plain(config.text_tower or _TEXT_TOWER)
-    if clip := load_clip_text(text_name, pinned):
+    text_files = None if is_clip_name(text_name) else fetch(text_name, pinned)
+    if text_files is None or text_files.config.name == CLIP_CONFIG:
+        whole = TrainConfig(backbone=text_name)
+        clip = load_named_clip(whole, pinned) if text_files is None else load_clip_folder(whole, text_files)
         if config.text_layers is not None:
             raise CzslError("The whole of a CLIP's text tower runs. Remove the setting text_layers.")
         backbone = Backbone(vision, clip.text, framing, False, _TEMPERATURE, (files.source, *clip.sources))
         return backbone, dataclasses.replace(config, text_tower=_absolute(text_name))
-    text_files, text_layers = fetch(text_name, pinned), config.text_layers or _TEXT_LAYERS
+    text_layers = config.text_layers or _TEXT_LAYERS
     text = HuggingFaceText(text_files, text_layers)
     backbone = Backbone(vision, text, framing, False, _TEMPERATURE, (files.source, text_files.source))
     return backbone, dataclasses.replace(config, text_tower=text_files.source.name, text_layers=text_layers)

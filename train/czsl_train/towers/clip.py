@@ -12,7 +12,7 @@ from czsl_core.images import Framing, Resize
 from czsl_train.config import TrainConfig
 from czsl_train.run import TowerSource
 from czsl_train.towers.base import Backbone, TextTower, VisionTower, between, choose_layers, kept_depth
-from czsl_train.towers.hub import CLIP_CONFIG, ModelFiles, fetch
+from czsl_train.towers.hub import ModelFiles, fetch
 
 _RESIZE: dict[str, Resize] = {"shortest": "crop", "longest": "pad", "squash": "squash"}
 
@@ -90,14 +90,6 @@ def load_named_clip(config: TrainConfig, pinned: Sequence[TowerSource]) -> Backb
 
 def load_clip_folder(config: TrainConfig, files: ModelFiles) -> Backbone:
     return _load(config, files, f"local-dir:{files.folder}")
-
-
-def load_clip_text(name: str, pinned: Sequence[TowerSource]) -> Backbone | None:
-    """The CLIP that `name` stands for, if it is one, so that its text tower can serve another vision tower."""
-    if is_clip_name(name):
-        return load_named_clip(TrainConfig(backbone=name), pinned)
-    files = fetch(name, pinned)
-    return load_clip_folder(TrainConfig(backbone=name), files) if files.config.name == CLIP_CONFIG else None
 
 
 def _load(config: TrainConfig, files: ModelFiles, name: str, **options: Any) -> Backbone:
