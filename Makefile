@@ -43,7 +43,7 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 
 $(VENV)-oldest/.installed: pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -e '.[cpu]' 'numpy==1.21.*' 'cuda-bindings==12.9.*' hypothesis pytest
+	$(@D)/bin/python -m pip install -e '.[cpu,video]' 'numpy==1.21.*' 'cuda-bindings==12.9.*' hypothesis pytest
 	touch $@
 
 # Apart from the others, because onnxruntime and onnxruntime-gpu overwrite each other.

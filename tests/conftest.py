@@ -12,6 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from czsl_cli.pictures import draw_dataset
+from czsl_core.readers import load_dataset
+from czsl_runtime.bundle import Bundle
+from czsl_runtime.loaded import LoadedModel
 from tests.support.files import ROOT
 
 
@@ -51,6 +54,16 @@ def pictures(shapes):
 def stored_bundle():
     """A tiny ResNet bundle of format 1, trained on the shapes."""
     return ROOT / "tests" / "fixtures" / "bundle-format-1"
+
+
+@pytest.fixture(scope="session")
+def confident_bundle(stored_bundle, shapes, tmp_path_factory):
+    """The stored bundle with a calibrated confidence, made with no torch."""
+    bundle = Bundle.open(stored_bundle)
+    val = load_dataset(shapes).split("val", bundle.scorer.vocabulary)
+    queries = LoadedModel.of(bundle, "onnx-cpu").infer_all(val.paths).queries
+    manifest = dataclasses.replace(bundle.manifest, calibration=bundle.scorer.calibrated(queries, val.labels)[1])
+    return bundle.restamped(tmp_path_factory.mktemp("confident"), manifest).folder
 
 
 @pytest.fixture

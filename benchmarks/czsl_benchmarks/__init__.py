@@ -8,6 +8,7 @@ from czsl_benchmarks.inventory import check, split
 from czsl_benchmarks.latency import bench
 from czsl_benchmarks.models import open_predictor
 from czsl_benchmarks.picking import pick
+from czsl_benchmarks.reporting import report
 from czsl_benchmarks.reproduction import reproduce
 from czsl_benchmarks.verification import verify
 
@@ -20,6 +21,7 @@ __all__ = [
     "evaluate",
     "open_predictor",
     "pick",
+    "report",
     "reproduce",
     "split",
     "verify",

@@ -11,7 +11,8 @@ from czsl_benchmarks.timing import Latency, measure_interleaved
 from czsl_core.vocabulary import Array
 from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.predictor import LoadedModel, predictor_for
+from czsl_runtime.loaded import LoadedModel
+from czsl_runtime.predictor import predictor_for
 from czsl_train.eager import Eager, load_run
 from czsl_train.run import Run
 from czsl_train.towers.base import VisionTower

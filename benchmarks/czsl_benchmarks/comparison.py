@@ -13,7 +13,7 @@ from czsl_core.files import StrPath
 from czsl_core.progress import log
 from czsl_core.vocabulary import Array
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.predictor import LoadedModel
+from czsl_runtime.loaded import LoadedModel
 from czsl_runtime.selfcheck import query_errors
 from czsl_train.run import Run
 

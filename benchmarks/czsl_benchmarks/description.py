@@ -15,7 +15,9 @@ def describe(model: StrPath) -> dict[str, Any]:
     if isinstance(stored, Bundle):
         scorer = stored.scorer
         counts = {"pairs": len(scorer.pairs), "seen_pairs": int(scorer.seen.sum()), "width": scorer.width}
-        return {"kind": "bundle", **counts, **asdict(stored.manifest), "dropped": scorer.dropped(), "bytes": sizes}
+        new_words = asdict(scorer.vocabulary.beyond(stored.manifest.trained_vocabulary))
+        derived = {"dropped": scorer.dropped(), "new_words": new_words, "bytes": sizes}
+        return {"kind": "bundle", **counts, **asdict(stored.manifest), **derived}
     task, record = stored.task(), stored.record
     counts = {"pairs": len(task.known_pairs), "seen_pairs": len(task.seen_pairs)}
     progress = {"finished": record.finished, "best": asdict(record.best)}

@@ -16,7 +16,7 @@ from czsl_core.progress import log
 from czsl_core.vocabulary import Array, Vocabulary, label_key
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.predictor import LoadedModel
+from czsl_runtime.loaded import LoadedModel
 from czsl_runtime.scoring import Calibration
 
 _ROUNDING = 1e-9
@@ -59,7 +59,7 @@ class Judge(ExitStack):
     ) -> None:
         super().__init__()
         assert photos.split is not None
-        self.photos, self.budget, self.backend, self._split = photos, budget, backend, photos.split
+        self.photos, self.budget, self.backend, self.split = photos, budget, backend, photos.split
         self._engine, self._seconds = engine, seconds
         self._reference: LoadedModel | None = None
         self.scored: dict[str, Scored] = {}
@@ -81,7 +81,7 @@ class Judge(ExitStack):
     def trials(self) -> list[Trial]:
         reference = next(iter(self.scored.values()))
         drops = {name: Drop.between(reference.sweep, scored.sweep) for name, scored in self.scored.items()}
-        states = state_rows(self.budget, self._split.labels, reference.bundle.scorer.vocabulary)
+        states = state_rows(self.budget, self.split.labels, reference.bundle.scorer.vocabulary)
         trials = []
         for name, scored in self.scored.items():
             milder = [drops[other].value for other in scored.candidate.milder if other in drops]
@@ -100,7 +100,7 @@ class Judge(ExitStack):
         assert self._reference is not None
         if queries is None:
             queries = model.infer_all(self.photos.images).require_queries()
-        scorer, calibration = bundle.scorer.calibrated(queries, self._split.labels)
+        scorer, calibration = bundle.scorer.calibrated(queries, self.split.labels)
         answers = Answers.ranked(self.backend, scorer, queries)
         reference, photo = self._reference, self.photos.images[0]
         ours, theirs = model.framing.load(photo)[None], reference.framing.load(photo)[None]
@@ -108,14 +108,14 @@ class Judge(ExitStack):
         if model is not reference:
             calls["ours"] = lambda: model.backend.infer(ours)
         medians = [latency.median for latency in measure_interleaved(calls, self._seconds).values()]
-        sweep = answers.closed_sweep(self._split)
+        sweep = answers.closed_sweep(self.split)
         self.scored[candidate.name] = Scored(
             candidate, bundle, answers, calibration, sweep, medians[-1], medians[0] / medians[-1]
         )
 
     def _recall(self, scored: Scored, rows: Array) -> float:
         """As deployed: the share of these photos whose top pair has their state."""
-        return float((scored.answers.top[rows, 0] == self._split.labels[rows, 0]).mean())
+        return float((scored.answers.top[rows, 0] == self.split.labels[rows, 0]).mean())
 
     def _objection(self, trial: Trial) -> str | None:
         limit = self.budget.max_auc_drop / 100 + _ROUNDING

@@ -23,7 +23,8 @@ from czsl_core.vocabulary import Array
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.base import Backend
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.predictor import LoadedModel, predictor_for
+from czsl_runtime.loaded import LoadedModel
+from czsl_runtime.predictor import predictor_for
 from czsl_train.run import Run
 
 _SYNTHETIC_SIZE, _FRAME_SIZE = (640, 480), (1920, 1080)

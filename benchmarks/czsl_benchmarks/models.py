@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+from czsl_core.dataset import Split
 from czsl_core.errors import CzslError, require_training
 from czsl_core.files import StrPath
+from czsl_core.readers import load_dataset
 from czsl_core.vocabulary import Array, World
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
-from czsl_runtime.predictor import LoadedModel, Predictor, predictor_for
+from czsl_runtime.loaded import LoadedModel
+from czsl_runtime.predictor import Predictor, predictor_for
 from czsl_train.run import RUN_FORMAT, Run
 
 
@@ -40,6 +43,34 @@ def load(
     from czsl_train.eager import load_run
 
     return load_run(stored, world, extra_pairs, feasible=feasible)
+
+
+def open_source(run: StrPath, bundle: Bundle) -> Run:
+    """The run that a bundle is said to come from."""
+    source = Run.open(run)
+    if source.record.vocabulary != bundle.manifest.trained_vocabulary:
+        raise CzslError(f"{run} has other labels than the bundle. Give the run that it was exported from.")
+    return source
+
+
+def load_source(run: Run, bundle: Bundle) -> LoadedModel:
+    """The run over the bundle's candidates."""
+    if not bundle.manifest.relabelled:
+        return load(run, "auto", bundle.manifest.world, feasible=bundle.manifest.feasibility is not None)
+    require_training()
+    from czsl_train.eager import load_relabelled
+
+    return load_relabelled(run, bundle.scorer)
+
+
+def labelled_photos(stored: Run | Bundle, data: StrPath, split: str) -> Split:
+    """In the model's vocabulary. A relabelled bundle was meant to leave pairs out, so their photos are left out too."""
+    dataset = load_dataset(data)
+    if isinstance(stored, Run):
+        return stored.held_out(dataset, split)
+    if stored.manifest.relabelled:
+        return dataset.split_within(split, stored.scorer.vocabulary, stored.scorer.pairs)
+    return dataset.split(split, stored.scorer.vocabulary)
 
 
 def open_predictor(model: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> Predictor:

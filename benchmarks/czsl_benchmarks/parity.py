@@ -12,7 +12,7 @@ from czsl_core.metrics import Sweep
 from czsl_core.paired import Drop
 from czsl_core.vocabulary import Array
 from czsl_runtime.bundle import Manifest, Parity
-from czsl_runtime.predictor import LoadedModel
+from czsl_runtime.loaded import LoadedModel
 from czsl_runtime.scoring import Scorer
 from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, query_errors
 from czsl_train.run import Run
@@ -21,7 +21,6 @@ from czsl_train.run import Run
 _LIMITS = {"fp32": (0.001, 0.0005), "fp16": (0.01, 0.003), "int8": (0.2, 0.02)}
 # With fewer photos, a single near tie moves AUC by more than its limit.
 _PHOTOS_TO_JUDGE_AUC = 500
-_RANKED_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,7 @@ class Answers:
 
     @classmethod
     def ranked(cls, backend: str, scorer: Scorer, queries: Array) -> "Answers":
-        batches = np.split(queries, range(_RANKED_AT_ONCE, len(queries), _RANKED_AT_ONCE))
-        columns = np.concatenate([scorer.rank(batch, 1)[1][:, 0] for batch in batches])
-        return cls(backend, scorer, queries, scorer.pairs[columns])
+        return cls(backend, scorer, queries, scorer.pairs[scorer.rank(queries, 1)[1][:, 0]])
 
     def closed_sweep(self, split: Split) -> Sweep:
         return protocol_scorer(self.scorer, "closed", split.pairs).sweep(self.queries, split.labels)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from czsl_core.errors import require
 from czsl_core.vocabulary import Array
-from czsl_runtime.backends.base import GRAPH_TOP_K
 from czsl_runtime.backends.onnx_cpu import cpu_session
+from czsl_runtime.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring import Scorer
 from czsl_train.model import Model
 from czsl_train.tracing import trace

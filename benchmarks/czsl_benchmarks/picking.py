@@ -76,6 +76,6 @@ def write_best(judge: Judge, out: Path, untried: Mapping[str, str], candidates: 
     )
     with BUNDLE_FORMAT.staging(out) as folder:
         (folder / FRONT).write_text(draw_front(trials, best.name, judge.budget, judge.backend), encoding="utf-8")
-        chosen.bundle.restamped(folder, manifest)
+        chosen.bundle.restamped(folder, manifest, (chosen.answers.queries, judge.split.labels))
     problems = {**untried, **judge.failed}
     return Optimization(judge.backend, judge.budget, tuple(trials), problems, best.name, out, candidates)

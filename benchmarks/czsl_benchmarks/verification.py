@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from czsl_benchmarks.models import load
+from czsl_benchmarks.models import labelled_photos, load_source, open_source
 from czsl_benchmarks.parity import Answers, Photos, judge_parity, measure_parity
 from czsl_core.errors import CzslError, Damaged
 from czsl_core.files import StrPath
-from czsl_core.readers import load_dataset
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle, Parity
+from czsl_runtime.loaded import LoadedModel
 from czsl_runtime.pair_matrix import vectors
-from czsl_runtime.predictor import LoadedModel
+from czsl_runtime.scoring import Scorer
 from czsl_runtime.selfcheck import Check, check_backend
 from czsl_train.run import Run
 
@@ -50,9 +50,8 @@ def verify(
     with closing(LoadedModel.of(stored, backend, engine, checked=False)) as loaded:
         checks += check_backend(stored, loaded.backend)
         if source is not None:
-            feasible, photos = stored.manifest.feasibility is not None, source[1]
-            reference = load(source[0], "auto", stored.manifest.world, feasible=feasible)
-            checks.append(_same_text(reference, loaded))
+            reference, photos = load_source(source[0], stored), source[1]
+            checks.append(same_text(reference.scorer, stored.scorer))
             if all(check.passed for check in checks):
                 parity = measure_parity(Answers.of(reference, photos), Answers.of(loaded, photos), photos)
                 checks += judge_parity(parity, stored.manifest)
@@ -60,19 +59,17 @@ def verify(
 
 
 def _open_run(folder: StrPath, bundle: Bundle, data: StrPath | None, split: str) -> tuple[Run, Photos]:
-    run = Run.open(folder)
-    if run.record.vocabulary != bundle.manifest.vocabulary:
-        raise CzslError(f"{folder} has other labels than the bundle. Give the run that it was exported from.")
+    run = open_source(folder, bundle)
     if data is not None:
-        return run, Photos.of(run.held_out(load_dataset(data), split), split)
+        return run, Photos.of(run.checked(labelled_photos(bundle, data, split), split), split)
     photos = Photos.kept_in(run)
     if not photos.images:
         raise CzslError(f"{folder} keeps no photos to measure parity on. Add --data.")
     return run, photos
 
 
-def _same_text(run: LoadedModel, bundle: LoadedModel) -> Check:
-    ours, theirs = bundle.scorer, run.scorer
+def same_text(theirs: Scorer, ours: Scorer) -> Check:
+    """A run's scorer against its bundle's."""
     primitives = [name for name in theirs.matrices if name != "pairs"]
     if (ours.fusion, ours.width, len(ours.pairs)) != (theirs.fusion, theirs.width, len(theirs.pairs)) or any(
         ours.matrices[name].shape != theirs.matrices[name].shape for name in primitives

@@ -12,12 +12,13 @@ from czsl_benchmarks.latency import Benchmark
 from czsl_benchmarks.machine import Machine
 from czsl_benchmarks.timing import Latency
 from czsl_benchmarks.verification import Verification
-from czsl_cli.output import percent, print_table, to_json
+from czsl_cli.output import print_table, to_json
 from czsl_cli.pictures import draw_dataset
 from czsl_cli.tables import print_machine
 from czsl_core.errors import CzslError, require_training
 from czsl_core.files import write_atomically
 from czsl_core.progress import log
+from czsl_core.wording import percent
 from czsl_export import export
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.choice import GPU_BACKENDS, probe

@@ -9,7 +9,7 @@ import warnings
 
 import typer
 
-from czsl_cli import data, deploying, measuring, optimizing, training
+from czsl_cli import data, deploying, measuring, optimizing, predicting, training
 from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.progress import is_first_process, log
 
@@ -30,8 +30,10 @@ for command in (
     optimizing.optimize,
     optimizing.pick,
     training.distill,
+    deploying.relabel,
     deploying.build,
-    deploying.predict,
+    predicting.predict,
+    measuring.report,
     measuring.verify,
     measuring.bench,
     optimizing.compare,

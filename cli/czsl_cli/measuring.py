@@ -19,6 +19,12 @@ def evaluate(
         typer.Option(help="The training pairs and the split's, or every state with every object."),
     ] = options.World.closed,
     feasible: options.Feasible = False,
+    min_confidence: Annotated[
+        list[float] | None, typer.Option(help="Count the unsure answers at this confidence. May be repeated.")
+    ] = None,
+    irrelevant: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Photos of none of the pairs, which should be unsure.")
+    ] = None,
     batch_size: options.BatchSize = 8,
     backend: options.Backend = "auto",
     engine_cache: options.EngineCache = None,
@@ -34,6 +40,8 @@ def evaluate(
         split=split,
         world=world.value,
         feasible=feasible,
+        min_confidences=min_confidence or (),
+        irrelevant=irrelevant,
         backend=backend,
         batch_size=batch_size,
         engine=options.engine(engine_cache, max_batch),
@@ -43,6 +51,32 @@ def evaluate(
         print_json({**fields.pop("metrics"), **fields})
     else:
         tables.print_evaluation(result)
+
+
+def report(
+    model: options.Model,
+    data: options.Data,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
+    run: Annotated[Path | None, typer.Option(help="A bundle's run, for parity, experts and attention.")] = None,
+    split: options.Split = "test",
+    seconds: options.Seconds = 3.0,
+    backend: options.Backend = "auto",
+    engine_cache: options.EngineCache = None,
+    max_batch: options.MaxBatch = 8,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write one HTML page on a model's accuracy, mistakes, parity and latency."""
+    import czsl_benchmarks
+
+    engine = options.engine(engine_cache, max_batch)
+    czsl_benchmarks.report(
+        model, data, out, run=run, split=split, backend=backend, seconds=seconds, engine=engine, force=force
+    )
+    if as_json:
+        print_json({"report": out})
+    else:
+        print(f"Wrote {out}. It holds small copies of some of the photos.")
 
 
 def verify(

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from czsl_cli import options
-from czsl_cli.output import percent, print_json, print_table
+from czsl_cli.output import print_json, print_table
 from czsl_cli.tables import print_machine
 from czsl_core.errors import CzslError
+from czsl_core.wording import percent
 
 if TYPE_CHECKING:
     from czsl_benchmarks.picking import Optimization

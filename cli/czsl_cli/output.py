@@ -37,7 +37,3 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) 
     with console.capture() as capture:
         console.print(table)
     print("\n".join(line.rstrip() for line in capture.get().splitlines()))
-
-
-def percent(share: float | None, digits: int = 1) -> str:
-    return "n/a" if share is None else f"{100 * share:.{digits}f}"

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from czsl_cli.output import percent, print_table
+from czsl_cli.output import print_table
+from czsl_core.wording import percent
 
 if TYPE_CHECKING:
     from czsl_benchmarks.diagnosis import Diagnosis
@@ -38,6 +39,22 @@ def print_evaluation(result: Evaluation) -> None:
     if m.reason:
         print(f"AUC and HM are undefined, because {m.reason}.")
     print(f"As deployed, over {result.deployed_candidates} pairs: {_operating_point(asdict(result.deployed))}")
+    for title, scores in (("State", result.per_state), ("Object", result.per_object)):
+        print()
+        print_table(
+            (title, "Photos", "Named", "Right", "Precision", "Recall"),
+            [
+                (s.name, s.photos, s.named, s.right, percent(s.precision), percent(s.recall))
+                for s in scores
+                if s.photos or s.named
+            ],
+        )
+    if result.calibration_errors:
+        print(f"\nConfidence: {_calibration_errors(asdict(result.calibration_errors))}")
+        header = ["Min confidence", "Unsure", "Accuracy on the rest"]
+        header += [f"Unsure of {result.irrelevant_photos} irrelevant"] if result.irrelevant_photos else []
+        shares = ((a.min_confidence, a.unsure, a.accuracy, a.irrelevant_unsure) for a in result.abstention)
+        print_table(header, [(f"{least:g}", *map(percent, rest))[: len(header)] for least, *rest in shares])
 
 
 def print_reproduction(result: Reproduction) -> None:
@@ -136,6 +153,7 @@ def print_description(model: dict[str, Any]) -> None:
     else:
         calibration, overflowing = model["calibration"], len(model["overflow_layers"])
         point = f"{_operating_point(calibration['validation'])} on validation"
+        errors = calibration["errors"]
         rows += [
             ("Scoring", f"{model['world']} world, fused in {model['fusion']['space']} space"),
             (
@@ -143,9 +161,13 @@ def print_description(model: dict[str, Any]) -> None:
                 model["precision"] + (f", {overflowing} layers near overflow in fp32" if overflowing else ""),
             ),
             ("Calibration", f"none: {calibration['uncalibrated']}" if calibration["uncalibrated"] else point),
+            ("Confidence", f"{_calibration_errors(errors)}, on validation" if errors else "not calibrated"),
             ("Parity", _parity(model["parity"]) if model["parity"] else "not measured on photos"),
         ]
         rows += _speed_ups(model)
+        if model["relabelled"]:
+            rows.append(("Relabelled", f"calibrated on {model['relabelled']['photos']} validation photos"))
+            rows += [(f"Untrained {kind}", _names(names)) for kind, names in model["new_words"].items() if names]
         if model["feasibility"] is not None:
             dropped = _names([" ".join(pair) for pair in model["dropped"]])
             rows.append(("Dropped", f"{dropped} (feasibility under {model['feasibility']:.2f}; --json lists all)"))
@@ -171,6 +193,10 @@ def _statistics(latency: Latency) -> list[str]:
 
 def _names(names: list[str]) -> str:
     return f"{len(names)}: {', '.join(names[:_NAMES_SHOWN])}{', ...' if len(names) > _NAMES_SHOWN else ''}"
+
+
+def _calibration_errors(errors: dict[str, float]) -> str:
+    return "calibration error in points: " + ", ".join(f"{kind} {percent(error)}" for kind, error in errors.items())
 
 
 def _operating_point(point: dict[str, Any]) -> str:

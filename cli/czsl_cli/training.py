@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from czsl_cli import options, tables
-from czsl_cli.output import percent, print_json
+from czsl_cli.output import print_json
 from czsl_core.progress import is_first_process, log
+from czsl_core.wording import percent
 
 if TYPE_CHECKING:
     from czsl_train import Epoch, TrainConfig

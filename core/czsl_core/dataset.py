@@ -1,6 +1,7 @@
 """Labelled photos in three splits, however they were described on disk."""
 
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -114,6 +115,16 @@ class Dataset:
             return split
         labels, pairs = (vocabulary.index(map(self.vocabulary.name, p)) for p in (split.labels, split.pairs))
         return Split(split.paths, labels, pairs)
+
+    def split_within(self, name: str, vocabulary: Vocabulary, candidates: Array) -> Split:
+        """The photos of a split that show one of `candidates` [C, 2], with their labels in `vocabulary`."""
+        split = self.split(name)
+        labels = vocabulary.translated(split.labels, self.vocabulary)
+        if not (kept := vocabulary.locate(labels, candidates) >= 0).any():
+            raise CzslError(f"None of the {name} photos of {self.source} shows one of the bundle's pairs.")
+        if not kept.all():
+            log.warning("%d of the %d %s photos show other pairs, and are left out.", (~kept).sum(), len(kept), name)
+        return Split(tuple(itertools.compress(split.paths, kept)), labels[kept], union(labels[kept]))
 
     def fingerprint(self) -> str:
         """Identifies the photos' names, labels and splits, wherever the set lies."""

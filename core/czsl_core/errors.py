@@ -2,6 +2,8 @@
 
 import importlib
 import importlib.util
+import shlex
+import sys
 from types import ModuleType
 
 _TRAIN_MODULES = ("torch", "open_clip", "timm", "transformers", "gensim", "onnx", "onnxscript")
@@ -24,7 +26,8 @@ class Damaged(CzslError):
 
 
 def install_hint(extra: str) -> str:
-    return f"In the czsl-export folder, run: pip install '.[{extra}]'"
+    """This Python's pip finds the project installed, from wherever, and fetches only what the extra adds."""
+    return f"Run: {shlex.quote(sys.executable)} -m pip install 'czsl-export[{extra}]'"
 
 
 def require(module: str, extra: str) -> ModuleType:

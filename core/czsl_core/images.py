@@ -65,12 +65,7 @@ def decode(source: ImageSource, least_side: int | None = None) -> Image.Image:
     A JPEG file may come back smaller, with both sides still at `least_side` or more.
     """
     if isinstance(source, np.ndarray):
-        if source.dtype != np.uint8 or source.ndim != 3 or source.shape[2] != 3 or not source.size:
-            raise ImageError(
-                f"An array must be uint8 RGB of shape [height, width, 3], not {source.dtype} {list(source.shape)}."
-            )
-        _check_pixels("The array", source.shape[1], source.shape[0])
-        return Image.fromarray(source)
+        return Image.fromarray(check_array(source))
     if not isinstance(source, (str, os.PathLike, bytes, Image.Image)):
         raise ImageError(f"An image is a path, bytes, a PIL image or an array, not {type(source).__name__}.")
     name = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "The image"
@@ -94,6 +89,15 @@ def decode(source: ImageSource, least_side: int | None = None) -> Image.Image:
     except Exception as error:  # a damaged file can make a decoder raise nearly anything
         reason = getattr(error, "strerror", None) or first_line(error)
         raise ImageError(f"{name} cannot be read: {reason}.") from error
+
+
+def check_array(pixels: Array) -> Array:
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
+        raise ImageError(
+            f"An array must be uint8 RGB of shape [height, width, 3], not {pixels.dtype} {list(pixels.shape)}."
+        )
+    _check_pixels("The array", pixels.shape[1], pixels.shape[0])
+    return pixels
 
 
 def _check_pixels(name: str, width: int, height: int) -> None:

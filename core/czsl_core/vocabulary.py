@@ -14,12 +14,21 @@ from czsl_core.limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_PAIRS
 
 Array = NDArray[Any]
 NamedPair = tuple[str, str]
+Kind = Literal["state", "object"]
 World = Literal["closed", "open"]
 
 
 def label_key(name: str) -> str:
     """Labels that differ only in case or spacing are one label."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def checked_pair(pair: object) -> NamedPair:
+    """One from a caller's list."""
+    match pair:
+        case [str(state), str(obj)] if state.strip() and obj.strip():
+            return state, obj
+    raise CzslError(f"Give pairs as a list of (state, object), which {pair!r} is not.")
 
 
 def pair_key(pair: NamedPair) -> NamedPair:
@@ -44,8 +53,31 @@ class Vocabulary:
 
     def index(self, pairs: Iterable[NamedPair]) -> Array:
         """Named pairs as int32 indices [N, 2]."""
-        rows = [(self._find("state", state), self._find("object", obj)) for state, obj in pairs]
+        rows = [(self.find("state", state), self.find("object", obj)) for state, obj in pairs]
         return np.array(rows, dtype=np.int32).reshape(-1, 2)
+
+    def find(self, kind: Kind, name: str) -> int:
+        position = self._positions[kind].get(label_key(name))
+        if position is None:
+            raise CzslError(f"The model knows no {kind} '{name}'. Correct the label, or train on data that has it.")
+        return position
+
+    def translated(self, pairs: Array, source: "Vocabulary") -> Array:
+        """`source`'s pairs [N, 2] in these indices, with -1 for a name that is not here."""
+        kinds = zip(self._positions.values(), (source.states, source.objects), pairs.T, strict=True)
+        return np.column_stack(
+            [np.array([own.get(label_key(name), -1) for name in names], np.int32)[rows] for own, names, rows in kinds]
+        )
+
+    def beyond(self, other: "Vocabulary") -> "Vocabulary":
+        """The names that `other` lacks."""
+        kinds = zip((self.states, self.objects), other._positions.values(), strict=True)
+        return Vocabulary(*(tuple(name for name in names if label_key(name) not in known) for names, known in kinds))
+
+    def joined(self, other: "Vocabulary") -> "Vocabulary":
+        """These names in their places, and then those that only `other` has."""
+        new = other.beyond(self)
+        return Vocabulary(self.states + new.states, self.objects + new.objects)
 
     def name(self, pair: Iterable[int]) -> NamedPair:
         state, obj = pair
@@ -57,7 +89,8 @@ class Vocabulary:
 
     def locate(self, pairs: Array, among: Array) -> Array:
         """The row of each of `pairs` [N, 2] in `among` [C, 2], or -1."""
-        table = np.full((len(self.states), len(self.objects)), -1, dtype=np.int64)
+        # The last row and column are for the -1 of a name that could not be translated.
+        table = np.full((len(self.states) + 1, len(self.objects) + 1), -1, dtype=np.int64)
         table[among[:, 0], among[:, 1]] = np.arange(len(among))
         return table[pairs[:, 0], pairs[:, 1]]
 
@@ -65,12 +98,6 @@ class Vocabulary:
     def _positions(self) -> dict[str, dict[str, int]]:
         kinds = {"state": self.states, "object": self.objects}
         return {kind: {label_key(name): i for i, name in enumerate(names)} for kind, names in kinds.items()}
-
-    def _find(self, kind: str, name: str) -> int:
-        position = self._positions[kind].get(label_key(name))
-        if position is None:
-            raise CzslError(f"The model knows no {kind} '{name}'. Correct the label, or train on data that has it.")
-        return position
 
 
 def _check_limits(states: list[str], objects: list[str]) -> None:

@@ -1,6 +1,6 @@
-"""Turns a run into a bundle."""
+"""Turns a run into a bundle, and a bundle into one with other labels or into files for other runtimes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from czsl_benchmarks.candidates import Budget
@@ -8,13 +8,14 @@ from czsl_benchmarks.picking import TIMING_SECONDS, Optimization
 from czsl_core.errors import require, require_training
 from czsl_core.files import StrPath
 from czsl_core.readers import load_dataset
-from czsl_core.vocabulary import World
+from czsl_core.vocabulary import NamedPair, World
+from czsl_export.targets import Target
 from czsl_runtime import EngineOptions
-from czsl_runtime.bundle import Manifest, Precision
+from czsl_runtime.bundle import Bundle, Manifest, Precision
 from czsl_runtime.pair_matrix import ScorerForm
 from czsl_train.run import Run
 
-__all__ = ["export", "optimize"]
+__all__ = ["export", "export_standalone", "optimize", "relabel"]
 
 
 def export(
@@ -40,6 +41,47 @@ def export(
     from czsl_export.bundling import export_bundle
 
     return export_bundle(run, out, world, precision, scorer, backend, data, feasible, force)
+
+
+def export_standalone(
+    bundle: StrPath,
+    out: StrPath,
+    target: Target = "single-file",
+    *,
+    name: str = "czsl",
+    force: bool = False,
+) -> list[Path]:
+    """Write a bundle as one ONNX file, check that file, and return the paths of all that was written.
+
+    `out` is the file, or Triton's model repository, in which the model is called `name`, or DeepStream's folder.
+    """
+    require("onnx", "train")
+    require("onnxruntime", "cpu")
+    from czsl_export.standalone import write_standalone
+
+    return write_standalone(Bundle.open(bundle), Path(out), target, name, force)
+
+
+def relabel(
+    bundle: StrPath,
+    run: StrPath,
+    pairs: StrPath | Iterable[NamedPair],
+    out: StrPath,
+    *,
+    data: StrPath | None = None,
+    scorer: ScorerForm | None = None,
+    force: bool = False,
+) -> Manifest:
+    """Write the bundle `out`, with the encoder of `bundle` and just `pairs`: a CSV of `state,object`, or a list.
+
+    It is calibrated on the validation photos of `data`, or else on the stored queries of those that it can name.
+    `scorer` is the form of the pairs' matrix, and by default the bundle's.
+    """
+    require_training()
+    require("onnxruntime", "cpu")
+    from czsl_export.relabelling import relabel_bundle
+
+    return relabel_bundle(Bundle.open(bundle), run, pairs, Path(out), data, scorer, force)
 
 
 def optimize(

@@ -16,18 +16,19 @@ from czsl_core.images import ImageSource
 from czsl_core.progress import log
 from czsl_core.readers import load_dataset
 from czsl_core.vocabulary import Array, World, check_world
+from czsl_core.wording import portable
 from czsl_export.compression import compress
 from czsl_export.encoder_graph import EncoderGraph, encoder_graph
 from czsl_export.expected import expected_outputs, steady_pictures
 from czsl_export.half import convert_to_half
 from czsl_export.int8 import convert_to_int8
 from czsl_export.scorer_graph import write_scorer_graphs
-from czsl_runtime.backends.base import GRAPH_TOP_K
 from czsl_runtime.backends.choice import BACKENDS
 from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, Bundle, Int8Form, Manifest, Precision, write_arrays
+from czsl_runtime.confidence import GRAPH_TOP_K
+from czsl_runtime.loaded import LoadedModel
 from czsl_runtime.pair_matrix import ScorerForm
-from czsl_runtime.predictor import LoadedModel
 from czsl_runtime.scoring import Scorer
 from czsl_runtime.selfcheck import Check, check_backend
 from czsl_train.eager import Eager, deployed_scorer
@@ -89,7 +90,7 @@ class Bundler:
         self._dense, self._calibration = dense.calibrated(self._validation.queries, self._validation.labels)
 
     def write(self, folder: Path, precision: Precision, scorer_form: ScorerForm, form: Int8Form | None) -> Bundle:
-        """Into an empty folder. The bundle must give its expected outputs on the CPU."""
+        """Into an empty folder."""
         record, validation, calibration = self._run.record, self._validation, self._calibration
         scorer, compression = compress(self._dense, scorer_form, validation.queries)
         if compression:
@@ -129,25 +130,22 @@ class Bundler:
             int8=int8,
             compression=compression,
         )
-        BUNDLE_FORMAT.seal(folder, manifest)
-        bundle = Bundle.open(folder)
-        with closing(LoadedModel.of(bundle, "onnx-cpu")) as exported:
-            _require(check_backend(bundle, exported.backend), manifest)
-        return bundle
+        return sealed(folder, manifest)
 
     def measure(self, bundle: Bundle, photos: Photos) -> Bundle:
         """Record parity with the run, which must hold. int8 shifts scores, so its bias is calibrated anew."""
-        dense, manifest = self._dense, bundle.manifest
+        dense, manifest, own = self._dense, bundle.manifest, None
         with closing(LoadedModel.of(bundle, "onnx-cpu")) as exported:
             ours = Answers.of(exported, photos)
         theirs = Answers.of(LoadedModel(manifest.framing, dense, Eager(self._model, dense)), photos)
         if manifest.int8 and photos.split:
-            scorer, calibration = bundle.scorer.calibrated(ours.queries, photos.split.labels)
+            own = ours.queries, photos.split.labels
+            scorer, calibration = bundle.scorer.calibrated(*own)
             ours = Answers.ranked(ours.backend, scorer, ours.queries)
             manifest = dataclasses.replace(manifest, calibration=calibration)
         parity = measure_parity(theirs, ours, photos)
         _require(judge_parity(parity, manifest), manifest)
-        return bundle.restamped(bundle.folder, dataclasses.replace(manifest, parity=parity))
+        return bundle.restamped(bundle.folder, dataclasses.replace(manifest, parity=parity), own)
 
     @cached_property
     def _encoder(self) -> EncoderGraph:
@@ -165,8 +163,13 @@ class Bundler:
         return np.stack([self._run.record.framing.load(image) for image in self._examples[::step]])
 
 
-def portable(backbone: str) -> str:
-    return Path(backbone).name if Path(backbone).is_absolute() else backbone
+def sealed(folder: Path, manifest: Manifest) -> Bundle:
+    """Finish a bundle, which must give its expected outputs on the CPU."""
+    BUNDLE_FORMAT.seal(folder, manifest)
+    bundle = Bundle.open(folder)
+    with closing(LoadedModel.of(bundle, "onnx-cpu")) as exported:
+        _require(check_backend(bundle, exported.backend), manifest)
+    return bundle
 
 
 def _require(checks: list[Check], manifest: Manifest) -> None:

@@ -34,14 +34,14 @@ def compress(scorer: Scorer, form: ScorerForm, queries: Array) -> tuple[Scorer, 
     if form == "dense":
         return scorer, None
     compact = factorised(scorer, form)
-    best = [scorer.rank(batch, 1)[1] for batch in _batches(queries)]
+    best = scorer.rank(queries, 1)[1]
     if form == "shortlist":
-        places = [_places(compact, batch, columns) for batch, columns in zip(_batches(queries), best, strict=True)]
+        places = [_places(compact, *batch) for batch in zip(_batches(queries), _batches(best), strict=True)]
         needed = _MARGIN * max((int(place.max()) + 1 for place in places), default=_SHORTLISTS[-1])
         size = min(next((size for size in _SHORTLISTS if size >= needed), _SHORTLISTS[-1]), len(scorer.pairs))
         compact, agreeing = dataclasses.replace(compact, shortlist=size), [place < size for place in places]
     else:
-        agreeing = [compact.rank(batch, 1)[1] == top for batch, top in zip(_batches(queries), best, strict=True)]
+        agreeing = [compact.rank(queries, 1)[1] == best]
     differing = sum(int((~part).sum()) for part in agreeing)
     if differing > max((1 - LEAST_AGREEMENT) * len(queries), 1):  # any set may hold one near tie
         raise CheckFailed(

@@ -12,7 +12,8 @@ Operand = str | int | list[int] | Array
 
 
 class GraphBuilder:
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
 
@@ -31,12 +32,12 @@ class GraphBuilder:
 
     def _add(self, op: str, inputs: tuple[Operand, ...], count: int, attributes: dict[str, Any]) -> list[str]:
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
-        outputs = [f"{op.lower()}_{len(self.nodes)}_{index}" for index in range(count)]
+        outputs = [f"{self._prefix}{op.lower()}_{len(self.nodes)}_{index}" for index in range(count)]
         self.nodes.append(helper.make_node(op, names, outputs, **attributes))
         return outputs
 
     def _constant(self, value: int | list[int] | Array) -> str:
-        name = f"constant_{len(self.constants)}"
+        name = f"{self._prefix}constant_{len(self.constants)}"
         array = value if isinstance(value, np.ndarray) else np.array(value, dtype=np.int64)
         self.constants.append(numpy_helper.from_array(array, name))
         return name

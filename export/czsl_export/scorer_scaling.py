@@ -22,9 +22,9 @@ from czsl_core.arrays import map_arrays, save_arrays
 from czsl_core.readers import load_dataset
 from czsl_core.readers.text import read_text
 from czsl_core.vocabulary import Array, Vocabulary, label_key
-from czsl_runtime.backends.base import GRAPH_TOP_K
 from czsl_runtime.backends.onnx_cpu import CpuScorer
 from czsl_runtime.bundle import MATRICES
+from czsl_runtime.confidence import GRAPH_TOP_K
 from czsl_runtime.pair_matrix import ScorerForm
 from czsl_runtime.scoring import Fusion, Scorer
 

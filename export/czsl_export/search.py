@@ -16,7 +16,8 @@ from czsl_core.metrics import Sweep
 from czsl_core.progress import log
 from czsl_core.staging import staged_folder
 from czsl_core.vocabulary import Array, World
-from czsl_export.bundling import Bundler, int8_form, portable
+from czsl_core.wording import portable
+from czsl_export.bundling import Bundler, int8_form
 from czsl_export.compression import compress
 from czsl_export.variants import Shape, Variant, explore, explore_student
 from czsl_runtime.bundle import Bundle, Int8Form, Precision

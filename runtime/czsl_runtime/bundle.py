@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from safetensors.numpy import load_file
 
 from czsl_core.arrays import map_arrays, save_arrays
@@ -22,10 +23,11 @@ Precision = Literal["fp32", "fp16", "int8"]
 Int8Form = Literal["cpu", "tensorrt"]
 ENCODER, ENCODER_DATA, SCORER, CPU_SCORER = "encoder.onnx", "encoder.onnx.data", "scorer.onnx", "scorer-cpu.onnx"
 MATRICES, _EXPECTED, FRONT = "matrices.safetensors", "expected.safetensors", "front.svg"
+VALIDATION = "validation.safetensors"
 # How ONNX's protobuf starts the name of a file of weights: the key "location", and the tag of its value.
 _LOCATION = b"\x0a\x08location\x12"
 BUNDLE_FORMAT = FolderFormat(
-    "bundle", 1, "manifest.json", (ENCODER, SCORER, MATRICES, _EXPECTED), (ENCODER_DATA, CPU_SCORER, FRONT)
+    "bundle", 1, "manifest.json", (ENCODER, SCORER, MATRICES, _EXPECTED), (ENCODER_DATA, CPU_SCORER, FRONT, VALIDATION)
 )
 
 
@@ -74,6 +76,14 @@ class Optimized:
 
 
 @dataclass(frozen=True)
+class Relabelled:
+    """`trained` is the run's vocabulary. The calibration is from `photos` validation photos."""
+
+    trained: Vocabulary
+    photos: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     method: str
     backbone: str
@@ -90,6 +100,16 @@ class Manifest:
     int8: Int8 | None = None
     compression: Compression | None = None
     optimized: Optimized | None = None
+    relabelled: Relabelled | None = None
+
+    @property
+    def trained_vocabulary(self) -> Vocabulary:
+        return self.relabelled.trained if self.relabelled else self.vocabulary
+
+    @property
+    def has_own_queries(self) -> bool:
+        """Whether the encoder differs from the run's by more than its calibration can ignore."""
+        return bool(self.int8 or self.optimized)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,18 +148,31 @@ class Bundle:
             bias=manifest.calibration.validation.bias,
             feasibility=manifest.feasibility,
             shortlist=compression.shortlist if compression else None,
+            confidence=manifest.calibration.confidence,
         )
         return cls(path, manifest, checksums, scorer)
 
     def expected(self) -> Expected:
         return Expected(**load_file(self.folder / _EXPECTED))
 
-    def restamped(self, folder: Path, manifest: Manifest) -> "Bundle":
-        """The same graphs and matrices under `manifest`, whose bias may differ. `folder` is one being staged."""
+    def validation(self) -> tuple[Array, Array] | None:
+        """The encoder's own queries [N, Q, D], and their labels [N, 2] in the run's vocabulary, if it keeps them."""
+        if VALIDATION not in self.checksums:
+            return None
+        arrays = load_file(self.folder / VALIDATION)
+        return arrays["queries"].astype(np.float32), arrays["labels"]
+
+    def restamped(self, folder: Path, manifest: Manifest, validation: tuple[Array, Array] | None = None) -> "Bundle":
+        """The same graphs and matrices under `manifest`, whose bias may differ. `folder` is one being staged.
+
+        `validation` holds the queries and labels that the bias now comes from.
+        """
         for name in self.checksums.keys() - {_EXPECTED} if folder.absolute() != self.folder else ():
             shutil.copyfile(self.folder / name, folder / name)
         expected, shift = self.expected(), manifest.calibration.validation.bias - self.scorer.bias
         save_arrays(folder / _EXPECTED, {**vars(expected), "scores": expected.scores + shift * ~self.scorer.seen})
+        if validation:
+            save_arrays(folder / VALIDATION, {"queries": validation[0].astype(np.float16), "labels": validation[1]})
         BUNDLE_FORMAT.seal(folder, manifest)
         return Bundle.open(folder)
 

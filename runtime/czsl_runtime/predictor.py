@@ -1,60 +1,41 @@
 """From images to named pairs."""
 
 import itertools
+import os
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from czsl_core.boxes import cut_boxes
 from czsl_core.errors import CzslError, ImageError
 from czsl_core.files import StrPath
-from czsl_core.images import Framing, ImageSource
+from czsl_core.images import ImageSource
 from czsl_core.loading import batched, map_ahead
-from czsl_core.progress import track
-from czsl_core.vocabulary import Array
-from czsl_runtime.backends.base import Backend, Outputs
-from czsl_runtime.backends.choice import open_backend
+from czsl_core.vocabulary import Array, NamedPair
+from czsl_runtime.answers import Answer, check_min_confidence, name_answers
+from czsl_runtime.backends.base import Outputs
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.engines.cache import EngineOptions
-from czsl_runtime.scoring import Scorer
+from czsl_runtime.loaded import DEFAULT_BATCH, LoadedModel
+from czsl_runtime.restriction import Restriction, count_allowed
+from czsl_runtime.sources import bursts, check_sources
+from czsl_runtime.video import Frame
 
-DEFAULT_BATCH = 8
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """`score` ranks pairs, and includes the bias where the pair was not `seen` in training."""
-
-    state: str
-    object: str
-    score: float
-    seen: bool
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class LoadedModel:
-    """A run or a bundle, ready to compute."""
-
-    framing: Framing
-    scorer: Scorer
-    backend: Backend
-
-    @classmethod
-    def of(
-        cls, bundle: Bundle, backend: str, engine: EngineOptions | None = None, checked: bool = True
-    ) -> "LoadedModel":
-        return cls(bundle.manifest.framing, bundle.scorer, open_backend(bundle, backend, engine, checked))
-
-    def infer_all(self, images: Sequence[ImageSource], batch_size: int = DEFAULT_BATCH) -> Outputs:
-        """Every image's outputs and queries. An unreadable image raises ImageError."""
-        frames = map_ahead(self.framing.load, images, batch_size)
-        batches = batched(track(frames, f"Running on {self.backend.name}", len(images)), batch_size)
-        return Outputs.joined(self.backend.stream(batches, with_queries=True))
-
-    def close(self) -> None:
-        self.backend.close()
+class _Request:
+    top_k: int
+    batch_size: int
+    bgr: bool
+    min_confidence: float
 
 
 class Predictor:
@@ -64,7 +45,7 @@ class Predictor:
     """
 
     def __init__(self, bundle: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> None:
-        self._model = LoadedModel.of(Bundle.open(bundle), backend, engine)
+        self._adopt(LoadedModel.of(Bundle.open(bundle), backend, engine))
 
     @property
     def backend(self) -> str:
@@ -72,31 +53,87 @@ class Predictor:
         return self._model.backend.name
 
     def predict(
-        self, images: Iterable[ImageSource], top_k: int = 5, batch_size: int = DEFAULT_BATCH, *, bgr: bool = False
-    ) -> list[list[Prediction]]:
+        self,
+        images: Iterable[ImageSource],
+        top_k: int = 5,
+        batch_size: int = DEFAULT_BATCH,
+        *,
+        bgr: bool = False,
+        min_confidence: float = 0.0,
+    ) -> list[Answer]:
         """Each image's `top_k` pairs, best first. An unreadable image raises ImageError.
 
         `bgr` says that arrays are in OpenCV's order of channels. Files and PIL images know their own.
         """
         results = []
-        for result in self.stream(images, top_k, batch_size, bgr=bgr):
+        for result in self.stream(images, top_k, batch_size, bgr=bgr, min_confidence=min_confidence):
             if isinstance(result, ImageError):
                 raise result
             results.append(result)
         return results
 
+    def predict_boxes(
+        self,
+        image: ImageSource,
+        boxes: ArrayLike,
+        top_k: int = 5,
+        batch_size: int = DEFAULT_BATCH,
+        *,
+        bgr: bool = False,
+        min_confidence: float = 0.0,
+    ) -> list[Answer]:
+        """An answer for each of `boxes` [N, 4]: left, top, right and bottom, in pixels. The image is decoded once."""
+        return self.predict(cut_boxes(image, boxes), top_k, batch_size, bgr=bgr, min_confidence=min_confidence)
+
     def stream(
-        self, images: Iterable[ImageSource], top_k: int = 5, batch_size: int = DEFAULT_BATCH, *, bgr: bool = False
-    ) -> Iterator[list[Prediction] | ImageError]:
+        self,
+        images: Iterable[ImageSource],
+        top_k: int = 5,
+        batch_size: int = DEFAULT_BATCH,
+        *,
+        bgr: bool = False,
+        min_confidence: float = 0.0,
+    ) -> Iterator[Answer | ImageError]:
         """As `predict`, lazily and in constant memory. An unreadable image yields its error."""
         if isinstance(images, (str, bytes)) or not isinstance(images, Iterable) or getattr(images, "ndim", 0) == 3:
             raise CzslError("Pass a list of images, even for one: predict([image]).")
-        if top_k < 1 or batch_size < 1:
-            raise CzslError(f"top_k and batch_size must be at least 1, not {top_k} and {batch_size}.")
-        is_single = isinstance(images, Sized) and len(images) == 1  # then there is nothing to overlap
-        decode = partial(self._decode, bgr=bgr)
-        decoded = map(decode, images) if is_single else map_ahead(decode, images, batch_size)
-        return self._results(decoded, min(top_k, len(self._model.scorer.pairs)), batch_size)
+        request = self._request(top_k, batch_size, bgr, min_confidence)
+        return (result for _, result in self._results(images, lambda image: image, request))
+
+    def scan(
+        self,
+        sources: Iterable[StrPath],
+        top_k: int = 5,
+        batch_size: int = DEFAULT_BATCH,
+        *,
+        every: int = 1,
+        min_confidence: float = 0.0,
+    ) -> Generator[tuple[Frame, Answer | ImageError], None, None]:
+        """Each frame of files, folders, globs, videos and cameras, with its answer. Closing this frees the camera.
+
+        A video gives one frame in `every`. A camera gives its newest, whenever the last one has been dealt with.
+        """
+        if isinstance(sources, (str, os.PathLike)):
+            raise CzslError("Pass a list of sources, even for one: scan([source]).")
+        names = [os.fspath(source) for source in sources]
+        check_sources(names, every)
+        return self._scan(names, every, self._request(top_k, batch_size, False, min_confidence))
+
+    def restrict(
+        self,
+        *,
+        pairs: Iterable[NamedPair] | None = None,
+        states: Iterable[str] | None = None,
+        objects: Iterable[str] | None = None,
+    ) -> None:
+        """Name only the pairs within all the limits given, in place of any earlier ones. With none, name every pair.
+
+        It holds for each answer given after it returns, in all threads and running streams. Scores do not change.
+        """
+        restriction = Restriction.of(self._model.scorer, pairs, states, objects)
+        with self._switching:
+            self._model.backend.set_offsets(restriction.offsets)
+            self._restriction = restriction
 
     def close(self) -> None:
         self._model.close()
@@ -107,7 +144,26 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _decode(self, image: ImageSource, bgr: bool) -> Array | ImageError:
+    def _adopt(self, model: LoadedModel) -> None:
+        self._model, self._restriction = model, Restriction.of(model.scorer)
+        self._switching: threading.Lock = threading.Lock()
+
+    def _request(self, top_k: int, batch_size: int, bgr: bool, min_confidence: float) -> _Request:
+        if top_k < 1 or batch_size < 1:
+            raise CzslError(f"top_k and batch_size must be at least 1, not {top_k} and {batch_size}.")
+        check_min_confidence(self._model.scorer, min_confidence)
+        return _Request(min(top_k, len(self._model.scorer.pairs)), batch_size, bgr, min_confidence)
+
+    def _scan(
+        self, names: list[str], every: int, request: _Request
+    ) -> Generator[tuple[Frame, Answer | ImageError], None, None]:
+        with closing(bursts(names, every)) as found:
+            for frames in found:
+                yield from self._results(frames, lambda frame: frame.image, request)
+
+    def _load(self, image: ImageSource | ImageError, bgr: bool) -> Array | ImageError:
+        if isinstance(image, ImageError):
+            return image
         try:
             pixels = self._model.framing.load(image)
         except ImageError as error:
@@ -116,36 +172,46 @@ class Predictor:
         return np.ascontiguousarray(pixels[..., ::-1]) if bgr and isinstance(image, np.ndarray) else pixels
 
     def _results(
-        self, decoded: Iterable[Array | ImageError], top_k: int, batch_size: int
-    ) -> Iterator[list[Prediction] | ImageError]:
-        waiting: deque[ImageError | None] = deque()  # in input order, with None for an image being computed
+        self, items: Iterable[T], image_of: Callable[[T], ImageSource | ImageError], request: _Request
+    ) -> Iterator[tuple[T, Answer | ImageError]]:
+        waiting: deque[tuple[T, Array | ImageError, Restriction]] = deque()  # in input order
+
+        def load(item: T) -> tuple[T, Array | ImageError]:
+            return item, self._load(image_of(item), request.bgr)
 
         def readable() -> Iterator[Array]:
-            for item in decoded:
-                waiting.append(item if isinstance(item, ImageError) else None)
-                if not isinstance(item, ImageError):
-                    yield item
+            is_single = isinstance(items, Sized) and len(items) == 1  # then there is nothing to overlap
+            for item, pixels in map(load, items) if is_single else map_ahead(load, items, request.batch_size):
+                waiting.append((item, pixels, self._restriction))
+                if not isinstance(pixels, ImageError):
+                    yield pixels
 
         backend = self._model.backend
-        outputs = backend.stream(batched(readable(), batch_size), with_queries=top_k > backend.top_k)
-        for predictions in itertools.chain.from_iterable(self._named(batch, top_k) for batch in outputs):
-            yield from iter(waiting.popleft, None)
-            yield predictions
-        yield from filter(None, waiting)
+        with_queries = request.top_k > backend.top_k
+        outputs = backend.stream(batched(readable(), request.batch_size), with_queries)
+        for answer in itertools.chain.from_iterable(self._named(batch, request) for batch in outputs):
+            item, pixels, restriction = waiting.popleft()
+            while isinstance(pixels, ImageError):
+                yield item, pixels
+                item, pixels, restriction = waiting.popleft()
+            while restriction is not self._restriction:  # it was switched after this image had set out
+                restriction = self._restriction
+                (answer,) = self._named(backend.infer([pixels], with_queries), request)
+            yield item, answer
+        yield from ((item, error) for item, error, _ in waiting if isinstance(error, ImageError))
 
-    def _named(self, outputs: Outputs, top_k: int) -> Iterator[list[Prediction]]:
-        scorer, scores, columns = self._model.scorer, outputs.scores[:, :top_k], outputs.columns[:, :top_k]
+    def _named(self, outputs: Outputs, request: _Request) -> Iterator[Answer]:
+        scorer, scores, columns = self._model.scorer, outputs.scores, outputs.columns
         if outputs.queries is not None:  # the graph's K is fixed, so longer lists are ranked here
-            scores, columns = scorer.rank(outputs.queries, top_k)
+            scores, columns = scorer.rank(outputs.queries, request.top_k, self._restriction.offsets)
         if not np.isfinite(scores).all():
             raise CzslError(f"{self.backend} gave scores that are not finite. Use an fp32 bundle, and run verify.")
-        states, objects = scorer.vocabulary.states, scorer.vocabulary.objects
-        for row in zip(scorer.pairs[columns].tolist(), scores.tolist(), scorer.seen[columns].tolist(), strict=True):
-            yield [Prediction(states[s], objects[o], score, seen) for (s, o), score, seen in zip(*row, strict=True)]
+        count = count_allowed(scores)
+        return name_answers(scorer, scores[:, :count], columns[:, :count], request.top_k, request.min_confidence)
 
 
 def predictor_for(model: LoadedModel) -> Predictor:
     """A Predictor over a model that is already loaded, such as a run."""
     predictor = Predictor.__new__(Predictor)
-    predictor._model = model
+    predictor._adopt(model)
     return predictor

@@ -11,6 +11,7 @@ from czsl_core.errors import CzslError
 from czsl_core.metrics import OperatingPoint, Sweep
 from czsl_core.vocabulary import Array, NamedPair, Vocabulary, union
 from czsl_runtime import pair_matrix
+from czsl_runtime.confidence import GRAPH_TOP_K, CalibrationErrors, Confidence
 
 _CHUNK_SCORES = 1 << 23
 # Up to this many times the top k, sorting is as quick as selecting first.
@@ -38,10 +39,15 @@ class Fusion:
 
 @dataclass(frozen=True)
 class Calibration:
-    """The chosen bias and its accuracy on validation. If none could be chosen, `uncalibrated` says why."""
+    """The chosen bias and its accuracy on validation. If none could be chosen, `uncalibrated` says why.
+
+    `confidence` was fitted to the same photos, if there were any, and `errors` are what it leaves on them.
+    """
 
     validation: OperatingPoint
     uncalibrated: str | None
+    confidence: Confidence | None = None
+    errors: CalibrationErrors | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +66,7 @@ class Scorer:
     bias: float = 0.0
     feasibility: float | None = None
     shortlist: int | None = None
+    confidence: Confidence | None = None
 
     @property
     def width(self) -> int:
@@ -77,7 +84,7 @@ class Scorer:
             # Stacked, so that the matrix is read once.
             stacked = queries[:, :count].reshape(-1, self.width)
             products = pair_matrix.rough_products if rough else pair_matrix.products
-            logits = products(self.matrices, self.pairs, stacked).reshape(batch, count, -1)
+            logits = products(self.matrices, self.pairs, stacked).reshape(batch, count, len(self.pairs))
             total += (logits if in_log_space else np.exp(logits - _logsumexp(logits))).sum(axis=1)
         if self.fusion.primitives:
             states = _log_probabilities(queries[:, -2], self.matrices["states"])
@@ -90,11 +97,15 @@ class Scorer:
         """What each candidate's score gains [C]."""
         return np.where(self.seen, 0.0, self.bias)
 
-    def rank(self, queries: Array, top_k: int) -> tuple[Array, Array]:
-        """The best scores with the bias, and their columns, each [B, min(top_k, C)]."""
-        scores = self.scores(queries) + self.offsets()
-        columns = scores.argmax(axis=1)[:, None] if top_k == 1 else _best_columns(scores, top_k)
-        return np.take_along_axis(scores, columns, axis=1), columns
+    def rank(self, queries: Array, top_k: int, offsets: Array | None = None) -> tuple[Array, Array]:
+        """The best scores with the bias, or with other `offsets`, and their columns, each [N, min(top_k, C)]."""
+        offsets, rows = self.offsets() if offsets is None else offsets, max(_CHUNK_SCORES // len(self.pairs), 1)
+        best, found = [], []
+        for chunk in np.split(queries, range(rows, len(queries), rows)):
+            scores = self.scores(chunk) + offsets
+            found.append(scores.argmax(axis=1)[:, None] if top_k == 1 else _best_columns(scores, top_k))
+            best.append(np.take_along_axis(scores, found[-1], axis=1))
+        return np.concatenate(best), np.concatenate(found)
 
     def graph_inputs(self, for_cpu: bool = False) -> dict[str, Array]:
         """Everything that the scorer's ONNX graph takes besides the queries."""
@@ -111,7 +122,7 @@ class Scorer:
             example = " ".join(self.vocabulary.name(pairs[columns.argmin()]))
             raise CzslError(
                 f"The bundle's {len(self.pairs)} candidates do not include '{example}'. "
-                "Export the run with --world open."
+                "Export the run with --world open, or add the pair with relabel."
             )
         return columns
 
@@ -149,13 +160,19 @@ class Scorer:
         return [self.vocabulary.name(pair) for pair in every[self.vocabulary.locate(every, self.pairs) < 0].tolist()]
 
     def calibrated(self, queries: Array, labels: Array) -> tuple["Scorer", Calibration]:
-        """A copy with the bias that gives the best harmonic mean on these validation queries."""
+        """A copy with the bias that gives the best harmonic mean on these validation queries, and its confidence."""
         if not len(labels):
             uncalibrated = Calibration(OperatingPoint(0.0, None, None, None), "there are no photos")
-            return dataclasses.replace(self, bias=0.0), uncalibrated
+            return dataclasses.replace(self, bias=0.0, confidence=None), uncalibrated
         curve = self.sweep(queries, labels).curve()
-        bias = curve.best_bias()
-        return dataclasses.replace(self, bias=bias), Calibration(curve.at(bias), curve.undefined_because())
+        biased = dataclasses.replace(self, bias=curve.best_bias())
+        scores, columns = biased.rank(queries, GRAPH_TOP_K)
+        hits = columns == self.vocabulary.locate(labels, self.pairs)[:, None]
+        # In probability space, a pair with no evidence at all scores 0 or the bias.
+        confidence = Confidence.fit(scores, hits, () if self.fusion.space == "log" else sorted({0.0, biased.bias}))
+        errors = CalibrationErrors.of(confidence.of(scores), self.pairs[columns], labels)
+        calibration = Calibration(curve.at(biased.bias), curve.undefined_because(), confidence, errors)
+        return dataclasses.replace(biased, confidence=confidence), calibration
 
 
 def _best_columns(scores: Array, top_k: int) -> Array:

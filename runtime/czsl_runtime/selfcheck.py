@@ -32,9 +32,14 @@ def query_errors(actual: Array, expected: Array) -> Array:
 
 
 def check_backend(bundle: Bundle, backend: Backend) -> list[Check]:
-    expected, scorer = bundle.expected(), bundle.scorer
+    pixels = bundle.expected().pixels
     # An engine may use other kernels for one image than for several.
-    runs = [backend.infer(pixels, with_queries=True) for pixels in (expected.pixels, expected.pixels[:1])]
+    return check_outputs(bundle, [backend.infer(batch, with_queries=True) for batch in (pixels, pixels[:1])])
+
+
+def check_outputs(bundle: Bundle, runs: list[Outputs]) -> list[Check]:
+    """Each of `runs` is for the bundle's synthetic pictures, or for the first few."""
+    expected, scorer = bundle.expected(), bundle.scorer
     encoder = [query_errors(run.require_queries(), expected.queries[: len(run.scores)]).max() for run in runs]
     text = _score_error(scorer.scores(expected.queries) + scorer.offsets(), expected.scores)
     score_limit = _ROUNDED_SCORE_TOLERANCE if scorer.form in ("fp16", "int8") else _SCORE_TOLERANCE

@@ -2,12 +2,14 @@ import dataclasses
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from czsl_benchmarks import evaluate, open_predictor
 from czsl_core import CzslError
 from czsl_core.metrics import evaluate_scores
 from czsl_core.readers import load_dataset
 from czsl_export import export
+from czsl_runtime import Predictor
 from czsl_train import train
 
 
@@ -74,3 +76,28 @@ def test_top_2_top_3_and_intervals_are_reported(cli, stored_bundle, shapes):
     result = cli("evaluate", stored_bundle, shapes, "--json").json
     assert result["auc"] < result["top2"]["auc"] < result["top3"]["auc"]
     assert result["intervals"]["auc"][0] < result["auc"] < result["intervals"]["auc"][1]
+
+
+def test_counts_per_name_and_unsure_shares_are_those_of_predict(cli, confident_bundle, shapes, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (10, 4, 4, 3), dtype=np.uint8)
+    for number, pixels in enumerate(noise):
+        Image.fromarray(pixels).save(tmp_path / f"{number}.png")
+    dataset = load_dataset(shapes)
+    truth = [dataset.vocabulary.name(label) for label in dataset.split("test").labels]
+    with Predictor(confident_bundle, "onnx-cpu") as predictor:
+        least = float(np.median([answer[0].confidence for answer in predictor.predict(dataset.split("test").paths)]))
+        answers, others = (predictor.predict(x, min_confidence=least) for x in (dataset.split("test").paths, noise))
+    named, flags = [(a[0].state, a[0].object) for a in answers], ("--min-confidence", least, "--irrelevant", tmp_path)
+    result = cli("evaluate", confident_bundle, shapes, *flags, "--json").json
+    for kind, key in enumerate(("per_state", "per_object")):
+        for row in result[key]:
+            shown, said = (np.array([pair[kind] == row["name"] for pair in pairs]) for pairs in (truth, named))
+            assert (row["photos"], row["named"], row["right"]) == (shown.sum(), said.sum(), (shown & said).sum())
+            assert (row["recall"], row["precision"]) == (said[shown].mean(), shown[said].mean() if said.any() else None)
+    sure = [ours == theirs for ours, theirs, answer in zip(named, truth, answers, strict=True) if not answer.unsure]
+    unsure = np.mean([answer.unsure for answer in others])
+    assert result["abstention"] == [
+        {"min_confidence": least, "unsure": 0.5, "accuracy": np.mean(sure), "irrelevant_unsure": unsure}
+    ]
+    text = cli("evaluate", confident_bundle, shapes, *flags).out
+    assert all(words in text for words in ("Precision", "calibration error", "Unsure of 10 irrelevant"))

@@ -50,7 +50,7 @@ def test_predict_prints_a_line_for_each_image(cli, stored_bundle, pictures):
     first, second, third = map(json.loads, result.out.splitlines())
     assert result.status == 1
     assert (first["image"], third["image"]) == (str(pictures[0]), str(pictures[1]))
-    assert [list(pair) for pair in first["predictions"]] == [["state", "object", "score", "seen"]] * 5
+    assert [list(pair) for pair in first["predictions"]] == [["state", "object", "score", "seen", "confidence"]] * 5
     assert list(second) == ["image", "error"]
 
 
@@ -120,13 +120,14 @@ def test_the_devices_commands_need_no_training_library(stored_bundle, shapes, pi
         (TRAINING, "demo", "train,cpu"),
         (["onnxruntime"], "predict {bundle} a.jpg --backend onnx-cpu", "cpu"),
         (["tensorrt_rtx"], "build {bundle} --backend tensorrt-rtx", "tensorrt-rtx"),
+        (["cv2"], "predict {bundle} a.mp4 --backend onnx-cpu", "video"),
     ],
 )
 def test_a_missing_extra_gets_its_install_command(stored_bundle, missing, command, extra):
     result = run_without(missing, *(word.format(bundle=stored_bundle) for word in command.split()))
     assert result.returncode == 2
     assert len(result.stderr.splitlines()) == 1
-    assert f"pip install '.[{extra}]'" in result.stderr
+    assert f"pip install 'czsl-export[{extra}]'" in result.stderr
 
 
 def test_help_imports_nothing_heavy():

@@ -85,7 +85,14 @@ def test_a_graph_cannot_read_weights_from_outside(stored_bundle, tmp_path):
         Bundle.open(bundle)
 
 
-@pytest.mark.parametrize("name", ["bundle-format-1", "bundle-format-1-int8"])
+@pytest.mark.parametrize("name", ["bundle-format-1", "bundle-format-1-int8", "bundle-format-1-relabelled"])
 def test_bundles_of_format_1_give_their_expected_outputs(stored_bundle, name):
     bundle = Bundle.open(stored_bundle.with_name(name))
     assert [check.passed for check in check_backend(bundle, OnnxCpu(bundle))] == [True] * 3
+
+
+def test_a_relabelled_bundle_of_format_1_opens_whole(stored_bundle):
+    bundle = Bundle.open(stored_bundle.with_name("bundle-format-1-relabelled"))
+    assert bundle.scorer.vocabulary.beyond(bundle.manifest.trained_vocabulary).states == ("wet",)
+    assert bundle.scorer.confidence.scale > 0
+    assert [len(part) for part in bundle.validation()] == [36, 36]

@@ -82,3 +82,15 @@ def test_closing_ends_a_stream_with_a_clear_error(backend, stored_bundle, pictur
     predictor.close()
     with pytest.raises(CzslError, match="closed"):
         list(stream)
+
+
+def test_a_restriction_switches_within_a_running_stream(backend, stored_bundle, pictures, expected):
+    with Predictor(stored_bundle, backend) as predictor:
+        stream = predictor.stream(pictures, batch_size=4)
+        for number, every in enumerate(expected):
+            shape = (None, "star", "ring")[number // 5 % 3]
+            if number % 5 == 0:
+                predictor.restrict(objects=shape)
+            assert_agree([next(stream)], [{pair: x for pair, x in every.items() if shape in (None, pair[1])}])
+    with pytest.raises(CzslError, match="closed"):
+        predictor.restrict()

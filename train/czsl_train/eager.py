@@ -1,15 +1,19 @@
 """A run behind the runtime's backend interface, in fp32 with its text already encoded."""
 
+import dataclasses
+
 import numpy as np
 
 from czsl_core.vocabulary import Array, World, union
-from czsl_runtime.backends.base import GRAPH_TOP_K, Backend, Frames, Outputs
+from czsl_runtime.backends.base import Backend, Frames, Outputs
+from czsl_runtime.confidence import GRAPH_TOP_K
 from czsl_runtime.feasibility import feasibility, keep_feasible
-from czsl_runtime.predictor import LoadedModel
+from czsl_runtime.loaded import LoadedModel
 from czsl_runtime.scoring import Calibration, Scorer
 from czsl_train.devices import choose_device
 from czsl_train.model import Model
 from czsl_train.run import Run
+from czsl_train.widening import freeze_as, load_widened
 
 
 class Eager(Backend):
@@ -17,11 +21,14 @@ class Eager(Backend):
     top_k = GRAPH_TOP_K
 
     def __init__(self, model: Model, scorer: Scorer) -> None:
-        self.model, self._scorer = model, scorer
+        self.model, self._scorer, self._offsets = model, scorer, scorer.offsets()
 
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
         queries = self.model.encode(np.asarray(frames))
-        return Outputs(*self._scorer.rank(queries, self.top_k), queries if with_queries else None)
+        return Outputs(*self._scorer.rank(queries, self.top_k, self._offsets), queries if with_queries else None)
+
+    def set_offsets(self, offsets: Array) -> None:
+        self._offsets = offsets
 
     def close(self) -> None:
         """torch frees the model along with this object."""
@@ -37,6 +44,15 @@ def load_run(
     scorer, _ = deployed_scorer(
         run, model.freeze(pairs if extra_pairs is None else union(pairs, extra_pairs)), feasible
     )
+    return LoadedModel(run.record.framing, scorer, Eager(model, scorer))
+
+
+def load_relabelled(run: Run, like: Scorer) -> LoadedModel:
+    """Over the labels of a relabelled bundle, and with its calibration, which may come from other photos."""
+    model = load_widened(run, run.record.vocabulary.joined(like.vocabulary))
+    model.place(choose_device())
+    scorer = freeze_as(model, like.vocabulary, like.pairs)
+    scorer = dataclasses.replace(scorer, bias=like.bias, confidence=like.confidence)
     return LoadedModel(run.record.framing, scorer, Eager(model, scorer))
 
 

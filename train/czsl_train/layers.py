@@ -45,11 +45,14 @@ class AttentionPool(nn.Module):
 
     def forward(self, pooled: Tensor, tokens: Tensor) -> Tensor:
         """[B, P] and [B, N, C] to [B, D]."""
+        values = self.dropout(self.weights(pooled, tokens) @ tokens).transpose(0, 1) @ self.value  # [H, B, D / H]
+        return self.out(values.transpose(0, 1).flatten(1) + self.value_bias)
+
+    def weights(self, pooled: Tensor, tokens: Tensor) -> Tensor:
+        """Each head's attention to each token [B, H, N]."""
         query = self.query(self.dropout(pooled)).unflatten(1, (self.heads, self.head_width))
         probes = (query.transpose(0, 1) @ self.key).transpose(0, 1)  # [B, H, C]
-        weights = (probes @ tokens.transpose(1, 2) / math.sqrt(self.head_width)).softmax(dim=-1)
-        values = self.dropout(weights @ tokens).transpose(0, 1) @ self.value  # [H, B, D / H]
-        return self.out(values.transpose(0, 1).flatten(1) + self.value_bias)
+        return (probes @ tokens.transpose(1, 2) / math.sqrt(self.head_width)).softmax(dim=-1)
 
 
 class Experts(nn.Module):

@@ -129,7 +129,9 @@ class Run:
 
     def held_out(self, dataset: Dataset, name: str) -> Split:
         """A split in this run's vocabulary, with a warning if it is meant to be held out and is not."""
-        split = dataset.split(name, self.record.vocabulary)
+        return self.checked(dataset.split(name, self.record.vocabulary), name)
+
+    def checked(self, split: Split, name: str) -> Split:
         if name != "train" and (known := np.isin(short_checksums(split.paths), self.task().training_photos).sum()):
             log.warning(
                 "%s was trained on %d of these %d %s photos, so their figures flatter it. Use the split that it "

@@ -7,6 +7,7 @@ import torch
 
 from czsl_core.errors import CzslError
 from czsl_core.vocabulary import Array, Vocabulary
+from czsl_runtime.scoring import Scorer
 from czsl_train.model import Model
 from czsl_train.run import Run
 from czsl_train.towers import load_backbone
@@ -14,6 +15,8 @@ from czsl_train.towers import load_backbone
 
 def load_widened(run: Run, vocabulary: Vocabulary) -> Model:
     """`vocabulary` starts with the run's own names. The others keep the vectors that the text tower gives them."""
+    if vocabulary == run.record.vocabulary:
+        return Model.load(run)
     record, task = dataclasses.replace(run.record, vocabulary=vocabulary), run.task()
     task = dataclasses.replace(
         task,
@@ -31,6 +34,16 @@ def load_widened(run: Run, vocabulary: Vocabulary) -> Model:
         else:
             raise CzslError(f"{record.config.method} reads no words, so it cannot take new ones. Train it with them.")
     return model.settled(weights)
+
+
+def freeze_as(model: Model, vocabulary: Vocabulary, pairs: Array) -> Scorer:
+    """A scorer of `pairs` [C, 2] that has just the names of `vocabulary`, all of which the model must have."""
+    scorer = model.freeze(model.vocabulary.translated(pairs, vocabulary))
+    matrices = dict(scorer.matrices)
+    if scorer.fusion.primitives:
+        matrices["states"] = matrices["states"][[model.vocabulary.find("state", n) for n in vocabulary.states]]
+        matrices["objects"] = matrices["objects"][[model.vocabulary.find("object", n) for n in vocabulary.objects]]
+    return dataclasses.replace(scorer, vocabulary=vocabulary, pairs=pairs, matrices=matrices)
 
 
 def _padded(similarity: Array, count: int) -> Array:

@@ -10,8 +10,6 @@ from czsl_core.errors import CzslError
 from czsl_core.vocabulary import Array
 
 Frames = Sequence[Array] | Array
-# A graph ranks this many pairs. Longer lists are ranked with numpy.
-GRAPH_TOP_K = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +56,10 @@ class Backend(ABC):
     def stream(self, batches: Iterable[Frames], with_queries: bool = False) -> Iterator[Outputs]:
         """As `infer` for each batch. A backend may read ahead, to overlap copies with compute."""
         return (self.infer(frames, with_queries) for frames in batches)
+
+    @abstractmethod
+    def set_offsets(self, offsets: Array) -> None:
+        """What each candidate's score gains [C], in the batches that start from now on."""
 
     def time_stages(self, frames: Frames) -> Stages | None:
         """Run one batch with a clock around each stage, if this backend can."""

@@ -51,6 +51,9 @@ class CpuScorer:
     def __call__(self, queries: Array) -> list[Array]:
         return self._session.run(None, {"queries": queries, **self._inputs})
 
+    def set_offsets(self, offsets: Array) -> None:
+        self._inputs["offsets"] = offsets.astype(np.float32)
+
 
 class OnnxCpu(Backend):
     name = "onnx-cpu"
@@ -61,13 +64,18 @@ class OnnxCpu(Backend):
         self._sessions: list[Any] = [encoder, CpuScorer(bundle.folder, bundle.scorer)]
 
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
-        try:
-            encoder, scorer = self._sessions
-        except ValueError:
-            raise closed_error() from None
+        encoder, scorer = self._open_sessions()
         (queries,) = encoder.run(None, {"pixels": np.asarray(frames)})
         scores, columns = scorer(queries)
         return Outputs(scores, columns, queries if with_queries else None)
 
+    def set_offsets(self, offsets: Array) -> None:
+        self._open_sessions()[1].set_offsets(offsets)
+
     def close(self) -> None:
         self._sessions = []
+
+    def _open_sessions(self) -> list[Any]:
+        if not (sessions := self._sessions):
+            raise closed_error()
+        return sessions

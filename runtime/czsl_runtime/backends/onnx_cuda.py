@@ -3,7 +3,8 @@
 import contextlib
 import ctypes
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -110,16 +111,23 @@ class OnnxCuda(Backend):
             raise
 
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
-        try:
-            parts = [self._thread.submit(self._run, part, with_queries) for part in split(frames, self._max_batch)]
-        except RuntimeError:
-            raise closed_error() from None
+        parts = [self._submit(self._run, part, with_queries) for part in split(frames, self._max_batch)]
         return Outputs.joined(part.result() for part in parts)
+
+    def set_offsets(self, offsets: Array) -> None:
+        # In place, because the CUDA graphs hold its address.
+        self._submit(lambda: self._constants["offsets"].update_inplace(offsets.astype(np.float32))).result()
 
     def close(self) -> None:
         self._thread.shutdown()
         for held in (self._replays, self._constants, self._sessions):
             held.clear()
+
+    def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        try:
+            return self._thread.submit(function, *arguments)
+        except RuntimeError:
+            raise closed_error() from None
 
     def _open(self, bundle: Bundle) -> None:
         options = {"enable_cuda_graph": "1", "use_tf32": "0"}

@@ -4,8 +4,11 @@ import contextlib
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 
+import numpy as np
+
 from czsl_core.errors import CzslError
 from czsl_core.progress import log
+from czsl_core.vocabulary import Array
 from czsl_runtime.backends.base import Backend, Frames, Outputs, Stages, split
 from czsl_runtime.bundle import ENCODER, SCORER, Bundle
 from czsl_runtime.cuda import Cuda
@@ -44,6 +47,9 @@ class TensorRTBackend(Backend):
                 yield _collect(previous)
         if running:
             yield _collect(running)
+
+    def set_offsets(self, offsets: Array) -> None:
+        self._pipeline.replace("offsets", offsets.astype(np.float32))
 
     def time_stages(self, frames: Frames) -> Stages | None:
         return self._pipeline.time_stages(frames, _TOP_K) if len(frames) <= self._max_batch else None

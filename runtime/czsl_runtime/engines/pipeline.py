@@ -68,6 +68,14 @@ class Pipeline:
         with self._lock:
             return self._enqueue(*self._fill(frames), outputs, timed=False)
 
+    def replace(self, constant: str, array: Array) -> None:
+        """In place, because the graphs hold its address, and on their stream, so that no batch sees it change."""
+        with self._lock:
+            if not self._slots:
+                raise closed_error()
+            self._cuda.upload(self._chain.addresses[constant], array, self._chain.stream)
+            self._cuda.call("cudaStreamSynchronize", self._chain.stream)
+
     def time_stages(self, frames: Frames, outputs: Sequence[str]) -> Stages:
         with self._lock:
             filled, start = self._fill(frames), time.perf_counter()

@@ -1,0 +1,81 @@
+import csv
+import dataclasses
+import io
+import json
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from PIL import Image
+
+from czsl_core.vocabulary import Vocabulary
+from czsl_runtime.bundle import Bundle
+from tests.support.files import contents
+from tests.support.videos import network_camera, write_video
+
+
+def lines(result):
+    return [json.loads(line) for line in result.out.splitlines()]
+
+
+def test_json_and_csv_say_the_same(cli, confident_bundle, pictures):
+    command = ("predict", confident_bundle, pictures[0], "missing.jpg", "--top-k", 2, "--min-confidence", 1)
+    (answer, failure), table = lines(cli(*command, "--json")), cli(*command, "--csv")
+    first, second, failed = csv.DictReader(io.StringIO(table.out))
+    assert list(answer) == ["image", "predictions", "state", "object", "unsure"]
+    for row, pair in zip((first, second), answer["predictions"], strict=True):
+        assert (row["image"], row["state"], row["object"]) == (answer["image"], pair["state"], pair["object"])
+        assert float(row["confidence"]) == round(pair["confidence"], 6)
+        assert (row["likeliest_object"], row["unsure"]) == (answer["object"]["name"], "true")
+    assert (table.status, failed["error"], second["rank"]) == (1, failure["error"], "2")
+    assert cli(*command).out.startswith(f"{pictures[0]}: unsure, state ")
+    assert "Choose one" in cli(*command, "--csv", "--json").err
+
+
+def test_a_spreadsheet_gets_labels_as_text(cli, confident_bundle, pictures, tmp_path):
+    bundle, states = Bundle.open(confident_bundle), ("=1+1", "+A1", "-A1", "@SUM(A1)", 'a, "b"', "grün")
+    manifest = dataclasses.replace(bundle.manifest, vocabulary=Vocabulary(states, bundle.scorer.vocabulary.objects))
+    command = ("predict", bundle.restamped(tmp_path, manifest).folder, pictures[0], "=missing.jpg", "--top-k", 36)
+    *rows, failed = csv.DictReader(io.StringIO(cli(*command, "--csv").out))
+    assert {row["state"] for row in rows} == {"'=1+1", "'+A1", "'-A1", "'@SUM(A1)", 'a, "b"', "grün"}
+    assert failed["image"][0] == failed["error"][0] == "'"
+    assert {pair["state"] for pair in lines(cli(*command, "--json"))[0]["predictions"]} == set(states)
+
+
+def test_limits_on_the_command_line(cli, stored_bundle, pictures, tmp_path):
+    (tmp_path / "pairs.csv").write_text("state,object\nred,star\nblue,ring\nblue,star\n")
+    flags = ("--pairs", tmp_path / "pairs.csv", "--object", "star", "--json")
+    named = cli("predict", stored_bundle, pictures[0], *flags).json["predictions"]
+    assert sorted((pair["state"], pair["object"]) for pair in named) == [("blue", "star"), ("red", "star")]
+
+
+def test_annotated_images_never_replace_a_file(cli, confident_bundle, pictures, tmp_path):
+    shutil.copy(pictures[0], tmp_path / "a.jpg"), write_video(tmp_path / "clip.mp4", 4)
+    before, sources = contents(tmp_path), (tmp_path, tmp_path / "a.jpg", tmp_path / "clip.mp4")
+    found = lines(cli("predict", confident_bundle, *sources, "--every", 3, "--save", tmp_path, "--json"))
+    saved = ["a-2.jpg", "a-3.jpg", "clip-000000.jpg", "clip-000003.jpg"]
+    assert [line["saved"] for line in found] == [str(tmp_path / name) for name in saved]
+    assert before.items() <= contents(tmp_path).items()
+    with Image.open(tmp_path / "a-2.jpg") as annotated, Image.open(pictures[0]) as original:
+        pixels = np.asarray(annotated).astype(int)
+        assert np.abs(pixels[:128, 96:224] - np.asarray(original)).mean() < 5
+        assert (pixels[136:] > 200).any()  # the caption
+
+
+def test_a_camera_runs_until_the_limit(cli, stored_bundle):
+    with network_camera(1000) as camera:
+        result = cli("predict", stored_bundle, camera.url, "--limit", 3, "--json")
+    assert result.status == 0
+    assert [list(line)[:4] for line in lines(result)] == [["image", "frame", "seconds", "dropped"]] * 3
+
+
+def test_each_line_of_standard_input_is_answered_before_the_next_is_written(stored_bundle, pictures):
+    command = [sys.executable, "-m", "czsl_cli", "predict", stored_bundle, "-", "--json", "--backend", "onnx-cpu"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with ThreadPoolExecutor(1) as pool, subprocess.Popen(command, **pipes) as child, child.stdin:
+        for name in (str(pictures[0]), "missing.jpg", str(pictures[1])):
+            print(name, file=child.stdin, flush=True)
+            assert json.loads(pool.submit(child.stdout.readline).result(timeout=30))["image"] == name
+    assert child.returncode == 1

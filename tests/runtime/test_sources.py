@@ -1,0 +1,125 @@
+import io
+import itertools
+import shutil
+import sys
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+
+import cv2
+import pytest
+
+from czsl_core import CzslError, ImageError
+from czsl_runtime import Predictor
+from tests.support.videos import network_camera, number_of, write_video
+
+
+@pytest.fixture
+def predictor(stored_bundle):
+    with Predictor(stored_bundle, "onnx-cpu") as opened:
+        yield opened
+
+
+@pytest.fixture
+def tree(pictures, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in/deep").mkdir(parents=True), Path("empty").mkdir()
+    for name, picture in zip(["b.jpg", "a [1].JPG", "deep/c.jpg", ".hidden.jpg"], pictures[::9], strict=True):
+        shutil.copy(picture, f"in/{name}")
+    Path("in/notes.txt").write_text("no image")
+
+
+def names(results):
+    return [frame.source + "!" * isinstance(result, ImageError) for frame, result in results]
+
+
+@pytest.mark.parametrize(
+    ("sources", "expected"),
+    [
+        (["in"], ["in/a [1].JPG", "in/b.jpg", "in/deep/c.jpg"]),
+        (["in/**"], ["in/a [1].JPG", "in/b.jpg", "in/deep/c.jpg"]),
+        (["in/**/*.jpg", "in/a [1].JPG"], ["in/b.jpg", "in/deep/c.jpg", "in/a [1].JPG"]),
+        (["empty", "*.png", "in/b.jpg", "gone.mp4", ""], ["empty!", "*.png!", "in/b.jpg", "gone.mp4!", "!"]),
+    ],
+)
+def test_files_folders_and_globs(predictor, tree, sources, expected):
+    results = list(predictor.scan(sources, batch_size=1))
+    assert names(results) == expected
+    for frame, answer in results:
+        assert isinstance(answer, ImageError) or [answer] == predictor.predict([frame.source])
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [b"in/b.jpg\nin/a [1].JPG", b'\xef\xbb\xbfin/b.jpg \r\n\r\n"in/a [1].JPG"\r\n', b"in/b.jpg\0in/a [1].JPG\0"],
+)
+def test_a_list_on_standard_input(predictor, tree, monkeypatch, listing):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(listing)))
+    assert names(predictor.scan(["in/deep", "-"])) == ["in/deep/c.jpg", "in/b.jpg", "in/a [1].JPG"]
+
+
+def test_an_image_on_standard_input_is_refused(predictor, pictures, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(pictures[0].read_bytes())))
+    with pytest.raises(CzslError, match="must list the names"):
+        list(predictor.scan(["-"]))
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.avi"])
+def test_a_video_gives_every_frame_in_order_in_rgb(predictor, tmp_path, name):
+    video = write_video(tmp_path / name, 25)
+    frames, answers = zip(*predictor.scan([video], batch_size=1), strict=True)
+    assert [(f.index, number_of(f.image), f.seconds) for f in frames] == [(n, n, n / 10) for n in range(25)]
+    assert frames[0].image[8, 8].argmax() == 0
+    assert list(answers) == predictor.predict([frame.image for frame in frames], batch_size=1)
+    assert [number_of(frame.image) for frame, _ in predictor.scan([video], every=10)] == [0, 10, 20]
+
+
+def test_damaged_videos_are_named(predictor, tmp_path, caplog):
+    (tmp_path / "text.mp4").write_text("no video")
+    video = write_video(tmp_path / "cut.avi", 60)
+    video.write_bytes(video.read_bytes()[: video.stat().st_size // 2])
+    (_, error), *rest = predictor.scan([tmp_path / "text.mp4", video])
+    assert "holds no video" in str(error)
+    assert f"ended after {len(rest)} of the 60 frames" in caplog.text
+
+
+def test_a_slow_reader_of_a_camera_gets_fresh_frames(predictor):
+    with network_camera(1000) as camera, closing(predictor.scan([camera.url])) as results:
+        frames, lags = [], []
+        for frame, _ in itertools.islice(results, 8):
+            frames.append(frame), lags.append(camera.sent - number_of(frame.image))
+            time.sleep(0.3)
+    print(f"frames behind the camera: {lags}")
+    assert sorted(lags)[4] < 10  # a queue would be about 100 behind by then
+    assert [frame.index for frame in frames] == [number_of(frame.image) for frame in frames]
+    assert sum(frame.dropped for frame in frames) == frames[-1].index + 1 - len(frames) > 50
+    assert "czsl-camera" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_camera_that_stops_is_an_error_without_its_password(predictor):
+    with network_camera(20) as camera:
+        *results, (last, error) = predictor.scan([camera.url.replace("//", "//admin:s3@cret@") + "?pwd=s3cret"])
+    assert len({frame.index for frame, _ in results}) == len(results) > 0
+    assert (last.source, str(error)) == (f"{camera.url}?pwd=***", f"{camera.url}?pwd=*** stopped sending frames.")
+
+
+@pytest.mark.parametrize(
+    ("source", "opened"),
+    [("camera:2", (2,)), ("/dev/video1", ("/dev/video1", cv2.CAP_V4L2)), ("gst:a ! b", ("a ! b", cv2.CAP_GSTREAMER))],
+)
+def test_each_kind_of_camera_is_opened_its_own_way(predictor, monkeypatch, source, opened):
+    calls, closed = [], cv2.VideoCapture()
+    monkeypatch.setattr(cv2, "VideoCapture", lambda *arguments: calls.append(arguments) or closed)
+    with pytest.raises(CzslError, match="cannot be opened"):
+        next(predictor.scan([source]))
+    assert calls == [opened]
+
+
+def test_misuse_fails_before_any_work(predictor):
+    with pytest.raises(CzslError, match="nothing can follow"):
+        predictor.scan(["camera:0", "a.jpg"])
+    with pytest.raises(CzslError, match="is for video files"):
+        predictor.scan(["camera:0"], every=2)
+    with pytest.raises(CzslError, match="Pass a list"):
+        predictor.scan("a.jpg")

@@ -1,0 +1,59 @@
+"""Video whose frames say their own number, as a file and as a network camera."""
+
+import contextlib
+import io
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import cv2
+import numpy as np
+from PIL import Image
+
+
+def numbered(number):
+    """Red above, and the number's ten bits below."""
+    pixels = np.zeros((64, 160, 3), np.uint8)
+    pixels[:32, :, 0] = 255
+    pixels[32:] = np.repeat(255 * (number >> np.arange(10) & 1), 16)[:, None]
+    return pixels
+
+
+def number_of(pixels):
+    return int((pixels[48, 8::16, 1] > 127) @ (1 << np.arange(10)))
+
+
+def write_video(path, count):
+    codec = cv2.VideoWriter_fourcc(*("MJPG" if path.suffix == ".avi" else "mp4v"))
+    writer = cv2.VideoWriter(str(path), codec, 10, (160, 64))
+    for number in range(count):
+        writer.write(numbered(number)[..., ::-1].copy())
+    writer.release()
+    return path
+
+
+@contextlib.contextmanager
+def network_camera(count):
+    """Sends `count` frames as MJPEG, 100 a second, whether or not they are read. `sent` is the last one's number."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                for number in range(count):
+                    Image.fromarray(numbered(number)).save(file := io.BytesIO(), "JPEG")
+                    head = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % file.tell()
+                    self.wfile.write(head + file.getvalue() + b"\r\n")
+                    server.sent = number
+                    time.sleep(0.01)
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}/live.mjpg"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()
