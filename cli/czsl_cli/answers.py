@@ -12,7 +12,7 @@ from typing import Any
 
 from czsl_cli.output import print_json
 from czsl_core.errors import ImageError
-from czsl_core.wording import percent
+from czsl_core.wording import as_text, percent
 from czsl_runtime import Answer, Frame
 from czsl_runtime.annotation import annotate
 
@@ -20,8 +20,6 @@ _COLUMNS = (
     *("image", "frame", "seconds", "dropped", "rank", "state", "object", "confidence", "unsure", "score", "seen"),
     *("likeliest_state", "state_confidence", "likeliest_object", "object_confidence", "saved", "error"),
 )
-# A spreadsheet runs a cell that starts with one of these as a formula.
-_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 def print_text(frame: Frame, result: Answer | ImageError, saved: Path | None) -> None:
@@ -91,5 +89,5 @@ def _alone(answer: Answer) -> dict[str, Any]:
 
 def _cell(value: object) -> object:
     if isinstance(value, str):
-        return f"'{value}" if value.lstrip(" ").startswith(_FORMULA) else value
+        return as_text(value)
     return str(value).lower() if isinstance(value, bool) else round(value, 6) if isinstance(value, float) else value

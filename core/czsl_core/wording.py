@@ -1,6 +1,9 @@
 """Figures and names as people read them."""
 
+import re
 from pathlib import Path
+
+_FORMULA = re.compile(r"[' ]*[-=+@\t\r]")
 
 
 def percent(share: float | None, digits: int = 1) -> str:
@@ -10,3 +13,13 @@ def percent(share: float | None, digits: int = 1) -> str:
 def portable(backbone: str) -> str:
     """Without the folders that it lies in on this machine."""
     return Path(backbone).name if Path(backbone).is_absolute() else backbone
+
+
+def as_text(cell: str) -> str:
+    """With a quote before what a spreadsheet would run as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def from_text(cell: str) -> str:
+    """Undoes `as_text`."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell

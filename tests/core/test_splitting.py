@@ -168,3 +168,12 @@ def test_test_photos_that_the_data_names_later_are_the_only_ones(tmp_path):
     header, *rows = data.read_text().splitlines()
     data.write_text("\n".join([f"{header},split", *(f"{r},{'test' if '-0.' in r else 'train'}" for r in rows)]))
     assert {path.name[-6:] for path in load_dataset(data).splits["test"].paths} == {"-0.jpg"}
+
+
+def test_the_saved_split_holds_no_formula_and_still_matches_its_labels(tmp_path):
+    odd = {"red": "=1+1", "blue": "'-5"}
+    data = unsplit_csv(tmp_path, [(odd.get(state, state), obj) for state, obj in GRID])
+    first, text = assignments(load_for_training(data, None, 0)), (tmp_path / "labels.czsl-split.csv").read_text()
+    assert (",=1+1," in text, ",'=1+1," in text) == (False, True)
+    assert {row.state for row in saved_split._read(tmp_path / "labels.czsl-split.csv")} >= set(odd.values())
+    assert assignments(load_dataset(data)) == first

@@ -16,6 +16,7 @@ from czsl_core.files import cache_folder, sha256, write_atomically
 from czsl_core.progress import log
 from czsl_core.readers.table import read_columns
 from czsl_core.splitting import Holdout, extend_split, held_out_pairs, make_split
+from czsl_core.wording import as_text, from_text
 
 SAVED_NAME = "czsl-split.csv"
 
@@ -110,7 +111,7 @@ def _applied(listing: Listing, path: Path) -> tuple[Listing, list[Photo]]:
 def _read(path: Path) -> list[_Row]:
     rows = []
     for line, cells in read_columns(path, _Row._fields[:4], _Row._fields[4:]):
-        rows.append(_Row(*cells))
+        rows.append(_Row(*map(from_text, cells)))
         if rows[-1].split not in SPLITS:
             raise CzslError(f"{path}, line {line}: the split is '{rows[-1].split}'. Use one of {', '.join(SPLITS)}.")
     return rows
@@ -140,7 +141,7 @@ def _content(path: Path) -> str:
 
 def _save(listing: Listing, rows: list[_Row]) -> None:
     file, problems = io.StringIO(), []
-    csv.writer(file, lineterminator="\n").writerows([_Row._fields, *rows])
+    csv.writer(file, lineterminator="\n").writerows(map(as_text, row) for row in [_Row._fields, *rows])
     for path in _places(listing):
         try:
             write_atomically(path, file.getvalue().encode(errors="replace"))

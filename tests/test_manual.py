@@ -1,0 +1,48 @@
+"""Runs the README's commands and examples as they are written, and then those of the pages that build on them."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+from czsl_cli.pictures import draw_dataset
+from czsl_train import towers
+from tests.support.files import ROOT
+from tests.support.videos import network_camera, write_video
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def lay_out_a_users_files():
+    draw_dataset(Path("drawn"), train=3, held_out=1)
+    for picture in Path("drawn/pictures").iterdir():
+        folder = Path("photos", "_".join(picture.name.split("_")[:2]))
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(picture, folder)
+    shutil.copy(picture, "photo.jpg"), shutil.copytree(folder, "irrelevant")
+    Path("pairs.csv").write_text(*blocks("docs/labels.md", "csv"))
+    write_video(Path("clip.mp4"), 12)
+
+
+def test_the_manual_works(cli, config, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    # Tiny towers answer to the name `small`, to keep this short. The demo's test has the real ones.
+    monkeypatch.setattr(towers, "_SMALL", config.backbone)
+    monkeypatch.setattr(towers, "_TEXT_TOWER", config.text_tower)
+    lay_out_a_users_files()
+    commands = set()
+    for page in ("README.md", "docs/predict.md", "docs/labels.md", "docs/serving.md"):
+        lines = re.findall(r"^czsl-export (.+)", "".join(blocks(page, "sh")), re.MULTILINE)
+        for words in (shlex.split(line, comments=True) for line in lines):
+            with network_camera(300) as camera:
+                stand_in = {"camera:0": [camera.url, "--limit", 2]}
+                result = cli(*(new for word in words for new in stand_in.get(word, [word])))
+            assert (result.status, bool(result.out)) == (0, True), f"{page}: {words}\n{result.err}"
+            commands.add(words[0])
+        for example in blocks(page, "python"):
+            exec(example, {})
+            assert capsys.readouterr().out
+        shutil.rmtree("relabelled", ignore_errors=True), Path("model.onnx").unlink(missing_ok=True)
+    assert commands >= {"check", "train", "evaluate", "export", "predict", "report", "optimize", "verify", "relabel"}
