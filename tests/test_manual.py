@@ -37,7 +37,7 @@ def test_the_manual_works(cli, config, tmp_path, monkeypatch, capsys):
         lines = re.findall(r"^czsl-export (.+)", "".join(blocks(page, "sh")), re.MULTILINE)
         for words in (shlex.split(line, comments=True) for line in lines):
             with network_camera(300) as camera:
-                stand_in = {"camera:0": [camera.url, "--limit", 2]}
+                stand_in = {"camera:0": [camera.url, "--limit", 2], "small": ["small", "--image-size", 48]}
                 result = cli(*(new for word in words for new in stand_in.get(word, [word])))
             assert (result.status, bool(result.out)) == (0, True), f"{page}: {words}\n{result.err}"
             commands.add(words[0])

@@ -5,6 +5,7 @@ from typing import Any
 
 from czsl_benchmarks.models import open_stored
 from czsl_core.files import StrPath
+from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.bundle import Bundle
 
 
@@ -13,10 +14,11 @@ def describe(model: StrPath) -> dict[str, Any]:
     stored = open_stored(model)
     sizes = {path.name: path.stat().st_size for path in sorted(stored.folder.iterdir()) if path.is_file()}
     if isinstance(stored, Bundle):
-        scorer = stored.scorer
+        scorer, relabelled = stored.scorer, stored.manifest.relabelled
         counts = {"pairs": len(scorer.pairs), "seen_pairs": int(scorer.seen.sum()), "width": scorer.width}
         new_words = asdict(scorer.vocabulary.beyond(stored.manifest.trained_vocabulary))
-        derived = {"dropped": scorer.dropped(), "new_words": new_words, "bytes": sizes}
+        in_use = asdict(Vocabulary.of(map(scorer.vocabulary.name, scorer.pairs.tolist()))) if relabelled else None
+        derived = {"in_use": in_use, "dropped": scorer.dropped(), "new_words": new_words, "bytes": sizes}
         return {"kind": "bundle", **counts, **asdict(stored.manifest), **derived}
     task, record = stored.task(), stored.record
     counts = {"pairs": len(task.known_pairs), "seen_pairs": len(task.seen_pairs)}

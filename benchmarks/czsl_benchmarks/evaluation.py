@@ -119,5 +119,8 @@ def protocol_scorer(scorer: Scorer, world: World, split_pairs: Array) -> Scorer:
     if scorer.feasibility is None and len(scorer.pairs) < len(scorer.vocabulary.states) * len(
         scorer.vocabulary.objects
     ):
-        raise CzslError("This bundle holds a closed world. Export the run with --world open.")
+        raise CzslError(
+            "This bundle holds a closed world. Leave out --world open, and read the figures as deployed, "
+            "which cover all of its pairs. Or export the run with --world open."
+        )
     return scorer

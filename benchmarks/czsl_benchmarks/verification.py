@@ -14,7 +14,7 @@ from czsl_runtime.bundle import Bundle, Parity
 from czsl_runtime.loaded import LoadedModel
 from czsl_runtime.pair_matrix import vectors
 from czsl_runtime.scoring import Scorer
-from czsl_runtime.selfcheck import Check, check_backend
+from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, check_backend, query_errors
 from czsl_train.run import Run
 
 _MATRIX_TOLERANCE = {"dense": 1e-4, "shortlist": 1e-4, "fp16": 1e-3, "int8": 1e-2}
@@ -51,7 +51,7 @@ def verify(
         checks += check_backend(stored, loaded.backend)
         if source is not None:
             reference, photos = load_source(source[0], stored), source[1]
-            checks.append(same_text(reference.scorer, stored.scorer))
+            checks.append(_same_text(reference.scorer, stored.scorer))
             if all(check.passed for check in checks):
                 parity = measure_parity(Answers.of(reference, photos), Answers.of(loaded, photos), photos)
                 checks += judge_parity(parity, stored.manifest)
@@ -68,7 +68,22 @@ def _open_run(folder: StrPath, bundle: Bundle, data: StrPath | None, split: str)
     return run, photos
 
 
-def same_text(theirs: Scorer, ours: Scorer) -> Check:
+def require_origin(bundle: Bundle, run: Run, loaded: LoadedModel) -> None:
+    """`loaded` is the run over some of the bundle's pairs. A student has its teacher's text, so queries count too."""
+    scorer, pairs = bundle.scorer, loaded.scorer.pairs
+    fits = bool((scorer.vocabulary.locate(pairs, scorer.pairs) >= 0).all())
+    fits = fits and _same_text(loaded.scorer, scorer.narrowed(pairs)).passed
+    if fits and not bundle.manifest.has_own_queries:
+        expected = bundle.expected()
+        fits = loaded.framing == bundle.manifest.framing and bool(
+            query_errors(loaded.backend.infer(expected.pixels, True).require_queries(), expected.queries).max()
+            <= QUERY_TOLERANCE["fp32"]
+        )
+    if not fits:
+        raise CzslError(f"{bundle.folder} was not exported from {run.folder}. Give --run the one that it was.")
+
+
+def _same_text(theirs: Scorer, ours: Scorer) -> Check:
     """A run's scorer against its bundle's."""
     primitives = [name for name in theirs.matrices if name != "pairs"]
     if (ours.fusion, ours.width, len(ours.pairs)) != (theirs.fusion, theirs.width, len(theirs.pairs)) or any(

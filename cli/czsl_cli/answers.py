@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import itertools
+import os
 import re
 import sys
 from dataclasses import asdict
@@ -11,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from czsl_cli.output import print_json
-from czsl_core.errors import ImageError
+from czsl_core.errors import CzslError, ImageError
+from czsl_core.readers.photos import ANNOTATED_MARK, is_annotated
 from czsl_core.wording import as_text, percent
 from czsl_runtime import Answer, Frame
 from czsl_runtime.annotation import annotate
@@ -63,6 +65,17 @@ class CsvPrinter:
         sys.stdout.flush()
 
 
+def prepare_folder(folder: Path, inputs: list[str]) -> None:
+    """Mark an empty folder, so that a search for photos passes over it. One with the user's files cannot be marked."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not any(folder.iterdir()):
+        (folder / ANNOTATED_MARK).touch()
+    elif not is_annotated(folder) and any(folder.resolve().is_relative_to(os.path.realpath(name)) for name in inputs):
+        raise CzslError(
+            f"{folder} is among the inputs, so copies there would be taken for photos. Save to a new folder."
+        )
+
+
 def save_annotated(folder: Path, frame: Frame, result: Answer | ImageError) -> Path | None:
     """Under the source's name, numbered if that is taken, so that no file is ever replaced."""
     if isinstance(result, ImageError) or isinstance(frame.image, ImageError):
@@ -70,7 +83,6 @@ def save_annotated(folder: Path, frame: Frame, result: Answer | ImageError) -> P
     stem = re.sub(r"[^\w.-]+", "_", Path(frame.source).stem).lstrip(".")[:60] or "image"
     stem += "" if frame.index is None else f"-{frame.index:06}"
     picture = annotate(frame.image, result)
-    folder.mkdir(parents=True, exist_ok=True)
     for path in (folder / f"{stem}{f'-{n}' if n > 1 else ''}.jpg" for n in itertools.count(1)):
         with contextlib.suppress(FileExistsError), path.open("xb") as file:
             picture.save(file, "JPEG", quality=90)

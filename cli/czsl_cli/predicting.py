@@ -34,7 +34,7 @@ def predict(
 ) -> None:
     """Name the state and the object in each image or frame."""
     from czsl_benchmarks import open_predictor
-    from czsl_cli.answers import CsvPrinter, print_json_line, print_text, save_annotated
+    from czsl_cli.answers import CsvPrinter, prepare_folder, print_json_line, print_text, save_annotated
     from czsl_core.readers.table import read_pairs
 
     if as_csv and as_json:
@@ -45,6 +45,8 @@ def predict(
     with open_predictor(model, backend, engine=options.engine(engine_cache, max_batch)) as predictor:
         predictor.restrict(pairs=allowed, states=state or None, objects=obj or None)
         with closing(predictor.scan(inputs, top_k, batch_size, every=every, min_confidence=min_confidence)) as results:
+            if save is not None:
+                prepare_folder(save, inputs)
             show = CsvPrinter() if as_csv else print_json_line if as_json else print_text
             for frame, result in itertools.islice(results, limit):
                 failed |= isinstance(result, ImageError)

@@ -133,7 +133,8 @@ def print_benchmark(result: Benchmark) -> None:
 
 def print_description(model: dict[str, Any]) -> None:
     """`model` is what `describe` returns."""
-    framing, vocabulary, settings = model["framing"], model["vocabulary"], model.get("config", model)
+    framing, settings = model["framing"], model.get("config", model)
+    vocabulary = model.get("in_use") or model["vocabulary"]
     rows = [
         (model["kind"].capitalize(), f"{settings['method']} on {settings['backbone']}"),
         ("Images", f"{framing['size']} x {framing['size']}, {framing['resize']}"),
@@ -153,7 +154,7 @@ def print_description(model: dict[str, Any]) -> None:
     else:
         calibration, overflowing = model["calibration"], len(model["overflow_layers"])
         point = f"{_operating_point(calibration['validation'])} on validation"
-        errors = calibration["errors"]
+        errors, unmeasured = calibration["errors"], "from other pairs" if calibration["confidence"] else "none"
         rows += [
             ("Scoring", f"{model['world']} world, fused in {model['fusion']['space']} space"),
             (
@@ -161,12 +162,13 @@ def print_description(model: dict[str, Any]) -> None:
                 model["precision"] + (f", {overflowing} layers near overflow in fp32" if overflowing else ""),
             ),
             ("Calibration", f"none: {calibration['uncalibrated']}" if calibration["uncalibrated"] else point),
-            ("Confidence", f"{_calibration_errors(errors)}, on validation" if errors else "not calibrated"),
+            ("Confidence", f"{_calibration_errors(errors)}, on validation" if errors else unmeasured),
             ("Parity", _parity(model["parity"]) if model["parity"] else "not measured on photos"),
         ]
         rows += _speed_ups(model)
-        if model["relabelled"]:
-            rows.append(("Relabelled", f"calibrated on {model['relabelled']['photos']} validation photos"))
+        if relabelled := model["relabelled"]:
+            borrowed = ", and the bias comes from other pairs too" * relabelled["borrowed"]
+            rows.append(("Relabelled", f"{relabelled['photos']} validation photos show these pairs{borrowed}"))
             rows += [(f"Untrained {kind}", _names(names)) for kind, names in model["new_words"].items() if names]
         if model["feasibility"] is not None:
             dropped = _names([" ".join(pair) for pair in model["dropped"]])

@@ -74,7 +74,7 @@ def relabel(
 ) -> Manifest:
     """Write the bundle `out`, with the encoder of `bundle` and just `pairs`: a CSV of `state,object`, or a list.
 
-    It is calibrated on the validation photos of `data`, or else on the stored queries of those that it can name.
+    It is calibrated on the validation photos of `data`, or else on the stored validation queries.
     `scorer` is the form of the pairs' matrix, and by default the bundle's.
     """
     require_training()

@@ -77,10 +77,14 @@ class Optimized:
 
 @dataclass(frozen=True)
 class Relabelled:
-    """`trained` is the run's vocabulary. The calibration is from `photos` validation photos."""
+    """`trained` is the run's vocabulary. `photos` validation photos show one of the pairs.
+
+    Where those could not set the bias, it is `borrowed` from a calibration with the other photos' pairs added.
+    """
 
     trained: Vocabulary
     photos: int
+    borrowed: bool
 
 
 @dataclass(frozen=True)

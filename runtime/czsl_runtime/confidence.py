@@ -14,7 +14,7 @@ from czsl_core.vocabulary import Array
 
 # A graph ranks this many pairs. Longer lists are ranked with numpy.
 GRAPH_TOP_K = 16
-_MARGINS = (0.001, 0.01, 0.1)
+_MARGINS, _OTHERS_SHARE = (0.001, 0.01, 0.1), 0.1
 _NEWTON_STEPS, _HALVINGS = 100, 30
 
 
@@ -50,11 +50,20 @@ class Confidence:
     margin: float = 0.0
 
     @classmethod
-    def fit(cls, scores: Array, hits: Array, floors: Collection[float] = ()) -> "Confidence":
-        """By maximum likelihood. `hits` [N, K] marks the true pair among `scores` [N, K], if it is there."""
+    def fit(
+        cls, scores: Array, hits: Array, floors: Collection[float] = (), others: Array | None = None
+    ) -> "Confidence":
+        """By maximum likelihood. `hits` [N, K] marks the true pair among `scores` [N, K], if it is there.
+
+        `others` [M, K] are the scores of photos of no candidate. They count as a small share of all, however many.
+        """
         targets = np.column_stack([hits, ~hits.any(axis=1)])
         doubt = 1 / (len(hits) + 2)  # as in Platt scaling, so that a few easy photos do not give certainty
         targets = (1 - doubt) * targets + doubt / targets.shape[1]
+        if others is not None and len(others):
+            weight = min(_OTHERS_SHARE / (1 - _OTHERS_SHARE) * len(hits) / len(others), 1)
+            none = np.pad(np.full((len(others), 1), weight), ((0, 0), (hits.shape[1], 0)))
+            scores, targets = np.concatenate([scores, others]), np.concatenate([targets, none])
         forms = [cls(1.0, 0.0, floor, margin) for floor in floors for margin in _MARGINS] or [cls(1.0, 0.0)]
         return max((form._fitted(scores, targets) for form in forms), key=lambda fit: fit._likelihood(scores, targets))
 
@@ -78,7 +87,7 @@ class Confidence:
         features[:, :-1, 0], features[:, -1, 1] = (evidence - centre) / spread, 1
         slope, rest = _softmax_regression(features, targets).tolist()
         if slope <= 0:  # the scores say nothing, and the ranking must stand
-            share = float(targets[:, -1].mean())
+            share = float(targets[:, -1].sum() / targets.sum())
             slope, rest = 0.0, float(np.log(scores.shape[1] * share / (1 - share)))
         return dataclasses.replace(self, scale=slope / spread, rest=rest + slope * centre / spread)
 
@@ -101,7 +110,7 @@ def _softmax_regression(features: Array, targets: Array) -> Array:
     for _ in range(_NEWTON_STEPS):
         logs = _log_softmax(features @ weights)
         centred = features - np.einsum("nk,nkf->nf", np.exp(logs), features)[:, None]
-        hessian = np.einsum("nk,nkf,nkg->fg", np.exp(logs), centred, centred)
+        hessian = np.einsum("nk,nkf,nkg->fg", np.exp(logs) * targets.sum(axis=1, keepdims=True), centred, centred)
         step = np.linalg.pinv(hessian) @ np.einsum("nk,nkf->f", targets, centred)
         trials = (weights + step / 2**halvings for halvings in range(_HALVINGS))
         better = next((w for w in trials if (targets * (_log_softmax(features @ w) - logs)).sum() > 1e-9), None)

@@ -159,20 +159,29 @@ class Scorer:
         every = self.vocabulary.all_pairs()
         return [self.vocabulary.name(pair) for pair in every[self.vocabulary.locate(every, self.pairs) < 0].tolist()]
 
-    def calibrated(self, queries: Array, labels: Array) -> tuple["Scorer", Calibration]:
-        """A copy with the bias that gives the best harmonic mean on these validation queries, and its confidence."""
+    def calibrated(self, queries: Array, labels: Array, others: Array | None = None) -> tuple["Scorer", Calibration]:
+        """A copy with the bias that gives the best harmonic mean on these validation queries, and its confidence.
+
+        `others` are the queries of photos that show no candidate, which it is to be unsure of.
+        """
         if not len(labels):
             uncalibrated = Calibration(OperatingPoint(0.0, None, None, None), "there are no photos")
             return dataclasses.replace(self, bias=0.0, confidence=None), uncalibrated
         curve = self.sweep(queries, labels).curve()
-        biased = dataclasses.replace(self, bias=curve.best_bias())
-        scores, columns = biased.rank(queries, GRAPH_TOP_K)
+        scorer, errors = dataclasses.replace(self, bias=curve.best_bias()).with_confidence(queries, labels, others)
+        return scorer, Calibration(curve.at(scorer.bias), curve.undefined_because(), scorer.confidence, errors)
+
+    def with_confidence(
+        self, queries: Array, labels: Array, others: Array | None
+    ) -> tuple["Scorer", CalibrationErrors]:
+        """A copy with a confidence that is fitted at the present bias."""
+        scores, columns = self.rank(queries, GRAPH_TOP_K)
         hits = columns == self.vocabulary.locate(labels, self.pairs)[:, None]
         # In probability space, a pair with no evidence at all scores 0 or the bias.
-        confidence = Confidence.fit(scores, hits, () if self.fusion.space == "log" else sorted({0.0, biased.bias}))
+        floors = () if self.fusion.space == "log" else sorted({0.0, self.bias})
+        confidence = Confidence.fit(scores, hits, floors, None if others is None else self.rank(others, GRAPH_TOP_K)[0])
         errors = CalibrationErrors.of(confidence.of(scores), self.pairs[columns], labels)
-        calibration = Calibration(curve.at(biased.bias), curve.undefined_because(), confidence, errors)
-        return dataclasses.replace(biased, confidence=confidence), calibration
+        return dataclasses.replace(self, confidence=confidence), errors
 
 
 def _best_columns(scores: Array, top_k: int) -> Array:

@@ -10,8 +10,9 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from czsl_core.errors import CzslError, ImageError
-from czsl_core.readers.photos import find_photos, is_hidden, is_photo
-from czsl_runtime.video import Frame, is_live, is_video, live_frames, load_opencv, video_frames
+from czsl_core.progress import log
+from czsl_core.readers.photos import find_photos, is_annotated, is_hidden, is_photo
+from czsl_runtime.video import Frame, is_live, is_video, live_frames, load_opencv, video_frames, without_secrets
 
 _STDIN = "-"
 _READ_BYTES = 1 << 16
@@ -23,6 +24,8 @@ def check_sources(names: Sequence[str], every: int) -> None:
         raise CzslError(f"every must be at least 1, not {every}.")
     if any(map(is_live, names[:-1])):
         raise CzslError("A camera never ends, so nothing can follow it. Give each its own command or thread.")
+    if _STDIN in names and sys.stdin is None:
+        raise CzslError("Standard input is closed, so - has no list to read.")
     if every > 1 and any(map(is_live, names)):
         raise CzslError("--every is for video files. A camera already drops the frames that there is no time for.")
     if any(is_live(name) or is_video(name) for name in names):
@@ -58,6 +61,8 @@ def _expanded(name: str, every: int) -> Iterator[Frame]:
 
 def _matched(match: str) -> list[str]:
     path = Path(match)
+    if is_annotated(path) or is_annotated(path.parent):
+        return []
     if path.is_dir():
         return _in_folder(match)
     return [str(path)] if is_photo(path.name) or (is_video(match) and not is_hidden(path.name)) else []
@@ -70,17 +75,23 @@ def _in_folder(name: str) -> list[str]:
 
 
 def _file(name: str, every: int) -> Iterable[Frame]:
+    if is_live(name):
+        shown = without_secrets(name)
+        return [Frame(shown, ImageError(f"{shown} is a camera, and a list holds only files. Give it as an input."))]
     return video_frames(name, every) if is_video(name) else [Frame(name, name)]
 
 
 def _listed() -> Iterator[list[str]]:
     """The lines of standard input as they arrive, so that a program that writes one gets its answer."""
-    unfinished = b""
+    unfinished, is_empty = b"", True
     while data := sys.stdin.buffer.read1(_READ_BYTES):  # type: ignore[union-attr]
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\xff\xd8", b"\x89PNG")):
             raise CzslError("Standard input must list the names of files, one to a line, in UTF-8.")
         *lines, unfinished = re.split(rb"[\r\n\0]", unfinished + data)
+        is_empty = is_empty and not data.strip()
         yield _names(lines)
+    if is_empty:
+        log.warning("Standard input listed no files.")
     yield _names([unfinished])
 
 

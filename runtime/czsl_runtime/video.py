@@ -1,5 +1,6 @@
 """Frames of video files and cameras, through OpenCV."""
 
+import atexit
 import itertools
 import os
 import re
@@ -14,8 +15,10 @@ from czsl_core.errors import CzslError, ImageError, require
 from czsl_core.images import ImageSource
 from czsl_core.progress import log
 
-_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".ts", ".mjpeg", ".h264")
-_LIVE = re.compile(r"camera:(?P<number>\d+)|(?P<device>/dev/(video|v4l/).+)|gst:(?P<pipeline>.+)|[a-z]{3,5}://.+")
+_VIDEO = re.compile(r"(?i)\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|flv|3gp|ts|mts|m2ts|mjpe?g|h26[45]|hevc)$")
+_LIVE = re.compile(r"camera:(?P<number>\d+)|(?P<device>/dev/(video|v4l/).+)|gst:(?P<pipeline>.+)|(?i:[a-z]{3,5})://.+")
+# OpenCV reports a damaged frame as it does the end, so the end is this many failures in a row, or for this long.
+_FAILURES, _FAILING_SECONDS = 250, 2.0
 _TIMEOUT_MS = 10_000
 # Some containers only estimate their number of frames.
 _LEAST_SHARE_READ = 0.9
@@ -37,7 +40,7 @@ class Frame:
 
 
 def is_video(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+    return bool(_VIDEO.search(name))
 
 
 def is_live(name: str) -> bool:
@@ -55,13 +58,16 @@ def video_frames(name: str, every: int) -> Iterator[Frame]:
         return
     capture, count = cv2.VideoCapture(str(Path(name).absolute())), 0  # FFmpeg would take `a:b.mp4` for a protocol
     try:
-        while capture.grab():
-            if count % every == 0:
+        for index in _grabbed(capture):
+            for lost in range(count, index):
+                yield Frame(name, ImageError(f"Frame {lost} of {name} is damaged."), lost)
+            count = index + 1
+            if index % every == 0:
                 seconds, (is_whole, pixels) = capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, capture.retrieve()
-                image = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if is_whole else None
-                damaged = ImageError(f"Frame {count} of {name} is damaged.")
-                yield Frame(name, damaged if image is None else image, count, round(seconds, 3))
-            count += 1
+                damaged = ImageError(f"Frame {index} of {name} is damaged.")
+                yield Frame(
+                    name, cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if is_whole else damaged, index, round(seconds, 3)
+                )
         if not count:
             yield Frame(name, ImageError(f"{name} holds no video that OpenCV reads. Convert it to H.264 in MP4."))
         elif count < _LEAST_SHARE_READ * (listed := capture.get(cv2.CAP_PROP_FRAME_COUNT)):
@@ -72,7 +78,7 @@ def video_frames(name: str, every: int) -> Iterator[Frame]:
 
 def live_frames(name: str) -> Iterator[Frame]:
     """Always the newest frame, and none twice. The source ending is an error, since it is not meant to."""
-    cv2, shown = load_opencv(), _without_secrets(name)
+    cv2, shown = load_opencv(), without_secrets(name)
     capture = _open_live(cv2, name)
     if not capture.isOpened():
         advice = "Check that it is connected, and that no other program holds it."
@@ -90,6 +96,17 @@ def live_frames(name: str) -> Iterator[Frame]:
         newest.close()
 
 
+def _grabbed(capture: Any) -> Iterator[int]:
+    """The index of each frame that can be retrieved. A damaged one is passed over, and keeps its index."""
+    last, since = -1, time.monotonic()
+    for index in itertools.count():
+        if capture.grab():
+            yield index
+            last, since = index, time.monotonic()
+        elif index - last >= _FAILURES or time.monotonic() - since > _FAILING_SECONDS:
+            return
+
+
 def _open_live(cv2: Any, name: str) -> Any:
     found = _LIVE.fullmatch(name)
     assert found
@@ -103,10 +120,12 @@ def _open_live(cv2: Any, name: str) -> Any:
     return cv2.VideoCapture(name, cv2.CAP_FFMPEG, timeouts)
 
 
-def _without_secrets(name: str) -> str:
+def without_secrets(name: str) -> str:
     """A camera's address often holds its password, and results are logged and shared."""
-    name = re.sub(r"(?<=://)\S*@", "", name)
-    return re.sub(r"(?i)((?:pass\w*|pwd?|token|key|secret|auth\w*)=)[^&\s]+", r"\1***", name)
+    if name.startswith("gst:"):
+        name = re.sub(r"(?i)((?:user|pass|pw|token|key|secret)[\w-]*=)\S+", r"\1***", name)
+    name = re.sub(r"(?<=://).*@", "", name)
+    return re.sub(r"(?i)([?&;/_](?!channel=|subtype=|stream=)[a-z-]+=)[^&]+", r"\1***", name)
 
 
 class _Newest:
@@ -117,6 +136,7 @@ class _Newest:
         self._frame: tuple[int, float, Any] | None = None
         self._thread = threading.Thread(target=self._read, args=(capture,), name="czsl-camera", daemon=True)
         self._thread.start()
+        atexit.register(self.close)  # Python aborts if it ends while this thread is inside OpenCV
 
     def take(self) -> tuple[int, float, Any] | None:
         """The index, seconds and pixels of a frame not taken yet. None once there will be no more."""
@@ -128,17 +148,19 @@ class _Newest:
     def close(self) -> None:
         self._ended = True
         self._thread.join()
+        atexit.unregister(self.close)
 
     def _read(self, capture: Any) -> None:
         start = time.monotonic()
         try:
-            for index in itertools.count():
-                is_whole, pixels = capture.read()
-                if self._ended or not is_whole:
-                    break
+            for index in _grabbed(capture):
+                is_whole, pixels = capture.retrieve()
                 with self._changed:
-                    self._frame = index, time.monotonic() - start, pixels
-                    self._changed.notify()
+                    if self._ended:
+                        break
+                    if is_whole:
+                        self._frame = index, time.monotonic() - start, pixels
+                        self._changed.notify()
         finally:
             capture.release()
             with self._changed:

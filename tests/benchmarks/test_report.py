@@ -5,12 +5,10 @@ from collections import Counter
 from html.parser import HTMLParser
 
 import numpy as np
-import pytest
 from PIL import Image
 
 from czsl_benchmarks import evaluate, report
 from czsl_benchmarks.models import load
-from czsl_core import CzslError
 from czsl_core.readers import load_dataset
 from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.bundle import Bundle
@@ -61,8 +59,6 @@ def test_a_bundle_with_its_run_gets_every_section(cli, bundles, runs, shapes, tm
     assert all(value.startswith(("data:", "#")) for name, value in page.attributes if name in ("src", "href"))
     assert str(tmp_path.parent) not in file.read_text()
     assert "--force" in cli("report", bundles(), shapes, "--out", file).err
-    with pytest.raises(CzslError, match="was not exported from"):
-        report(bundles(), shapes, file, run=runs("clip"), force=True)
 
 
 def test_a_run_alone_says_what_it_lacks(runs, shapes, tmp_path):

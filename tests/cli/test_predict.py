@@ -51,14 +51,17 @@ def test_limits_on_the_command_line(cli, stored_bundle, pictures, tmp_path):
     assert sorted((pair["state"], pair["object"]) for pair in named) == [("blue", "star"), ("red", "star")]
 
 
-def test_annotated_images_never_replace_a_file(cli, confident_bundle, pictures, tmp_path):
+def test_annotated_images_replace_no_file_and_are_not_read_again(cli, confident_bundle, pictures, tmp_path):
     shutil.copy(pictures[0], tmp_path / "a.jpg"), write_video(tmp_path / "clip.mp4", 4)
     before, sources = contents(tmp_path), (tmp_path, tmp_path / "a.jpg", tmp_path / "clip.mp4")
-    found = lines(cli("predict", confident_bundle, *sources, "--every", 3, "--save", tmp_path, "--json"))
-    saved = ["a-2.jpg", "a-3.jpg", "clip-000000.jpg", "clip-000003.jpg"]
-    assert [line["saved"] for line in found] == [str(tmp_path / name) for name in saved]
+    assert "among the inputs" in cli("predict", confident_bundle, *sources, "--save", tmp_path).err
+    flags, out = ("--every", 3, "--save", tmp_path / "out", "--json"), tmp_path / "out"
+    found = lines(cli("predict", confident_bundle, *sources, *flags))
+    saved = ["a.jpg", "a-2.jpg", "clip-000000.jpg", "clip-000003.jpg"]
+    assert [line["saved"] for line in found] == [str(out / name) for name in saved]
     assert before.items() <= contents(tmp_path).items()
-    with Image.open(tmp_path / "a-2.jpg") as annotated, Image.open(pictures[0]) as original:
+    assert len(lines(cli("predict", confident_bundle, tmp_path, f"{tmp_path}/**/*.jpg", *flags))) == 2
+    with Image.open(out / "a.jpg") as annotated, Image.open(pictures[0]) as original:
         pixels = np.asarray(annotated).astype(int)
         assert np.abs(pixels[:128, 96:224] - np.asarray(original)).mean() < 5
         assert (pixels[136:] > 200).any()  # the caption
@@ -79,3 +82,9 @@ def test_each_line_of_standard_input_is_answered_before_the_next_is_written(stor
             print(name, file=child.stdin, flush=True)
             assert json.loads(pool.submit(child.stdout.readline).result(timeout=30))["image"] == name
     assert child.returncode == 1
+
+
+def test_python_ends_cleanly_with_a_camera_left_open(stored_bundle):
+    code = "import sys, czsl_runtime as r; scan = r.Predictor(sys.argv[1], 'onnx-cpu').scan(sys.argv[2:]); next(scan)"
+    with network_camera(1000) as camera:
+        assert subprocess.run([sys.executable, "-c", code, stored_bundle, camera.url]).returncode == 0

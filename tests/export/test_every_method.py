@@ -7,7 +7,7 @@ import pytest
 
 from czsl_benchmarks import verify
 from czsl_core import CzslError
-from czsl_export import export
+from czsl_export import export, relabel
 from czsl_runtime import Predictor, build
 from czsl_train import train
 from tests.support.files import ROOT
@@ -26,6 +26,9 @@ def test_train_export_build_and_verify(shapes, clip_config, tmp_path, settings):
     result = verify(tmp_path / "bundle", run=tmp_path / "run", data=shapes, backend="onnx-cpu")
     assert result.passed
     assert result.parity.photos == 36
+    word = "red" if settings.get("method") == "probe" else "wet"
+    relabel(tmp_path / "bundle", tmp_path / "run", [(word, "star"), ("blue", "ring")], tmp_path / "other")
+    assert verify(tmp_path / "other", run=tmp_path / "run", backend="onnx-cpu").passed
 
 
 def test_zero_shot_needs_only_a_list_of_pairs(cli, clip_folder, pictures, tmp_path):

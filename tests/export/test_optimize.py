@@ -9,7 +9,7 @@ import pytest
 
 from czsl_benchmarks import compare, evaluate, verify
 from czsl_core import CzslError
-from czsl_export import optimize
+from czsl_export import optimize, relabel
 from czsl_export.variants import Shape, Variant, explore, explore_student
 from czsl_runtime import build
 from czsl_runtime.bundle import Bundle
@@ -80,6 +80,9 @@ def test_the_fastest_candidate_is_written_with_its_measured_loss(searched, runs,
     verification = verify(searched.bundle, run=runs("clip"), data=shapes)
     assert verification.passed
     assert verification.parity.auc_drop.low <= verification.parity.auc_drop.value <= verification.parity.auc_drop.high
+    pairs = [manifest.vocabulary.name(pair) for pair in manifest.vocabulary.all_pairs()]
+    again = relabel(searched.bundle, runs("clip"), pairs, searched.bundle.with_name("again")).calibration
+    assert again.validation.bias == pytest.approx(manifest.calibration.validation.bias, abs=0.02)
     plot = ElementTree.parse(searched.bundle / "front.svg")
     assert len(plot.findall(".//{*}circle")) == 4
 

@@ -3,9 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
-from czsl_benchmarks import evaluate, verify
+from czsl_benchmarks import describe, evaluate, report, verify
 from czsl_cli.pictures import OBJECTS, STATES
 from czsl_core import CzslError
+from czsl_core.readers import load_dataset
 from czsl_export import export, relabel
 from czsl_runtime import EngineOptions, Predictor, build
 from czsl_runtime.bundle import Bundle
@@ -92,11 +93,35 @@ def test_a_compact_scorer_stays_compact(bundles, runs, pictures, tmp_path, form)
         assert [pair.state for pair in predictor.predict(pictures[:1])[0]] == ["green"] * 4
 
 
-def test_pairs_that_no_validation_photo_shows_are_uncalibrated(bundles, runs, pictures, tmp_path, caplog):
-    manifest = relabel(bundles("clip"), runs("clip"), [("wet", "moon")], tmp_path / "b")
-    assert (manifest.calibration.confidence, manifest.calibration.validation.bias) == (None, 0)
+@pytest.mark.parametrize("tower", ["resnet", "clip"])
+def test_pairs_that_no_validation_photo_shows_borrow_their_calibration(
+    bundles, runs, pictures, tmp_path, caplog, tower
+):
+    manifest = relabel(bundles(tower), runs(tower), [("wet", "moon")], tmp_path / "b")
+    assert (manifest.relabelled.borrowed, manifest.calibration.errors) == (True, None)
+    assert (manifest.calibration.confidence is None) == (manifest.fusion.space == "probability")
     assert "No validation photo shows these pairs" in caplog.text
     assert list(scores(tmp_path / "b", pictures)[0]) == [("wet", "moon")]
+
+
+def test_unseen_pairs_without_validation_photos_keep_a_bias(bundles, runs, shapes, tmp_path):
+    dataset = load_dataset(shapes)
+    named = [dataset.vocabulary.name(pair) for pair in dataset.split("test").pairs]
+    manifest, closed = relabel(bundles("clip"), runs("clip"), named, tmp_path / "b"), bundles("clip", world="closed")
+    assert (manifest.relabelled.borrowed, manifest.calibration.validation.unseen) == (True, None)
+    assert manifest.calibration.validation.bias == pytest.approx(Bundle.open(closed).scorer.bias)
+    assert manifest.calibration.validation.bias != 0
+
+
+def test_new_words_are_what_the_text_tower_alone_gives(clip_config, tmp_path):
+    for name, pair in (("first", "red,star"), ("second", "rotten,tin can")):
+        (tmp_path / "pairs.csv").write_text(f"state,object\n{pair}\n")
+        train(tmp_path / "pairs.csv", tmp_path / name, clip_config.updated({"method": "zero-shot"}))
+    export(tmp_path / "first", tmp_path / "b")
+    relabel(tmp_path / "b", tmp_path / "first", tmp_path / "pairs.csv", tmp_path / "new")
+    second = Model.load(Run.open(tmp_path / "second"))
+    expected = second.freeze(second.candidates("open")).matrices["pairs"]
+    assert np.allclose(Bundle.open(tmp_path / "new").scorer.matrices["pairs"], expected, atol=1e-6)
 
 
 def test_another_run_is_refused_even_with_the_same_text(bundles, runs, shapes, config, tmp_path):
@@ -105,13 +130,16 @@ def test_another_run_is_refused_even_with_the_same_text(bundles, runs, shapes, c
     for run in (runs("clip"), tmp_path / "other", tmp_path / "student"):
         with pytest.raises(CzslError, match="was not exported from"):
             relabel(bundles("resnet"), run, SOME, tmp_path / "b")
+        with pytest.raises(CzslError, match="was not exported from"):
+            report(bundles("resnet"), shapes, tmp_path / "report.html", run=run)
     assert not (tmp_path / "b").exists()
 
 
 def test_a_probe_takes_other_pairs_but_no_new_words(config, shapes, tmp_path):
     train(shapes, tmp_path / "run", config.updated({"method": "probe", "epochs": 1}))
     export(tmp_path / "run", tmp_path / "b")
-    assert len(relabel(tmp_path / "b", tmp_path / "run", SOME, tmp_path / "some").vocabulary.states) == 5
+    relabel(tmp_path / "b", tmp_path / "run", SOME, tmp_path / "some")
+    assert len(describe(tmp_path / "some")["in_use"]["states"]) == 5
     with pytest.raises(CzslError, match="reads no words"):
         relabel(tmp_path / "b", tmp_path / "run", [("wet", "star")], tmp_path / "wet")
     with pytest.raises(CzslError, match="--force"):

@@ -47,6 +47,14 @@ def test_low_scores_all_round_give_low_confidence():
     assert (high, low) == pytest.approx((0.993, 0.007), abs=1e-3)
 
 
+def test_photos_of_no_candidate_teach_it_doubt():
+    random, hits = np.random.default_rng(0), np.tile([True, False], (200, 1))
+    own, others = (random.normal(level, 1, (n, 1)) - np.array([0, 4]) for level, n in ((10, 200), (6, 5000)))
+    without, taught = Confidence.fit(own, hits), Confidence.fit(own, hits, others=others)
+    assert taught.of(others)[:, 0].mean() < 0.2 < 0.5 < without.of(others)[:, 0].mean()
+    assert taught.of(own)[:, 0].mean() > 0.95
+
+
 def test_the_likeliest_state_need_not_be_the_top_pairs():
     names, totals = likeliest(np.array([[0.4, 0.3, 0.2]]), np.array([[7, 2, 2]]))
     assert (names[0], totals[0]) == pytest.approx((2, 0.5))

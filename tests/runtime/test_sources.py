@@ -1,5 +1,6 @@
 import io
 import itertools
+import re
 import shutil
 import sys
 import threading
@@ -82,6 +83,41 @@ def test_damaged_videos_are_named(predictor, tmp_path, caplog):
     (_, error), *rest = predictor.scan([tmp_path / "text.mp4", video])
     assert "holds no video" in str(error)
     assert f"ended after {len(rest)} of the 60 frames" in caplog.text
+
+
+def test_a_damaged_frame_does_not_end_a_video(predictor, tmp_path):
+    video = write_video(tmp_path / "clip.avi", 30)
+    data = bytearray(video.read_bytes())
+    start = [found.start() for found in re.finditer(b"\xff\xd8\xff", data)][10]
+    data[start : start + 200] = bytes(200)
+    video.write_bytes(data)
+    results = list(predictor.scan([video]))
+    assert [frame.index for frame, result in results if isinstance(result, ImageError)] == [10]
+    assert [number_of(frame.image) for frame, _ in results[11:]] == [frame.index for frame, _ in results[11:]]
+    assert len(results) == 30
+
+
+def test_a_damaged_frame_does_not_end_a_camera(predictor):
+    with network_camera(120, damaged=100) as camera:
+        *_, (last, _), _ = predictor.scan([camera.url])
+    assert number_of(last.image) > 110
+
+
+@pytest.mark.parametrize(
+    ("address", "shown"),
+    [
+        ("RTSP://admin:a b@c@host/live?channel=1&user=admin&p=1234", "RTSP://host/live?channel=1&user=***&p=***"),
+        ("rtsp://host/user=admin_password=1234.sdp", "rtsp://host/user=***"),
+        (
+            "gst:rtspsrc location=rtsp://host user-pw=1234 ! appsink",
+            "gst:rtspsrc location=rtsp://host user-pw=*** ! appsink",
+        ),
+    ],
+)
+def test_a_camera_in_a_list_is_refused_without_its_password(predictor, monkeypatch, address, shown):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(address.encode())))
+    ((frame, error),) = predictor.scan(["-"])
+    assert (frame.source, str(error).startswith(f"{shown} is a camera")) == (shown, True)
 
 
 def test_a_slow_reader_of_a_camera_gets_fresh_frames(predictor):

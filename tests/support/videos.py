@@ -33,7 +33,7 @@ def write_video(path, count):
 
 
 @contextlib.contextmanager
-def network_camera(count):
+def network_camera(count, damaged=None):
     """Sends `count` frames as MJPEG, 100 a second, whether or not they are read. `sent` is the last one's number."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -44,6 +44,8 @@ def network_camera(count):
             with contextlib.suppress(OSError):
                 for number in range(count):
                     Image.fromarray(numbered(number)).save(file := io.BytesIO(), "JPEG")
+                    if number == damaged:
+                        file.truncate(file.seek(30))
                     head = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % file.tell()
                     self.wfile.write(head + file.getvalue() + b"\r\n")
                     server.sent = number

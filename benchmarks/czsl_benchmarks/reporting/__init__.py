@@ -12,11 +12,12 @@ from czsl_benchmarks.parity import Answers, Photos, judge_parity, measure_parity
 from czsl_benchmarks.reporting import accuracy, deployment, galleries
 from czsl_benchmarks.reporting.markup import note, page
 from czsl_benchmarks.timing import SECONDS
-from czsl_benchmarks.verification import same_text
+from czsl_benchmarks.verification import require_origin
 from czsl_core.dataset import Split
 from czsl_core.errors import CzslError
 from czsl_core.files import StrPath, write_atomically
 from czsl_core.images import Framing
+from czsl_core.progress import log
 from czsl_core.vocabulary import Array
 from czsl_core.wording import portable
 from czsl_runtime import EngineOptions
@@ -62,14 +63,15 @@ def report(
         if run is not None:
             source = open_source(run, stored)
             reference = load_source(source, stored)
-            if not same_text(reference.scorer, stored.scorer).passed:
-                raise CzslError(f"{model} was not exported from {run}. Give --run the one that it was.")
+            require_origin(stored, source, reference)
             inside = _look_inside(reference, source.checked(photos, split))
         with closing(LoadedModel.of(stored, backend, engine)) as loaded:
             deployed, checks = Deployed.of(loaded, photos), check_backend(stored, loaded.backend)
         if inside.deployed:
             parity = measure_parity(_answers(inside.deployed), _answers(deployed), Photos.of(photos, split))
             checks += judge_parity(parity, manifest)
+        for check in (check for check in checks if not check.passed):
+            log.warning("The bundle fails the %s check: %s.", check.name, check.detail)
         timing = bench(model, backend=deployed.backend, seconds=seconds, image=photos.paths[0], engine=engine)
         last = [deployment.parity(manifest, parity, checks), deployment.latency(timing)]
         method, backbone = manifest.method, manifest.backbone

@@ -10,6 +10,7 @@ from czsl_core.files import sha256
 
 # HEIC is here though Pillow cannot read it, so that a phone's photos get an error and are not passed over.
 _SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm", ".heic")
+ANNOTATED_MARK = ".czsl-annotated"
 
 
 def find_photos(folder: Path) -> list[Path]:
@@ -17,13 +18,19 @@ def find_photos(folder: Path) -> list[Path]:
     photos, visited = [], set()
     for parent, folders, files in os.walk(folder.absolute(), followlinks=True):
         visited.add(os.path.realpath(parent))
-        folders[:] = sorted(f for f in folders if not is_hidden(f) and os.path.realpath(Path(parent, f)) not in visited)
+        wanted = (f for f in folders if not is_hidden(f) and not is_annotated(Path(parent, f)))
+        folders[:] = sorted(f for f in wanted if os.path.realpath(Path(parent, f)) not in visited)
         photos += [Path(parent, name) for name in files if is_photo(name)]
     return sorted(photos)
 
 
 def is_photo(name: str) -> bool:
     return not is_hidden(name) and name.lower().endswith(_SUFFIXES)
+
+
+def is_annotated(folder: Path) -> bool:
+    """Whether predict made it for its captioned copies, which must not be taken for photos."""
+    return os.path.lexists(folder / ANNOTATED_MARK)
 
 
 def is_hidden(name: str) -> bool:
