@@ -28,7 +28,8 @@ def print_text(frame: Frame, result: Answer | ImageError, saved: Path | None) ->
     if isinstance(result, ImageError):
         print(f"Error: {result}", file=sys.stderr)
         return
-    title = frame.source + ("" if frame.index is None else f", frame {frame.index} at {frame.seconds:.2f} s")
+    title = frame.source + ("" if frame.index is None else f", frame {frame.index}")
+    title += "" if frame.seconds is None else f" at {frame.seconds:.2f} s"
     notes = ["unsure"] if result.unsure else []
     if result[0].confidence is not None:
         notes += [f"{kind} {x.name} {percent(x.confidence, 0)}%" for kind, x in _alone(result).items()]

@@ -28,7 +28,7 @@ _LEAST_SHARE_READ = 0.9
 class Frame:
     """An image and its `source`. `image` is the error, where the source gave none.
 
-    A frame of a video or a camera is an RGB array, and has its `index` and its `seconds` from the start.
+    A frame of a video or a camera is an RGB array, and has its `index` and, if known, its `seconds` from the start.
     A camera's tells how many were `dropped` just before it.
     """
 
@@ -59,15 +59,10 @@ def video_frames(name: str, every: int) -> Iterator[Frame]:
     capture, count = cv2.VideoCapture(str(Path(name).absolute())), 0  # FFmpeg would take `a:b.mp4` for a protocol
     try:
         for index in _grabbed(capture):
-            for lost in range(count, index):
-                yield Frame(name, ImageError(f"Frame {lost} of {name} is damaged."), lost)
+            yield from (_damaged(name, lost) for lost in range(count, index))
             count = index + 1
             if index % every == 0:
-                seconds, (is_whole, pixels) = capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, capture.retrieve()
-                damaged = ImageError(f"Frame {index} of {name} is damaged.")
-                yield Frame(
-                    name, cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if is_whole else damaged, index, round(seconds, 3)
-                )
+                yield _retrieved(cv2, capture, name, index)
         if not count:
             yield Frame(name, ImageError(f"{name} holds no video that OpenCV reads. Convert it to H.264 in MP4."))
         elif count < _LEAST_SHARE_READ * (listed := capture.get(cv2.CAP_PROP_FRAME_COUNT)):
@@ -84,6 +79,8 @@ def live_frames(name: str) -> Iterator[Frame]:
         advice = "Check that it is connected, and that no other program holds it."
         if name.startswith("gst:"):
             advice = "The pipeline must end in appsink, and OpenCV be built with GStreamer, as JetPack's is."
+        elif "://" in name:
+            advice = "Check its address, its user and its password, and that this machine can reach it."
         raise CzslError(f"{shown} cannot be opened. {advice}")
     newest, last = _Newest(capture), -1
     try:
@@ -105,6 +102,18 @@ def _grabbed(capture: Any) -> Iterator[int]:
             last, since = index, time.monotonic()
         elif index - last >= _FAILURES or time.monotonic() - since > _FAILING_SECONDS:
             return
+
+
+def _retrieved(cv2: Any, capture: Any, name: str, index: int) -> Frame:
+    milliseconds, (is_whole, pixels) = capture.get(cv2.CAP_PROP_POS_MSEC), capture.retrieve()
+    if not is_whole:
+        return _damaged(name, index)
+    seconds = round(milliseconds / 1000, 3) if milliseconds > 0 or not index else None  # a raw stream has no times
+    return Frame(name, cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), index, seconds)
+
+
+def _damaged(name: str, index: int) -> Frame:
+    return Frame(name, ImageError(f"Frame {index} of {name} is damaged."), index)
 
 
 def _open_live(cv2: Any, name: str) -> Any:
