@@ -132,9 +132,9 @@ def _open_live(cv2: Any, name: str) -> Any:
 def without_secrets(name: str) -> str:
     """A camera's address often holds its password, and results are logged and shared."""
     if name.startswith("gst:"):
-        name = re.sub(r"(?i)((?:user|pass|pw|token|key|secret)[\w-]*=)\S+", r"\1***", name)
+        name = re.sub(r"(?i)((?:user|pass|pw|token|key|secret|auth)[\w-]*=)\S+", r"\1***", name)
     name = re.sub(r"(?<=://).*@", "", name)
-    return re.sub(r"(?i)([?&;/_](?!channel=|subtype=|stream=)[a-z-]+=)[^&]+", r"\1***", name)
+    return re.sub(r"(?i)([?&;/_](?!channel=|subtype=|stream=)[a-z\d.-]+=)[^&]+", r"\1***", name)
 
 
 class _Newest:

@@ -107,6 +107,8 @@ def test_a_damaged_frame_does_not_end_a_camera(predictor):
     ("address", "shown"),
     [
         ("RTSP://admin:a b@c@host/live?channel=1&user=admin&p=1234", "RTSP://host/live?channel=1&user=***&p=***"),
+        ("rtsp://host/live?password2=1234&cam.pin=1234", "rtsp://host/live?password2=***&cam.pin=***"),
+        ("gst:source authorization=1234 ! appsink", "gst:source authorization=*** ! appsink"),
         ("rtsp://host/user=admin_password=1234.sdp", "rtsp://host/user=***"),
         (
             "gst:rtspsrc location=rtsp://host user-pw=1234 ! appsink",
