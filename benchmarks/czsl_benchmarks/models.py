@@ -60,7 +60,7 @@ def load_source(run: Run, bundle: Bundle) -> LoadedModel:
     require_training()
     from czsl_train.eager import load_relabelled
 
-    return load_relabelled(run, bundle.scorer)
+    return load_relabelled(run, bundle)
 
 
 def labelled_photos(stored: Run | Bundle, data: StrPath, split: str) -> Split:

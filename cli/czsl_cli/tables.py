@@ -170,6 +170,9 @@ def print_description(model: dict[str, Any]) -> None:
             borrowed = ", and the bias comes from other pairs too" * relabelled["borrowed"]
             rows.append(("Relabelled", f"{relabelled['photos']} validation photos show these pairs{borrowed}"))
             rows += [(f"Untrained {kind}", _names(names)) for kind, names in model["new_words"].items() if names]
+        if added := model["added_words"]:
+            gains = f"{added['state_bias']:+.2f} for a state, {added['object_bias']:+.2f} for an object"
+            rows.append(("Bias of untrained words", gains))
         if model["feasibility"] is not None:
             dropped = _names([" ".join(pair) for pair in model["dropped"]])
             rows.append(("Dropped", f"{dropped} (feasibility under {model['feasibility']:.2f}; --json lists all)"))

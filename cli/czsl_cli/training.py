@@ -1,6 +1,7 @@
 """The commands that make a run."""
 
 import contextlib
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,9 +17,8 @@ if TYPE_CHECKING:
     from czsl_train import Epoch, TrainConfig
 
 _METHODS = "hgrl, hpl, csp, coop, probe, zero-shot or FILE.py:Class."
-Backbone = Annotated[
-    str | None, typer.Option(help="small, an open_clip NAME:TAG, a hub id or a folder. Default: ViT-B-16:openai.")
-]
+_BACKBONES = "A hub id, an open_clip NAME:TAG, a folder, or small, which is quick and less accurate."
+Backbone = Annotated[str | None, typer.Option(help=f"{_BACKBONES} Default: google/siglip-base-patch16-224.")]
 Preset = Annotated[str | None, typer.Option(help="A paper's settings: ut-zappos, mit-states or c-gqa.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Settings, which beat the preset's.")]
 WordVectors = Annotated[str | None, typer.Option(help="A gensim name, a GloVe or word2vec file, or text-tower.")]
@@ -68,24 +68,32 @@ def _saying_where_it_stopped() -> Iterator[None]:
         raise
 
 
-def _report(out: Path, kept: "Epoch", which: str, as_json: bool) -> None:
+def _report(out: Path, data: Path, kept: "Epoch", which: str, as_json: bool) -> None:
     if not _speaks():
         return
     if as_json:
         print_json({"run": out, "best": kept})
-    elif kept.pair_accuracy is None:
-        print(f"Wrote {out}. There were no photos to validate it on.")
+        return
+    run, bundle = shlex.quote(str(out)), shlex.quote(f"{out}-bundle")
+    if kept.pair_accuracy is None:
+        print(f"Wrote the zero-shot model to {out}. There were no photos to validate it on.")
+        steps = [f"export {run} --out {bundle} --world closed"]
     else:
+        model = f"{which} epoch {kept.epoch}" if kept.epoch else "No epoch beat the untrained model, so that is kept"
         print(
-            f"Wrote {out}. {which} epoch {kept.epoch}, on validation: AUC {percent(kept.auc)}, "
+            f"Wrote {out}. {model}, on validation: AUC {percent(kept.auc)}, "
             f"best HM {percent(kept.best_hm)}, pair accuracy {percent(kept.pair_accuracy)}."
         )
+        steps = [f"evaluate {run} {shlex.quote(str(data))} --world open", f"export {run} --out {bundle}"]
+    print("Next:")
+    for step in (*steps, f"predict {bundle} PHOTO"):
+        print(f"  czsl-export {step}")
 
 
 def train(
     data: options.Data,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write the run to.")],
-    method: Annotated[str | None, typer.Option(help=f"{_METHODS} Default: hgrl.")] = None,
+    method: Annotated[str | None, typer.Option(help=f"{_METHODS} Default: hgrl, or with no photos zero-shot.")] = None,
     backbone: Backbone = None,
     preset: Preset = None,
     config: Config = None,
@@ -100,19 +108,20 @@ def train(
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
-    """Train a model, keeping the epoch that does best on validation."""
+    """Train a model, keeping the epoch that does best on validation. A CSV of pairs alone gives a zero-shot model."""
     import czsl_train
+    from czsl_train.config import default_config
     from czsl_train.run import Run
 
     previous = Run.to_resume(out) if resume else None
-    start = previous.record.config if previous else None
+    start = previous.record.config if previous else default_config(data)
     flags = {"method": method, "backbone": backbone, "word_vectors": word_vectors, "resize": resize}
     settings = _settings(start, preset, config, assignments, **flags, image_size=image_size, epochs=epochs, seed=seed)
     with _saying_where_it_stopped():
         best = czsl_train.train(
             data, out, settings, holdout=holdout.value if holdout else None, resume=resume, force=force
         )
-    _report(out, best, "Best", as_json)
+    _report(out, data, best, "Best", as_json)
 
 
 def distill(
@@ -141,7 +150,7 @@ def distill(
     settings |= parse_assignments(assignments or []) | {key: value for key, value in flags.items() if value is not None}
     with _saying_where_it_stopped():
         last = czsl_train.distill(teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force)
-    _report(out, last, "Last", as_json)
+    _report(out, data, last, "Last", as_json)
 
 
 def reproduce(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from czsl_core.errors import CzslError
 from czsl_core.progress import log
-from czsl_core.vocabulary import Array, NamedPair, Vocabulary, label_key, union
+from czsl_core.vocabulary import Array, Descriptions, NamedPair, Vocabulary, label_key, union
 
 SPLITS = ("train", "val", "test")
 _OTHER_SPELLINGS = {"training": "train", "validation": "val", "valid": "val", "testing": "test"}
@@ -39,6 +39,7 @@ class Listing:
     photos: tuple[Photo, ...]
     listed: Mapping[str, Sequence[NamedPair]] = field(default_factory=dict)
     empty_folders: tuple[Path, ...] = ()
+    descriptions: Descriptions = field(default_factory=Descriptions)
 
     @property
     def needs_split(self) -> bool:
@@ -63,6 +64,7 @@ class Dataset:
     vocabulary: Vocabulary
     splits: Mapping[str, Split]
     is_split: bool
+    descriptions: Descriptions = field(default_factory=Descriptions)
 
     @classmethod
     def of(cls, listing: Listing) -> "Dataset":
@@ -78,7 +80,7 @@ class Dataset:
             labels = vocabulary.index(photo.pair for photo in members)
             pairs = union(labels, vocabulary.index(extra[name]))
             splits[name] = Split(tuple(photo.path for photo in members), labels, pairs)
-        return cls(source, vocabulary, splits, all(photo.split for photo in photos))
+        return cls(source, vocabulary, splits, all(photo.split for photo in photos), listing.descriptions)
 
     def untrained_names(self) -> list[tuple[str, str]]:
         """The states and objects that no training pair has, each with its kind."""

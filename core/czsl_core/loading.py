@@ -1,9 +1,10 @@
 """Decodes images on other threads, so that the next batch is ready when this one is done."""
 
+import contextlib
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -23,7 +24,7 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
-def map_ahead(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
+def map_ahead(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Generator[R, None, None]:
     """Like `map`, in order, with at most `ahead` results waiting or being computed on other threads."""
     pending: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), thread_name_prefix="czsl-decode")
@@ -36,3 +37,11 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Ite
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def map_batches_ahead(function: Callable[[T], R], batches: Sequence[Sequence[T]]) -> Iterator[list[R]]:
+    """Each batch's results, while the next batch's are computed."""
+    results = map_ahead(function, itertools.chain.from_iterable(batches), ahead=max(map(len, batches), default=0))
+    with contextlib.closing(results):
+        for batch in batches:
+            yield list(itertools.islice(results, len(batch)))

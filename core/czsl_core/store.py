@@ -4,8 +4,9 @@ import dataclasses
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,6 +27,8 @@ class FolderFormat:
     files: tuple[str, ...]
     optional_files: tuple[str, ...] = ()
     folders: tuple[str, ...] = ()  # whose contents have checksums of their own
+    # Keys that a later version added, each with that version. A record that needs none stays in version 1.
+    added_keys: Mapping[str, int] = field(default_factory=dict)
 
     def matches(self, folder: Path) -> bool:
         """Whether the folder is meant to be of this kind, whole or not."""
@@ -59,7 +62,9 @@ class FolderFormat:
     def seal(self, folder: Path, record: Any) -> None:
         """Write the index: the dataclass `record`, and checksums of the files and of the index itself."""
         names = [*self.files, *(name for name in self.optional_files if (folder / name).exists())]
-        index = {"format": f"czsl-{self.kind}", "format_version": self.version, **dataclasses.asdict(record)}
+        body = {k: v for k, v in dataclasses.asdict(record).items() if v is not None or k not in self.added_keys}
+        version = max(self.added_keys.get(key, 1) for key in body) if self.added_keys else self.version
+        index = {"format": f"czsl-{self.kind}", "format_version": version, **body}
         index["checksums"] = {name: sha256(folder / name) for name in names}
         index["checksums"][self.index] = _digest(index)
         text = json.dumps(index, indent=1, ensure_ascii=False, allow_nan=False)

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -74,6 +74,11 @@ class Vocabulary:
         kinds = zip((self.states, self.objects), other._positions.values(), strict=True)
         return Vocabulary(*(tuple(name for name in names if label_key(name) not in known) for names, known in kinds))
 
+    def not_in(self, other: "Vocabulary") -> tuple[Array, Array]:
+        """For each state [S] and each object [O], whether `other` lacks it."""
+        new = self.beyond(other)
+        return np.isin(self.states, new.states), np.isin(self.objects, new.objects)
+
     def joined(self, other: "Vocabulary") -> "Vocabulary":
         """These names in their places, and then those that only `other` has."""
         new = other.beyond(self)
@@ -98,6 +103,14 @@ class Vocabulary:
     def _positions(self) -> dict[str, dict[str, int]]:
         kinds = {"state": self.states, "object": self.objects}
         return {kind: {label_key(name): i for i, name in enumerate(names)} for kind, names in kinds.items()}
+
+
+@dataclass(frozen=True)
+class Descriptions:
+    """What a text tower is to read in place of some names."""
+
+    states: dict[str, str] = field(default_factory=dict)
+    objects: dict[str, str] = field(default_factory=dict)
 
 
 def _check_limits(states: list[str], objects: list[str]) -> None:

@@ -10,6 +10,12 @@ def percent(share: float | None, digits: int = 1) -> str:
     return "n/a" if share is None else f"{100 * share:.{digits}f}"
 
 
+def duration(seconds: float) -> str:
+    """In whole minutes, or in hours if there are several."""
+    minutes = max(round(seconds / 60), 1)
+    return f"{minutes / 60:.1f} hours" if minutes >= 120 else f"{minutes} minute{'s' * (minutes > 1)}"
+
+
 def portable(backbone: str) -> str:
     """Without the folders that it lies in on this machine."""
     return Path(backbone).name if Path(backbone).is_absolute() else backbone

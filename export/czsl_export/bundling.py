@@ -111,7 +111,7 @@ class Bundler:
 
         top_k, (pixels, queries) = min(GRAPH_TOP_K, len(scorer.pairs)), self._pictures
         if int8:  # the pictures lie outside the ranges of real photos, so a device is held to this graph's own result
-            queries = cpu_session(folder / ENCODER, fuse_int8=form == "cpu").run(None, {"pixels": pixels})[0]
+            queries = cpu_session(folder / ENCODER, fuse=form == "cpu").run(None, {"pixels": pixels})[0]
         write_arrays(folder, scorer, expected_outputs(pixels, queries, scorer))
         write_scorer_graphs(folder, scorer, top_k)
         manifest = Manifest(

@@ -103,7 +103,7 @@ def _check(model: onnx.ModelProto, bundle: Bundle) -> None:
 
 def _run(model: onnx.ModelProto, bundle: Bundle, inputs: dict[str, Array]) -> dict[str, Array]:
     int8 = bundle.manifest.int8
-    session = cpu_session(model.SerializeToString(), fuse_int8=int8 is not None and int8.form == "cpu")
+    session = cpu_session(model.SerializeToString(), fuse=int8 is not None and int8.form == "cpu")
     return dict(zip((value.name for value in session.get_outputs()), session.run(None, inputs), strict=True))
 
 

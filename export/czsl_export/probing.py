@@ -16,7 +16,7 @@ from czsl_runtime.backends.onnx_cpu import cpu_session
 
 
 @contextlib.contextmanager
-def probe_session(model: ir.Model, values: Sequence[ir.Value], fuse_int8: bool = True) -> Iterator[Any]:
+def probe_session(model: ir.Model, values: Sequence[ir.Value], fuse: bool = True) -> Iterator[Any]:
     """A session whose outputs are `values`."""
     graph, outputs = model.graph, list(model.graph.outputs)
     with tempfile.TemporaryDirectory() as folder:
@@ -25,14 +25,12 @@ def probe_session(model: ir.Model, values: Sequence[ir.Value], fuse_int8: bool =
             ir.save(model, Path(folder) / "probe.onnx", external_data="probe.data")
         finally:
             graph.outputs[:] = outputs
-        yield cpu_session(Path(folder) / "probe.onnx", fuse_int8=fuse_int8)
+        yield cpu_session(Path(folder) / "probe.onnx", fuse=fuse)
 
 
-def observe(
-    model: ir.Model, values: Sequence[ir.Value], photos: Array, fuse_int8: bool = True
-) -> Iterator[list[Array]]:
+def observe(model: ir.Model, values: Sequence[ir.Value], photos: Array, fuse: bool = True) -> Iterator[list[Array]]:
     """For each of `photos` [N, H, W, 3], what `values` hold."""
-    with probe_session(model, values, fuse_int8) as session:
+    with probe_session(model, values, fuse) as session:
         for pixels in track(photos, "Measuring ranges", len(photos)):
             found = session.run(None, {"pixels": pixels[None]})
             if not all(np.isfinite(array).all() for array in found):

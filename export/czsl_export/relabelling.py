@@ -14,10 +14,11 @@ from czsl_core.files import StrPath
 from czsl_core.progress import log
 from czsl_core.readers import load_dataset
 from czsl_core.readers.table import read_pairs
-from czsl_core.vocabulary import Array, NamedPair, Vocabulary, checked_pair, union
+from czsl_core.vocabulary import Array, Descriptions, NamedPair, Vocabulary, checked_pair, union
 from czsl_export.bundling import sealed
 from czsl_export.compression import compress
 from czsl_export.expected import expected_outputs
+from czsl_export.new_words import calibrate_new_words
 from czsl_export.recalibration import Recalibration
 from czsl_export.scorer_graph import write_scorer_graphs
 from czsl_runtime.bundle import (
@@ -26,6 +27,7 @@ from czsl_runtime.bundle import (
     ENCODER_DATA,
     FRONT,
     VALIDATION,
+    AddedWords,
     Bundle,
     Manifest,
     Relabelled,
@@ -35,6 +37,7 @@ from czsl_runtime.confidence import GRAPH_TOP_K
 from czsl_runtime.loaded import LoadedModel
 from czsl_runtime.pair_matrix import ScorerForm
 from czsl_train.eager import Eager
+from czsl_train.phrases import check_descriptions, descriptions_in, phrases_of, with_descriptions
 from czsl_train.run import Run
 from czsl_train.widening import freeze_as, load_widened
 
@@ -52,16 +55,29 @@ def relabel_bundle(
 ) -> Manifest:
     run, old = open_source(run_folder, bundle), bundle.manifest
     BUNDLE_FORMAT.check_target(out, force)
-    vocabulary, pairs = _label_set(named, run)
+    vocabulary, pairs, descriptions = _label_set(named, run, old)
     trained = run.record.vocabulary
-    model = load_widened(run, trained.joined(old.vocabulary).joined(vocabulary))
+    new_words = vocabulary.beyond(trained)
+    has_new_words = bool(new_words.states or new_words.objects)
+    model = load_widened(run, trained.joined(old.vocabulary).joined(vocabulary), descriptions, has_new_words)
     sample = freeze_as(model, old.vocabulary, bundle.scorer.pairs[:: -(-len(bundle.scorer.pairs) // _COMPARED_PAIRS)])
     require_origin(bundle, run, LoadedModel(run.record.framing, sample, Eager(model, sample)))
-    _warn_of_new_words(vocabulary.beyond(trained), model.backbone.aligned)
+    setup = model.method.setup
+    reads_new_words = setup.aligned or setup.uses_offsets
+    _warn_of_new_words(new_words, reads_new_words)
     queries, labels = _stored(bundle, run, vocabulary) if data is None else _measured(bundle, run, vocabulary, data)
 
     photos = Recalibration(model, vocabulary, pairs, queries, labels)
     scorer, calibration = photos.calibrated(freeze_as(model, vocabulary, pairs))
+    added = None
+    if has_new_words:
+        biases = (0.0, 0.0)
+        if reads_new_words and model.method.trains and scorer.fusion.space == "log":
+            biases = calibrate_new_words(model, trained, scorer, queries, labels)
+        if any(biases) or descriptions != descriptions_in(run.record.config):
+            added = AddedWords(*biases, descriptions)
+            scorer = dataclasses.replace(scorer, word_biases=added.biases(vocabulary, trained))
+            scorer, calibration = photos.calibrated(scorer)
     scorer, compression = compress(scorer, form or bundle.scorer.form, photos.queries)
     if compression:
         scorer, calibration = photos.calibrated(scorer)
@@ -77,6 +93,7 @@ def relabel_bundle(
         vocabulary=vocabulary,
         compression=compression,
         relabelled=Relabelled(trained, len(photos.labels), photos.is_borrowed),
+        added_words=added,
     )
     with BUNDLE_FORMAT.staging(out) as folder:
         for name in bundle.checksums.keys() & {ENCODER, ENCODER_DATA, VALIDATION, FRONT}:
@@ -87,23 +104,39 @@ def relabel_bundle(
         return sealed(folder, manifest).manifest
 
 
-def _label_set(named: StrPath | Iterable[NamedPair], run: Run) -> tuple[Vocabulary, Array]:
+def _label_set(named: StrPath | Iterable[NamedPair], run: Run, old: Manifest) -> tuple[Vocabulary, Array, Descriptions]:
     """The run's other names stay in the vocabulary. Their share of each softmax is what marks a photo of them."""
-    listed = (
-        read_pairs(Path(named)).listed["test"]
-        if isinstance(named, (str, os.PathLike))
-        else [checked_pair(pair) for pair in named]
-    )
+    if isinstance(named, (str, os.PathLike)):
+        listing = read_pairs(Path(named))
+        listed, given = listing.listed["test"], listing.descriptions
+    else:
+        listed, given = [checked_pair(pair) for pair in named], Descriptions()
     if not listed:
         raise CzslError("A bundle needs at least one pair.")
     vocabulary = Vocabulary.of([*listed, *map(run.record.vocabulary.name, run.task().known_pairs.tolist())])
-    return vocabulary, union(vocabulary.index(listed))
+    check_descriptions(vocabulary, given)
+    return vocabulary, union(vocabulary.index(listed)), _all_descriptions(given, run, old)
 
 
-def _warn_of_new_words(new: Vocabulary, aligned: bool) -> None:
+def _all_descriptions(given: Descriptions, run: Run, old: Manifest) -> Descriptions:
+    """Those of the run, of the bundle and `given`, which may not change the reading of a word that the bundle has."""
+    before = with_descriptions(run.record.config, old.added_words.descriptions if old.added_words else Descriptions())
+    after = with_descriptions(before, given)
+    phrases = [phrases_of(old.vocabulary, config) for config in (before, after)]
+    names = (words.states + words.objects for words in (old.vocabulary, *phrases))
+    for name, was, would_be in zip(*names, strict=True):
+        if was != would_be:
+            raise CzslError(
+                f"The bundle already reads {name!r} as {was!r}, and only new words can be described. "
+                "Remove its description, or train again with it."
+            )
+    return descriptions_in(after)
+
+
+def _warn_of_new_words(new: Vocabulary, reads_new_words: bool) -> None:
     advice = "evaluate on photos of them before you rely on them"
-    if not aligned:
-        advice = "train with photos of them: with any backbone but CLIP, such words are hardly ever named rightly"
+    if not reads_new_words:
+        advice = "train with photos of them: without an image-text backbone, such words are hardly ever named rightly"
     for kind, names in (("states", new.states), ("objects", new.objects)):
         if names:
             log.warning(

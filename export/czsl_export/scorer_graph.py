@@ -138,12 +138,15 @@ class _ScorerBuilder(GraphBuilder):
             grouped = self("Reshape", self("Softmax", logits, axis=1), [-1, names, groups])
             return self("ReduceSum", grouped, [2], keepdims=0)
         if groups > 1:
-            # Spelt out, so that it does not rest on each engine's ReduceLogSumExp being safe from overflow.
-            grouped = self("Reshape", logits, [-1, names, groups])
-            peak = self("ReduceMax", grouped, [2])
-            total = self("ReduceSum", self("Exp", self("Sub", grouped, peak)), [2])
-            logits = self("Squeeze", self("Add", peak, self("Log", total)), [2])
-        return self("LogSoftmax", logits, axis=1)
+            logits = self("Squeeze", self._log_sum_exp(self("Reshape", logits, [-1, names, groups]), axis=2), [2])
+        # TensorRT computes LogSoftmax as log(softmax), which is -inf for a logit about 90 under the best.
+        return self("Sub", logits, self._log_sum_exp(logits, axis=1))
+
+    def _log_sum_exp(self, values: str, axis: int) -> str:
+        """Spelt out, so that it does not rest on each engine's ReduceLogSumExp being safe from overflow."""
+        peak = self("ReduceMax", values, [axis])
+        total = self("ReduceSum", self("Exp", self("Sub", values, peak)), [axis])
+        return self("Add", peak, self("Log", total))
 
     def _joined(self, op: str, states: str, objects: str) -> str:
         """[N, S] and [N, O] to each candidate's [N, C]."""

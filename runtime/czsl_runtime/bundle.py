@@ -15,7 +15,7 @@ from czsl_core.files import StrPath
 from czsl_core.images import Framing
 from czsl_core.paired import Drop
 from czsl_core.store import FolderFormat
-from czsl_core.vocabulary import Array, Vocabulary, World
+from czsl_core.vocabulary import Array, Descriptions, Vocabulary, World
 from czsl_runtime.pair_matrix import ScorerForm
 from czsl_runtime.scoring import Calibration, Fusion, Scorer
 
@@ -27,7 +27,12 @@ VALIDATION = "validation.safetensors"
 # How ONNX's protobuf starts the name of a file of weights: the key "location", and the tag of its value.
 _LOCATION = b"\x0a\x08location\x12"
 BUNDLE_FORMAT = FolderFormat(
-    "bundle", 1, "manifest.json", (ENCODER, SCORER, MATRICES, _EXPECTED), (ENCODER_DATA, CPU_SCORER, FRONT, VALIDATION)
+    kind="bundle",
+    version=2,
+    index="manifest.json",
+    files=(ENCODER, SCORER, MATRICES, _EXPECTED),
+    optional_files=(ENCODER_DATA, CPU_SCORER, FRONT, VALIDATION),
+    added_keys={"added_words": 2},
 )
 
 
@@ -88,6 +93,20 @@ class Relabelled:
 
 
 @dataclass(frozen=True)
+class AddedWords:
+    """What a pair's score gains for an untrained state and for an untrained object, and how those were described."""
+
+    state_bias: float
+    object_bias: float
+    descriptions: Descriptions
+
+    def biases(self, vocabulary: Vocabulary, trained: Vocabulary) -> tuple[Array, Array]:
+        """For each state [S] and each object [O] of `vocabulary`."""
+        states, objects = vocabulary.not_in(trained)
+        return self.state_bias * states, self.object_bias * objects
+
+
+@dataclass(frozen=True)
 class Manifest:
     method: str
     backbone: str
@@ -105,6 +124,7 @@ class Manifest:
     compression: Compression | None = None
     optimized: Optimized | None = None
     relabelled: Relabelled | None = None
+    added_words: AddedWords | None = None
 
     @property
     def trained_vocabulary(self) -> Vocabulary:
@@ -140,7 +160,7 @@ class Bundle:
         for graph in (name for name in checksums if name.endswith(".onnx")):
             if foreign := _external_files(path / graph) - checksums.keys():
                 raise Damaged(f"{path / graph} reads '{min(foreign)}', which is no part of the bundle. Export it anew.")
-        compression = manifest.compression
+        compression, added = manifest.compression, manifest.added_words
         # A compact scorer reads little or nothing of its largest matrix through numpy.
         arrays = map_arrays(path / MATRICES) if compression else load_file(path / MATRICES)
         scorer = Scorer(
@@ -153,6 +173,7 @@ class Bundle:
             feasibility=manifest.feasibility,
             shortlist=compression.shortlist if compression else None,
             confidence=manifest.calibration.confidence,
+            word_biases=added.biases(manifest.vocabulary, manifest.trained_vocabulary) if added else None,
         )
         return cls(path, manifest, checksums, scorer)
 

@@ -56,6 +56,7 @@ class Scorer:
 
     `feasibility` is the threshold under which pairs were dropped on purpose, if any were.
     The graph of a scorer with a `shortlist` scores only that many candidates exactly. This class scores all.
+    `word_biases` are what a pair gains for its state [S] and for its object [O], whatever `bias` is.
     """
 
     fusion: Fusion
@@ -67,6 +68,7 @@ class Scorer:
     feasibility: float | None = None
     shortlist: int | None = None
     confidence: Confidence | None = None
+    word_biases: tuple[Array, Array] | None = None
 
     @property
     def width(self) -> int:
@@ -95,7 +97,13 @@ class Scorer:
 
     def offsets(self) -> Array:
         """What each candidate's score gains [C]."""
-        return np.where(self.seen, 0.0, self.bias)
+        return np.where(self.seen, 0.0, self.bias) + self._word_offsets()
+
+    def _word_offsets(self) -> Array | float:
+        if self.word_biases is None:
+            return 0.0
+        states, objects = self.word_biases
+        return states[self.pairs[:, 0]] + objects[self.pairs[:, 1]]
 
     def rank(self, queries: Array, top_k: int, offsets: Array | None = None) -> tuple[Array, Array]:
         """The best scores with the bias, or with other `offsets`, and their columns, each [N, min(top_k, C)]."""
@@ -147,6 +155,7 @@ class Scorer:
         rows = max(_CHUNK_SCORES // len(pairs), 1)
         for start in range(0, len(truth), rows):
             scores = self.scores(queries[start : start + rows])
+            scores += self._word_offsets()
             if len(dropped):
                 scores = np.pad(scores, ((0, 0), padding), constant_values=-np.inf)
             sweep.add(scores, truth[start : start + rows])

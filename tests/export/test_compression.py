@@ -43,7 +43,7 @@ def test_both_graphs_rank_as_the_dense_scorer_does(tmp_path, form, fusion, holes
     scorer, record = compress(dense, form, queries)
     save_arrays(tmp_path / MATRICES, scorer.matrices)
     write_scorer_graphs(tmp_path, scorer, 3)
-    gpu_graph = cpu_session(tmp_path / "scorer.onnx", fuse_int8=False)
+    gpu_graph = cpu_session(tmp_path / "scorer.onnx", fuse=False)
     results = CpuScorer(tmp_path, scorer)(queries), gpu_graph.run(None, {"queries": queries, **scorer.graph_inputs()})
     wanted, best = dense.rank(queries, 3)
     for scores, columns in results:

@@ -16,3 +16,9 @@ def test_the_graph_equals_the_numpy_scorer(fusion, batch, scale):
     assert np.allclose(scores, scorer.rank(queries, 6)[0], rtol=1e-4, atol=1e-4)
     named = np.take_along_axis(scorer.scores(queries) + scorer.offsets(), columns, axis=1)
     assert np.allclose(scores, named, rtol=1e-4, atol=1e-4)
+
+
+def test_no_logarithm_is_taken_of_a_softmax():
+    """TensorRT computes LogSoftmax so, and at an image-text model's scale that gives minus infinity."""
+    nodes = scorer_graph(random_scorer(FUSIONS["log"]), 6).graph.node
+    assert not {node.op_type for node in nodes} & {"LogSoftmax", "Softmax", "ReduceLogSumExp"}

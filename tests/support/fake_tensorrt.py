@@ -180,7 +180,7 @@ def fake_tensorrt(cuda, name, version):
         device_memory_size_v2 = _SCRATCH
 
         def __init__(self, plan, runtime):
-            self._session, self._profiles = cpu_session(plan["path"], 1, fuse_int8=False), plan["profiles"]
+            self._session, self._profiles = cpu_session(plan["path"], 1, fuse=False), plan["profiles"]
             self._tensors, self._runtime = _tensors(self._session), weakref.ref(runtime)
             state.alive.add(self)
 

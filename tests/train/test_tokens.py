@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 
+from czsl_core.loading import batched
 from czsl_train.tokens import TokenCache
 from czsl_train.towers import load_backbone
 from tests.support.towers import save_hugging_face_vit
@@ -17,7 +18,7 @@ def read_twice(config, photos, limit_gb=1):
     backbone.vision.register_forward_hook(lambda _, inputs, __: counts.append(len(inputs[0].unique(dim=0))))
     cache = TokenCache(backbone, example, limit_gb, torch.device("cpu"))
     cache.fill(photos)
-    epochs = [torch.cat([batch.tokens for batch in cache.batches(photos, 4)]) for _ in range(2)]
+    epochs = [torch.cat([batch.tokens for batch in cache.batches(list(batched(photos, 4)))]) for _ in range(2)]
     return epochs[1], sum(counts)
 
 

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from czsl_core.errors import CzslError
+from czsl_core.files import StrPath
 from czsl_core.images import Resize
 from czsl_core.limits import MAX_IMAGE_SIZE
+from czsl_core.readers.table import lists_only_pairs
 from czsl_core.readers.text import read_text
 from czsl_core.records import read_record
 from czsl_train.presets import preset_settings
@@ -16,10 +18,13 @@ from czsl_train.presets import preset_settings
 _POSITIVE = (
     *("text_layers", "token_grid", "width", "temperature", "epochs", "batch_size", "learning_rate"),
     *("state_groups", "object_groups", "experts_per_image", "attention_heads", "image_size"),
-    *("accumulate", "adapt_learning_rate", "lora_rank", "text_chunk", "blocks"),
+    *("accumulate", "adapt_learning_rate", "lora_rank", "text_chunk", "blocks", "head_width"),
 )
-_NOT_NEGATIVE = ("seed", "depth_balance", "weight_decay", "loss_weight", "cache_gb", "keep_photos", "adapt_layers")
-_FRACTIONS = ("dropout", "zeta", "graph_density", "pair_zeta", "mix_share", "enhance_share", "alpha")
+_NOT_NEGATIVE = (
+    *("seed", "depth_balance", "weight_decay", "loss_weight", "cache_gb", "keep_photos", "adapt_layers"),
+    *("min_epoch_steps", "head_weight"),
+)
+_FRACTIONS = ("dropout", "word_dropout", "zeta", "graph_density", "pair_zeta", "mix_share", "enhance_share", "alpha")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +32,7 @@ class TrainConfig:
     """None means the backbone's or the method's own choice, which the run then records."""
 
     method: str = "hgrl"
-    backbone: str = "ViT-B-16:openai"
+    backbone: str = "google/siglip-base-patch16-224"
     text_tower: str | None = None
     text_layers: int | None = None
     image_size: int | None = None
@@ -42,13 +47,21 @@ class TrainConfig:
     temperature: float | None = None
     word_vectors: str | None = None
 
+    text_tuning: Literal["soft", "residual"] | None = None
+    zero_shot_start: bool | None = None
+    tidy_labels: bool | None = None
+    state_descriptions: dict[str, str] = field(default_factory=dict, hash=False)
+    object_descriptions: dict[str, str] = field(default_factory=dict, hash=False)
+
     epochs: int = 10
+    min_epoch_steps: int | None = None
     batch_size: int = 64
     accumulate: int = 1
     learning_rate: float | None = None
     schedule: Literal["constant", "cosine"] = "cosine"
     weight_decay: float = 0.0
     dropout: float = 0.3
+    word_dropout: float | None = None
     seed: int = 0
 
     augment: bool = False
@@ -65,6 +78,8 @@ class TrainConfig:
     object_groups: int = 3
     experts_per_image: int = 2
     attention_heads: int = 4
+    head_width: int = 64
+    head_weight: float | None = None
     loss_weight: float = 1.0
     zeta: float | None = None
     graph_density: float = 0.05
@@ -107,6 +122,11 @@ class TrainConfig:
     def updated(self, settings: Mapping[str, Any], source: str = "Settings") -> "TrainConfig":
         """A copy with `settings` applied, after checking their names and types."""
         return read_record(TrainConfig, {**dataclasses.asdict(self), **settings}, source)
+
+
+def default_config(data: StrPath) -> TrainConfig:
+    """A CSV of pairs alone has nothing to train on, and gives the zero-shot model."""
+    return TrainConfig(method="zero-shot") if lists_only_pairs(Path(data)) else TrainConfig()
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from czsl_train.towers import load_backbone
 # Whatever the teacher was trained with, a student learns like this unless told otherwise.
 _LEARNING: dict[str, Any] = {
     **{"epochs": 10, "batch_size": 64, "accumulate": 1, "learning_rate": 5e-4, "schedule": "cosine"},
-    **{"weight_decay": 0.0, "augment": False},
+    **{"weight_decay": 0.0, "augment": False, "min_epoch_steps": 0},
 }
 _NEW_TOWER: dict[str, Any] = {"image_size": None, "blocks": None, "merge_before": (), "layers": None, "adapt": "none"}
 _CPU = torch.device("cpu")
@@ -89,6 +89,7 @@ class Teacher:
                 data_fingerprint=self.dataset.fingerprint(),
                 history=(),
                 teacher=self.fingerprint,
+                untrained=None,
             )
             if previous:
                 record = check_resumable(record, previous)

@@ -6,6 +6,7 @@ import numpy as np
 
 from czsl_core.vocabulary import Array, World, union
 from czsl_runtime.backends.base import Backend, Frames, Outputs
+from czsl_runtime.bundle import Bundle
 from czsl_runtime.confidence import GRAPH_TOP_K
 from czsl_runtime.feasibility import feasibility, keep_feasible
 from czsl_runtime.loaded import LoadedModel
@@ -47,12 +48,13 @@ def load_run(
     return LoadedModel(run.record.framing, scorer, Eager(model, scorer))
 
 
-def load_relabelled(run: Run, like: Scorer) -> LoadedModel:
+def load_relabelled(run: Run, bundle: Bundle) -> LoadedModel:
     """Over the labels of a relabelled bundle, and with its calibration, which may come from other photos."""
-    model = load_widened(run, run.record.vocabulary.joined(like.vocabulary))
+    like, added = bundle.scorer, bundle.manifest.added_words
+    model = load_widened(run, run.record.vocabulary.joined(like.vocabulary), added.descriptions if added else None)
     model.place(choose_device())
     scorer = freeze_as(model, like.vocabulary, like.pairs)
-    scorer = dataclasses.replace(scorer, bias=like.bias, confidence=like.confidence)
+    scorer = dataclasses.replace(scorer, bias=like.bias, confidence=like.confidence, word_biases=like.word_biases)
     return LoadedModel(run.record.framing, scorer, Eager(model, scorer))
 
 

@@ -13,6 +13,7 @@ from czsl_core.errors import CzslError
 from czsl_core.images import Framing
 from czsl_core.progress import log
 from czsl_core.vocabulary import Array, union
+from czsl_core.wording import percent
 from czsl_train.features import FeatureSource
 from czsl_train.interruption import Interrupted, deferred_signals
 from czsl_train.loop import Trainer
@@ -68,7 +69,7 @@ def check_resumable(record: RunRecord, previous: Run) -> RunRecord:
                 f"{previous.folder} was started with {name} = {before}, not {value}. "
                 "Resume it with the same settings, or train a new run."
             )
-    return dataclasses.replace(record, history=previous.record.history)
+    return dataclasses.replace(record, history=previous.record.history, untrained=previous.record.untrained)
 
 
 def _train(
@@ -87,6 +88,13 @@ def _train(
         trainer.fit_standardisers()
         pixels = _sample_photos(val, record.framing, config.keep_photos)
         weights, validation = model.weights(), Validation(np.empty(0, np.float32), val.labels[:0], pixels)
+        if config.zero_shot_start and record.teacher is None:
+            start = time.perf_counter()
+            queries, metrics = trainer.validate(tune=True)
+            untrained = team.from_first(Epoch.of(0, {}, metrics, time.perf_counter() - start))
+            record = dataclasses.replace(record, untrained=untrained)
+            weights, validation = model.weights(), Validation(queries, val.labels, pixels)
+            log.info("Before training: validation %s", _merit(untrained))
 
     def save() -> None:
         if team.rank == 0:
@@ -137,9 +145,12 @@ def _sample_photos(split: Split, framing: Framing, count: int) -> Array:
 
 
 def _log_epoch(epoch: Epoch, record: RunRecord) -> None:
-    measure, value = ("accuracy", epoch.merit) if epoch.auc is None else ("AUC", epoch.auc)
     log.info(
-        "Epoch %d/%d: loss %.3f, validation %s %.1f, %.0f s%s",
-        *(epoch.epoch, record.config.epochs, sum(epoch.losses.values()), measure, 100 * value, epoch.seconds),
+        "Epoch %d/%d: loss %.3f, validation %s, %.0f s%s",
+        *(epoch.epoch, record.config.epochs, sum(epoch.losses.values()), _merit(epoch), epoch.seconds),
         " (best so far)" if record.best is epoch and record.teacher is None else "",
     )
+
+
+def _merit(epoch: Epoch) -> str:
+    return f"accuracy {percent(epoch.merit)}" if epoch.auc is None else f"AUC {percent(epoch.auc)}"

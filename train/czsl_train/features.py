@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from czsl_core.loading import batched, map_ahead
+from czsl_core.loading import batched, map_batches_ahead
 from czsl_core.vocabulary import Array
 from czsl_train.augmentation import random_view
 from czsl_train.config import TrainConfig
@@ -16,6 +16,7 @@ from czsl_train.tokens import TokenCache
 from czsl_train.towers.base import Features
 
 _EVALUATION_BATCH = 32
+_QUICK_WAY = "Later runs reuse it. For a quick first try, at some cost in accuracy, add --backbone small."
 
 
 class FeatureSource:
@@ -26,18 +27,19 @@ class FeatureSource:
     def prepare(self, training: Sequence[Path], others: Sequence[Path], share: tuple[int, int] = (0, 1)) -> None:
         """Cache whatever will be read unchanged. `share` is this process's place among those of its machine."""
         if self._is_frozen:
-            self._cache.fill([*(() if self._augment else training), *others], share)
+            setup = self._model.method.setup
+            advice = _QUICK_WAY if training and setup.aligned and not setup.distilled else ""
+            self._cache.fill([*(() if self._augment else training), *others], share, advice)
 
-    def for_training(self, photos: Sequence[Path], size: int, seeds: Sequence[int]) -> Iterator[Features]:
+    def for_training(self, batches: Sequence[Sequence[Path]], seeds: Sequence[Sequence[int]]) -> Iterator[Features]:
         """`seeds` has one for each photo's augmentation."""
         if self._is_frozen and not self._augment:
-            return self._cache.batches(photos, size)
-        return self._afresh(photos, size, seeds if self._augment else None)
+            return self._cache.batches(batches)
+        return self._afresh(batches, seeds if self._augment else None)
 
     def for_evaluation(self, photos: Sequence[Path]) -> Iterator[Features]:
-        if self._is_frozen:
-            return self._cache.batches(photos, _EVALUATION_BATCH)
-        return self._afresh(photos, _EVALUATION_BATCH, None)
+        batches = list(batched(photos, _EVALUATION_BATCH))
+        return self._cache.batches(batches) if self._is_frozen else self._afresh(batches, None)
 
     @torch.no_grad()
     def queries(self, photos: Sequence[Path]) -> Array:
@@ -47,15 +49,17 @@ class FeatureSource:
         found = [model.heads(features).cpu().numpy() for features in self.for_evaluation(photos)]
         return np.concatenate(found) if found else model.heads(empty).cpu().numpy()[:0]
 
-    def _afresh(self, photos: Sequence[Path], size: int, seeds: Sequence[int] | None) -> Iterator[Features]:
+    def _afresh(self, batches: Sequence[Sequence[Path]], seeds: Sequence[Sequence[int]] | None) -> Iterator[Features]:
         model = self._model
 
-        def load(index: int) -> Array:
-            image = model.backbone.framing.decode(photos[index])
-            view = image if seeds is None else random_view(image, np.random.default_rng(seeds[index]))
+        def load(place: tuple[int, int]) -> Array:
+            batch, row = place
+            image = model.backbone.framing.decode(batches[batch][row])
+            view = image if seeds is None else random_view(image, np.random.default_rng(seeds[batch][row]))
             return model.backbone.framing.frame(view)
 
-        for pixels in batched(map_ahead(load, range(len(photos)), ahead=size), size):
+        places = [[(number, row) for row in range(len(batch))] for number, batch in enumerate(batches)]
+        for pixels in map_batches_ahead(load, places):
             with mixed_precision(model.device):
                 pooled, tokens = model.tower(torch.from_numpy(np.stack(pixels)).to(model.device))
             yield Features(pooled.float(), tokens.float())

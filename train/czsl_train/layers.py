@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from czsl_core.errors import CzslError
 
+_CORRECTION_GAIN = 0.05
+
 
 def unit(vectors: Tensor) -> Tensor:
     return functional.normalize(vectors.float(), dim=-1)
@@ -81,10 +83,22 @@ class Experts(nn.Module):
         return (weights.T[:, :, None] * outputs).sum(dim=0)
 
 
+class Correction(nn.Module):
+    """A linear layer whose output is added to a unit vector. It starts at zero, and is scaled to move slowly."""
+
+    def __init__(self, in_width: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width, in_width))
+        self.scale = _CORRECTION_GAIN / in_width
+
+    def forward(self, features: Tensor) -> Tensor:
+        return functional.linear(self.scale * features, self.weight)
+
+
 def two_layers(in_width: int, width: int, dropout: float) -> nn.Sequential:
     return nn.Sequential(nn.Linear(in_width, width), nn.ReLU(), nn.Dropout(dropout), nn.Linear(width, width))
 
 
 def into_text_space(pooled_width: int, width: int, aligned: bool, dropout: float) -> nn.Module:
-    """CLIP's embedding is there already. Any other tower is joined to the text by a trained projection."""
+    """An aligned embedding is there already. Any other tower is joined to the text by a trained projection."""
     return nn.Identity() if aligned else nn.Sequential(nn.Dropout(dropout), nn.Linear(pooled_width, width))

@@ -4,6 +4,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from czsl_core.loading import batched
 from czsl_core.metrics import Metrics
 from czsl_core.progress import track
 from czsl_core.vocabulary import Array, union
+from czsl_runtime.scoring import Scorer
 from czsl_train.config import TrainConfig
 from czsl_train.devices import half_type, mixed_precision
 from czsl_train.features import FeatureSource
@@ -23,6 +25,13 @@ from czsl_train.team import Team
 from czsl_train.towers.base import Features
 
 _STATISTICS_PHOTOS = 1024
+
+
+class _Batch(NamedTuple):
+    """Rows of the training photos, and a seed for each."""
+
+    rows: list[int]
+    seeds: list[int]
 
 
 class Trainer:
@@ -53,15 +62,14 @@ class Trainer:
 
     def train_epoch(self, epoch: int, stop: threading.Event) -> dict[str, float] | None:
         """Return each loss's mean, or None if `stop` cut the epoch short. `state` then holds how far it came."""
-        config, team, count = self._config, self._team, len(self._objective.paths)
+        config, team = self._config, self._team
         self._model.train()
-        random = np.random.default_rng([config.seed, epoch])
-        order, seeds = random.permutation(count).tolist(), random.integers(2**63, size=count).tolist()
-        steps = list(batched(batched(order, config.batch_size), config.accumulate * team.size))
+        steps = self._plan_steps(epoch)
+        count = sum(len(batch.rows) for step in steps for batch in step)
         left = steps[self._steps_done :]
-        mine = [row for step in left for rows in step[team.rank :: team.size] for row in rows]
+        mine = [batch for step in left for batch in step[team.rank :: team.size]]
         features = self._features.for_training(
-            [self._objective.paths[row] for row in mine], config.batch_size, [seeds[row] for row in mine]
+            [[self._objective.paths[row] for row in batch.rows] for batch in mine], [batch.seeds for batch in mine]
         )
         for step in track(left, f"Epoch {epoch}", len(left)):
             if any(team.gather(stop.is_set())):
@@ -69,9 +77,9 @@ class Trainer:
                 self._totals = defaultdict(float, totals if team.rank == 0 else {})
                 return None
             self._set_learning_rates((epoch - 1 + self._steps_done / len(steps)) / config.epochs)
-            photos = sum(map(len, step))
-            for rows in step[team.rank :: team.size]:
-                torch.manual_seed(seeds[rows[0]])
+            photos = sum(len(batch.rows) for batch in step)
+            for rows, seeds in step[team.rank :: team.size]:
+                torch.manual_seed(seeds[0])
                 for name, value in self._backward(features, rows, len(rows) / photos, epoch).items():
                     self._totals[name] += value * len(rows) / count
             if self._parameters:
@@ -84,16 +92,27 @@ class Trainer:
     def validate(self, tune: bool) -> tuple[Array, Metrics]:
         """The validation queries [N, Q, D] and their closed-world metrics, after the method may `tune` itself."""
         model, val, team = self._model.eval(), self._val, self._team
-        mine = np.array_split(np.arange(len(val.paths)), team.size)[team.rank]
-        queries = np.concatenate(team.gather(self._features.queries([val.paths[i] for i in mine])))
+        mine = [val.paths[i] for i in np.array_split(np.arange(len(val.paths)), team.size)[team.rank]]
         candidates = union(model.task.seen_pairs, val.pairs)
 
-        def metrics() -> Metrics:
-            return model.freeze(candidates).sweep(queries, val.labels).metrics()
+        def all_queries() -> Array:
+            return np.concatenate(team.gather(self._features.queries(mine)))
 
-        if tune:
-            model.method.tune(lambda: metrics().merit)
-        return queries, metrics()
+        def metrics(scorer: Scorer, queries: Array) -> Metrics:
+            return scorer.sweep(queries, val.labels).metrics()
+
+        # Only the side that is being tuned is computed again.
+        if model.method.tunes_queries:
+            scorer = model.freeze(candidates)
+            if tune:
+                model.method.tune(lambda: metrics(scorer, all_queries()).merit)
+            queries = all_queries()
+        else:
+            queries = all_queries()
+            if tune:
+                model.method.tune(lambda: metrics(model.freeze(candidates), queries).merit)
+            scorer = model.freeze(candidates)
+        return queries, metrics(scorer, queries)
 
     def state(self) -> dict[str, Array]:
         """The latest weights, the optimiser's moments, and how far the epoch has come."""
@@ -118,6 +137,18 @@ class Trainer:
                     moments[int(index)][key] = torch.tensor(value)
         self._model.set_weights(weights)
         self._optimiser.load_state_dict({**self._optimiser.state_dict(), "state": moments})
+
+    def _plan_steps(self, epoch: int) -> list[list[_Batch]]:
+        """Each step's batches, for all processes. A small set is gone through until there are `min_epoch_steps`."""
+        config, count = self._config, len(self._objective.paths)
+        random = np.random.default_rng([config.seed, epoch])
+        steps: list[list[_Batch]] = []
+        while len(steps) < (config.min_epoch_steps or 1):
+            order = random.permutation(count).tolist()
+            seeds = random.integers(2**63, size=count).tolist()
+            batches = (_Batch(rows, [seeds[row] for row in rows]) for rows in batched(order, config.batch_size))
+            steps += batched(batches, config.accumulate * self._team.size)
+        return steps
 
     def _team_totals(self) -> dict[str, float]:
         shares = self._team.gather(self._totals)

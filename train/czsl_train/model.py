@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from czsl_core.errors import CzslError, first_line
-from czsl_core.progress import log, track
+from czsl_core.progress import forecast, log, track
 from czsl_core.vocabulary import Array, World
 from czsl_runtime.scoring import Scorer
 from czsl_train.adaptation import adapt, merge
 from czsl_train.methods.base import Setup
 from czsl_train.methods.registry import find_method
+from czsl_train.phrases import phrases_of
 from czsl_train.run import Run, RunRecord, Task
+from czsl_train.text_embeddings import TextEmbeddings
 from czsl_train.towers import load_backbone
 from czsl_train.towers.base import Backbone, Features
 
@@ -63,6 +65,8 @@ class Model(nn.Module):
             *widths,
             config.width,
             config.temperature,
+            phrases_of(vocabulary, config),
+            TextEmbeddings(backbone, config),
             distilled=record.teacher is not None,
         )
         self.method = find_method(config.method, record.method_code)(setup)
@@ -83,7 +87,9 @@ class Model(nn.Module):
     def settled(self, weights: Mapping[str, Array]) -> "Model":
         """Take trained weights, for inference only."""
         self.set_weights(weights)
+        self.tower.fold_branches()
         merge(self.tower)
+        self.method.settle()
         return self.eval()
 
     @property
@@ -118,9 +124,11 @@ class Model(nn.Module):
         emphasis = torch.cat([torch.full((n,), n**-self.method.setup.config.depth_balance) for n in widths])
         emphasis = (emphasis / emphasis.square().mean().sqrt()).to(self.device)
         self.token_standardiser.fit(torch.cat(tokens).mean(dim=0), emphasis)
-        if not self.backbone.aligned:  # CLIP's embedding meets the text as it is
+        if not self.backbone.aligned:  # an aligned embedding meets the text as it is
             moments = torch.cat(pooled).mean(dim=0)
-            is_by_depth = moments.shape[1] == len(emphasis)  # or else it is the embedding of a shortened CLIP
+            is_by_depth = moments.shape[1] == len(
+                emphasis
+            )  # or else it is the embedding of a shortened image-text model
             self.pooled_standardiser.fit(moments, emphasis if is_by_depth else torch.ones_like(moments[0]))
 
     def weights(self) -> dict[str, Array]:
@@ -150,7 +158,8 @@ class Model(nn.Module):
         method, matrices = self.method, {}
         if method.fusion.pair_queries:
             starts = range(0, len(pairs), _FREEZE_CHUNK)
-            for start in track(starts, "Encoding pairs", len(starts)):
+            timed = forecast(starts, len(starts), f"Encoding the text of {len(pairs):,} pairs")
+            for start in track(timed, "Encoding pairs", len(starts)):
                 chunk = torch.tensor(pairs[start : start + _FREEZE_CHUNK], device=self.device).long()
                 vectors = method.pair_vectors(chunk).cpu().numpy()
                 if not start:

@@ -10,6 +10,8 @@ PRESETS = ("ut-zappos", "mit-states", "c-gqa")
 _PAPERS_HGRL: dict[str, Any] = {
     "backbone": "ViT-L-14:openai",
     "adapt": "none",
+    "text_tuning": "soft",
+    "zero_shot_start": False,
     "zeta": 0.5,
     "pair_zeta": 0.5,
     "mixing": "printed",
@@ -49,7 +51,9 @@ _OURS: dict[str, Any] = {
     "depth_balance": 0.0,
     "width": None,
     "temperature": None,
+    "tidy_labels": False,
     "epochs": 20,
+    "min_epoch_steps": 0,
     "schedule": "constant",
     "weight_decay": 0.0,
     "dropout": 0.3,
@@ -61,6 +65,8 @@ _OURS: dict[str, Any] = {
     "lora_rank": 8,
     "experts_per_image": 2,
     "attention_heads": 4,
+    "head_width": 64,
+    "head_weight": None,
     "graph_density": 0.05,
     "alpha": None,
 }
@@ -72,5 +78,6 @@ def preset_settings(name: str, method: str) -> dict[str, Any]:
     is_hgrl = method == "hgrl"
     # The paper names GloVe but not which. Only HGRL trains on word vectors.
     settings = {**_OURS, "word_vectors": "glove-wiki-gigaword-300" if is_hgrl else "text-tower"}
+    settings["word_dropout"] = 0.3 if method == "csp" else 0.0  # from CSP's reference code
     settings |= {**_PAPERS_HGRL, **_PAPERS_HGRL_BY_SET[name], **_PAPERS_HPL}
     return settings if is_hgrl else settings | _PAPERS_HPL_BY_SET[name]

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from czsl_train.towers.base import TextTower
 
 PREFIX = "a photo of"
+_USUAL_LENGTH = 8
 
 
 class PromptEncoder(nn.Module):
@@ -15,7 +16,9 @@ class PromptEncoder(nn.Module):
 
     def __init__(self, tower: TextTower, width: int, chunk: int) -> None:
         super().__init__()
-        self.tower, self.chunk = tower, chunk
+        self.tower = tower
+        # A tower that needs its padding keeps that many more activations for each prompt.
+        self.chunk = max(chunk * _USUAL_LENGTH // tower.padded_length, 1) if tower.padded_length else chunk
         self.projection = nn.Identity() if width == tower.width else nn.Linear(tower.width, width, bias=False)
 
     def forward(self, context: Tensor, *slots: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A run on disk. Reading one needs no torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,16 +19,25 @@ from czsl_core.vocabulary import Array, Vocabulary
 from czsl_train.config import TrainConfig
 
 _WEIGHTS, _TASK, _VALIDATION, _RESUME = (f"{n}.safetensors" for n in ("weights", "task", "validation", "resume"))
-RUN_FORMAT = FolderFormat("run", 1, "run.json", (_WEIGHTS, _TASK, _VALIDATION), (_RESUME,))
+RUN_FORMAT = FolderFormat("run", 2, "run.json", (_WEIGHTS, _TASK, _VALIDATION), (_RESUME,))
+# How a run of format 1, which lacks these settings, was trained.
+_FORMAT_1_SETTINGS = {
+    "text_tuning": "soft",
+    "zero_shot_start": False,
+    "tidy_labels": False,
+    "word_dropout": 0.0,
+    "min_epoch_steps": 0,
+}
 
 
 @dataclass(frozen=True)
 class TowerSource:
-    """Pretrained weights, which a run refers to and does not copy."""
+    """Pretrained weights, which a run refers to and does not copy. `config_file` tells which library's they are."""
 
     name: str
     revision: str | None
     checksum: str
+    config_file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ class Epoch:
 class RunRecord:
     """`method_code` is the source of a method from the user's own file, so that the run stands alone.
 
-    `teacher` identifies what a distilled run learned from.
+    `teacher` identifies what a distilled run learned from. `untrained` is the zero-shot start, as epoch 0.
     """
 
     config: TrainConfig
@@ -70,11 +79,14 @@ class RunRecord:
     data_fingerprint: str
     history: tuple[Epoch, ...]
     teacher: str | None = None
+    untrained: Epoch | None = None
 
     @property
     def best(self) -> Epoch:
         """A student keeps its last epoch, so that validation stays a fair judge of what distilling cost."""
-        return self.history[-1] if self.teacher else max(self.history, key=lambda epoch: epoch.merit)
+        if self.teacher:
+            return self.history[-1]
+        return max(filter(None, (self.untrained, *self.history)), key=lambda epoch: epoch.merit)
 
     @property
     def finished(self) -> bool:
@@ -125,7 +137,8 @@ class Run:
     @classmethod
     def _read(cls, folder: Path) -> "Run":
         record, checksums = RUN_FORMAT.open(folder, RunRecord)
-        return cls(folder, record, checksums[_WEIGHTS])
+        lacking = {name: value for name, value in _FORMAT_1_SETTINGS.items() if getattr(record.config, name) is None}
+        return cls(folder, replace(record, config=replace(record.config, **lacking)), checksums[_WEIGHTS])
 
     def held_out(self, dataset: Dataset, name: str) -> Split:
         """A split in this run's vocabulary, with a warning if it is meant to be held out and is not."""

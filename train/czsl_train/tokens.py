@@ -1,6 +1,5 @@
 """A frozen tower's output for each photo, cached on disk by content."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,10 +8,11 @@ import PIL
 import torch
 
 from czsl_core.errors import CzslError
-from czsl_core.files import cache_folder, read_checked, sha256, write_checked
-from czsl_core.loading import batched, map_ahead
-from czsl_core.progress import log, track
+from czsl_core.files import read_checked, sha256, write_checked
+from czsl_core.loading import batched, map_batches_ahead
+from czsl_core.progress import forecast, log, track
 from czsl_core.vocabulary import Array
+from czsl_train.cache import cache_room, cache_root, cache_subfolder
 from czsl_train.devices import mixed_precision
 from czsl_train.towers.base import Backbone, Features
 
@@ -36,26 +36,30 @@ class TokenCache:
         work = (tower.layers, len(tower.blocks()), tower.merge_before)
         pixels = (backbone.framing, tower.mean.tolist(), tower.inverse_std.tolist(), PIL.__version__)
         key = (_RECIPE, backbone.sources[0].checksum, pixels, work, device.type)
-        self._root = cache_folder() / "tokens"
-        self._folder = self._root / hashlib.sha256(repr((key, self._token_shape)).encode()).hexdigest()[:24]
+        self._folder = cache_subfolder((key, self._token_shape))
         self._files: dict[Path, Path] = {}
 
-    def fill(self, photos: Sequence[Path], share: tuple[int, int] = (0, 1)) -> None:
-        """Cache as many of `photos` as fit. With `share` (i, n), this is the i-th of n processes that do so."""
+    def fill(self, photos: Sequence[Path], share: tuple[int, int] = (0, 1), advice: str = "") -> None:
+        """Cache as many of `photos` as fit. With `share` (i, n), this is the i-th of n processes that do so.
+
+        `advice` is given if that will take long.
+        """
         if not self._limit_gb:
             return
         self._files.update((photo, self._folder / sha256(photo)) for photo in photos)
         missing = list({self._files[p]: p for p in photos[share[0] :: share[1]] if self._read(p) is None}.values())
-        room = max(int(self._limit_gb * 1e9) - _size(self._root), 0) // (self._file_size * share[1]) if missing else 0
+        room = cache_room(self._limit_gb) // (self._file_size * share[1]) if missing else 0
         if room < len(missing):
             log.warning(
                 "The token cache in %s has reached its limit of %g GB, so %d photos go through the tower "
                 "in every epoch. Raise the setting cache_gb, or empty that folder.",
-                *(self._root, self._limit_gb, len(missing) - room),
+                *(cache_root(), self._limit_gb, len(missing) - room),
             )
         if missing := missing[:room]:
             log.info("Caching the tokens of %d photos in %s", len(missing), self._folder)
-            rows = (row for batch in self._rows(missing, _TOWER_BATCH) for row in batch)
+            batches = list(batched(missing, _TOWER_BATCH))
+            timed = forecast(self._rows(batches), len(batches), "This pass over the photos", advice)
+            rows = (row for batch in timed for row in batch)
             for photo, row in zip(track(missing, "Caching tokens", len(missing)), rows, strict=True):
                 try:
                     write_checked(self._files[photo], row.tobytes())
@@ -63,15 +67,15 @@ class TokenCache:
                     log.warning("%s cannot be written (%s). Going on uncached.", self._folder, error.strerror)
                     return
 
-    def batches(self, photos: Sequence[Path], size: int) -> Iterator[Features]:
-        for rows in self._rows(photos, size):
+    def batches(self, batches: Sequence[Sequence[Path]]) -> Iterator[Features]:
+        for rows in self._rows(batches):
             flat = torch.from_numpy(rows).to(self._device)
             pooled, tokens = flat[:, : self._pooled_size], flat[:, self._pooled_size :]
             yield Features(pooled.float(), tokens.float().unflatten(1, self._token_shape))
 
-    def _rows(self, photos: Sequence[Path], size: int) -> Iterator[Array]:
+    def _rows(self, batches: Sequence[Sequence[Path]]) -> Iterator[Array]:
         """Batches of fp16 rows, each a photo's pooled vector and then its tokens."""
-        for batch in batched(map_ahead(self._row_or_pixels, photos, ahead=size), size):
+        for batch in map_batches_ahead(self._row_or_pixels, batches):
             uncached = [i for i, item in enumerate(batch) if item.dtype == np.uint8]
             for chunk in batched(uncached, _TOWER_BATCH):
                 for i, row in zip(chunk, self._compute(np.stack([batch[i] for i in chunk])), strict=True):
@@ -95,8 +99,3 @@ class TokenCache:
         if not rows.isfinite().all():
             raise CzslError("The tower's tokens are not finite in fp16. Choose other layers, or another backbone.")
         return rows.cpu().numpy()
-
-
-def _size(root: Path) -> int:
-    # Names with a dot are another process's unfinished writes, which may vanish.
-    return sum(path.stat().st_size for path in root.glob("*/[!.]*"))

@@ -1,6 +1,8 @@
 """Sets training up, from the start or from a run."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,15 +13,17 @@ from czsl_core.progress import log
 from czsl_core.readers import load_for_training
 from czsl_core.splitting import Holdout
 from czsl_core.vocabulary import union
-from czsl_train.config import TrainConfig
+from czsl_train.config import TrainConfig, default_config
 from czsl_train.devices import choose_device
 from czsl_train.epochs import check_resumable, run_epochs
 from czsl_train.methods.base import Method
 from czsl_train.methods.registry import find_method, read_code
 from czsl_train.model import Model
 from czsl_train.objectives import Supervised
+from czsl_train.phrases import check_descriptions, descriptions_in, phrases_of, with_descriptions
 from czsl_train.run import RUN_FORMAT, Epoch, Run, RunRecord, Task, short_checksums
 from czsl_train.team import Team
+from czsl_train.text_embeddings import TextEmbeddings
 from czsl_train.towers import load_backbone
 from czsl_train.words import word_similarities
 
@@ -32,12 +36,14 @@ def train_run(
     if previous is None:
         RUN_FORMAT.check_target(folder, force)
     # `updated` also checks the types of a config made in Python.
-    config = (config or (previous.record.config if previous else TrainConfig())).updated({})
+    config = (config or (previous.record.config if previous else default_config(data))).updated({})
     code = previous.record.method_code if previous else read_code(config.method)
     if previous and code and Path(config.method.rpartition(":")[0]).is_file() and read_code(config.method) != code:
         raise CzslError(f"{folder} was started with other code for {config.method}. Restore it, or train a new run.")
     method, device = find_method(config.method, code), choose_device(config.device, team.local_rank)
     dataset = load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains)
+    config = with_descriptions(config, dataset.descriptions)
+    check_descriptions(dataset.vocabulary, descriptions_in(config))
     if method.trains:
         dataset.split("train"), dataset.split("val")  # before any download, see that the photos are there
         _warn_of_faults(dataset)
@@ -62,16 +68,29 @@ def _warn_of_faults(dataset: Dataset) -> None:
 def _prepare(
     dataset: Dataset, config: TrainConfig, method: type[Method], code: str | None, previous: Run | None
 ) -> tuple[Model, RunRecord]:
-    backbone, config = load_backbone(config, previous.record.towers if previous else ())
-    filled = {name: value for name, value in method.defaults(backbone.aligned).items() if getattr(config, name) is None}
-    config = config.updated(filled if method.trains else {**filled, "epochs": 1})
+    if previous:  # its own choices stand, whatever the defaults have become since
+        config = config.updated(_for_unset(config, vars(previous.record.config)))
+        backbone, config = load_backbone(config, previous.record.towers)
+    else:
+        backbone, loaded = load_backbone(config)
+        defaults = Method.defaults(backbone.aligned) | method.defaults(backbone.aligned)
+        config = loaded.updated(_for_unset(config, defaults))
+        backbone.vision.token_grid = config.token_grid
+    if not method.trains:
+        config = config.updated({"epochs": 1})
     record = RunRecord(config, dataset.vocabulary, backbone.framing, backbone.sources, code, dataset.fingerprint(), ())
     if previous:
         record, task = check_resumable(record, previous), previous.task()
     else:
         known = union(*(split.pairs for split in dataset.splits.values()))
-        similarities = word_similarities(str(config.word_vectors), dataset.vocabulary, backbone.text)
+        phrases, embeddings = phrases_of(dataset.vocabulary, config), TextEmbeddings(backbone, config)
+        similarities = word_similarities(str(config.word_vectors), phrases, embeddings)
         train = dataset.splits["train"]
         task = Task(train.pairs, known, *similarities, short_checksums(train.paths if method.trains else ()))
     torch.manual_seed(config.seed)
     return Model(backbone, record, task), record
+
+
+def _for_unset(config: TrainConfig, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` whose settings are None."""
+    return {name: value for name, value in values.items() if getattr(config, name) is None}

@@ -6,18 +6,39 @@ import numpy as np
 import torch
 
 from czsl_core.errors import CzslError
-from czsl_core.vocabulary import Array, Vocabulary
+from czsl_core.vocabulary import Array, Descriptions, Vocabulary
 from czsl_runtime.scoring import Scorer
 from czsl_train.model import Model
+from czsl_train.offsets import WordOffsets
+from czsl_train.phrases import phrases_of, with_descriptions
 from czsl_train.run import Run
 from czsl_train.towers import load_backbone
 
 
-def load_widened(run: Run, vocabulary: Vocabulary) -> Model:
-    """`vocabulary` starts with the run's own names. The others keep the vectors that the text tower gives them."""
-    if vocabulary == run.record.vocabulary:
+def untrained_twins(vocabulary: Vocabulary) -> Vocabulary:
+    """A second name for each, which no label has."""
+    return Vocabulary(*(tuple(f"\0{name}" for name in names) for names in (vocabulary.states, vocabulary.objects)))
+
+
+def load_widened(
+    run: Run, vocabulary: Vocabulary, descriptions: Descriptions | None = None, with_twins: bool = False
+) -> Model:
+    """`vocabulary` starts with the run's own names. The others keep the vectors that the text tower gives them.
+
+    `descriptions` are those of the new names. `with_twins` adds the `untrained_twins` of the run's, which the text
+    tower reads as it read those before training.
+    """
+    record, task = run.record, run.task()
+    if vocabulary == record.vocabulary:
         return Model.load(run)
-    record, task = dataclasses.replace(run.record, vocabulary=vocabulary), run.task()
+    config = with_descriptions(record.config, descriptions or Descriptions())
+    if with_twins:
+        twins, phrases = untrained_twins(record.vocabulary), phrases_of(record.vocabulary, config)
+        alike = Descriptions(
+            dict(zip(twins.states, phrases.states, strict=True)), dict(zip(twins.objects, phrases.objects, strict=True))
+        )
+        vocabulary, config = vocabulary.joined(twins), with_descriptions(config, alike)
+    record = dataclasses.replace(record, vocabulary=vocabulary, config=config)
     task = dataclasses.replace(
         task,
         state_similarity=_padded(task.state_similarity, len(vocabulary.states)),
@@ -26,10 +47,11 @@ def load_widened(run: Run, vocabulary: Vocabulary) -> Model:
     with torch.random.fork_rng(devices=[]):
         model = Model(load_backbone(record.config, record.towers)[0], record, task)
     weights = model.weights()
+    offsets = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, WordOffsets)}
     for name, trained in run.weights().items():
         if trained.shape == weights[name].shape:
             weights[name] = trained
-        elif weights[name][len(trained) :].any():
+        elif name in offsets or weights[name][len(trained) :].any():
             weights[name][: len(trained)] = trained
         else:
             raise CzslError(f"{record.config.method} reads no words, so it cannot take new ones. Train it with them.")

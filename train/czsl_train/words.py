@@ -8,24 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from czsl_core.errors import CzslError, first_line
 from czsl_core.progress import log
 from czsl_core.vocabulary import Array, Vocabulary
-from czsl_train.towers.base import TextTower
+from czsl_train.text_embeddings import TextEmbeddings
 
 _ALTERNATIVES = "Give --word-vectors a GloVe or word2vec file, or text-tower, which needs no download."
 
 
-def word_similarities(source: str, vocabulary: Vocabulary, text: TextTower) -> tuple[Array, Array]:
+def word_similarities(source: str, phrases: Vocabulary, embeddings: TextEmbeddings) -> tuple[Array, Array]:
     """Between states [S, S], and between objects [O, O]."""
-    groups = (vocabulary.states, vocabulary.objects)
+    groups = (phrases.states, phrases.objects)
     if source == "text-tower":
-        with torch.no_grad():
-            states, objects = (
-                torch.cat([text.encode(text.embed(name)[None]) for name in names]).cpu().numpy() for names in groups
-            )
+        states, objects = (embeddings(names).cpu().numpy() for names in groups)
     else:
         vectors = _load_vectors(source)
         states, objects = (_name_vectors(names, vectors) for names in groups)

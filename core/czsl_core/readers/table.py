@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from czsl_core.errors import CzslError
 from czsl_core.progress import log
 from czsl_core.readers.photos import is_photo
 from czsl_core.readers.text import read_text
-from czsl_core.vocabulary import label_key, pair_key
+from czsl_core.vocabulary import Descriptions, label_key, pair_key
 
 _SPELLINGS = {
     "image": ("image", "file", "filename", "path", "img", "photo", "file name", "file path", "filepath", "image path"),
@@ -47,24 +48,54 @@ def has_photos(path: Path) -> bool:
     return not set(header).isdisjoint(_SPELLINGS["image"])
 
 
+def lists_only_pairs(path: Path) -> bool:
+    """Whether this is a CSV that names no photo, not even under a heading that is not understood."""
+    if not path.is_file() or has_photos(path):
+        return False
+    return not any(is_photo(cell.strip(' "')) for cell in re.split(r"[,;\t|\n]", read_text(path)))
+
+
 def read_pairs(path: Path) -> Listing:
-    """A CSV of `state,object`, as a data set with no photos and no seen pairs."""
-    pairs = [(state, obj) for _, (state, obj) in read_columns(path, ("state", "object"))]
+    """A CSV of `state,object`, as a data set with no photos and no seen pairs.
+
+    A row with a `description` and only a state, or only an object, describes that word.
+    """
+    pairs, descriptions, unused = [], Descriptions(), []
+    for line, (state, obj, description) in read_columns(path, ("state", "object"), ("description",), may_be_empty=True):
+        if state and obj:
+            pairs.append((state, obj))
+            unused += [line] if description else []
+        elif description and (state or obj):
+            described = descriptions.states if state else descriptions.objects
+            if described.setdefault(label_key(state or obj), description) != description:
+                raise CzslError(f"{path}, line {line} describes {state or obj!r} again. Keep one description.")
+        else:
+            raise _empty_cell(path, line, "object" if state else "state")
     if not pairs:
         raise CzslError(f"{path} lists no pairs.")
-    return Listing(path, (), {"test": pairs})
+    if unused:
+        log.warning(
+            "%s, line %d: the description of a whole pair is not used. "
+            "To describe a state or an object, give it a row of its own, and leave the other cell empty.",
+            *(path, unused[0]),
+        )
+    return Listing(path, (), {"test": pairs}, descriptions=descriptions)
 
 
-def read_columns(path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number, its cells in `columns`, none of them empty, and then those in `optional`."""
+def read_columns(
+    path: Path, columns: Sequence[str], optional: Sequence[str] = (), *, may_be_empty: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number, its cells in `columns`, which must be filled in, and then those in `optional`."""
     text = read_text(path)
     delimiter, header_line, header = _find_header(path, text, columns)
     positions = [_position(path, header, column) for column in (*columns, *optional)]
+    # A description is a note, and may run over several lines.
+    labels = [place for place, name in zip(positions, (*columns, *optional), strict=True) if name != "description"]
     for line, raw in _rows(path, text, delimiter):
         row = [cell.strip() for cell in raw]
         if line <= header_line or not any(row) or _is_header(row, header):
             continue
-        if _swallows_rows(raw, delimiter, positions):
+        if _swallows_rows(raw, delimiter, labels):
             raise CzslError(
                 f"{path}, line {line} opens a quote that takes in the next rows. "
                 'Close it, or write it as "" inside a quoted cell.'
@@ -72,11 +103,13 @@ def read_columns(path: Path, columns: Sequence[str], optional: Sequence[str] = (
         if any(row[len(header) :]):
             raise CzslError(f"{path}, line {line} has more cells than the header. Quote any that hold '{delimiter}'.")
         cells = [row[i] if i is not None and i < len(row) else "" for i in positions]
-        if not all(cells[: len(columns)]):
-            raise CzslError(
-                f"{path}, line {line}: the {columns[cells.index('')]} is empty. Fill it in, or remove the row."
-            )
+        if not may_be_empty and not all(cells[: len(columns)]):
+            raise _empty_cell(path, line, columns[cells.index("")])
         yield line, cells
+
+
+def _empty_cell(path: Path, line: int, column: str) -> CzslError:
+    return CzslError(f"{path}, line {line}: the {column} is empty. Fill it in, or remove the row.")
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -34,10 +34,10 @@ def correct_bias(graph: ir.Graph, layer: Layer, mean: Array, grid: Grid) -> None
     node.replace_input_with(2, add_constant(graph, "bias", shift.numpy() + (0 if bias is None else bias)))
 
 
-def feature_means(encoder: EncoderGraph, photos: Array, fuse_int8: bool = True) -> dict[str, Array]:
+def feature_means(encoder: EncoderGraph, photos: Array, fuse: bool = True) -> dict[str, Array]:
     """Each channel's mean, for each of the tower's outputs."""
     values = encoder.feature_values()
-    found = observe(encoder.model, values, photos, fuse_int8)
+    found = observe(encoder.model, values, photos, fuse)
     means = [
         [array.reshape(-1, array.shape[-1]).astype(np.float32).mean(axis=0) for array in arrays] for arrays in found
     ]
@@ -46,7 +46,7 @@ def feature_means(encoder: EncoderGraph, photos: Array, fuse_int8: bool = True) 
 
 def correct_features(encoder: EncoderGraph, photos: Array, wanted: dict[str, Array], grid: Grid) -> None:
     """Give the rounded tower's outputs the means that the heads were trained on."""
-    graph, actual = encoder.model.graph, feature_means(encoder, photos, fuse_int8=not grid.symmetric)
+    graph, actual = encoder.model.graph, feature_means(encoder, photos, fuse=not grid.symmetric)
     for value in encoder.feature_values():
         name, producer, readers = str(value.name), value.producer(), list(value.uses())
         assert producer is not None and value.dtype is not None

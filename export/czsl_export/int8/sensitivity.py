@@ -47,7 +47,7 @@ def _errors(encoder: EncoderGraph, groups: list[Group], photos: Array, grid: Gri
         graph.insert_before(first, [is_chosen, switch])
         for layer in layers:
             twins[layer.node].replace_input_with(0, switch.outputs[0])
-    with probe_session(model, list(graph.outputs), fuse_int8=False) as session:
+    with probe_session(model, list(graph.outputs), fuse=False) as session:
         numbers = track(range(-1, len(groups)), "Finding sensitive layers", len(groups) + 1)
         feeds = ([{"pixels": photo[None], "chosen": np.array(n, dtype=np.int64)} for photo in photos] for n in numbers)
         found = np.array([[session.run(None, feed)[0].ravel() for feed in row] for row in feeds])

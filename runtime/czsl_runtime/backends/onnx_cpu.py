@@ -16,18 +16,23 @@ from czsl_runtime.scoring import Scorer
 _THREADED_SCORER = 1 << 20
 
 
-def cpu_session(model: Path | bytes, threads: int | None = None, fuse_int8: bool = True) -> Any:
-    """Without `fuse_int8`, Q/DQ pairs are computed in float, which is slow but cannot saturate."""
+def cpu_session(model: Path | bytes, threads: int | None = None, fuse: bool = True) -> Any:
+    """A graph that was made for a GPU runs without `fuse`.
+
+    Its Q/DQ pairs are then computed in float, which is slow but cannot saturate.
+    Nor is its attention fused, which fails on fp16 weights.
+    """
     ort = require("onnxruntime", "cpu")
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = threads or _threads()
     # Idle threads would otherwise spin between calls, on the cores that decoding needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.add_session_config_entry("session.disable_quant_qdq", str(int(not fuse_int8)))
+    options.add_session_config_entry("session.disable_quant_qdq", str(int(not fuse)))
+    disabled = [] if fuse else ["AttentionFusion"]
     try:
         source = model if isinstance(model, bytes) else str(model)
-        return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"], disabled_optimizers=disabled)
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise CzslError(f"ONNX Runtime {ort.__version__} cannot load the graph: {first_line(error)}.") from error
 
@@ -60,7 +65,8 @@ class OnnxCpu(Backend):
 
     def __init__(self, bundle: Bundle) -> None:
         self.top_k, int8 = bundle.manifest.top_k, bundle.manifest.int8
-        encoder = cpu_session(bundle.folder / ENCODER, fuse_int8=int8 is None or int8.form == "cpu")
+        is_for_cpu = int8.form == "cpu" if int8 else bundle.manifest.precision == "fp32"
+        encoder = cpu_session(bundle.folder / ENCODER, fuse=is_for_cpu)
         self._sessions: list[Any] = [encoder, CpuScorer(bundle.folder, bundle.scorer)]
 
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:

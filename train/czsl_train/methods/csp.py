@@ -1,18 +1,33 @@
 """Compositional soft prompting (Nayak, Yu and Bach, 2023): a fixed prefix, and learned words."""
 
-from torch import Tensor
+from typing import Any
 
-from czsl_train.methods.base import Setup
+from torch import Tensor, nn
+
+from czsl_train.methods.base import Setup, zero_shot_defaults
 from czsl_train.methods.prompted import PromptedMethod
+from czsl_train.offsets import PairOffsets
 from czsl_train.prompts import PREFIX, learned, lookup
 
 
 class CSP(PromptedMethod):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.states = learned(setup.text.words(setup.vocabulary.states))
-        self.objects = learned(setup.text.words(setup.vocabulary.objects))
+        if setup.uses_offsets:
+            self.offsets = PairOffsets(setup)
+        else:
+            self.states = learned(setup.text.words(setup.phrases.states))
+            self.objects = learned(setup.text.words(setup.phrases.objects))
+            self.word_dropout = nn.Dropout(setup.config.word_dropout or 0.0)
+
+    @classmethod
+    def defaults(cls, aligned: bool) -> dict[str, Any]:
+        return super().defaults(aligned) | zero_shot_defaults(aligned) | {"word_dropout": 0.3}
 
     def pair_vectors(self, pairs: Tensor) -> Tensor:
-        prefix = self.setup.text.embed(PREFIX)
-        return self.encode(prefix, lookup(self.states, pairs[:, 0]), lookup(self.objects, pairs[:, 1]))
+        if self.setup.uses_offsets:
+            return self.offsets(pairs)
+        # As in CSP's reference code, a word has one dropout mask in all the prompts of a step.
+        states = lookup(self.word_dropout(self.states), pairs[:, 0])
+        objects = lookup(self.word_dropout(self.objects), pairs[:, 1])
+        return self.encode(self.setup.text.embed(PREFIX), states, objects)

@@ -1,7 +1,8 @@
 """Homogeneous Group Representation Learning (Rao et al., arXiv 2501.10695)."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +11,15 @@ from torch.nn import functional
 from czsl_core.progress import log
 from czsl_core.vocabulary import Array
 from czsl_runtime.scoring import Fusion
-from czsl_train.layers import AttentionPool, Experts, into_text_space, logits, two_layers, unit
-from czsl_train.methods.base import Labels, Method, Setup
+from czsl_train.layers import AttentionPool, Correction, Experts, into_text_space, logits, two_layers, unit
+from czsl_train.methods.base import Labels, Method, Setup, choose_best, zero_shot_defaults
 from czsl_train.mixing import choose_zeta, for_a_share, mix, relation_map
+from czsl_train.offsets import GroupOffsets, PairOffsets
 from czsl_train.prompts import PREFIX, PromptEncoder, learned, lookup
 from czsl_train.towers.base import Features
+
+_STATE_PROMPT, _OBJECT_PROMPT = PREFIX + " {} thing", PREFIX + " {}"
+_HEAD_WEIGHTS = (0.0, 0.25, 0.5, 1.0)
 
 
 class Branch(nn.Module):
@@ -25,9 +30,9 @@ class Branch(nn.Module):
 
     similarity: Tensor
 
-    def __init__(self, setup: Setup, names: tuple[str, ...], groups: int, similarity: Array) -> None:
+    def __init__(self, setup: Setup, template: str, names: tuple[str, ...], groups: int, similarity: Array) -> None:
         super().__init__()
-        config, width = setup.config, setup.width
+        config, width = setup.config, _head_width(setup)
         self.config, self.groups = config, groups
         self.mixes = config.gavr and config.word_graph and config.mix_share > 0
         self.attention = AttentionPool(
@@ -37,15 +42,17 @@ class Branch(nn.Module):
             self.router = nn.Linear(width, groups)
             self.experts = Experts(groups, config.experts_per_image, width, config.dropout)
             self.beta = nn.Parameter(torch.tensor(1.0))
-        self.words = learned(setup.text.words(names))
-        self.context = learned(setup.text.embed(PREFIX))
-        if config.dgp:
-            self.group_tokens = learned(torch.randn(groups, self.words.shape[1]) * self.words.std())
+        self.offsets = GroupOffsets(setup, template, names, groups if config.dgp else 1) if setup.uses_offsets else None
+        if self.offsets is None:
+            self.words = learned(setup.text.words(names))
+            self.context = learned(setup.text.embed(PREFIX))
+            if config.dgp:
+                self.group_tokens = learned(torch.randn(groups, self.words.shape[1]) * self.words.std())
         self.zeta, self.linked_share = choose_zeta(similarity, config.zeta, config.graph_density)
         self.register_buffer("similarity", torch.from_numpy(similarity), persistent=False)
 
     def forward(self, features: Features, labels: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """Features [B, D] and the router's log-probabilities [B, G].
+        """Features [B, head width] and the router's log-probabilities [B, G].
 
         `labels`, this branch's and the other's, turn on the mixing that only training has.
         """
@@ -69,6 +76,8 @@ class Branch(nn.Module):
 
     def vectors(self, encode: PromptEncoder) -> Tensor:
         """Eq. 9 to 11: one prompt for each word and group, [N, G, D]. Without DGP, Eq. 6 and 7."""
+        if self.offsets is not None:
+            return self.offsets()
         if not self.config.dgp:
             return encode(self.context, self.words)[:, None]
         count, words = len(self.words), self.words[:, None].expand(-1, self.groups, -1).flatten(0, 1)
@@ -82,20 +91,45 @@ def group_loss(query: Tensor, vectors: Tensor, log_confidence: Tensor, labels: T
     return (scores.flatten(1).logsumexp(dim=1) - (own + log_confidence).logsumexp(dim=1)).mean()
 
 
+class Queries(NamedTuple):
+    """Each [B, D], before normalisation. Without GAPE there is no `pair`."""
+
+    pair: Tensor | None
+    state: Tensor
+    object: Tensor
+
+
 class HGRL(Method):
+    """In the paper, the heads' outputs are the queries. With `zero_shot_start` they correct the image's embedding.
+
+    The text side then learns from the embedding alone, and the heads learn against that text. So the model stays whole
+    at any `head_weight`, and validation can choose how much of the heads to take.
+    """
+
+    head_weight: Tensor
+    tunes_queries = True
+
     @classmethod
     def defaults(cls, aligned: bool) -> dict[str, Any]:
-        return {**super().defaults(aligned), "word_vectors": "glove-wiki-gigaword-300"}
+        return super().defaults(aligned) | zero_shot_defaults(aligned)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        config, vocabulary, task = setup.config, setup.vocabulary, setup.task
+        config, phrases, task, width = setup.config, setup.phrases, setup.task, _head_width(setup)
         self.encode = PromptEncoder(setup.text, setup.width, config.text_chunk)
         self.base = into_text_space(setup.pooled_width, setup.width, setup.aligned, config.dropout)
-        self.state = Branch(setup, vocabulary.states, config.state_groups, task.object_similarity)
-        self.object = Branch(setup, vocabulary.objects, config.object_groups, task.state_similarity)
-        self.pair = two_layers(2 * setup.width, setup.width, config.dropout) if config.gape else None
-        self.pair_context = learned(setup.text.embed(PREFIX))
+        self.state = Branch(setup, _STATE_PROMPT, phrases.states, config.state_groups, task.object_similarity)
+        self.object = Branch(setup, _OBJECT_PROMPT, phrases.objects, config.object_groups, task.state_similarity)
+        self.pair = two_layers(2 * width, width, config.dropout) if config.gape else None
+        if setup.uses_offsets:
+            self.pair_offsets = PairOffsets(setup)
+        else:
+            self.pair_context = learned(setup.text.embed(PREFIX))
+        self.uses_heads = True
+        if config.zero_shot_start:
+            names = ("state", "object", "pair") if config.gape else ("state", "object")
+            self.corrections = nn.ModuleDict({name: Correction(width, setup.width) for name in names})
+            self.register_buffer("head_weight", torch.tensor(1.0 if config.head_weight is None else config.head_weight))
         # In log space the normalisers drop out of the ranking, so base and pair add into one query.
         self.fusion = Fusion(config.fusion, 2 if config.fusion == "probability" and config.gape else 1, primitives=True)
 
@@ -109,33 +143,74 @@ class HGRL(Method):
         state, state_groups = self.state(features, (labels.state, labels.object))
         obj, object_groups = self.object(features, (labels.object, labels.state))
         pairs, (states, objects) = self.pair_vectors(self.seen_pairs), self.primitive_vectors()
-        weight = self.setup.config.loss_weight  # Eq. 19
-        losses = {
-            "base": self._pair_loss(self.base(features.pooled), pairs, labels),  # Eq. 18
-            "state": weight * group_loss(self._scaled(state), states, state_groups, labels.state),
-            "object": weight * group_loss(self._scaled(obj), objects, object_groups, labels.object),
-        }
+        embedding, weight = self.base(features.pooled), self.setup.config.loss_weight  # Eq. 19
+
+        def primitive_losses(queries: Queries, states: Tensor, objects: Tensor) -> dict[str, Tensor]:
+            return {
+                "state": weight * group_loss(self._scaled(queries.state), states, state_groups, labels.state),
+                "object": weight * group_loss(self._scaled(queries.object), objects, object_groups, labels.object),
+            }
+
+        losses = {"base": self._pair_loss(embedding, pairs, labels)}  # Eq. 18
+        heads = Queries(None, state, obj)
         if self.pair is not None:
             state = self.state.enhance(state, state_groups, labels.state)
             obj = self.object.enhance(obj, object_groups, labels.object)
-            losses["pair"] = weight * self._pair_loss(self.pair(torch.cat([state, obj], dim=1)), pairs, labels)
+            heads = heads._replace(pair=self.pair(torch.cat([state, obj], dim=1)))
+        if self.setup.config.zero_shot_start:
+            plain = primitive_losses(Queries(None, embedding, embedding), states, objects)
+            losses |= {f"base_{name}": loss for name, loss in plain.items()}
+            heads = self._corrected(embedding, heads, 1.0)
+            pairs, states, objects = pairs.detach(), states.detach(), objects.detach()
+        losses |= primitive_losses(heads, states, objects)
+        if heads.pair is not None:
+            losses["pair"] = weight * self._pair_loss(heads.pair, pairs, labels)
         return losses
 
     def queries(self, features: Features) -> Tensor:
+        embedding, starts_zero_shot = self.base(features.pooled), self.setup.config.zero_shot_start
+        if not self.uses_heads:
+            return self._scaled(embedding)[:, None].expand(-1, self.fusion.queries, -1)
         state, obj = self.state(features)[0], self.object(features)[0]
-        pair = [] if self.pair is None else [self.pair(torch.cat([state, obj], dim=1))]  # Eq. 16
-        queries = self._scaled(torch.stack([self.base(features.pooled), *pair, state, obj], dim=1))
+        pair = None if self.pair is None else self.pair(torch.cat([state, obj], dim=1))  # Eq. 16
+        heads = Queries(pair, state, obj)
+        if starts_zero_shot:
+            # A student's heads have a weaker tower to make up for, whatever its teacher's were worth.
+            heads = self._corrected(embedding, heads, 1.0 if self.setup.distilled else self.head_weight)
+        queries = self._scaled(torch.stack([embedding, *(head for head in heads if head is not None)], dim=1))
         if queries.shape[1] == self.fusion.queries:
             return queries
-        return torch.cat([queries[:, :1] + queries[:, 1:2], queries[:, 2:]], dim=1)
+        pair = queries[:, :1] + queries[:, 1:2]
+        # As a correction, the pair head holds the embedding too, which is not to count twice.
+        return torch.cat([pair / 2 if starts_zero_shot else pair, queries[:, 2:]], dim=1)
+
+    def tune(self, merit: Callable[[], float]) -> None:
+        config = self.setup.config
+        if config.zero_shot_start and config.head_weight is None:
+            choose_best(self.head_weight, _HEAD_WEIGHTS, merit)
+
+    def settle(self) -> None:
+        if self.setup.config.zero_shot_start and not self.setup.distilled:
+            self.uses_heads = bool(self.head_weight)
 
     def pair_vectors(self, pairs: Tensor) -> Tensor:
         """Eq. 8 and 16."""
+        if self.setup.uses_offsets:
+            return self.pair_offsets(pairs)
         words = lookup(self.state.words, pairs[:, 0]), lookup(self.object.words, pairs[:, 1])
         return self.encode(self.pair_context, *words)
 
     def primitive_vectors(self) -> tuple[Tensor, Tensor]:
         return self.state.vectors(self.encode), self.object.vectors(self.encode)
+
+    def _corrected(self, embedding: Tensor, heads: Queries, weight: Tensor | float) -> Queries:
+        start = unit(embedding)
+
+        def corrected(name: str, head: Tensor) -> Tensor:
+            return start + weight * self.corrections[name](head)
+
+        pair = None if heads.pair is None else corrected("pair", heads.pair)
+        return Queries(pair, corrected("state", heads.state), corrected("object", heads.object))
 
     def _pair_loss(self, features: Tensor, pairs: Tensor, labels: Labels) -> Tensor:
         """Eq. 17 and 18."""
@@ -143,3 +218,8 @@ class HGRL(Method):
 
     def _scaled(self, features: Tensor) -> Tensor:
         return unit(features) / self.setup.temperature
+
+
+def _head_width(setup: Setup) -> int:
+    """Heads that are queries themselves are as wide as the text."""
+    return setup.config.head_width if setup.config.zero_shot_start else setup.width

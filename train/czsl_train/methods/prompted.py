@@ -1,4 +1,4 @@
-"""What HPL, CSP, CoOp and zero-shot CLIP share: one query, and one product with the pairs' prompts."""
+"""What HPL, CSP, CoOp and zero-shot share: one query, and one product with the pairs' prompts."""
 
 from typing import Any
 

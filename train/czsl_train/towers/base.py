@@ -51,6 +51,9 @@ class VisionTower(nn.Module, ABC):
     def blocks(self) -> list[nn.Module]:
         """The module behind each depth, up to the last one that the output depends on."""
 
+    def fold_branches(self) -> None:
+        """Fold the parallel branches that only training needs, as MobileOne's and FastViT's, into one layer each."""
+
     def normalise(self, pixels: Tensor) -> Tensor:
         # TensorRT cannot transpose uint8, so the cast comes first.
         images = pixels.to(self.mean.dtype).permute(0, 3, 1, 2)
@@ -72,9 +75,13 @@ class VisionTower(nn.Module, ABC):
 
 
 class TextTower(ABC):
-    """A frozen text encoder. It is no Module, so that a method's weights never include it."""
+    """A frozen text encoder. It is no Module, so that a method's weights never include it.
+
+    `padded_length` is how many positions it computes for any prompt, or None if it computes only the prompt's.
+    """
 
     width: int
+    padded_length: int | None = None
 
     def __init__(self, network: nn.Module) -> None:
         self.network = network.eval().requires_grad_(False)

@@ -1,6 +1,6 @@
-"""open_clip's CLIP ViTs."""
+"""Image-text models from open_clip: CLIP, SigLIP, MobileCLIP, PE-Core, ConvNeXt and their kin."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import open_clip
@@ -11,13 +11,23 @@ from czsl_core.errors import CzslError
 from czsl_core.images import Framing, Resize
 from czsl_train.config import TrainConfig
 from czsl_train.run import TowerSource
-from czsl_train.towers.base import Backbone, TextTower, VisionTower, between, choose_layers, kept_depth
-from czsl_train.towers.hub import ModelFiles, fetch
+from czsl_train.towers.base import Backbone, VisionTower, kept_depth
+from czsl_train.towers.hub import CLIP_CONFIG, ModelFiles, fetch
+from czsl_train.towers.image_text import (
+    ImageTextEncoder,
+    PromptLayout,
+    image_text_layers,
+    refuse_other_text,
+    unsupported,
+)
+from czsl_train.towers.timm_vision import TimmVision
 
 _RESIZE: dict[str, Resize] = {"shortest": "crop", "longest": "pad", "squash": "squash"}
 
 
 class ClipVision(VisionTower):
+    """open_clip's own ViT."""
+
     network: Any
 
     def read(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -36,47 +46,89 @@ class ClipVision(VisionTower):
         return list(self.network.transformer.resblocks)
 
 
-class ClipText(TextTower):
-    """The tower is causal, so positions after the end token change nothing and are never computed."""
+class ClipTimmVision(TimmVision):
+    """A timm network, and the head that takes it into text space."""
 
+    @property
+    def trunk(self) -> Any:
+        return self.network.trunk
+
+    def read(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        last, depths = self.intermediates(images, with_last=True)
+        return self.network.head(self.trunk.forward_head(last)), depths
+
+    def blocks(self) -> list[nn.Module]:
+        return self.stages()
+
+
+class ClipText(ImageTextEncoder):
     network: Any
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        network = nn.Module()
+        is_custom = isinstance(model, open_clip.CustomTextCLIP)
+        text = model.text if is_custom else model
+        pooling = text.pool_type if is_custom else model.text_pool_type
+        network = nn.Module()  # without the vision tower, which a plain CLIP holds beside these
         for name in ("token_embedding", "positional_embedding", "transformer", "ln_final", "text_projection"):
-            setattr(network, name, getattr(model, name))
-        network.register_buffer("mask", model.attn_mask)
-        super().__init__(network)
+            setattr(network, name, getattr(text, name))
+        layout = PromptLayout.of(lambda prompt: tokenizer([prompt])[0].tolist())
+        super().__init__(network, layout, is_causal=text.attn_mask is not None, pools_end_token=pooling != "last")
         self._tokenizer = tokenizer
-        self.width = model.text_projection.shape[1]
+        self.width = model.embed_dim
 
-    def embed(self, text: str) -> Tensor:
-        return self.network.token_embedding.weight[self._tokenizer.encode(text)]
+    @property
+    def token_embeddings(self) -> Tensor:
+        return self.network.token_embedding.weight
 
-    def encode(self, prompts: Tensor) -> Tensor:
-        network, table = self.network, self.network.token_embedding.weight
-        hidden = between(table[self._tokenizer.sot_token_id], prompts, table[self._tokenizer.eot_token_id])
-        length = hidden.shape[1]
-        if length > len(network.positional_embedding):
-            raise CzslError(f"A prompt has {length} tokens, and CLIP reads {len(network.mask)}. Shorten the labels.")
-        hidden = network.transformer(
-            hidden + network.positional_embedding[:length], attn_mask=network.mask[:length, :length]
-        )
-        return network.ln_final(hidden[:, -1]) @ network.text_projection
+    def tokenize(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text)
+
+    def run(self, tokens: Tensor, mask: Tensor | None, position: int) -> Tensor:
+        network, projection = self.network, self.network.text_projection
+        hidden = network.transformer(tokens + network.positional_embedding[: tokens.shape[1]], attn_mask=mask)
+        pooled = network.ln_final(hidden[:, position])
+        if projection is None:
+            return pooled
+        return projection(pooled) if isinstance(projection, nn.Linear) else pooled @ projection
 
 
-def is_clip_name(name: str) -> bool:
-    return name.partition(":")[0] in open_clip.list_models()
+def clip_name(name: str) -> str | None:
+    """`name` as open_clip spells it, if it is one of its models. OpenAI writes ViT-B-16 as ViT-B/16."""
+    model, colon, tag = name.partition(":")
+    model = model.replace("/", "-")
+    return model + colon + tag if model in open_clip.list_models() else None
+
+
+def check_clip_config(name: str, model: Mapping[str, Any]) -> None:
+    """Refuse an architecture that cannot be supported. `model` is open_clip's config of it."""
+    vision, text = model.get("vision_cfg"), model.get("text_cfg")
+    if vision is None or text is None or "multimodal_cfg" in model:
+        raise unsupported(name, "it is not one image encoder and one text encoder")
+    trunk = vision.get("timm_model_name") or ""
+    if trunk.startswith("naflex") or (vision.get("timm_model_kwargs") or {}).get("use_naflex"):
+        raise unsupported(name, "its images have no fixed size")
+    if not trunk and (isinstance(vision.get("layers"), list) or vision.get("attentional_pool")):
+        raise unsupported(name, "its image encoder is neither a plain ViT nor from timm")
+    is_plain_text = (
+        text.get("text_arch", "clip") == "clip"
+        and text.get("pool_type", "argmax") in ("argmax", "eos", "last")
+        and not any(text.get(key) for key in ("hf_model_name", "embed_cls", "variable_text", "tokenizer_mode"))
+        and not (text.get("use_pad_mask") and text.get("no_causal_mask"))
+    )
+    if not is_plain_text:
+        raise unsupported(name, "its text encoder is not open_clip's own transformer with a fixed context")
 
 
 def load_named_clip(config: TrainConfig, pinned: Sequence[TowerSource]) -> Backbone:
     """`NAME:TAG`, from open_clip's list of pretrained weights."""
-    name, _, tag = config.backbone.partition(":")
+    name, _, tag = str(clip_name(config.backbone)).partition(":")
+    check_clip_config(name, open_clip.get_model_config(name))
+    refuse_other_text(config)
     entry = open_clip.get_pretrained_cfg(name, tag)
     if not entry.get("hf_hub"):
         tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
         raise CzslError(f"Name the weights as --backbone {name}:TAG. open_clip has these tags for it: {tags}.")
-    files = fetch(entry["hf_hub"].rpartition("/")[0], pinned)
+    files = fetch(entry["hf_hub"].rpartition("/")[0], pinned, only=CLIP_CONFIG)
     return _load(
         config,
         files,
@@ -93,39 +145,35 @@ def load_clip_folder(config: TrainConfig, files: ModelFiles) -> Backbone:
 
 
 def _load(config: TrainConfig, files: ModelFiles, name: str, **options: Any) -> Backbone:
-    for setting in ("text_tower", "text_layers"):
-        if getattr(config, setting) is not None:
-            raise CzslError(f"A CLIP backbone uses the whole of its own text tower. Remove the setting {setting}.")
     model = open_clip.create_model(name, force_image_size=config.image_size, require_pretrained=True, **options)
-    tokenizer = open_clip.get_tokenizer(name)
-    if not _is_classic(model, tokenizer):
-        raise CzslError(
-            f"{config.backbone} is not a CLIP with a plain ViT and a causal text tower. "
-            "Use one such as ViT-B-16:openai, or its vision tower alone from timm."
-        )
     preprocess = open_clip.get_model_preprocess_cfg(model)
-    blocks = model.visual.transformer.resblocks
-    is_whole = kept_depth(config.blocks, len(blocks)) == len(blocks)
-    del blocks[config.blocks or len(blocks) :]
-    layers = choose_layers(config.layers, [-1], len(blocks))
+    load_vision = _timm_vision if isinstance(model.visual, open_clip.timm_model.TimmModel) else _own_vision
+    vision, is_whole = load_vision(config, model.visual, preprocess["mean"], preprocess["std"])
     resize = config.resize or _RESIZE[preprocess["resize_mode"]]
     return Backbone(
-        vision=ClipVision(model.visual, preprocess["mean"], preprocess["std"], layers),
-        text=ClipText(model, tokenizer),
+        vision=vision,
+        text=ClipText(model, open_clip.get_tokenizer(name)),
         framing=Framing(model.visual.image_size[0], resize, preprocess["interpolation"]),
-        aligned=is_whole,  # an earlier block does not speak the text tower's language
+        aligned=is_whole,  # an earlier block's output is not in text space
         temperature=float(torch.exp(-model.logit_scale.detach())),
         sources=(files.source,),
     )
 
 
-def _is_classic(model: Any, tokenizer: Any) -> bool:
-    return (
-        isinstance(model, open_clip.CLIP)
-        and isinstance(model.visual, open_clip.transformer.VisionTransformer)
-        and model.visual.attn_pool is None
-        and isinstance(tokenizer, open_clip.SimpleTokenizer)
-        and isinstance(model.text_projection, nn.Parameter)
-        and model.attn_mask is not None
-        and model.text_pool_type == "argmax"
-    )
+def _own_vision(config: TrainConfig, visual: Any, mean: list[float], std: list[float]) -> tuple[VisionTower, bool]:
+    """The tower, and whether it keeps all of its blocks."""
+    blocks = visual.transformer.resblocks
+    depth = kept_depth(config.blocks, len(blocks))
+    is_whole = depth == len(blocks)
+    layers = image_text_layers(config, len(blocks))
+    del blocks[depth:]
+    return ClipVision(visual, mean, std, layers), is_whole
+
+
+def _timm_vision(config: TrainConfig, visual: Any, mean: list[float], std: list[float]) -> tuple[VisionTower, bool]:
+    """The tower, and whether it keeps all of its blocks."""
+    strides = [stage["reduction"] for stage in visual.trunk.feature_info]
+    layers = image_text_layers(config, len(strides), has_stages=len(set(strides)) > 1)
+    if kept_depth(config.blocks, len(strides)) < len(strides):
+        return TimmVision(visual.trunk, mean, std, layers), False
+    return ClipTimmVision(visual, mean, std, layers), True

@@ -1,6 +1,7 @@
 """Finds a tower's files: in a folder, in the Hugging Face cache, or else on the hub."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,51 +33,77 @@ class ModelFiles:
         return self.config.parent
 
 
-def fetch(name: str, pinned: Sequence[TowerSource]) -> ModelFiles:
-    """`name` is a folder or a hub id. If it is among `pinned`, only those very weights are accepted."""
+def fetch(
+    name: str,
+    pinned: Sequence[TowerSource],
+    *,
+    only: str | None = None,
+    check: Callable[[Path], None] = lambda config: None,
+) -> ModelFiles:
+    """`name` is a folder or a hub id. If it is among `pinned`, only those very weights are accepted.
+
+    A repository may hold one model for two libraries, and `only` names the config file of the one to take.
+    `check` is given the config file before any weights are downloaded or read, and may refuse the model.
+    """
     expected = next((source for source in pinned if source.name == name), None)
+    only = only or (expected.config_file if expected else None)
+    configs = [only] if only else list(_WEIGHTS)
     revision = None
     if Path(name).is_dir():
         folder = Path(name).resolve()
         name = str(folder)
     elif name.count("/") == 1 and not name.startswith(("/", ".", "~")):
-        folder = _snapshot(name, expected.revision if expected else None)
+        folder = _snapshot(name, expected.revision if expected else None, configs, check)
         revision = folder.name
     else:
         raise CzslError(f"There is no model at '{name}'. Give a folder, or a hub id such as owner/model.")
-    found = _find(folder)
-    if found is None:
-        forms = ", or ".join(f"{config} with {weights[0]}" for config, weights in _WEIGHTS.items())
+    config = _find_config(folder, configs)
+    weights = config and _find_weights(config)
+    if config is None or weights is None:
+        forms = ", or ".join(f"{file} with {_WEIGHTS[file][0]}" for file in configs)
         raise CzslError(f"{name} holds no model. It needs {forms}.")
-    source = TowerSource(name, revision, sha256(*found))
+    check(config)
+    source = TowerSource(name, revision, sha256(config, weights), config.name)
     if expected and source.checksum != expected.checksum:
         raise CzslError(
             f"{name} is not the model that this run was trained with: its checksum differs. "
             "Restore the original files, or train again."
         )
-    return ModelFiles(source, *found)
+    return ModelFiles(expected or source, config, weights)
 
 
-def _find(folder: Path) -> tuple[Path, Path] | None:
-    for config, names in _WEIGHTS.items():
-        if (folder / config).is_file():
-            return next(((folder / config, folder / n) for n in names if (folder / n).is_file()), None)
-    return None
+def _find_config(folder: Path, configs: Sequence[str]) -> Path | None:
+    return next((folder / name for name in configs if (folder / name).is_file()), None)
 
 
-def _snapshot(repo: str, revision: str | None) -> Path:
-    try:
-        for config in _WEIGHTS:
-            cached = huggingface_hub.try_to_load_from_cache(repo, config, revision=revision)
-            if isinstance(cached, str) and _find(Path(cached).parent):
-                return Path(cached).parent
+def _find_weights(config: Path) -> Path | None:
+    return next(filter(Path.is_file, map(config.with_name, _WEIGHTS[config.name])), None)
+
+
+def _snapshot(repo: str, revision: str | None, configs: Sequence[str], check: Callable[[Path], None]) -> Path:
+    with _downloading(repo, revision):
+        for name in configs:
+            cached = huggingface_hub.try_to_load_from_cache(repo, name, revision=revision)
+            config = _find_config(Path(cached).parent, configs) if isinstance(cached, str) else None
+            if config and _find_weights(config):
+                return config.parent
         log.info("Downloading %s", repo)
         huggingface_hub.model_info(repo, revision=revision, timeout=_ANSWER_SECONDS)  # the download would wait for ever
-        # The weights come last, so that having them means having everything.
         folder = Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES))
-        for weights in _WEIGHTS[CLIP_CONFIG if (folder / CLIP_CONFIG).is_file() else CONFIG]:
-            if not _find(folder):
-                huggingface_hub.snapshot_download(repo, revision=folder.name, allow_patterns=[weights])
+    if config := _find_config(folder, configs):
+        check(config)
+        # The weights come last, so that having them means having everything.
+        with _downloading(repo, revision):
+            for weights in _WEIGHTS[config.name]:
+                if not _find_weights(config):
+                    huggingface_hub.snapshot_download(repo, revision=folder.name, allow_patterns=[weights])
+    return folder
+
+
+@contextlib.contextmanager
+def _downloading(repo: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         advice = (
             "This run needs it: connect to the network, or copy it into the Hugging Face cache."
@@ -84,4 +111,3 @@ def _snapshot(repo: str, revision: str | None) -> Path:
             else "Check the name and the network, give a local folder instead, or use --backbone small."
         )
         raise CzslError(f"{repo} could not be downloaded: {first_line(error)}. {advice}") from error
-    return folder

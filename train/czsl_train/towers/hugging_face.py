@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class HuggingFaceText(TextTower):
         depth = json.loads(files.config.read_bytes()).get("num_hidden_layers", layers)
         if layers > depth:
             raise CzslError(f"text_layers is {layers}, but {files.source.name} has only {depth}.")
-        super().__init__(_load(files, num_hidden_layers=layers))
+        super().__init__(load_pretrained(files, num_hidden_layers=layers))
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder)
         self._ends = self._tokenizer("")["input_ids"]
         if len(self._ends) != 2:
@@ -71,15 +72,21 @@ class HuggingFaceText(TextTower):
         return self.network(inputs_embeds=between(start, prompts, end)).last_hidden_state.mean(dim=1)
 
 
+def read_preprocessing(name: str, folder: Path) -> dict[str, Any]:
+    """A vision model's settings for its input."""
+    file = folder / "preprocessor_config.json"
+    preprocess = json.loads(file.read_bytes()) if file.is_file() else {}
+    if not {"image_mean", "image_std"} <= preprocess.keys():
+        raise CzslError(f"{name} is not a vision model with image_mean and image_std in {file.name}.")
+    return preprocess
+
+
 def load_hugging_face_vision(config: TrainConfig, files: ModelFiles) -> tuple[VisionTower, int]:
     """The tower and its image size."""
-    name, processor = files.source.name, files.folder / "preprocessor_config.json"
-    network = _load(files)
-    if hasattr(network, "text_model"):
-        raise CzslError(f"{name} has two towers. Load CLIP through open_clip, such as ViT-B-16:openai.")
-    preprocess = json.loads(processor.read_bytes()) if processor.is_file() else {}
-    if network.main_input_name != "pixel_values" or not {"image_mean", "image_std"} <= preprocess.keys():
-        raise CzslError(f"{name} is not a vision model with image_mean and image_std in {processor.name}.")
+    preprocess = read_preprocessing(files.source.name, files.folder)
+    network = load_pretrained(files)
+    if network.main_input_name != "pixel_values":
+        raise CzslError(f"{files.source.name} is not a vision model. Choose another backbone.")
     if network.config._attn_implementation == "sdpa":
         network.set_attn_implementation(_ATTENTION)
     crop = preprocess.get("crop_size") or preprocess.get("size") or _DEFAULT_SIZE
@@ -97,8 +104,8 @@ def _block_list(network: nn.Module) -> nn.ModuleList:
     return next(module for module in network.modules() if isinstance(module, nn.ModuleList))
 
 
-def _load(files: ModelFiles, **options: Any) -> Any:
-    with _quiet():
+def load_pretrained(files: ModelFiles, **options: Any) -> Any:
+    with quiet():
         network, report = transformers.AutoModel.from_pretrained(
             files.folder, dtype=torch.float32, output_loading_info=True, **options
         )
@@ -109,7 +116,7 @@ def _load(files: ModelFiles, **options: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Hide the report on unused weights, since layers and classifiers are dropped on purpose."""
     logging = transformers.logging
     level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

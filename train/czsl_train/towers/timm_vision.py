@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import timm
+import timm.utils
 import torch
 from torch import Tensor, nn
 
@@ -16,20 +17,37 @@ from czsl_train.towers.hub import ModelFiles
 class TimmVision(VisionTower):
     network: Any
 
-    def read(self, images: Tensor) -> tuple[None, list[Tensor]]:
-        network = self.network
-        options = {"indices": list(self.layers), "norm": True, "stop_early": True, "intermediates_only": True}
-        if not getattr(network, "num_prefix_tokens", 0):
-            return None, network.forward_intermediates(images, **options)
-        depths = network.forward_intermediates(images, output_fmt="NLC", return_prefix_tokens=True, **options)
-        return None, [torch.cat([prefix[:, :1], patches], dim=1) for patches, prefix in depths]
+    @property
+    def trunk(self) -> Any:
+        """timm's own model."""
+        return self.network
+
+    def read(self, images: Tensor) -> tuple[Tensor | None, list[Tensor]]:
+        return None, self.intermediates(images, with_last=False)[1]
+
+    def intermediates(self, images: Tensor, with_last: bool) -> tuple[Tensor | None, list[Tensor]]:
+        """The input of the trunk's head, if it is asked for, and each depth in `layers`."""
+        options = {"indices": list(self.layers), "norm": True, "stop_early": not with_last}
+        has_prefix = bool(getattr(self.trunk, "num_prefix_tokens", 0))
+        if has_prefix:
+            options |= {"output_fmt": "NLC", "return_prefix_tokens": True}
+        found = self.trunk.forward_intermediates(images, intermediates_only=not with_last, **options)
+        last, depths = found if with_last else (None, found)
+        if has_prefix:
+            depths = [torch.cat([prefix[:, :1], patches], dim=1) for patches, prefix in depths]
+        return last, depths
 
     def bare(self, images: Tensor) -> Tensor:
         return self.network(images)
 
     def blocks(self) -> list[nn.Module]:
-        stages = list(self.network.feature_info)[: self.layers[-1] + 1]
-        return [self.network.get_submodule(stage["module"]) for stage in stages]
+        return self.stages()[: self.layers[-1] + 1]
+
+    def stages(self) -> list[nn.Module]:
+        return [self.trunk.get_submodule(stage["module"]) for stage in self.trunk.feature_info]
+
+    def fold_branches(self) -> None:
+        timm.utils.reparameterize_model(self.network, inplace=True)
 
 
 def timm_hub_id(name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""A CLIP with random weights, for measurements that must need no download."""
+"""An open_clip model with random weights, for measurements that must need no download."""
 
 import json
 from pathlib import Path
@@ -13,6 +13,8 @@ def save_untrained_clip(folder: Path, config: dict[str, Any]) -> Path:
     """Write the open_clip architecture `config` as a folder that --backbone takes."""
     torch.manual_seed(0)
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    architecture = open_clip.CustomTextCLIP if config.get("custom_text") else open_clip.CLIP
+    model = architecture(**{key: value for key, value in config.items() if key != "custom_text"})
+    save_file(model.state_dict(), folder / "open_clip_model.safetensors")
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
     return folder

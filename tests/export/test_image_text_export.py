@@ -1,0 +1,55 @@
+"""Each family of image-text backbone through export and TensorRT."""
+
+import onnx
+import pytest
+
+from czsl_export import export
+from czsl_runtime import build
+from czsl_train import train
+from tests.support.image_text import save_open_clip, save_transformers
+
+
+@pytest.fixture
+def trained(clip_config, shapes, tmp_path):
+    def run(save, family):
+        settings = {"backbone": str(save(tmp_path / "model", family)), "epochs": 1, "head_weight": 1.0}
+        train(shapes, tmp_path / "run", clip_config.updated(settings))
+        return tmp_path / "run"
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("save", "family"),
+    [
+        (save_transformers, "siglip"),
+        (save_transformers, "clip"),
+        (save_open_clip, "siglip"),
+        (save_open_clip, "pe-core"),
+        (save_open_clip, "convnext"),
+    ],
+)
+def test_it_exports_in_fp16_and_builds(trained, tmp_path, save, family):
+    assert export(trained(save, family), tmp_path / "b", precision="fp16").parity.median_query_error < 2e-2
+    assert not build(tmp_path / "b", "tensorrt-rtx").cached
+
+
+def test_mobileclip_is_folded_and_exports_in_fp16(trained, tmp_path):
+    assert export(trained(save_open_clip, "mobileclip"), tmp_path / "b", precision="fp16").parity.top1_agreement > 0.8
+    graph = onnx.load(tmp_path / "b" / "encoder.onnx").graph
+    assert any("reparam_conv" in tensor.name for tensor in graph.initializer)
+    assert not any("conv_scale" in tensor.name for tensor in graph.initializer)
+    assert not build(tmp_path / "b", "tensorrt-rtx").cached
+
+
+@pytest.mark.parametrize("backend", ["onnx-cpu", "tensorrt-rtx"])
+def test_siglip_exports_in_int8(trained, shapes, tmp_path, backend):
+    manifest = export(
+        trained(save_transformers, "siglip"), tmp_path / "b", precision="int8", backend=backend, data=shapes
+    )
+    assert manifest.int8.layers >= 20
+    if backend == "onnx-cpu":
+        operators = [node.op_type for node in onnx.load(tmp_path / "b" / "encoder.onnx").graph.node]
+        assert operators.count("QAttention") >= 3
+    else:
+        assert not build(tmp_path / "b", backend).cached
