@@ -1,102 +1,59 @@
 """Calibrates the bias of words that were never trained, which trained words would otherwise outscore."""
 
-import dataclasses
-from dataclasses import dataclass
-
 import numpy as np
 
-from czsl_core.vocabulary import Array, Vocabulary, union
+from czsl_core.vocabulary import Array, Vocabulary
 from czsl_runtime.scoring import Scorer
-from czsl_train.model import Model
-from czsl_train.widening import untrained_twins
 
-# With fewer validation photos of new words, trained words stand in for them.
+# With fewer validation photos of new words, the bias is set on the other photos alone.
 _LEAST_PHOTOS = 30
-# A larger world is sampled, and so are the photos.
-_MOST_PAIRS, _MOST_PHOTOS = 2048, 2048
-_BIASES = np.arange(-10, 20.01, 0.25)
 
 
-@dataclass(frozen=True, eq=False)
-class _Contest:
-    """For each photo, the best pair with a new word against the best without: its lead, and which is right."""
+def calibrate_new_words(scorer: Scorer, trained: Vocabulary, queries: Array, labels: Array) -> tuple[float, float]:
+    """What a pair's score is to gain for a new state, and for a new object.
 
-    lead: Array
-    new_is_right: Array
-    old_is_right: Array
-
-    @classmethod
-    def of(cls, new: Array, new_pairs: Array, old: Array, old_pairs: Array, labels: Array) -> "_Contest":
-        """From the scores `new` and `old` [N, C] of two sets of pairs [C, 2]."""
-        return cls(
-            lead=new.max(axis=1) - old.max(axis=1),
-            new_is_right=(new_pairs[new.argmax(axis=1)] == labels).all(axis=1),
-            old_is_right=(old_pairs[old.argmax(axis=1)] == labels).all(axis=1),
-        )
-
-    def right_answers(self) -> Array:
-        """How many photos are right at each of the biases that are tried."""
-        return np.where(self.lead + _BIASES[:, None] > 0, self.new_is_right, self.old_is_right).sum(axis=1)
-
-
-def calibrate_new_words(
-    model: Model, trained: Vocabulary, scorer: Scorer, queries: Array, labels: Array
-) -> tuple[float, float]:
-    """What a pair's score is to gain for a new state, and for a new object: whatever gets most photos right.
-
-    `scorer` has its bias for unseen pairs already. `labels` [N, 2] are in its vocabulary, and `model` has the
-    `untrained_twins` of the names in `trained`.
+    `scorer` has its bias for unseen pairs already. `queries` [N, Q, D] are those of validation photos, and their
+    `labels` [N, 2] are in its vocabulary.
     """
-    kept = np.random.default_rng(0).permutation(np.flatnonzero((labels >= 0).all(axis=1)))[:_MOST_PHOTOS]
-    queries, labels = queries[kept], labels[kept]
-    is_new = scorer.vocabulary.not_in(trained)
-    biases = []
-    for column in (0, 1):
-        contests = []
-        if is_new[column].any():
-            contests = _from_photos(scorer, is_new[column], column, queries, labels)
-            contests = contests or _from_twins(model, trained, scorer, column, queries, labels)
-        biases.append(_best_bias(contests))
-    return biases[0], biases[1]
-
-
-def _from_photos(scorer: Scorer, is_new: Array, column: int, queries: Array, labels: Array) -> list[_Contest]:
-    """If there are enough photos of the new words themselves."""
     shown = scorer.vocabulary.locate(labels, scorer.pairs) >= 0
-    queries, labels = queries[shown], labels[shown]
-    if is_new[labels[:, column]].sum() < _LEAST_PHOTOS:
-        return []
-    scorer = scorer.narrowed(_sampled(scorer.pairs, labels))
-    scores, new = scorer.scores(queries) + scorer.offsets(), is_new[scorer.pairs[:, column]]
-    if new.all():
-        return []
-    return [_Contest.of(scores[:, new], scorer.pairs[new], scores[:, ~new], scorer.pairs[~new], labels)]
+    new_states, new_objects = scorer.vocabulary.not_in(trained)
+    return (
+        _bias(scorer, 0, new_states, queries[shown], labels[shown]),
+        _bias(scorer, 1, new_objects, queries[shown], labels[shown]),
+    )
 
 
-def _from_twins(
-    model: Model, trained: Vocabulary, scorer: Scorer, column: int, queries: Array, labels: Array
-) -> list[_Contest]:
-    """Each trained word in turn is replaced by its untrained twin, as if it had just been added."""
-    labels, pairs = (trained.translated(indices, scorer.vocabulary) for indices in (labels, scorer.pairs))
-    is_known = (labels >= 0).all(axis=1)
-    queries, labels = queries[is_known], labels[is_known]
-    pairs = _sampled(pairs[(pairs >= 0).all(axis=1)], np.concatenate([labels, model.task.seen_pairs]))
-    twin_pairs = pairs.copy()
-    twin_pairs[:, column] = model.vocabulary.translated(pairs, untrained_twins(trained))[:, column]
-    # In log space a pair's score does not depend on the other candidates, but for a constant for each photo.
-    both = dataclasses.replace(model.freeze(np.concatenate([pairs, twin_pairs])), bias=scorer.bias)
-    own, twins = np.split(both.scores(queries) + both.offsets(), 2, axis=1)
-    swaps = (pairs[:, column] == word for word in np.unique(labels[:, column]))
-    return [_Contest.of(twins[:, new], pairs[new], own[:, ~new], pairs[~new], labels) for new in swaps if not new.all()]
-
-
-def _sampled(pairs: Array, needed: Array) -> Array:
-    return union(np.random.default_rng(0).permutation(pairs)[:_MOST_PAIRS], needed)
-
-
-def _best_bias(contests: list[_Contest]) -> float:
-    """The middle of the biases that do best, so that a plateau gives its centre."""
-    if not contests:
+def _bias(scorer: Scorer, column: int, is_new_word: Array, queries: Array, labels: Array) -> float:
+    """`column` is 0 for states and 1 for objects."""
+    is_new_pair = is_new_word[scorer.pairs[:, column]]
+    if not len(labels) or is_new_pair.all() or not is_new_pair.any():
         return 0.0
-    right = np.sum([contest.right_answers() for contest in contests], axis=0)
-    return float(np.median(_BIASES[right == right.max()]))
+    old_scores, old_pairs = _best_among(scorer, ~is_new_pair, queries)
+    new_scores, new_pairs = _best_among(scorer, is_new_pair, queries)
+    gaps = old_scores - new_scores  # a photo is given a new word at any bias above its gap
+    shows_new_word = is_new_word[labels[:, column]]
+    if shows_new_word.sum() >= _LEAST_PHOTOS:
+        gains = (new_pairs == labels).all(axis=1).astype(int) - (old_pairs == labels).all(axis=1)
+        return _most_accurate(gaps, gains)
+    if shows_new_word.all():
+        return 0.0
+    # A trained word is named wrongly now and then. A new word that never is would be too shy to be named rightly.
+    errors = (old_pairs[:, column] != labels[:, column])[~shows_new_word].mean()
+    share_of_words = is_new_word[np.unique(scorer.pairs[:, column])].mean()
+    return float(np.quantile(gaps[~shows_new_word], errors * share_of_words))
+
+
+def _best_among(scorer: Scorer, allowed: Array, queries: Array) -> tuple[Array, Array]:
+    """Each photo's best score [N] and pair [N, 2], among the `allowed` [C] candidates."""
+    scores, columns = scorer.rank(queries, 1, np.where(allowed, scorer.offsets(), -np.inf))
+    return scores[:, 0], scorer.pairs[columns[:, 0]]
+
+
+def _most_accurate(gaps: Array, gains: Array) -> float:
+    """The bias that gets most photos right. `gains` [N] is 1 where a new word mends an answer, and -1 spoils it."""
+    order = np.argsort(gaps)
+    totals = np.concatenate([[0], np.cumsum(gains[order])])
+    edges = np.concatenate([[gaps.min() - 1], gaps[order], [gaps.max() + 1]])
+    best = np.flatnonzero(totals == totals.max())
+    middle = best[len(best) // 2]
+    return float(edges[middle] + edges[middle + 1]) / 2

@@ -58,8 +58,7 @@ def relabel_bundle(
     vocabulary, pairs, descriptions = _label_set(named, run, old)
     trained = run.record.vocabulary
     new_words = vocabulary.beyond(trained)
-    has_new_words = bool(new_words.states or new_words.objects)
-    model = load_widened(run, trained.joined(old.vocabulary).joined(vocabulary), descriptions, has_new_words)
+    model = load_widened(run, trained.joined(old.vocabulary).joined(vocabulary), descriptions)
     sample = freeze_as(model, old.vocabulary, bundle.scorer.pairs[:: -(-len(bundle.scorer.pairs) // _COMPARED_PAIRS)])
     require_origin(bundle, run, LoadedModel(run.record.framing, sample, Eager(model, sample)))
     setup = model.method.setup
@@ -70,10 +69,10 @@ def relabel_bundle(
     photos = Recalibration(model, vocabulary, pairs, queries, labels)
     scorer, calibration = photos.calibrated(freeze_as(model, vocabulary, pairs))
     added = None
-    if has_new_words:
+    if new_words.states or new_words.objects:
         biases = (0.0, 0.0)
         if reads_new_words and model.method.trains and scorer.fusion.space == "log":
-            biases = calibrate_new_words(model, trained, scorer, queries, labels)
+            biases = calibrate_new_words(scorer, trained, queries, labels)
         if any(biases) or descriptions != descriptions_in(run.record.config):
             added = AddedWords(*biases, descriptions)
             scorer = dataclasses.replace(scorer, word_biases=added.biases(vocabulary, trained))

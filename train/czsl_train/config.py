@@ -19,6 +19,7 @@ _POSITIVE = (
     *("text_layers", "token_grid", "width", "temperature", "epochs", "batch_size", "learning_rate"),
     *("state_groups", "object_groups", "experts_per_image", "attention_heads", "image_size"),
     *("accumulate", "adapt_learning_rate", "lora_rank", "text_chunk", "blocks", "head_width"),
+    "text_learning_rate",
 )
 _NOT_NEGATIVE = (
     *("seed", "depth_balance", "weight_decay", "loss_weight", "cache_gb", "keep_photos", "adapt_layers"),
@@ -58,6 +59,7 @@ class TrainConfig:
     batch_size: int = 64
     accumulate: int = 1
     learning_rate: float | None = None
+    text_learning_rate: float | None = None
     schedule: Literal["constant", "cosine"] = "cosine"
     weight_decay: float = 0.0
     dropout: float = 0.3
@@ -78,6 +80,7 @@ class TrainConfig:
     object_groups: int = 3
     experts_per_image: int = 2
     attention_heads: int = 4
+    swap_words: bool = True
     head_width: int = 64
     head_weight: float | None = None
     loss_weight: float = 1.0

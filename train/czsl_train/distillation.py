@@ -138,7 +138,7 @@ def _unlabelled_photos(folders: Sequence[StrPath], dataset: Dataset) -> list[Pat
 
 def _adopt_text(student: Model, teacher: Model, is_same_tower: bool) -> None:
     """Copy and freeze what the text matrices depend on. On the same tower, the heads start as the teacher's too."""
-    ours, theirs, text = student.method.state_dict(), teacher.method.state_dict(), _text_parameters(teacher)
+    ours, theirs, text = student.method.state_dict(), teacher.method.state_dict(), teacher.text_parameters()
     shared = {name for name, value in theirs.items() if name in ours and ours[name].shape == value.shape}
     if not is_same_tower:
         shared &= text | {name for name, _ in teacher.method.named_buffers()}
@@ -157,18 +157,3 @@ def _adopt_adaptation(student: Model, teacher: Run) -> None:
     ours, theirs = student.weights(), teacher.weights()
     adapted = (name for name in ours.keys() & theirs.keys() if name.startswith("tower."))
     student.set_weights(ours | {name: theirs[name] for name in adapted if theirs[name].shape == ours[name].shape})
-
-
-def _text_parameters(model: Model) -> set[str]:
-    """Found by following gradients, so that a method need not say."""
-    method = model.method
-    parameters = {name: parameter for name, parameter in method.named_parameters() if parameter.requires_grad}
-    with torch.enable_grad():
-        vectors = list(method.primitive_vectors()) if method.fusion.primitives else []
-        if method.fusion.pair_queries:
-            vectors.append(method.pair_vectors(torch.from_numpy(model.task.known_pairs[:2]).long()))
-        total = torch.stack([vector.sum() for vector in vectors]).sum()
-    if not total.requires_grad:
-        return set()
-    gradients = torch.autograd.grad(total, list(parameters.values()), allow_unused=True)
-    return {name for name, gradient in zip(parameters, gradients, strict=True) if gradient is not None}

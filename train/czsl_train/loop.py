@@ -46,7 +46,7 @@ class Trainer:
         self._features = FeatureSource(model, config)
         self._features.prepare(objective.paths, val.paths, (team.local_rank, team.local_size))
         team.wait()
-        groups = [[p for p in part.parameters() if p.requires_grad] for part in (model.method, model.tower)]
+        groups = _parameter_groups(model, config)
         self._parameters = [parameter for group in groups for parameter in group]
         self._optimiser = torch.optim.Adam(
             [{"params": group} for group in groups], weight_decay=config.weight_decay, fused=True
@@ -181,7 +181,18 @@ class Trainer:
     def _set_learning_rates(self, progress: float) -> None:
         config = self._config
         factor = (1 + math.cos(math.pi * progress)) / 2 if config.schedule == "cosine" else 1.0
-        rates = (config.learning_rate, config.adapt_learning_rate)
+        rates = (config.learning_rate, config.adapt_learning_rate, config.text_learning_rate or config.learning_rate)
         for group, rate in zip(self._optimiser.param_groups, rates, strict=True):
             assert rate is not None, "the method's defaults fill this in"
             group["lr"] = rate * factor
+
+
+def _parameter_groups(model: Model, config: TrainConfig) -> list[list[torch.nn.Parameter]]:
+    """What learns at `learning_rate`, at `adapt_learning_rate`, and at `text_learning_rate`."""
+    text = model.text_parameters() if config.text_learning_rate else set()
+    method = {name: parameter for name, parameter in model.method.named_parameters() if parameter.requires_grad}
+    return [
+        [parameter for name, parameter in method.items() if name not in text],
+        [parameter for parameter in model.tower.parameters() if parameter.requires_grad],
+        [parameter for name, parameter in method.items() if name in text],
+    ]

@@ -131,6 +131,20 @@ class Model(nn.Module):
             )  # or else it is the embedding of a shortened image-text model
             self.pooled_standardiser.fit(moments, emphasis if is_by_depth else torch.ones_like(moments[0]))
 
+    def text_parameters(self) -> set[str]:
+        """The method's parameters that its text matrices depend on. Gradients tell, so that a method need not."""
+        method = self.method
+        parameters = {name: parameter for name, parameter in method.named_parameters() if parameter.requires_grad}
+        with torch.enable_grad():
+            vectors = list(method.primitive_vectors()) if method.fusion.primitives else []
+            if method.fusion.pair_queries:
+                vectors.append(method.pair_vectors(torch.tensor(self.task.known_pairs[:2], device=self.device).long()))
+            total = torch.stack([vector.sum() for vector in vectors]).sum()
+        if not total.requires_grad:
+            return set()
+        gradients = torch.autograd.grad(total, list(parameters.values()), allow_unused=True)
+        return {name for name, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
+
     def weights(self) -> dict[str, Array]:
         """A copy of all but the frozen parts of the towers."""
         return {name: value.detach().cpu().numpy().copy() for name, value in self._own_state().items()}

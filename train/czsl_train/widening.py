@@ -10,35 +10,20 @@ from czsl_core.vocabulary import Array, Descriptions, Vocabulary
 from czsl_runtime.scoring import Scorer
 from czsl_train.model import Model
 from czsl_train.offsets import WordOffsets
-from czsl_train.phrases import phrases_of, with_descriptions
+from czsl_train.phrases import with_descriptions
 from czsl_train.run import Run
 from czsl_train.towers import load_backbone
 
 
-def untrained_twins(vocabulary: Vocabulary) -> Vocabulary:
-    """A second name for each, which no label has."""
-    return Vocabulary(*(tuple(f"\0{name}" for name in names) for names in (vocabulary.states, vocabulary.objects)))
-
-
-def load_widened(
-    run: Run, vocabulary: Vocabulary, descriptions: Descriptions | None = None, with_twins: bool = False
-) -> Model:
+def load_widened(run: Run, vocabulary: Vocabulary, descriptions: Descriptions | None = None) -> Model:
     """`vocabulary` starts with the run's own names. The others keep the vectors that the text tower gives them.
 
-    `descriptions` are those of the new names. `with_twins` adds the `untrained_twins` of the run's, which the text
-    tower reads as it read those before training.
+    `descriptions` are those of the new names.
     """
-    record, task = run.record, run.task()
-    if vocabulary == record.vocabulary:
+    if vocabulary == run.record.vocabulary:
         return Model.load(run)
-    config = with_descriptions(record.config, descriptions or Descriptions())
-    if with_twins:
-        twins, phrases = untrained_twins(record.vocabulary), phrases_of(record.vocabulary, config)
-        alike = Descriptions(
-            dict(zip(twins.states, phrases.states, strict=True)), dict(zip(twins.objects, phrases.objects, strict=True))
-        )
-        vocabulary, config = vocabulary.joined(twins), with_descriptions(config, alike)
-    record = dataclasses.replace(record, vocabulary=vocabulary, config=config)
+    config = with_descriptions(run.record.config, descriptions or Descriptions())
+    record, task = dataclasses.replace(run.record, vocabulary=vocabulary, config=config), run.task()
     task = dataclasses.replace(
         task,
         state_similarity=_padded(task.state_similarity, len(vocabulary.states)),

@@ -54,7 +54,7 @@ def zero_shot_defaults(aligned: bool) -> dict[str, Any]:
     """For the methods that can start from an aligned backbone's zero-shot model."""
     if not aligned:
         return {}
-    return {"text_tuning": "residual", "zero_shot_start": True, "min_epoch_steps": 20, "temperature": 0.02}
+    return {"text_tuning": "residual", "zero_shot_start": True, "min_epoch_steps": 40, "temperature": 0.02}
 
 
 def choose_best(buffer: Tensor, values: Iterable[float], merit: Callable[[], float]) -> None:

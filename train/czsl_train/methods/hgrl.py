@@ -1,6 +1,5 @@
 """Homogeneous Group Representation Learning (Rao et al., arXiv 2501.10695)."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,86 +8,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from czsl_core.progress import log
-from czsl_core.vocabulary import Array
 from czsl_runtime.scoring import Fusion
-from czsl_train.layers import AttentionPool, Correction, Experts, into_text_space, logits, two_layers, unit
+from czsl_train.layers import Correction, into_text_space, logits, two_layers, unit
 from czsl_train.methods.base import Labels, Method, Setup, choose_best, zero_shot_defaults
-from czsl_train.mixing import choose_zeta, for_a_share, mix, relation_map
-from czsl_train.offsets import GroupOffsets, PairOffsets
+from czsl_train.methods.hgrl_branch import Branch, group_loss, head_width
+from czsl_train.offsets import PairOffsets
 from czsl_train.prompts import PREFIX, PromptEncoder, learned, lookup
+from czsl_train.swapping import WordSwap
 from czsl_train.towers.base import Features
 
 _STATE_PROMPT, _OBJECT_PROMPT = PREFIX + " {} thing", PREFIX + " {}"
 _HEAD_WEIGHTS = (0.0, 0.25, 0.5, 1.0)
-
-
-class Branch(nn.Module):
-    """The state branch or, symmetrically, the object branch.
-
-    `similarity` is between the *other* branch's words: one state looks alike on similar objects.
-    """
-
-    similarity: Tensor
-
-    def __init__(self, setup: Setup, template: str, names: tuple[str, ...], groups: int, similarity: Array) -> None:
-        super().__init__()
-        config, width = setup.config, _head_width(setup)
-        self.config, self.groups = config, groups
-        self.mixes = config.gavr and config.word_graph and config.mix_share > 0
-        self.attention = AttentionPool(
-            setup.pooled_width, setup.token_width, width, config.attention_heads, config.dropout
-        )
-        if config.gavr:
-            self.router = nn.Linear(width, groups)
-            self.experts = Experts(groups, config.experts_per_image, width, config.dropout)
-            self.beta = nn.Parameter(torch.tensor(1.0))
-        self.offsets = GroupOffsets(setup, template, names, groups if config.dgp else 1) if setup.uses_offsets else None
-        if self.offsets is None:
-            self.words = learned(setup.text.words(names))
-            self.context = learned(setup.text.embed(PREFIX))
-            if config.dgp:
-                self.group_tokens = learned(torch.randn(groups, self.words.shape[1]) * self.words.std())
-        self.zeta, self.linked_share = choose_zeta(similarity, config.zeta, config.graph_density)
-        self.register_buffer("similarity", torch.from_numpy(similarity), persistent=False)
-
-    def forward(self, features: Features, labels: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """Features [B, head width] and the router's log-probabilities [B, G].
-
-        `labels`, this branch's and the other's, turn on the mixing that only training has.
-        """
-        own = routed = self.attention(*features)
-        if not self.config.gavr:
-            return own, torch.full((own.shape[0], self.groups), -math.log(self.groups), device=own.device)
-        if labels is not None and self.mixes:
-            same, other = labels
-            relations = relation_map(self.similarity[other][:, other], same, self.zeta)  # Eq. 4
-            mixed = mix(own, relations, self.config.mixing == "compatible")  # Eq. 5
-            routed = for_a_share(self.config.mix_share, mixed, own)
-        log_confidence = self.router(routed).float().log_softmax(dim=1)  # Eq. 1
-        return own + self.beta * self.experts(routed, log_confidence.exp()), log_confidence  # Eq. 2 and 3
-
-    def enhance(self, features: Tensor, log_confidence: Tensor, labels: Tensor) -> Tensor:
-        """Eq. 14 and 15: mix with the images of the same label that the router groups alike."""
-        confidence = unit(log_confidence.exp())
-        relations = relation_map(confidence @ confidence.T, labels, self.config.pair_zeta)
-        mixed = mix(features, relations, self.config.mixing == "compatible")
-        return for_a_share(self.config.enhance_share, mixed, features)
-
-    def vectors(self, encode: PromptEncoder) -> Tensor:
-        """Eq. 9 to 11: one prompt for each word and group, [N, G, D]. Without DGP, Eq. 6 and 7."""
-        if self.offsets is not None:
-            return self.offsets()
-        if not self.config.dgp:
-            return encode(self.context, self.words)[:, None]
-        count, words = len(self.words), self.words[:, None].expand(-1, self.groups, -1).flatten(0, 1)
-        return encode(self.context, self.group_tokens.repeat(count, 1), words).unflatten(0, (count, self.groups))
-
-
-def group_loss(query: Tensor, vectors: Tensor, log_confidence: Tensor, labels: Tensor) -> Tensor:
-    """Eq. 12 and 13 in log space. The router weights the numerator only, so one group gives cross-entropy."""
-    scores = logits(query, vectors.flatten(0, 1)).unflatten(1, vectors.shape[:2])  # [B, N, G]
-    own = scores[torch.arange(len(labels), device=labels.device), labels]
-    return (scores.flatten(1).logsumexp(dim=1) - (own + log_confidence).logsumexp(dim=1)).mean()
 
 
 class Queries(NamedTuple):
@@ -115,7 +45,7 @@ class HGRL(Method):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        config, phrases, task, width = setup.config, setup.phrases, setup.task, _head_width(setup)
+        config, phrases, task, width = setup.config, setup.phrases, setup.task, head_width(setup)
         self.encode = PromptEncoder(setup.text, setup.width, config.text_chunk)
         self.base = into_text_space(setup.pooled_width, setup.width, setup.aligned, config.dropout)
         self.state = Branch(setup, _STATE_PROMPT, phrases.states, config.state_groups, task.object_similarity)
@@ -129,6 +59,7 @@ class HGRL(Method):
         if config.zero_shot_start:
             names = ("state", "object", "pair") if config.gape else ("state", "object")
             self.corrections = nn.ModuleDict({name: Correction(width, setup.width) for name in names})
+            self.swap = WordSwap(setup) if config.swap_words else None
             self.register_buffer("head_weight", torch.tensor(1.0 if config.head_weight is None else config.head_weight))
         # In log space the normalisers drop out of the ranking, so base and pair add into one query.
         self.fusion = Fusion(config.fusion, 2 if config.fusion == "probability" and config.gape else 1, primitives=True)
@@ -145,11 +76,10 @@ class HGRL(Method):
         pairs, (states, objects) = self.pair_vectors(self.seen_pairs), self.primitive_vectors()
         embedding, weight = self.base(features.pooled), self.setup.config.loss_weight  # Eq. 19
 
-        def primitive_losses(queries: Queries, states: Tensor, objects: Tensor) -> dict[str, Tensor]:
-            return {
-                "state": weight * group_loss(self._scaled(queries.state), states, state_groups, labels.state),
-                "object": weight * group_loss(self._scaled(queries.object), objects, object_groups, labels.object),
-            }
+        def primitive_losses(queries: Queries, states: Tensor, objects: Tensor, prefix: str = "") -> dict[str, Tensor]:
+            state_loss = group_loss(self._scaled(queries.state), states, state_groups, labels.state)
+            object_loss = group_loss(self._scaled(queries.object), objects, object_groups, labels.object)
+            return {f"{prefix}state": weight * state_loss, f"{prefix}object": weight * object_loss}
 
         losses = {"base": self._pair_loss(embedding, pairs, labels)}  # Eq. 18
         heads = Queries(None, state, obj)
@@ -158,8 +88,11 @@ class HGRL(Method):
             obj = self.object.enhance(obj, object_groups, labels.object)
             heads = heads._replace(pair=self.pair(torch.cat([state, obj], dim=1)))
         if self.setup.config.zero_shot_start:
-            plain = primitive_losses(Queries(None, embedding, embedding), states, objects)
-            losses |= {f"base_{name}": loss for name, loss in plain.items()}
+            start = unit(embedding)
+            losses |= primitive_losses(Queries(None, start, start), states, objects, "base_")
+            if swap := self.swap:
+                swapped = Queries(None, swap.with_other_objects(start, labels), swap.with_other_states(start, labels))
+                losses |= primitive_losses(swapped, states, objects, "swapped_") | {"parts": swap.loss(start, labels)}
             heads = self._corrected(embedding, heads, 1.0)
             pairs, states, objects = pairs.detach(), states.detach(), objects.detach()
         losses |= primitive_losses(heads, states, objects)
@@ -218,8 +151,3 @@ class HGRL(Method):
 
     def _scaled(self, features: Tensor) -> Tensor:
         return unit(features) / self.setup.temperature
-
-
-def _head_width(setup: Setup) -> int:
-    """Heads that are queries themselves are as wide as the text."""
-    return setup.config.head_width if setup.config.zero_shot_start else setup.width
