@@ -89,7 +89,8 @@ def config(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def clip_config(config, clip_folder):
-    return dataclasses.replace(config, backbone=str(clip_folder), text_tower=None, image_size=None, fusion="log")
+    changes = {"text_tower": None, "image_size": None, "fusion": "log", "min_epoch_steps": 0}
+    return dataclasses.replace(config, backbone=str(clip_folder), **changes)
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from onnxscript import opset19
-from onnxscript.function_libs.torch_lib.ops.nn import aten_gelu, aten_scaled_dot_product_attention
+from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 
 from czsl_export.layers import add_constant, constant, find_layers, with_bias
 
@@ -35,10 +35,15 @@ def _attention(
 
 def _gelu(values: Any, approximate: str = "none") -> Any:
     """In the order of operations that runtimes recognise and fuse."""
-    if approximate != "none":
-        return aten_gelu(values, approximate)
-    root, one, half = (op.Constant(value=ir.tensor(number, dtype=values.dtype)) for number in (math.sqrt(2), 1.0, 0.5))
-    return op.Mul(op.Mul(values, op.Add(op.Erf(op.Div(values, root)), one)), half)
+
+    def number(value: float) -> Any:
+        return op.Constant(value=ir.tensor(value, dtype=values.dtype))
+
+    if approximate == "none":
+        return op.Mul(op.Mul(values, op.Add(op.Erf(op.Div(values, number(math.sqrt(2)))), number(1.0))), number(0.5))
+    factor = op.Add(op.Mul(op.Mul(values, number(0.044715)), values), number(1.0))
+    tanh = op.Tanh(op.Mul(op.Mul(values, number(math.sqrt(2 / math.pi))), factor))
+    return op.Mul(op.Mul(values, number(0.5)), op.Add(tanh, number(1.0)))
 
 
 TRANSLATIONS = {torch.ops.aten.scaled_dot_product_attention.default: _attention, torch.ops.aten.gelu.default: _gelu}

@@ -174,7 +174,7 @@ def test_checkpointed_chunks_give_the_same_gradients_and_keep_less(clip_config):
 @pytest.mark.parametrize("method", ["hgrl", "hpl"])
 def test_a_preset_pins_every_setting_that_is_learned(preset, method):
     free = {field.name for field in dataclasses.fields(TrainConfig)} - preset_settings(preset, method).keys()
-    assert free == {"method", "seed", "device", "cache_gb", "keep_photos"}
+    assert free == {"method", "seed", "device", "cache_gb", "keep_photos", "state_descriptions", "object_descriptions"}
     config = TrainConfig.from_preset(preset, method).updated({})
     assert (config.mixing, config.fusion, config.zeta, config.layers) == ("printed", "probability", 0.5, (-1,))
     assert config.batch_size == (128 if method == "hpl" else 180 if preset == "ut-zappos" else 32)

@@ -1,6 +1,7 @@
 """A run of format 1, which every later release must open. Its towers lie in a Hugging Face cache of their own."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -14,7 +15,7 @@ import pytest
 
 from czsl_core import CzslError
 from czsl_export import export
-from czsl_train import train
+from czsl_train import TrainConfig, train
 from czsl_train.model import Model
 from czsl_train.run import Run
 from tests.support.files import ROOT
@@ -70,3 +71,16 @@ def test_a_hub_that_never_answers_is_given_up_on(tmp_path):
         )
     assert "czsl-tests/resnet could not be downloaded" in done.stderr
     assert "timed out" in done.stderr
+
+
+def test_a_run_without_the_later_settings_keeps_the_behaviour_that_it_had(moved_run):
+    config = Run.open(moved_run).record.config
+    assert (config.text_tuning, config.zero_shot_start, config.tidy_labels) == ("soft", False, False)
+    assert (config.word_dropout, config.min_epoch_steps, config.token_grid) == (0, 0, None)
+
+
+def test_it_resumes_with_the_config_that_started_it(moved_run, shapes):
+    """That config leaves the later settings unset."""
+    stored = json.loads((moved_run / "run.json").read_text())["config"]
+    train(shapes, moved_run, TrainConfig().updated(stored), resume=True)
+    assert Run.open(moved_run).record.config.tidy_labels is False

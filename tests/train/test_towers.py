@@ -63,7 +63,7 @@ def test_a_tag_that_needs_quick_gelu_gets_it(clip_folder, clips, offline_hub, mo
     shutil.copytree(clip_folder, repo / "snapshots" / ("a" * 40))
     (repo / "refs").mkdir()
     (repo / "refs" / "main").write_text("a" * 40)
-    backbone, _ = load_backbone(TrainConfig())
+    backbone, _ = load_backbone(TrainConfig(backbone="ViT-B-16:openai"))
     assert backbone.sources[0].revision == "a" * 40
     assert torch.equal(backbone.vision(PIXELS[:, :32, :32]).pooled, clips[0].vision(PIXELS[:, :32, :32]).pooled)
 

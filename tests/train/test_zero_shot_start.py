@@ -12,6 +12,7 @@ from czsl_train.methods import Features, Labels, unit
 from czsl_train.model import Model
 from czsl_train.run import Run
 from czsl_train.towers.image_text import ImageTextEncoder
+from tests.support.image_text import save_transformers
 from tests.support.models import untrained_model
 
 VOCABULARY = Vocabulary(("dry", "very old"), ("cat", "hat", "lawnmower"))
@@ -65,6 +66,26 @@ def test_the_text_learns_the_same_whatever_the_heads_do(clip_config):
     disturb(method.corrections)
     torch.testing.assert_close(torch.autograd.grad(sum(method.losses(features, LABELS).values()), text), before)
     assert not torch.allclose(method.queries(features), queries)
+
+
+def test_a_swap_moves_an_embedding_to_another_object_and_keeps_its_state(clip_config):
+    swap, parts = make(clip_config)[0].swap, torch.randn(5, 32)
+    states, objects = PAIRS.T
+    embeddings, labels = 1 + parts[states] + parts[2 + objects], Labels(states, objects, None)
+    optimiser = torch.optim.SGD(swap.parameters(), lr=0.5)
+    for _ in range(100):
+        optimiser.zero_grad(), swap.loss(embeddings, labels).backward(), optimiser.step()
+    torch.manual_seed(0)
+    distances, nearest = (swap.with_other_objects(embeddings, labels)[:, None] - embeddings).norm(dim=2).min(dim=1)
+    assert distances.max() < 1e-3
+    assert torch.equal(states[nearest], states) and not torch.equal(objects[nearest], objects)
+
+
+def test_the_text_side_can_have_a_learning_rate_of_its_own(shapes, clip_config, tmp_path):
+    train(shapes, tmp_path / "run", clip_config.updated({"text_learning_rate": 1e-9, "zero_shot_start": False}))
+    weights = Run.open(tmp_path / "run").weights()
+    assert 0 < np.abs(weights["method.pair_offsets.states.weight"]).max() < 1e-7
+    assert abs(weights["method.state.beta"] - 1) > 1e-3
 
 
 def test_heads_that_do_not_help_are_weighted_out_and_never_run(clip_config):
@@ -121,10 +142,8 @@ def test_a_small_set_is_repeated_until_an_epoch_has_enough_steps(shapes, clip_co
 
 
 def test_soft_prompts_train_through_siglips_padded_text_tower(shapes, clip_config, tmp_path):
-    from tests.support.image_text import save_transformers
-
     settings = {"backbone": str(save_transformers(tmp_path / "siglip", "siglip")), "text_tuning": "soft"}
-    train(shapes, tmp_path / "run", clip_config.updated({**settings, "min_epoch_steps": 0}))
+    train(shapes, tmp_path / "run", clip_config.updated(settings))
     losses = [epoch.losses["base"] for epoch in Run.open(tmp_path / "run").record.history]
     assert losses[-1] < losses[0]
 
