@@ -6,8 +6,9 @@ import shutil
 from pathlib import Path
 
 from czsl_cli.pictures import draw_dataset
-from czsl_train import towers
+from czsl_train import TrainConfig, towers
 from tests.support.files import ROOT
+from tests.support.image_text import save_transformers
 from tests.support.videos import network_camera, write_video
 
 
@@ -28,16 +29,16 @@ def lay_out_a_users_files():
 
 def test_the_manual_works(cli, config, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    # Tiny towers answer to the name `small`, to keep this short. The demo's test has the real ones.
+    # Tiny towers stand for the default backbone and for `small`, to keep this short. Other tests have the real ones.
     monkeypatch.setattr(towers, "_SMALL", config.backbone)
-    monkeypatch.setattr(towers, "_TEXT_TOWER", config.text_tower)
+    save_transformers(Path(TrainConfig.backbone), "siglip")  # a folder is found before a hub id
     lay_out_a_users_files()
     commands = set()
     for page in ("README.md", "docs/predict.md", "docs/labels.md", "docs/serving.md"):
         lines = re.findall(r"^czsl-export (.+)", "".join(blocks(page, "sh")), re.MULTILINE)
         for words in (shlex.split(line, comments=True) for line in lines):
             with network_camera(300) as camera:
-                stand_in = {"camera:0": [camera.url, "--limit", 2], "small": ["small", "--image-size", 48]}
+                stand_in = {"camera:0": [camera.url, "--limit", 2], "train": ["train", "--epochs", 2]}
                 result = cli(*(new for word in words for new in stand_in.get(word, [word])))
             assert (result.status, bool(result.out)) == (0, True), f"{page}: {words}\n{result.err}"
             commands.add(words[0])

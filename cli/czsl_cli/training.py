@@ -79,9 +79,10 @@ def _report(out: Path, data: Path, kept: "Epoch", which: str, as_json: bool) -> 
         print(f"Wrote the zero-shot model to {out}. There were no photos to validate it on.")
         steps = [f"export {run} --out {bundle} --world closed"]
     else:
-        model = f"{which} epoch {kept.epoch}" if kept.epoch else "No epoch beat the untrained model, so that is kept"
+        untrained = "No epoch beat the untrained model, which is kept. On"
+        model = f"{which} epoch {kept.epoch}, on" if kept.epoch else untrained
         print(
-            f"Wrote {out}. {model}, on validation: AUC {percent(kept.auc)}, "
+            f"Wrote {out}. {model} validation: AUC {percent(kept.auc)}, "
             f"best HM {percent(kept.best_hm)}, pair accuracy {percent(kept.pair_accuracy)}."
         )
         steps = [f"evaluate {run} {shlex.quote(str(data))} --world open", f"export {run} --out {bundle}"]

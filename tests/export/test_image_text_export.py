@@ -1,6 +1,7 @@
 """Each family of image-text backbone through export and TensorRT."""
 
 import onnx
+import onnxruntime
 import pytest
 
 from czsl_export import export
@@ -11,8 +12,8 @@ from tests.support.image_text import save_open_clip, save_transformers
 
 @pytest.fixture
 def trained(clip_config, shapes, tmp_path):
-    def run(save, family):
-        settings = {"backbone": str(save(tmp_path / "model", family)), "epochs": 1, "head_weight": 1.0}
+    def run(save, family, head_weight=1.0):
+        settings = {"backbone": str(save(tmp_path / "model", family)), "epochs": 1, "head_weight": head_weight}
         train(shapes, tmp_path / "run", clip_config.updated(settings))
         return tmp_path / "run"
 
@@ -42,14 +43,22 @@ def test_mobileclip_is_folded_and_exports_in_fp16(trained, tmp_path):
     assert not build(tmp_path / "b", "tensorrt-rtx").cached
 
 
-@pytest.mark.parametrize("backend", ["onnx-cpu", "tensorrt-rtx"])
-def test_siglip_exports_in_int8(trained, shapes, tmp_path, backend):
-    manifest = export(
-        trained(save_transformers, "siglip"), tmp_path / "b", precision="int8", backend=backend, data=shapes
-    )
-    assert manifest.int8.layers >= 20
-    if backend == "onnx-cpu":
-        operators = [node.op_type for node in onnx.load(tmp_path / "b" / "encoder.onnx").graph.node]
-        assert operators.count("QAttention") >= 3
-    else:
-        assert not build(tmp_path / "b", backend).cached
+def test_siglip_in_int8_has_fused_attention_and_no_heads_that_were_weighted_out(trained, shapes, tmp_path):
+    run = trained(save_transformers, "siglip", head_weight=0.0)
+    assert export(run, tmp_path / "b", precision="int8", data=shapes).int8.layers >= 20
+    operators = [node.op_type for node in onnx.load(tmp_path / "b" / "encoder.onnx").graph.node]
+    assert operators.count("QAttention") >= 3
+    assert "TopK" not in operators  # the experts'
+
+
+def test_siglip_in_int8_builds(trained, shapes, tmp_path):
+    export(trained(save_transformers, "siglip"), tmp_path / "b", precision="int8", backend="tensorrt-rtx", data=shapes)
+    assert not build(tmp_path / "b", "tensorrt-rtx").cached
+
+
+def test_siglips_gelu_is_fused(trained, tmp_path):
+    export(trained(save_transformers, "siglip"), tmp_path / "b")
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(tmp_path / "b" / "encoder.onnx", options)
+    assert "Tanh" not in {node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node}

@@ -138,7 +138,7 @@ class Run:
     def _read(cls, folder: Path) -> "Run":
         record, checksums = RUN_FORMAT.open(folder, RunRecord)
         lacking = {name: value for name, value in _FORMAT_1_SETTINGS.items() if getattr(record.config, name) is None}
-        return cls(folder, replace(record, config=replace(record.config, **lacking)), checksums[_WEIGHTS])
+        return cls(folder, replace(record, config=record.config.updated(lacking)), checksums[_WEIGHTS])
 
     def held_out(self, dataset: Dataset, name: str) -> Split:
         """A split in this run's vocabulary, with a warning if it is meant to be held out and is not."""

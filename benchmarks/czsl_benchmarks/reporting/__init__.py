@@ -83,7 +83,7 @@ def report(
     )
     if inside.deployed and isinstance(stored, Bundle) and stored.manifest.optimized:
         summary += " Experts and attention are the run's, and optimize may have given the bundle other heads."
-    absence = "This method has none." if inside.deployed else "A bundle does not show this. Add --run."
+    absence = "This model has none." if inside.deployed else "A bundle does not show this. Add --run."
     sections = [
         accuracy.seen_unseen(deployed, result),
         accuracy.per_pair(deployed, result),

@@ -25,7 +25,7 @@ class Probe(Method):
 
     @classmethod
     def defaults(cls, aligned: bool) -> dict[str, Any]:
-        return {**super().defaults(aligned), "learning_rate": 5e-3}
+        return {**super().defaults(aligned), "learning_rate": 5e-3, "min_epoch_steps": 40 if aligned else 0}
 
     def queries(self, features: Features) -> Tensor:
         query = torch.cat([self.dropout(features.pooled), torch.ones_like(features.pooled[:, :1])], dim=1)
