@@ -97,20 +97,22 @@ def hub(tmp_path, monkeypatch):
     """A folder of repositories that stands for the hub. It lists the weights that were downloaded."""
     served, cache, downloaded = tmp_path / "served", tmp_path / "hub", []
 
-    def snapshot_download(repo, revision, allow_patterns):
+    def model_info(repo, **_):
+        return huggingface_hub.ModelInfo(id=repo, siblings=[{"rfilename": f.name} for f in (served / repo).iterdir()])
+
+    def hf_hub_download(repo, name, revision):
         cached = cache / f"models--{repo.replace('/', '--')}"
         snapshot = cached / "snapshots" / ("a" * 40)
         snapshot.mkdir(parents=True, exist_ok=True)
         (cached / "refs").mkdir(exist_ok=True)
         (cached / "refs" / "main").write_text(snapshot.name)
-        for file in (file for pattern in allow_patterns for file in (served / repo).glob(pattern)):
-            shutil.copy(file, snapshot)
-            downloaded.extend([file.name] if file.suffix == ".safetensors" else [])
-        return snapshot
+        if name.endswith(".safetensors"):
+            downloaded.append(name)
+        return shutil.copy(served / repo / name, snapshot)
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: None)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
     return served, downloaded
 
 

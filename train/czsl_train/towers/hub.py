@@ -19,7 +19,7 @@ _WEIGHTS = {
     CONFIG: ("model.safetensors", "pytorch_model.bin"),
 }
 _ANSWER_SECONDS = 8
-_SMALL_FILES = ["*.json", "*.txt", "*.model"]
+_SMALL_FILES = (".json", ".txt", ".model")
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,7 @@ def fetch(
     config = _find_config(folder, configs)
     weights = config and _find_weights(config)
     if config is None or weights is None:
-        forms = ", or ".join(f"{file} with {_WEIGHTS[file][0]}" for file in configs)
-        raise CzslError(f"{name} holds no model. It needs {forms}.")
+        raise _no_model(name, configs)
     check(config)
     source = TowerSource(name, revision, sha256(config, weights), config.name)
     if expected and source.checksum != expected.checksum:
@@ -88,22 +87,36 @@ def _snapshot(repo: str, revision: str | None, configs: Sequence[str], check: Ca
             if config and _find_weights(config):
                 return config.parent
         log.info("Downloading %s", repo)
-        huggingface_hub.model_info(repo, revision=revision, timeout=_ANSWER_SECONDS)  # the download would wait for ever
-        folder = Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES))
-    if config := _find_config(folder, configs):
-        check(config)
-        # The weights come last, so that having them means having everything.
+        # Files are fetched by name, since a mirror may not serve the tree that snapshot_download lists.
+        info = huggingface_hub.model_info(repo, revision=revision, timeout=_ANSWER_SECONDS)
+        files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+        name = next((name for name in configs if name in files), None)
+        if name is None:
+            raise _no_model(repo, configs)
+        config = Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
+        commit = config.parent.name
+        for file in files:
+            if file.endswith(_SMALL_FILES):
+                huggingface_hub.hf_hub_download(repo, file, revision=commit)
+    check(config)
+    # The weights come last, so that having them means having everything.
+    if weights := next((file for file in _WEIGHTS[name] if file in files), None):
         with _downloading(repo, revision):
-            for weights in _WEIGHTS[config.name]:
-                if not _find_weights(config):
-                    huggingface_hub.snapshot_download(repo, revision=folder.name, allow_patterns=[weights])
-    return folder
+            huggingface_hub.hf_hub_download(repo, weights, revision=commit)
+    return config.parent
+
+
+def _no_model(name: str, configs: Sequence[str]) -> CzslError:
+    forms = ", or ".join(f"{file} with {_WEIGHTS[file][0]}" for file in configs)
+    return CzslError(f"{name} holds no model. It needs {forms}.")
 
 
 @contextlib.contextmanager
 def _downloading(repo: str, revision: str | None) -> Iterator[None]:
     try:
         yield
+    except CzslError:
+        raise
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         advice = (
             "This run needs it: connect to the network, or copy it into the Hugging Face cache."
