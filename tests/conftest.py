@@ -11,10 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from czsl_cli.pictures import draw_dataset
-from czsl_core.readers import load_dataset
+from czsl_core.data import load_dataset
+from czsl_core.data.synthetic import draw_dataset
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.loaded import LoadedModel
+from czsl_runtime.session import LoadedModel
 from tests.support.files import ROOT
 
 
@@ -73,7 +73,7 @@ def bundle_copy(stored_bundle, tmp_path):
 
 @pytest.fixture(scope="session")
 def clip_folder(tmp_path_factory):
-    from czsl_train.towers.untrained import save_untrained_clip
+    from czsl_train.backbones.random_clip import save_untrained_clip
     from tests.support.towers import TINY_CLIP
 
     return save_untrained_clip(tmp_path_factory.mktemp("clip"), TINY_CLIP)
@@ -155,7 +155,7 @@ def cli(capsys):
 @pytest.fixture
 def gpu(monkeypatch, empty_cache):
     """Stand-ins for the driver and all three GPU libraries. Any misuse or leak fails the test."""
-    from czsl_benchmarks import isolation
+    from czsl_core import isolation
     from tests.support import fake_onnxruntime_gpu
     from tests.support.fake_cuda import FakeCuda
     from tests.support.fake_tensorrt import fake_tensorrt
@@ -184,7 +184,7 @@ def gpu(monkeypatch, empty_cache):
 
 @pytest.fixture
 def no_gpu():
-    from czsl_benchmarks.machine import Machine
+    from czsl_benchmarks.system.machine import Machine
 
     if Machine.here().gpu:
         pytest.skip("this is about machines without a GPU")

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.files import ROOT
 
-ORDER = ["core", "runtime", "train", "benchmarks", "export", "cli"]
+ORDER = ["core", "runtime", "train", "export", "benchmarks", "cli"]
 
 
 @pytest.mark.parametrize("package", ORDER)

@@ -5,8 +5,8 @@ import shlex
 import shutil
 from pathlib import Path
 
-from czsl_cli.pictures import draw_dataset
-from czsl_train import TrainConfig, towers
+from czsl_core.data.synthetic import draw_dataset
+from czsl_train import TrainConfig, backbones
 from tests.support.files import ROOT
 from tests.support.image_text import save_transformers
 from tests.support.videos import network_camera, write_video
@@ -30,7 +30,7 @@ def lay_out_a_users_files():
 def test_the_manual_works(cli, config, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     # Tiny towers stand for the default backbone and for `small`, to keep this short. Other tests have the real ones.
-    monkeypatch.setattr(towers, "_SMALL", config.backbone)
+    monkeypatch.setattr(backbones, "_SMALL", config.backbone)
     save_transformers(Path(TrainConfig.backbone), "siglip")  # a folder is found before a hub id
     lay_out_a_users_files()
     commands = set()

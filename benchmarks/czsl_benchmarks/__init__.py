@@ -1,16 +1,16 @@
 """Measures runs and bundles. It imports torch only when it is given a run."""
 
-from czsl_benchmarks.comparison import compare
-from czsl_benchmarks.description import describe
-from czsl_benchmarks.diagnosis import doctor
-from czsl_benchmarks.evaluation import evaluate
-from czsl_benchmarks.inventory import check, split
-from czsl_benchmarks.latency import bench
-from czsl_benchmarks.models import open_predictor
-from czsl_benchmarks.picking import pick
-from czsl_benchmarks.reporting import report
-from czsl_benchmarks.reproduction import reproduce
-from czsl_benchmarks.verification import verify
+from czsl_benchmarks.accuracy.evaluate import evaluate
+from czsl_benchmarks.accuracy.reproduce import reproduce
+from czsl_benchmarks.html_report import report
+from czsl_benchmarks.model_info import describe
+from czsl_benchmarks.speed.compare import compare
+from czsl_benchmarks.speed.latency import bench
+from czsl_benchmarks.system.doctor import doctor
+from czsl_core.data.checks import check, split
+from czsl_export.search.select import pick
+from czsl_export.verify import verify
+from czsl_train.inference.load_model import open_predictor
 
 __all__ = [
     "bench",

@@ -14,14 +14,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from czsl_benchmarks.isolation import isolated
-from czsl_benchmarks.machine import peak_memory_mb
-from czsl_benchmarks.published import COUNTS
-from czsl_benchmarks.timing import measure_interleaved
-from czsl_core.images import Framing
+from czsl_core.data.public_benchmarks import COUNTS
+from czsl_core.images.preprocess import Framing
+from czsl_core.isolation import isolated
+from czsl_core.memory import peak_memory_mb
 from czsl_core.metrics import Sweep, evaluate_scores
-from czsl_core.vocabulary import Array, Vocabulary
-from czsl_runtime.scoring import Fusion
+from czsl_core.types import Array
+from czsl_core.vocabulary import Vocabulary
+from czsl_runtime.scoring.scorer import Fusion
+from czsl_runtime.timing import measure_interleaved
 
 if TYPE_CHECKING:
     from czsl_train.model import Model
@@ -110,11 +111,11 @@ def _untrained_model(counts: dict[str, int], architecture: str, folder: Path) ->
     """Its names are single tokens, so that a soft prompt starts as exactly the written one."""
     import open_clip
 
+    from czsl_train.backbones import load_backbone
+    from czsl_train.backbones.random_clip import save_untrained_clip
     from czsl_train.config import TrainConfig
     from czsl_train.model import Model
     from czsl_train.run import RunRecord, Task
-    from czsl_train.towers import load_backbone
-    from czsl_train.towers.untrained import save_untrained_clip
 
     full = open_clip.get_model_config(architecture)
     save_untrained_clip(folder, {**full, "vision_cfg": {**full["vision_cfg"], "layers": 1}})  # it is never run
@@ -149,7 +150,7 @@ def _activation_bytes(model: "Model", pairs: Array) -> int:
 
 
 if __name__ == "__main__":
-    from czsl_benchmarks import scaling  # by its own name, which a new process can import
+    from czsl_benchmarks import scaling
 
     results = {
         "evaluator_memory": isolated(scaling.evaluator_memory, COUNTS["c-gqa"]),

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from czsl_benchmarks import bench, evaluate, verify
 from czsl_cli.output import print_table
-from czsl_cli.pictures import draw_dataset
+from czsl_core.data import load_dataset
+from czsl_core.data.synthetic import draw_dataset
 from czsl_core.errors import CheckFailed, CzslError, require, require_training
-from czsl_core.progress import log
-from czsl_core.readers import load_dataset
-from czsl_core.wording import percent
+from czsl_core.formatting import percent
+from czsl_core.log import log
 from czsl_export import export
 from czsl_runtime import Prediction, Predictor
 from czsl_runtime.bundle import Parity, Precision

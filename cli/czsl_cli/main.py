@@ -9,9 +9,9 @@ import warnings
 
 import typer
 
-from czsl_cli import data, deploying, measuring, optimizing, predicting, training
+from czsl_cli.commands import data, evaluate, export, optimize, predict, train
 from czsl_core.errors import CheckFailed, CzslError
-from czsl_core.progress import is_first_process, log
+from czsl_core.log import is_first_process, log
 
 app = typer.Typer(
     help="From photos labelled with a state and an object to a fast, verified engine that names unseen pairs too.",
@@ -20,26 +20,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    training.demo,
+    train.demo,
     data.check,
     data.split,
-    training.train,
-    training.reproduce,
-    measuring.evaluate,
-    deploying.export,
-    optimizing.optimize,
-    optimizing.pick,
-    training.distill,
-    deploying.relabel,
-    deploying.build,
-    predicting.predict,
-    measuring.report,
-    measuring.verify,
-    measuring.bench,
-    optimizing.compare,
-    measuring.inspect,
-    measuring.doctor,
-    measuring.gpu_check,
+    train.train,
+    train.reproduce,
+    evaluate.evaluate,
+    export.export,
+    optimize.optimize,
+    optimize.pick,
+    train.distill,
+    export.relabel,
+    export.build,
+    predict.predict,
+    evaluate.report,
+    evaluate.verify,
+    evaluate.bench,
+    optimize.compare,
+    evaluate.inspect,
+    evaluate.doctor,
+    evaluate.gpu_check,
 ):
     app.command()(command)
 

@@ -4,18 +4,12 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from czsl_core.errors import CzslError
 from czsl_core.limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_PAIRS
-
-Array = NDArray[Any]
-NamedPair = tuple[str, str]
-Kind = Literal["state", "object"]
-World = Literal["closed", "open"]
+from czsl_core.types import Array, Kind, NamedPair
 
 
 def label_key(name: str) -> str:

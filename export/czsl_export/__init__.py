@@ -3,16 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from czsl_benchmarks.candidates import Budget
-from czsl_benchmarks.picking import TIMING_SECONDS, Optimization
+from czsl_core.data import load_dataset
 from czsl_core.errors import require, require_training
-from czsl_core.files import StrPath
-from czsl_core.readers import load_dataset
-from czsl_core.vocabulary import NamedPair, World
-from czsl_export.targets import Target
+from czsl_core.types import NamedPair, StrPath, World
+from czsl_export.search.candidates import Budget
+from czsl_export.search.select import TIMING_SECONDS, Optimization
+from czsl_export.serving.targets import Target
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle, Manifest, Precision
-from czsl_runtime.pair_matrix import ScorerForm
+from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_train.run import Run
 
 __all__ = ["export", "export_standalone", "optimize", "relabel"]
@@ -38,7 +37,7 @@ def export(
     """
     require_training()
     require("onnxruntime", "cpu")
-    from czsl_export.bundling import export_bundle
+    from czsl_export.bundle_writer import export_bundle
 
     return export_bundle(run, out, world, precision, scorer, backend, data, feasible, force)
 
@@ -57,7 +56,7 @@ def export_standalone(
     """
     require("onnx", "train")
     require("onnxruntime", "cpu")
-    from czsl_export.standalone import write_standalone
+    from czsl_export.serving.writer import write_standalone
 
     return write_standalone(Bundle.open(bundle), Path(out), target, name, force)
 
@@ -79,7 +78,7 @@ def relabel(
     """
     require_training()
     require("onnxruntime", "cpu")
-    from czsl_export.relabelling import relabel_bundle
+    from czsl_export.relabelling.main import relabel_bundle
 
     return relabel_bundle(Bundle.open(bundle), run, pairs, Path(out), data, scorer, force)
 
@@ -110,8 +109,8 @@ def optimize(
     """
     require_training()
     require("onnxruntime", "cpu")
-    from czsl_export.optimizing import optimize_run
-    from czsl_train.distillation import Teacher
+    from czsl_export.search.main import optimize_run
+    from czsl_train.training.distillation import Teacher
 
     budget = Budget().changed(max_auc_drop, max_recall_drop, confidence)
     return optimize_run(

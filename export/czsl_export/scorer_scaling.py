@@ -14,19 +14,20 @@ from typing import Any
 
 import numpy as np
 
-from czsl_benchmarks.isolation import isolated
-from czsl_benchmarks.machine import resident_mb
-from czsl_benchmarks.published import COUNTS
-from czsl_benchmarks.timing import measure_interleaved
-from czsl_core.arrays import map_arrays, save_arrays
-from czsl_core.readers import load_dataset
-from czsl_core.readers.text import read_text
-from czsl_core.vocabulary import Array, Vocabulary, label_key
+from czsl_core.data import load_dataset
+from czsl_core.data.public_benchmarks import COUNTS
+from czsl_core.io.tensors import map_arrays, save_arrays
+from czsl_core.io.text import read_text
+from czsl_core.isolation import isolated
+from czsl_core.memory import resident_mb
+from czsl_core.types import Array
+from czsl_core.vocabulary import Vocabulary, label_key
 from czsl_runtime.backends.onnx_cpu import CpuScorer
 from czsl_runtime.bundle import MATRICES
-from czsl_runtime.confidence import GRAPH_TOP_K
-from czsl_runtime.pair_matrix import ScorerForm
-from czsl_runtime.scoring import Fusion, Scorer
+from czsl_runtime.scoring.confidence import GRAPH_TOP_K
+from czsl_runtime.scoring.pair_matrix import ScorerForm
+from czsl_runtime.scoring.scorer import Fusion, Scorer
+from czsl_runtime.timing import measure_interleaved
 
 _PHOTOS_BEFORE_MEMORY = 100
 _FUSIONS = {"dense": Fusion("probability", 2, True), "int8": Fusion("probability", 2, True)}
@@ -35,10 +36,10 @@ _FUSIONS["shortlist"] = Fusion("log", 1, True)
 
 def agreement(run_folder: Path, data: Path, words: Path, sizes: tuple[int, int]) -> dict[str, Any]:
     """Top-1 against dense scoring on the test photos. The bias and the shortlist's length come from validation."""
-    from czsl_export.compression import compress
-    from czsl_train.features import FeatureSource
+    from czsl_export.quantization.scorer_compression import compress
+    from czsl_train.inference.extend_vocabulary import load_widened
     from czsl_train.run import Run
-    from czsl_train.widening import load_widened
+    from czsl_train.training.features import FeatureSource
 
     run = Run.open(run_folder)
     model, validation = load_widened(run, _filled(run.record.vocabulary, words, sizes)), run.validation()
@@ -60,7 +61,7 @@ def agreement(run_folder: Path, data: Path, words: Path, sizes: tuple[int, int])
 
 def speed(sizes: tuple[int, int], width: int, shortlist: int, seconds: float) -> dict[str, Any]:
     """At batch 1 on random vectors, against a product and a softmax for each of HGRL's two pair queries."""
-    from czsl_export.compression import factorised
+    from czsl_export.quantization.scorer_compression import factorised
 
     random, labels = np.random.default_rng(0), _unscored(sizes, "dense", {}, None)
     shapes = {"pairs": (len(labels.pairs), width), "states": (sizes[0], 5, width), "objects": (sizes[1], 5, width)}
@@ -112,7 +113,7 @@ def _unscored(sizes: tuple[int, int], form: str, matrices: dict[str, Array], sho
 
 
 def _write(folder: Path, scorer: Scorer) -> None:
-    from czsl_export.scorer_graph import write_scorer_graphs
+    from czsl_export.graph.scorer import write_scorer_graphs
 
     save_arrays(folder / MATRICES, scorer.matrices)
     write_scorer_graphs(folder, scorer, GRAPH_TOP_K)
@@ -128,7 +129,7 @@ def _filled(vocabulary: Vocabulary, file: Path, sizes: tuple[int, int]) -> Vocab
 
 
 if __name__ == "__main__":
-    from czsl_export import scorer_scaling  # by its own name, which a new process can import
+    from czsl_export import scorer_scaling
 
     world = COUNTS["c-gqa"]["states"], COUNTS["c-gqa"]["objects"]
     run_path, data_path, words_path = map(Path, sys.argv[1:])

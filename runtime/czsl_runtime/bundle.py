@@ -9,15 +9,15 @@ from typing import Literal
 import numpy as np
 from safetensors.numpy import load_file
 
-from czsl_core.arrays import map_arrays, save_arrays
 from czsl_core.errors import Damaged
-from czsl_core.files import StrPath
-from czsl_core.images import Framing
-from czsl_core.paired import Drop
-from czsl_core.store import FolderFormat
-from czsl_core.vocabulary import Array, Descriptions, Vocabulary, World
-from czsl_runtime.pair_matrix import ScorerForm
-from czsl_runtime.scoring import Calibration, Fusion, Scorer
+from czsl_core.images.preprocess import Framing
+from czsl_core.io.folder_format import FolderFormat
+from czsl_core.io.tensors import map_arrays, save_arrays
+from czsl_core.metrics.bootstrap import Drop
+from czsl_core.types import Array, StrPath, World
+from czsl_core.vocabulary import Descriptions, Vocabulary
+from czsl_runtime.scoring.pair_matrix import ScorerForm
+from czsl_runtime.scoring.scorer import Calibration, Fusion, Scorer
 
 Precision = Literal["fp32", "fp16", "int8"]
 Int8Form = Literal["cpu", "tensorrt"]

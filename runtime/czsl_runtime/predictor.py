@@ -12,20 +12,19 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from czsl_core.boxes import cut_boxes
 from czsl_core.errors import CzslError, ImageError
-from czsl_core.files import StrPath
-from czsl_core.images import ImageSource
-from czsl_core.loading import batched, map_ahead
-from czsl_core.vocabulary import Array, NamedPair
-from czsl_runtime.answers import Answer, check_min_confidence, name_answers
+from czsl_core.images.boxes import cut_boxes
+from czsl_core.images.prefetch import batched, map_ahead
+from czsl_core.images.preprocess import ImageSource
+from czsl_core.types import Array, NamedPair, StrPath
 from czsl_runtime.backends.base import Outputs
+from czsl_runtime.backends.trt.cache import EngineOptions
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.engines.cache import EngineOptions
-from czsl_runtime.loaded import DEFAULT_BATCH, LoadedModel
-from czsl_runtime.restriction import Restriction, count_allowed
-from czsl_runtime.sources import bursts, check_sources
-from czsl_runtime.video import Frame
+from czsl_runtime.media.sources import bursts, check_sources
+from czsl_runtime.media.video import Frame
+from czsl_runtime.results import Answer, check_min_confidence, name_answers
+from czsl_runtime.scoring.restriction import Restriction, count_allowed
+from czsl_runtime.session import DEFAULT_BATCH, LoadedModel
 
 T = TypeVar("T")
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from czsl_core.vocabulary import Array
+from czsl_core.types import Array
 from czsl_runtime.backends.base import Backend, Outputs
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.scoring import Scorer
+from czsl_runtime.scoring.scorer import Scorer
 
 # The error of a query, relative to its length. 0.05 is a cosine of 0.9987.
 QUERY_TOLERANCE = {"fp32": 2e-3, "fp16": 5e-2, "int8": 0.25}

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from czsl_cli import demo
-from czsl_cli.pictures import draw_dataset
+from czsl_core.data.synthetic import draw_dataset
 from czsl_train.run import Run
 from tests.support.files import rewrite, run_without
 

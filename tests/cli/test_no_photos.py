@@ -10,8 +10,8 @@ from czsl_core import CzslError
 from czsl_export import export, relabel
 from czsl_runtime.bundle import Bundle
 from czsl_train import train
+from czsl_train.label_text import tidy
 from czsl_train.model import Model
-from czsl_train.phrases import tidy
 from czsl_train.run import Run
 
 

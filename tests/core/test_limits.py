@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from czsl_core import CzslError, ImageError, limits
-from czsl_core.images import decode
-from czsl_core.readers import load_dataset
+from czsl_core.data import load_dataset
+from czsl_core.images.preprocess import decode
 from czsl_core.vocabulary import Vocabulary
 
 

@@ -12,10 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from czsl_core import CzslError
-from czsl_core.dataset import Photo
+from czsl_core.data import load_dataset, read_listing
+from czsl_core.data.dataset import Photo
+from czsl_core.data.splitting import extend_split, make_split
 from czsl_core.metrics import evaluate_scores
-from czsl_core.readers import load_dataset, read_listing
-from czsl_core.splitting import extend_split, make_split
 from tests.support.datasets import touch
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))

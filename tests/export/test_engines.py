@@ -4,11 +4,11 @@ import onnx
 import pytest
 
 from czsl_core import CzslError
-from czsl_export.scorer_graph import scorer_graph
+from czsl_export.graph.scorer import scorer_graph
 from czsl_runtime import EngineOptions, build
+from czsl_runtime.backends.trt.builder import build_plan, parse
+from czsl_runtime.backends.trt.loader import TensorRT
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.engines.builder import build_plan, parse
-from czsl_runtime.engines.library import TensorRT
 from tests.support.scorers import FUSIONS, random_scorer
 
 # Every engine that TensorRT-RTX serialises starts with these bytes.

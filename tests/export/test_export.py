@@ -8,8 +8,9 @@ from onnx.reference import ReferenceEvaluator
 
 from czsl_benchmarks import evaluate, verify
 from czsl_core import CheckFailed, CzslError
-from czsl_export import bundling, export, half
-from czsl_export.encoder_graph import encoder_graph
+from czsl_export import bundle_writer, export
+from czsl_export.graph.encoder import encoder_graph
+from czsl_export.quantization import fp16
 from czsl_runtime import Predictor, build
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.selfcheck import query_errors
@@ -91,7 +92,7 @@ def test_fp16_leaves_overflowing_layers_in_fp32(runs, tmp_path, monkeypatch):
 
     def convert():
         encoder = encoder_graph(model)
-        kept = half.convert_to_half(encoder, pixels)
+        kept = fp16.convert_to_half(encoder, pixels)
         encoder.save(tmp_path)
         (queries,) = ReferenceEvaluator(onnx.load(tmp_path / "encoder.onnx")).run(None, {"pixels": pixels})
         return kept, np.median(query_errors(queries, model.encode(pixels)))
@@ -100,12 +101,12 @@ def test_fp16_leaves_overflowing_layers_in_fp32(runs, tmp_path, monkeypatch):
     assert any("resblocks.0.mlp.c_proj" in name for name in kept)
     assert not any("resblocks.0.attn" in name for name in kept)
     assert error < 0.05
-    monkeypatch.setattr(half, "OVERFLOW_LIMIT", np.inf)
+    monkeypatch.setattr(fp16, "OVERFLOW_LIMIT", np.inf)
     assert np.isnan(convert()[1])
 
 
 def test_large_weights_go_to_a_second_file(runs, tmp_path, monkeypatch):
-    monkeypatch.setattr("czsl_export.encoder_graph._SINGLE_FILE_BYTES", 0)
+    monkeypatch.setattr("czsl_export.graph.encoder._SINGLE_FILE_BYTES", 0)
     export(runs("resnet"), tmp_path / "bundle")
     moved = (tmp_path / "bundle").rename(tmp_path / "moved")
     assert "encoder.onnx.data" in Bundle.open(moved).checksums
@@ -120,7 +121,7 @@ def test_a_wrong_export_is_refused_and_the_old_bundle_stays(runs, bundles, tmp_p
 
     shutil.copytree(bundles(), tmp_path / "bundle")
     before = contents(tmp_path)
-    monkeypatch.setattr(bundling, "encoder_graph", wrong_graph)
+    monkeypatch.setattr(bundle_writer, "encoder_graph", wrong_graph)
     with pytest.raises(CheckFailed, match="disagrees with its run"):
         export(runs("resnet"), tmp_path / "bundle", force=True)
     assert contents(tmp_path) == before

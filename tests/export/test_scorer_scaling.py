@@ -5,9 +5,9 @@ from czsl_core import CzslError
 from czsl_core.vocabulary import Vocabulary
 from czsl_export import scorer_scaling
 from czsl_train import train
+from czsl_train.inference.extend_vocabulary import load_widened
 from czsl_train.model import Model
 from czsl_train.run import Run
-from czsl_train.widening import load_widened
 
 
 def wider(run):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from czsl_benchmarks.machine import resident_mb
 from czsl_core import CzslError, ImageError
+from czsl_core.memory import resident_mb
 from czsl_runtime import Predictor
 from czsl_runtime.bundle import Bundle
 

@@ -1,9 +1,9 @@
 import numpy as np
 import torch
 
+from czsl_train.backbones import load_backbone
 from czsl_train.model import Model
 from czsl_train.run import RunRecord, Task
-from czsl_train.towers import load_backbone
 
 
 def untrained_model(config, vocabulary, seen, similarities=None):

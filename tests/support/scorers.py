@@ -1,7 +1,7 @@
 import numpy as np
 
 from czsl_core.vocabulary import Vocabulary
-from czsl_runtime.scoring import Fusion, Scorer
+from czsl_runtime.scoring.scorer import Fusion, Scorer
 
 FUSIONS = {
     "probability": Fusion("probability", 2, primitives=True),

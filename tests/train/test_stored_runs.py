@@ -62,7 +62,7 @@ def test_offline_a_missing_tower_is_named(moved_run, shapes, tmp_path, monkeypat
 
 
 def test_a_hub_that_never_answers_is_given_up_on(tmp_path):
-    code = "from czsl_train.towers import hub; hub._ANSWER_SECONDS = 0.5; hub.fetch('czsl-tests/resnet', ())"
+    code = "from czsl_train.backbones import hub; hub._ANSWER_SECONDS = 0.5; hub.fetch('czsl-tests/resnet', ())"
     with contextlib.closing(socket.create_server(("127.0.0.1", 0))) as silent:
         endpoint = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path)}
         environment = {**os.environ, **endpoint, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from czsl_core.data import load_dataset
+from czsl_core.data.splitting import Holdout
 from czsl_core.errors import require_training
-from czsl_core.files import StrPath
-from czsl_core.readers import load_dataset
-from czsl_core.splitting import Holdout
+from czsl_core.types import StrPath
 from czsl_train.config import TrainConfig
 from czsl_train.run import Epoch, Run
 
@@ -29,7 +29,7 @@ def train(
     `resume` continues the run in `out` with its own settings, and `force` replaces it.
     """
     require_training()
-    from czsl_train.training import train_run
+    from czsl_train.training.main import train_run
 
     return train_run(data, out, config, holdout, resume, force)
 
@@ -49,7 +49,7 @@ def distill(
     `settings` say how the student differs, such as its `backbone` and `image_size`. `unlabelled` are folders of photos.
     """
     require_training()
-    from czsl_train.distillation import Teacher, distill_run
+    from czsl_train.training.distillation import Teacher, distill_run
 
     return distill_run(
         Teacher(Run.open(teacher), load_dataset(data), unlabelled), Path(out), settings or {}, resume, force

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from czsl_core.data.csv_reader import lists_only_pairs
 from czsl_core.errors import CzslError
-from czsl_core.files import StrPath
-from czsl_core.images import Resize
+from czsl_core.images.preprocess import Resize
+from czsl_core.io.schema import read_record
+from czsl_core.io.text import read_text
 from czsl_core.limits import MAX_IMAGE_SIZE
-from czsl_core.readers.table import lists_only_pairs
-from czsl_core.readers.text import read_text
-from czsl_core.records import read_record
+from czsl_core.types import StrPath
 from czsl_train.presets import preset_settings
 
 _POSITIVE = (

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from czsl_core.errors import CzslError, first_line
-from czsl_core.progress import forecast, log, track
-from czsl_core.vocabulary import Array, World
-from czsl_runtime.scoring import Scorer
-from czsl_train.adaptation import adapt, merge
+from czsl_core.log import forecast, log, track
+from czsl_core.types import Array, World
+from czsl_runtime.scoring.scorer import Scorer
+from czsl_train.backbones import load_backbone
+from czsl_train.backbones.base import Backbone, Features
+from czsl_train.backbones.finetuning import adapt, merge
+from czsl_train.backbones.text_cache import TextEmbeddings
+from czsl_train.label_text import phrases_of
 from czsl_train.methods.base import Setup
 from czsl_train.methods.registry import find_method
-from czsl_train.phrases import phrases_of
 from czsl_train.run import Run, RunRecord, Task
-from czsl_train.text_embeddings import TextEmbeddings
-from czsl_train.towers import load_backbone
-from czsl_train.towers.base import Backbone, Features
 
 _FREEZE_CHUNK = 256
 

@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from czsl_core.arrays import save_arrays
-from czsl_core.dataset import Dataset, Split
+from czsl_core.data.dataset import Dataset, Split
 from czsl_core.errors import CzslError
-from czsl_core.files import StrPath, sha256
-from czsl_core.images import Framing
+from czsl_core.images.preprocess import Framing
+from czsl_core.io.files import sha256
+from czsl_core.io.folder_format import FolderFormat
+from czsl_core.io.tensors import save_arrays
+from czsl_core.log import log
 from czsl_core.metrics import Metrics
-from czsl_core.progress import log
-from czsl_core.store import FolderFormat
-from czsl_core.vocabulary import Array, Vocabulary
+from czsl_core.types import Array, StrPath
+from czsl_core.vocabulary import Vocabulary
 from czsl_train.config import TrainConfig
 
 _WEIGHTS, _TASK, _VALIDATION, _RESUME = (f"{n}.safetensors" for n in ("weights", "task", "validation", "resume"))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from czsl_core.errors import CzslError
-from czsl_core.vocabulary import Array
+from czsl_core.types import Array
 
 Frames = Sequence[Array] | Array
 

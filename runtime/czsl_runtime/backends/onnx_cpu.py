@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from czsl_core.errors import CzslError, first_line, require
-from czsl_core.vocabulary import Array
+from czsl_core.types import Array
 from czsl_runtime.backends.base import Backend, Frames, Outputs, closed_error
 from czsl_runtime.bundle import CPU_SCORER, ENCODER, SCORER, Bundle
-from czsl_runtime.scoring import Scorer
+from czsl_runtime.scoring.scorer import Scorer
 
 # Below this many weights, waking other threads costs more than the scorer's products.
 _THREADED_SCORER = 1 << 20

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from czsl_core.errors import CzslError, first_line, install_hint, require
-from czsl_core.vocabulary import Array
+from czsl_core.types import Array
 from czsl_runtime.backends.base import Backend, Frames, Outputs, closed_error, graph_batch, split
+from czsl_runtime.backends.cuda import DRIVER_ADVICE, VISIBILITY_ADVICE
 from czsl_runtime.bundle import ENCODER, SCORER, Bundle
-from czsl_runtime.cuda import DRIVER_ADVICE, VISIBILITY_ADVICE
 
 _PROVIDER = "CUDAExecutionProvider"
 

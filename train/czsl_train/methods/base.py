@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from czsl_core.vocabulary import Vocabulary
-from czsl_runtime.scoring import Fusion
+from czsl_runtime.scoring.scorer import Fusion
+from czsl_train.backbones.base import Features, TextTower
+from czsl_train.backbones.text_cache import TextEmbeddings
 from czsl_train.config import TrainConfig
 from czsl_train.run import Task
-from czsl_train.text_embeddings import TextEmbeddings
-from czsl_train.towers.base import Features, TextTower
 
 
 @dataclass(frozen=True)

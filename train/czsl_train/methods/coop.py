@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from czsl_train.layers import unit
 from czsl_train.methods.base import Setup, zero_shot_defaults
+from czsl_train.methods.layers import unit
+from czsl_train.methods.offsets import pair_embeddings
 from czsl_train.methods.prompted import PromptedMethod
-from czsl_train.offsets import pair_embeddings
-from czsl_train.prompts import PREFIX, learned
+from czsl_train.methods.prompts import PREFIX, learned
 
 
 class CoOp(PromptedMethod):

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from czsl_train.methods.base import Setup, zero_shot_defaults
+from czsl_train.methods.offsets import PairOffsets
 from czsl_train.methods.prompted import PromptedMethod
-from czsl_train.offsets import PairOffsets
-from czsl_train.prompts import PREFIX, learned, lookup
+from czsl_train.methods.prompts import PREFIX, learned, lookup
 
 
 class CSP(PromptedMethod):

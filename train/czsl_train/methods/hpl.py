@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from czsl_core.errors import CzslError
-from czsl_train.layers import logits
+from czsl_train.backbones.base import Features
 from czsl_train.methods.base import Labels, Setup, choose_best, zero_shot_defaults
+from czsl_train.methods.layers import logits
+from czsl_train.methods.offsets import PAIR_PROMPT, PairOffsets
 from czsl_train.methods.prompted import PromptedMethod
-from czsl_train.offsets import PAIR_PROMPT, PairOffsets
-from czsl_train.prompts import PREFIX, learned, lookup
-from czsl_train.towers.base import Features
+from czsl_train.methods.prompts import PREFIX, learned, lookup
 
 
 class HPL(PromptedMethod):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from czsl_runtime.scoring import Fusion
-from czsl_train.layers import logits
+from czsl_runtime.scoring.scorer import Fusion
+from czsl_train.backbones.base import Features
 from czsl_train.methods.base import Labels, Method, Setup
-from czsl_train.towers.base import Features
+from czsl_train.methods.layers import logits
 
 
 class Probe(Method):

@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from czsl_runtime.scoring import Fusion
-from czsl_train.layers import into_text_space, logits, unit
+from czsl_runtime.scoring.scorer import Fusion
+from czsl_train.backbones.base import Features
 from czsl_train.methods.base import Labels, Method, Setup
-from czsl_train.prompts import PromptEncoder
-from czsl_train.towers.base import Features
+from czsl_train.methods.layers import into_text_space, logits, unit
+from czsl_train.methods.prompts import PromptEncoder
 
 
 class PromptedMethod(Method):

@@ -8,7 +8,7 @@ import types
 from pathlib import Path
 
 from czsl_core.errors import CzslError, first_line
-from czsl_core.readers.text import read_text
+from czsl_core.io.text import read_text
 from czsl_train.methods.base import Method
 from czsl_train.methods.coop import CoOp
 from czsl_train.methods.csp import CSP

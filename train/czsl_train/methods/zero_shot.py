@@ -4,8 +4,8 @@ from torch import Tensor
 
 from czsl_core.errors import CzslError
 from czsl_train.methods.base import Setup
+from czsl_train.methods.offsets import pair_embeddings
 from czsl_train.methods.prompted import PromptedMethod
-from czsl_train.offsets import pair_embeddings
 
 
 class ZeroShot(PromptedMethod):

@@ -1,0 +1,1 @@
+"""Speed: latency, throughput and memory, beside baselines."""

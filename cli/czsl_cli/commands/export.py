@@ -1,0 +1,136 @@
+"""The commands that take a run to a device."""
+
+import tempfile
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from czsl_cli import options
+from czsl_cli.output import print_json
+from czsl_core.errors import CzslError
+
+_SCORER_HELP = "How a large vocabulary's matrix is held."
+
+
+class Precision(str, Enum):
+    fp32 = "fp32"
+    fp16 = "fp16"
+    int8 = "int8"
+
+
+class ScorerForm(str, Enum):
+    dense = "dense"
+    fp16 = "fp16"
+    int8 = "int8"
+    shortlist = "shortlist"
+
+
+def export(
+    context: typer.Context,
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run. For other runtimes' files, a bundle will do too.")],
+    out: Annotated[Path, typer.Option(help="The bundle's folder, or the file or folder for another runtime.")],
+    world: options.BundleWorld = options.World.open,
+    precision: Precision = Precision.fp32,
+    scorer: Annotated[ScorerForm, typer.Option(help=_SCORER_HELP)] = ScorerForm.dense,
+    backend: Annotated[str, typer.Option(help="What int8 is made for: onnx-cpu or tensorrt.")] = "onnx-cpu",
+    data: Annotated[Path | None, typer.Option(help="Photos to calibrate int8 and to measure parity on.")] = None,
+    feasible: options.Feasible = False,
+    single_file: Annotated[bool, typer.Option("--single-file", help="Write one self-contained ONNX file.")] = False,
+    triton: Annotated[bool, typer.Option("--triton", help="Write a Triton model repository.")] = False,
+    deepstream: Annotated[bool, typer.Option("--deepstream", help="Write a classifier for DeepStream.")] = False,
+    name: Annotated[str, typer.Option(help="The model's name in Triton.")] = "czsl",
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a bundle for the device, and check it against the run."""
+    import czsl_export
+    from czsl_export.serving.targets import Target, target_files
+    from czsl_runtime.bundle import BUNDLE_FORMAT
+
+    def write_bundle(folder: Path) -> Path:
+        czsl_export.export(
+            run,
+            folder,
+            world=world.value,
+            precision=precision.value,
+            scorer=scorer.value,
+            backend=backend,
+            data=data,
+            feasible=feasible,
+            force=force,
+        )
+        return folder
+
+    asked: dict[Target, bool] = {"single-file": single_file, "triton": triton, "deepstream": deepstream}
+    targets = [target for target, is_asked in asked.items() if is_asked]
+    if not targets:
+        _print_bundle(write_bundle(out), as_json)
+        return
+    if len(targets) > 1:
+        raise CzslError(f"Choose one of --{' and --'.join(targets)}.")
+    target_files(out, targets[0], name, force)  # fail before the slow part
+    is_bundle = BUNDLE_FORMAT.matches(run)
+    for setting in ("world", "precision", "scorer", "backend", "data", "feasible") if is_bundle else ():
+        if getattr(context.get_parameter_source(setting), "name", None) == "COMMANDLINE":
+            raise CzslError(f"{run} is a bundle, so --{setting} is settled. Leave it out, or give the run.")
+    with tempfile.TemporaryDirectory() as folder:
+        bundle = run if is_bundle else write_bundle(Path(folder) / "bundle")
+        files = czsl_export.export_standalone(bundle, out, targets[0], name=name, force=force)
+    if as_json:
+        print_json({"files": files})
+    else:
+        print("\n".join(f"Wrote {file}" for file in files))
+
+
+def relabel(
+    bundle: options.Bundle,
+    run: Annotated[Path, typer.Option("--run", metavar="RUN", help="The run that the bundle was made from.")],
+    pairs: Annotated[Path, typer.Option(metavar="FILE", help="A CSV of state,object: all that it is to name.")],
+    out: options.BundleOut,
+    data: Annotated[Path | None, typer.Option(help="Calibrate on its validation photos, and not the run's.")] = None,
+    scorer: Annotated[ScorerForm | None, typer.Option(help=f"{_SCORER_HELP} Default: as in the bundle.")] = None,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Give a bundle other pairs, and keep its encoder and that engine."""
+    import czsl_export
+
+    czsl_export.relabel(bundle, run, pairs, out, data=data, scorer=scorer.value if scorer else None, force=force)
+    _print_bundle(out, as_json)
+
+
+def _print_bundle(bundle: Path, as_json: bool) -> None:
+    from czsl_benchmarks import describe
+    from czsl_cli.output.tables import print_description
+
+    if as_json:
+        print_json({"bundle": bundle, **describe(bundle)})
+    else:
+        print(f"Wrote {bundle}.")
+        print_description(describe(bundle))
+
+
+def build(
+    bundle: options.Bundle,
+    backend: Annotated[str, typer.Option(help="tensorrt or tensorrt-rtx. auto takes the one installed.")] = "auto",
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Receives the encoder's engine.")] = None,
+    engine_cache: options.EngineCache = None,
+    max_batch: options.MaxBatch = 8,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Build the bundle's TensorRT engines."""
+    import czsl_runtime
+
+    result = czsl_runtime.build(bundle, backend, out=out, engine=options.engine(engine_cache, max_batch), force=force)
+    if as_json:
+        print_json(result)
+        return
+    action = "Found in the cache" if result.cached else f"Built in {result.seconds:.0f} s"
+    print(f"{action}, with {result.backend} {result.version}:\n  {result.encoder}\n  {result.scorer}")
+    if result.gpu is None:
+        print("There is no GPU for them here, so the engines have not been run.")
+    else:
+        print(f"They give the bundle's expected outputs on the {result.gpu}.")

@@ -1,0 +1,1 @@
+"""Finding, decoding and preprocessing images, alike in training and on the device."""

@@ -1,0 +1,1 @@
+"""Files on disk: checksums, atomic writes, versioned folders, tensors and text."""

@@ -1,0 +1,1 @@
+"""Builds and edits the ONNX graphs of the encoder and the scorer."""

@@ -1,0 +1,1 @@
+"""The `optimize` and `pick` commands: generate cheaper candidates, measure them, and select the fastest."""

@@ -1,0 +1,1 @@
+"""Files for runtimes without Python: one ONNX file, Triton and DeepStream."""

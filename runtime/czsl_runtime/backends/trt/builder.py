@@ -1,0 +1,104 @@
+"""From an ONNX file to a serialised engine, by one code path for TensorRT 10.3 to 11 and RTX."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from czsl_core.errors import CzslError
+from czsl_core.io.files import read_checked, write_checked
+from czsl_core.log import log
+from czsl_runtime.backends.trt.loader import TensorRT
+
+_PROGRESS_SECONDS = 10
+
+
+def batch_profiles(max_batch: int) -> list[tuple[int, int]]:
+    """Batch 1 has a profile to itself, so that its kernels are chosen for exactly that shape."""
+    return [(1, 1)] if max_batch == 1 else [(1, 1), (2, max_batch)]
+
+
+def parse(trt: TensorRT, builder: Any, graph: Path) -> tuple[Any, Any]:
+    """The network, and the parser, which owns its weights and so must outlive the build."""
+    # Strong typing takes precision from the file. The flag's value differs between versions.
+    flag = getattr(trt.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    network = builder.create_network(0 if flag is None else 1 << int(flag))
+    parser = trt.api.OnnxParser(network, trt.logger)
+    if not parser.parse_from_file(str(graph)):
+        errors = "; ".join(parser.get_error(i).desc() for i in range(parser.num_errors))
+        raise CzslError(f"{trt.name} {trt.api.__version__} cannot read {graph}: {errors}")
+    return network, parser
+
+
+def build_plan(trt: TensorRT, graph: Path, max_batch: int, timing_cache: Path) -> bytes:
+    builder = trt.api.Builder(trt.logger)
+    network, _parser = parse(trt, builder, graph)
+    config = builder.create_builder_config()
+    config.clear_flag(trt.api.BuilderFlag.TF32)  # fp32 is held to fp32's tolerance
+    for smallest, largest in batch_profiles(max_batch):
+        profile = builder.create_optimization_profile()
+        for tensor in (network.get_input(i) for i in range(network.num_inputs)):
+            batch, *rest = tensor.shape
+            if batch == -1:
+                profile.set_shape(tensor.name, (smallest, *rest), (largest, *rest), (largest, *rest))
+        if config.add_optimization_profile(profile) < 0:
+            raise trt.failure(f"accept batches of {smallest} to {largest}")
+    if trt.is_rtx:
+        _configure_rtx(trt, config)
+    else:
+        timings = _attach_timings(config, timing_cache)
+    monitor = config.progress_monitor = _progress_monitor(trt.api, graph.name)
+    plan = builder.build_serialized_network(network, config)
+    del monitor  # TensorRT holds no reference of its own
+    if plan is None:
+        raise trt.failure(f"build {graph}")
+    if not trt.is_rtx:
+        write_checked(timing_cache, bytes(timings.serialize()))
+    return bytes(plan)
+
+
+def _configure_rtx(trt: TensorRT, config: Any) -> None:
+    """RTX times nothing while building. It compiles kernels on the device that loads the engine."""
+    config.set_flag(trt.api.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or the engine may not be capturable
+    if trt.gpu is not None:
+        config.num_compute_capabilities = 1
+        if not config.set_compute_capability(trt.api.ComputeCapability.CURRENT, 0):
+            raise trt.failure(f"target the {trt.gpu.name}")
+
+
+def _attach_timings(config: Any, path: Path) -> Any:
+    """The stored kernel timings, or an empty cache if they are damaged or from another device."""
+    for stored in (read_checked(path) or b"", b""):
+        timings = config.create_timing_cache(bytes(stored))
+        if timings is not None and config.set_timing_cache(timings, False):
+            return timings
+    raise CzslError("TensorRT refused an empty timing cache.")
+
+
+def _progress_monitor(api: Any, name: str) -> Any:
+    class Monitor(api.IProgressMonitor):  # type: ignore[misc]
+        def __init__(self) -> None:
+            api.IProgressMonitor.__init__(self)
+            self.steps: dict[str, int] = {}
+            self.started = self.reported = time.monotonic()
+
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            self.steps[phase] = steps
+
+        def phase_finish(self, phase: str) -> None:
+            self.steps.pop(phase, None)
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            if time.monotonic() - self.reported >= _PROGRESS_SECONDS:
+                self.reported = time.monotonic()
+                seconds = self.reported - self.started
+                log.info(
+                    "Building %s, %.0f s: %s, %d of %d",
+                    name,
+                    seconds,
+                    phase,
+                    step + 1,
+                    self.steps.get(phase, 0),
+                )
+            return True
+
+    return Monitor()

@@ -1,0 +1,1 @@
+"""Input from files, folders, videos and cameras, and annotated images."""

@@ -1,0 +1,1 @@
+"""From image embeddings to ranked pairs and their confidence, in numpy."""

@@ -1,0 +1,19 @@
+from czsl_benchmarks import bench
+from czsl_runtime.timing import Latency, measure_interleaved
+
+
+def test_statistics():
+    assert Latency.of(range(101)) == Latency(0, 50, 50, 90, 95, 99, 100, 101)
+
+
+def test_interleaved_functions_take_turns():
+    calls = []
+    measure_interleaved({name: lambda name=name: calls.append(name) for name in "ab"}, seconds=1e-9)
+    assert "".join(calls) == "aabb" * 10
+
+
+def test_a_run_adds_the_baselines(bundles, runs, pictures):
+    result = bench(bundles(), backend="onnx-cpu", batch_sizes=[3], seconds=0.01, image=pictures[0], run=runs("resnet"))
+    assert list(result.comparison) == ["bare_tower", "pixels_to_top_k", "image_to_top5", "eager_image_to_top5"]
+    assert result.image_size == (128, 128)
+    assert [batch.batch_size for batch in result.batches] == [3]

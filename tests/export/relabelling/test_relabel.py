@@ -1,0 +1,146 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from czsl_benchmarks import describe, evaluate, report, verify
+from czsl_core import CzslError
+from czsl_core.data import load_dataset
+from czsl_core.data.synthetic import OBJECTS, STATES
+from czsl_export import export, relabel
+from czsl_runtime import EngineOptions, Predictor, build
+from czsl_runtime.bundle import Bundle
+from czsl_train import distill, train
+from czsl_train.model import Model
+from czsl_train.run import Run
+from tests.support.files import contents
+
+EVERY = list(itertools.product(STATES, OBJECTS))
+SOME = [pair for pair in EVERY if pair[0] != "blue" and pair != ("red", "star")]
+
+
+def scores(bundle, pictures):
+    with Predictor(bundle, "onnx-cpu") as predictor:
+        return [{(p.state, p.object): p.score for p in answer} for answer in predictor.predict(pictures[::9], 100)]
+
+
+@pytest.mark.parametrize("tower", ["resnet", "clip"])
+def test_there_and_back_gives_the_first_bundle(bundles, runs, pictures, tmp_path, tower):
+    relabel(bundles(tower), runs(tower), [("red", "star"), ("wet", "moon")], tmp_path / "b")
+    manifest = relabel(tmp_path / "b", runs(tower), EVERY, tmp_path / "b", force=True)
+    first = Bundle.open(bundles(tower)).manifest
+    assert (manifest.world, manifest.calibration) == ("open", first.calibration)
+    assert scores(tmp_path / "b", pictures) == scores(bundles(tower), pictures)
+
+
+def test_the_encoders_engine_is_kept_and_the_rest_is_made_anew(cli, bundles, runs, shapes, pictures, tmp_path):
+    old, new, engine = bundles("resnet"), tmp_path / "new", EngineOptions(cache=tmp_path / "engines")
+    (tmp_path / "pairs.csv").write_text("Object;State\n" + "".join(f"{o};{s}\n" for s, o in SOME + SOME[:1]))
+    before, built = contents(old), build(old, "tensorrt-rtx", engine=engine)
+    made = built.encoder.stat().st_mtime_ns
+    result = cli("relabel", old, "--run", runs("resnet"), "--pairs", tmp_path / "pairs.csv", "--out", new)
+    assert (result.status, "not trained" in result.err, contents(old)) == (0, False, before)
+    assert (new / "encoder.onnx").read_bytes() == (old / "encoder.onnx").read_bytes()
+    again = build(new, "tensorrt-rtx", engine=engine)
+    assert (again.encoder, again.encoder.stat().st_mtime_ns) == (built.encoder, made)
+    assert set(scores(new, pictures)[0]) == set(SOME)
+    assert verify(new, run=runs("resnet"), data=shapes).passed
+
+    val, manifest = evaluate(new, shapes, split="val"), Bundle.open(new).manifest
+    assert val.photos == manifest.relabelled.photos == 30
+    assert val.deployed == manifest.calibration.validation != Bundle.open(old).manifest.calibration.validation
+    assert val.calibration_errors.pair == pytest.approx(manifest.calibration.errors.pair, abs=1e-3)
+
+
+def test_softmaxes_run_over_the_new_pairs_alone(bundles, runs, tmp_path):
+    run, named = Run.open(runs("resnet")), EVERY[::7]
+    relabel(bundles("resnet"), run.folder, named, tmp_path / "b")
+    ours, whole = Bundle.open(tmp_path / "b"), Bundle.open(bundles("resnet")).scorer
+    theirs, queries = Model.load(run).freeze(ours.scorer.pairs), ours.expected().queries
+    assert np.allclose(ours.expected().scores, theirs.scores(queries) + ours.scorer.offsets())
+    assert not np.allclose(theirs.scores(queries), whole.scores(queries)[:, whole.columns(theirs.pairs)])
+
+
+def test_new_words_are_encoded_with_a_warning(cli, bundles, runs, pictures, tmp_path):
+    pairs = "".join(f"{s},{o}\n" for s, o in [*EVERY, ("Wet", "star"), ("dry", "star"), ("RED", "full moon")])
+    (tmp_path / "pairs.csv").write_text("state,object\n" + pairs)
+    flags = ("--run", runs("clip"), "--pairs", tmp_path / "pairs.csv", "--out", tmp_path / "b", "--json")
+    result = cli("relabel", bundles("clip"), *flags)
+    assert result.json["new_words"] == {"states": ["dry", "Wet"], "objects": ["full moon"]}
+    assert result.err.count("were not trained") == 2
+    found = scores(tmp_path / "b", pictures)[0]
+    assert len(set(found.values())) == len(found) == 39
+    assert "Untrained states" in cli("inspect", tmp_path / "b").out
+    assert verify(tmp_path / "b", run=runs("clip")).passed
+
+
+def test_an_int8_bundle_is_calibrated_on_its_own_queries(bundles, runs, shapes, tmp_path):
+    old = bundles("resnet", "int8")
+    kept = relabel(old, runs("resnet"), SOME, tmp_path / "kept").calibration
+    measured = relabel(old, runs("resnet"), SOME, tmp_path / "measured", data=shapes).calibration
+    floats = relabel(bundles("resnet"), runs("resnet"), SOME, tmp_path / "float").calibration
+    assert kept.confidence.scale == pytest.approx(measured.confidence.scale, rel=0.01)
+    assert abs(kept.confidence.scale - measured.confidence.scale) < abs(kept.confidence.scale - floats.confidence.scale)
+    assert Bundle.open(tmp_path / "kept").validation() is not None
+
+
+@pytest.mark.parametrize("form", ["int8", "shortlist"])
+def test_a_compact_scorer_stays_compact(bundles, runs, pictures, tmp_path, form):
+    relabel(bundles("clip"), runs("clip"), EVERY, tmp_path / "first", scorer=form)
+    assert relabel(tmp_path / "first", runs("clip"), SOME[:9], tmp_path / "second").compression.form == form
+    with Predictor(tmp_path / "second", "onnx-cpu") as predictor:
+        predictor.restrict(states=["green"])
+        assert [pair.state for pair in predictor.predict(pictures[:1])[0]] == ["green"] * 4
+
+
+@pytest.mark.parametrize("tower", ["resnet", "clip"])
+def test_pairs_that_no_validation_photo_shows_borrow_their_calibration(
+    bundles, runs, pictures, tmp_path, caplog, tower
+):
+    manifest = relabel(bundles(tower), runs(tower), [("wet", "moon")], tmp_path / "b")
+    assert (manifest.relabelled.borrowed, manifest.calibration.errors) == (True, None)
+    assert (manifest.calibration.confidence is None) == (manifest.fusion.space == "probability")
+    assert "No validation photo shows these pairs" in caplog.text
+    assert list(scores(tmp_path / "b", pictures)[0]) == [("wet", "moon")]
+
+
+def test_unseen_pairs_without_validation_photos_keep_a_bias(bundles, runs, shapes, tmp_path):
+    dataset = load_dataset(shapes)
+    named = [dataset.vocabulary.name(pair) for pair in dataset.split("test").pairs]
+    manifest, closed = relabel(bundles("clip"), runs("clip"), named, tmp_path / "b"), bundles("clip", world="closed")
+    assert (manifest.relabelled.borrowed, manifest.calibration.validation.unseen) == (True, None)
+    assert manifest.calibration.validation.bias == pytest.approx(Bundle.open(closed).scorer.bias)
+    assert manifest.calibration.validation.bias != 0
+
+
+def test_new_words_are_what_the_text_tower_alone_gives(clip_config, tmp_path):
+    for name, pair in (("first", "red,star"), ("second", "rotten,tin can")):
+        (tmp_path / "pairs.csv").write_text(f"state,object\n{pair}\n")
+        train(tmp_path / "pairs.csv", tmp_path / name, clip_config.updated({"method": "zero-shot"}))
+    export(tmp_path / "first", tmp_path / "b")
+    relabel(tmp_path / "b", tmp_path / "first", tmp_path / "pairs.csv", tmp_path / "new")
+    second = Model.load(Run.open(tmp_path / "second"))
+    expected = second.freeze(second.candidates("open")).matrices["pairs"]
+    assert np.allclose(Bundle.open(tmp_path / "new").scorer.matrices["pairs"], expected, atol=1e-6)
+
+
+def test_another_run_is_refused_even_with_the_same_text(bundles, runs, shapes, config, tmp_path):
+    train(shapes, tmp_path / "other", config.updated({"seed": 9, "epochs": 1}))
+    distill(runs("resnet"), shapes, tmp_path / "student", {"epochs": 1})
+    for run in (runs("clip"), tmp_path / "other", tmp_path / "student"):
+        with pytest.raises(CzslError, match="was not exported from"):
+            relabel(bundles("resnet"), run, SOME, tmp_path / "b")
+        with pytest.raises(CzslError, match="was not exported from"):
+            report(bundles("resnet"), shapes, tmp_path / "report.html", run=run)
+    assert not (tmp_path / "b").exists()
+
+
+def test_a_probe_takes_other_pairs_but_no_new_words(config, shapes, tmp_path):
+    train(shapes, tmp_path / "run", config.updated({"method": "probe", "epochs": 1}))
+    export(tmp_path / "run", tmp_path / "b")
+    relabel(tmp_path / "b", tmp_path / "run", SOME, tmp_path / "some")
+    assert len(describe(tmp_path / "some")["in_use"]["states"]) == 5
+    with pytest.raises(CzslError, match="reads no words"):
+        relabel(tmp_path / "b", tmp_path / "run", [("wet", "star")], tmp_path / "wet")
+    with pytest.raises(CzslError, match="--force"):
+        relabel(tmp_path / "b", tmp_path / "run", SOME, tmp_path / "b")

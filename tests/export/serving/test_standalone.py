@@ -1,0 +1,138 @@
+import configparser
+import importlib.metadata
+import json
+import runpy
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from google.protobuf import text_format
+
+from czsl_core import CheckFailed, CzslError
+from czsl_export import export_standalone, relabel
+from czsl_export.graph import single_file
+from czsl_runtime import Predictor
+from czsl_runtime.backends.trt.builder import build_plan
+from czsl_runtime.backends.trt.loader import TensorRT
+from czsl_runtime.bundle import Bundle
+from tests.support.files import contents
+
+
+def answers_and_pixels(bundle, pictures):
+    with Predictor(bundle, "onnx-cpu") as predictor:
+        answers = predictor.predict(pictures[:7])
+    return answers, np.stack([Bundle.open(bundle).manifest.framing.load(path) for path in pictures[:7]])
+
+
+def run(graph, inputs):
+    session = onnxruntime.InferenceSession(graph.read_bytes())  # from bytes, so that no other file can be read
+    found = dict(zip([value.name for value in session.get_outputs()], session.run(None, inputs), strict=True))
+    return found, {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+
+
+def builds(graph):
+    trt = TensorRT.load("tensorrt-rtx", needs_gpu=False)
+    return build_plan(trt, graph, 4, graph.with_name("timings")).startswith(b"vtrt")
+
+
+@pytest.mark.parametrize(("tower", "precision"), [("resnet", "fp32"), ("clip", "fp16")])
+def test_a_single_file_answers_as_the_bundle_does_and_builds(cli, bundles, runs, pictures, tmp_path, tower, precision):
+    file = tmp_path / "model.onnx"
+    assert cli("export", runs(tower), "--out", file, "--single-file", "--precision", precision).status == 0
+    assert list(tmp_path.iterdir()) == [file]
+    onnx.checker.check_model(file, full_check=True)
+    answers, pixels = answers_and_pixels(bundles(tower, precision), pictures)
+    found, facts = run(file, {"pixels": pixels})
+    for row, answer in enumerate(answers):
+        named = [(facts["states"][s], facts["objects"][o]) for s, o in found["pairs"][row, :5]]
+        assert named == [(pair.state, pair.object) for pair in answer]
+        assert found["scores"][row, :5] == pytest.approx([pair.score for pair in answer], abs=1e-3)
+        assert found["confidences"][row, :5] == pytest.approx([pair.confidence for pair in answer], abs=1e-3)
+        assert found["objects"][row].max() == pytest.approx(answer.object.confidence, abs=1e-3)
+    assert facts["framing"]["size"] == pixels.shape[1]
+    assert builds(file)
+
+
+@pytest.mark.parametrize("form", ["fp16", "int8", "shortlist"])
+def test_int8_and_compact_scorers_join_and_build(bundles, runs, tmp_path, form):
+    bundle = bundles("clip", "int8", backend="tensorrt")
+    pairs = [Bundle.open(bundle).scorer.vocabulary.name(pair) for pair in Bundle.open(bundle).scorer.pairs]
+    relabel(bundle, runs("clip"), pairs, tmp_path / "b", scorer=form)
+    assert builds(*export_standalone(tmp_path / "b", tmp_path / "model.onnx"))
+
+
+def test_an_uncalibrated_bundle_gives_no_confidences(stored_bundle, pictures, tmp_path):
+    (file,) = export_standalone(stored_bundle, tmp_path / "model.onnx")
+    assert list(run(file, {"pixels": answers_and_pixels(stored_bundle, pictures)[1]})[0]) == ["pairs", "scores"]
+
+
+def test_a_wrong_graph_is_not_written(confident_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(single_file, "_confidences", lambda op, _, scores, top_k: op("Softmax", scores, axis=1))
+    with pytest.raises(CheckFailed, match="confidences are not the bundle's"):
+        export_standalone(confident_bundle, tmp_path / "model.onnx")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ["confident", "bundle-format-1-relabelled"])
+def test_tritons_own_schema_reads_the_config_and_it_fits_the_graph(
+    cli, confident_bundle, stored_bundle, tmp_path, name
+):
+    # By its file, since importing the package would need gRPC.
+    schema = runpy.run_path(
+        importlib.metadata.distribution("tritonclient").locate_file("tritonclient/grpc/model_config_pb2.py")
+    )
+    bundle = confident_bundle if name == "confident" else stored_bundle.with_name(name)
+    assert cli("export", bundle, "--out", tmp_path, "--triton", "--name", "shapes").status == 0
+    config = text_format.Parse((tmp_path / "shapes/config.pbtxt").read_text(), schema["ModelConfig"]())
+    assert (config.name, config.backend, config.HasField("dynamic_batching")) == ("shapes", "onnxruntime", True)
+    assert [group.kind == group.KIND_CPU for group in config.instance_group] == [True] * (name != "confident")
+    types = {"TYPE_UINT8": "uint8", "TYPE_FP32": "float32", "TYPE_INT32": "int32"}
+
+    def declared(tensors):
+        return {
+            t.name: (types[schema["DataType"].Name(t.data_type)], (config.max_batch_size, *t.dims)) for t in tensors
+        }
+
+    inputs = {name: np.zeros(shape, dtype) for name, (dtype, shape) in declared(config.input).items()}
+    found, facts = run(tmp_path / "shapes/1/model.onnx", inputs)
+    assert declared(config.output) == {name: (value.dtype.name, value.shape) for name, value in found.items()}
+    labelled = {o.name: (tmp_path / "shapes" / o.label_filename) for o in config.output if o.label_filename}
+    assert {name: file.read_text().splitlines() for name, file in labelled.items()} == {
+        kind: facts[kind] for kind in ("states", "objects")
+    }
+
+
+def test_deepstream_gets_float_planes_and_a_probability_for_each_label(confident_bundle, pictures, tmp_path):
+    export_standalone(confident_bundle, tmp_path, "deepstream")
+    config, (answers, pixels) = configparser.ConfigParser(), answers_and_pixels(confident_bundle, pictures)
+    config.read(tmp_path / "nvinfer.txt")
+    labels = [line.split(";") for line in (tmp_path / config["property"]["labelfile-path"]).read_text().splitlines()]
+    found = run(tmp_path / "model.onnx", {"planes": pixels.transpose(0, 3, 1, 2).astype(np.float32)})[0]
+    for kind, names, chances in zip(("state", "object"), labels, found.values(), strict=True):
+        assert [names[i] for i in chances.argmax(axis=1)] == [getattr(answer, kind).name for answer in answers]
+    assert builds(tmp_path / "model.onnx")
+
+
+def test_nothing_is_replaced_unasked(cli, confident_bundle, tmp_path):
+    bundle = shutil.copytree(confident_bundle, tmp_path / "b")
+    (tmp_path / "mine.onnx").write_text("mine")
+    before = contents(tmp_path)
+    for flags, message in [
+        (("--single-file", "--out", tmp_path / "mine.onnx"), "--force"),
+        (("--single-file", "--out", bundle / "encoder.onnx", "--force"), "part of the bundle"),
+        (("--single-file", "--out", tmp_path), "ends in .onnx"),
+        (("--single-file", "--triton", "--out", tmp_path), "Choose one of"),
+        (("--triton", "--out", tmp_path, "--name", "../up"), "only letters"),
+        (("--triton", "--out", tmp_path, "--precision", "fp16"), "--precision is settled"),
+    ]:
+        result = cli("export", bundle, *flags)
+        assert (result.status, message in result.err) == (2, True), result.err
+    assert contents(tmp_path) == before
+
+
+def test_a_model_past_the_size_of_one_file_is_refused(stored_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(single_file, "_MOST_BYTES", 1000)
+    with pytest.raises(CzslError, match="cannot pass 2 GiB"):
+        export_standalone(stored_bundle, tmp_path / "model.onnx")

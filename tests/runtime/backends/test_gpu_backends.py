@@ -1,0 +1,96 @@
+"""What every GPU backend must do: on the stand-ins always, and on a real GPU under `make gpu-check`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from czsl_core import CzslError
+from czsl_runtime import EngineOptions, Predictor
+from czsl_runtime.backends.registry import GPU_BACKENDS, probe
+
+# One pytest process may load only one real TensorRT, so `make gpu-check` picks each by its id.
+REAL = {"real_standard": "tensorrt", "real_rtx": "tensorrt-rtx", "real_ort": "onnx-cuda"}
+
+
+@pytest.fixture(params=[*GPU_BACKENDS, *(pytest.param(name, marks=pytest.mark.gpu) for name in REAL)])
+def backend(request):
+    if request.param not in REAL:
+        request.getfixturevalue("gpu")
+        return request.param
+    try:
+        probe(REAL[request.param])
+    except CzslError as error:
+        pytest.skip(str(error))
+    return REAL[request.param]
+
+
+@pytest.fixture(scope="module")
+def expected(stored_bundle, pictures):
+    with Predictor(stored_bundle, "onnx-cpu") as predictor:
+        return scores(predictor.predict(pictures, top_k=36))
+
+
+def scores(results):
+    return [{(pair.state, pair.object): pair.score for pair in predictions} for predictions in results]
+
+
+def assert_agree(results, expected):
+    for found, every in zip(scores(results), expected, strict=True):
+        assert found == pytest.approx({pair: every[pair] for pair in found}, abs=2e-3)
+        assert list(found.values()) == pytest.approx(list(every.values())[: len(found)], abs=2e-3)
+
+
+@pytest.mark.parametrize(("batch_size", "max_batch"), [(1, 8), (3, 8), (17, 8), (17, 6), (5, 1)])
+def test_any_batch_gives_the_cpus_answers(backend, stored_bundle, pictures, expected, batch_size, max_batch):
+    with Predictor(stored_bundle, backend, engine=EngineOptions(max_batch=max_batch)) as predictor:
+        assert predictor.backend == backend
+        assert_agree(predictor.predict(pictures, batch_size=batch_size), expected)
+
+
+def test_a_top_k_past_the_graphs(backend, stored_bundle, pictures, expected):
+    with Predictor(stored_bundle, backend) as predictor:
+        results = predictor.predict(pictures, top_k=30)
+    assert len(results[0]) == 30
+    assert_agree(results, expected)
+
+
+def test_threads_share_one_predictor(backend, stored_bundle, pictures, expected):
+    def work(seed):
+        order = np.random.default_rng(seed).permutation(len(pictures))
+        assert_agree(predictor.predict([pictures[i] for i in order], batch_size=1 + seed), [expected[i] for i in order])
+        return seed
+
+    with Predictor(stored_bundle, backend) as predictor, ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(8))) == list(range(8))
+
+
+def test_paused_streams_block_nobody_and_lose_nothing(backend, stored_bundle, pictures, expected):
+    with Predictor(stored_bundle, backend) as predictor:
+        streams = [predictor.stream(pictures[start:], batch_size=2) for start in range(4)]
+        firsts = [next(stream) for stream in streams]
+        assert_agree(predictor.predict(pictures), expected)
+        for start, (first, stream) in enumerate(zip(firsts, streams, strict=True)):
+            assert_agree([first, *stream], expected[start:])
+
+
+def test_closing_ends_a_stream_with_a_clear_error(backend, stored_bundle, pictures):
+    predictor = Predictor(stored_bundle, backend)
+    stream = predictor.stream(pictures, batch_size=2)
+    next(stream)
+    predictor.close()
+    predictor.close()
+    with pytest.raises(CzslError, match="closed"):
+        list(stream)
+
+
+def test_a_restriction_switches_within_a_running_stream(backend, stored_bundle, pictures, expected):
+    with Predictor(stored_bundle, backend) as predictor:
+        stream = predictor.stream(pictures, batch_size=4)
+        for number, every in enumerate(expected):
+            shape = (None, "star", "ring")[number // 5 % 3]
+            if number % 5 == 0:
+                predictor.restrict(objects=shape)
+            assert_agree([next(stream)], [{pair: x for pair, x in every.items() if shape in (None, pair[1])}])
+    with pytest.raises(CzslError, match="closed"):
+        predictor.restrict()

@@ -1,0 +1,148 @@
+"""Every family of image-text backbone against its own library."""
+
+import json
+import shutil
+
+import huggingface_hub
+import numpy as np
+import open_clip
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from czsl_core import CzslError
+from czsl_train import TrainConfig
+from czsl_train.backbones import load_backbone
+from czsl_train.backbones.open_clip import check_clip_config
+from tests.support.image_text import OPEN_CLIP, save_open_clip, save_transformers
+from tests.support.towers import TINY_CLIP
+
+PROMPTS = ("a photo of rotten banana", "x")
+IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), dtype=np.uint8))
+
+
+def assert_same_embeddings(backbone, images, embed_images, embed_text):
+    pixels = torch.tensor(backbone.framing.load(IMAGE)[None])
+    torch.testing.assert_close(backbone.vision.normalise(pixels), images, rtol=0, atol=1e-5)
+    torch.testing.assert_close(backbone.vision(pixels).pooled, embed_images(images), rtol=0, atol=1e-4)
+    backbone.vision.fold_branches()
+    torch.testing.assert_close(backbone.vision(pixels).pooled, embed_images(images), rtol=0, atol=1e-4)
+    for prompt in PROMPTS:
+        tokens = backbone.text.embed(prompt)[None].requires_grad_()
+        ours = backbone.text.encode(tokens)
+        torch.testing.assert_close(ours, embed_text(prompt), rtol=0, atol=1e-4)
+        assert torch.autograd.grad(ours.square().sum(), tokens)[0].abs().sum(dim=2).all()
+    assert backbone.aligned
+
+
+@pytest.mark.parametrize("family", ["siglip", "siglip2", "clip"])
+def test_embeddings_equal_those_of_transformers(tmp_path, family):
+    backbone, _ = load_backbone(TrainConfig(backbone=str(save_transformers(tmp_path, family))))
+    model = transformers.AutoModel.from_pretrained(tmp_path).requires_grad_(False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    padding = {} if family == "clip" else {"padding": "max_length", "max_length": 64}
+    assert_same_embeddings(
+        backbone,
+        transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")(
+            IMAGE, return_tensors="pt"
+        ).pixel_values,
+        lambda images: model.get_image_features(images).pooler_output,
+        lambda text: model.get_text_features(tokenizer(text, return_tensors="pt", **padding).input_ids).pooler_output,
+    )
+    assert backbone.temperature == pytest.approx(1 / model.logit_scale.exp().item())
+    with pytest.raises(CzslError, match="Shorten the labels"):
+        backbone.text.encode(backbone.text.embed("a" * 80)[None])
+
+
+@pytest.mark.parametrize("family", OPEN_CLIP)
+def test_embeddings_equal_those_of_open_clip(tmp_path, family):
+    backbone, _ = load_backbone(TrainConfig(backbone=str(save_open_clip(tmp_path, family))))
+    model, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{tmp_path}")
+    tokenizer = open_clip.get_tokenizer(f"local-dir:{tmp_path}")
+    model.eval().requires_grad_(False)
+    assert_same_embeddings(
+        backbone, preprocess(IMAGE)[None], model.encode_image, lambda text: model.encode_text(tokenizer([text]))
+    )
+
+
+@pytest.mark.parametrize(("save", "family"), [(save_transformers, "siglip"), (save_open_clip, "pe-core")])
+def test_a_tower_can_be_resized_shortened_or_lend_its_text(config, tmp_path, save, family):
+    whole, pixels = TrainConfig(backbone=str(save(tmp_path, family))), torch.zeros(1, 48, 48, 3, dtype=torch.uint8)
+    resized = load_backbone(whole.updated({"image_size": 48}))[0]
+    assert (resized.aligned, resized.vision(pixels).pooled.shape) == (True, (1, 32))
+    shortened = load_backbone(whole.updated({"image_size": 48, "blocks": 1}))[0]
+    assert (shortened.aligned, len(shortened.vision.blocks())) == (False, 1)
+    assert shortened.vision(pixels).pooled.isfinite().all()
+    borrower = load_backbone(config.updated({"text_tower": str(tmp_path)}))[0]
+    assert torch.equal(borrower.text.embed("hat"), resized.text.embed("hat"))
+
+
+def test_the_families_that_are_promised_pass_and_others_do_not():
+    def passes(name):
+        try:
+            check_clip_config(name, open_clip.get_model_config(name))
+        except CzslError:
+            return False
+        return True
+
+    names = {name for name, _ in open_clip.list_pretrained()}
+    promised = {name for name in names if any(f in name for f in ("-SigLIP", "MobileCLIP", "PE-Core", "convnext"))}
+    assert {name for name in promised if not passes(name)} == {name for name in promised if "naflex" in name}
+    assert not any(map(passes, ("RN50", "coca_ViT-B-32", "roberta-ViT-B-32", "CLAP-HTSAT-tiny-Roberta-base")))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A folder of repositories that stands for the hub. It lists the weights that were downloaded."""
+    served, cache, downloaded = tmp_path / "served", tmp_path / "hub", []
+
+    def model_info(repo, **_):
+        return huggingface_hub.ModelInfo(id=repo, siblings=[{"rfilename": f.name} for f in (served / repo).iterdir()])
+
+    def hf_hub_download(repo, name, revision):
+        cached = cache / f"models--{repo.replace('/', '--')}"
+        snapshot = cached / "snapshots" / ("a" * 40)
+        snapshot.mkdir(parents=True, exist_ok=True)
+        (cached / "refs").mkdir(exist_ok=True)
+        (cached / "refs" / "main").write_text(snapshot.name)
+        if name.endswith(".safetensors"):
+            downloaded.append(name)
+        return shutil.copy(served / repo / name, snapshot)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
+    return served, downloaded
+
+
+@pytest.mark.parametrize(
+    ("file", "stored", "message"),
+    [
+        ("config.json", {"model_type": "siglip2", "text_config": {}}, "no fixed size"),
+        ("config.json", {"model_type": "blip", "text_config": {}}, "model type is blip"),
+        ("config.json", {"model_type": "bert"}, "not a vision model"),
+        ("open_clip_config.json", {"model_cfg": open_clip.get_model_config("RN50")}, "neither a plain ViT"),
+    ],
+)
+def test_what_is_not_supported_is_refused_before_its_weights_download(hub, file, stored, message):
+    served, downloaded = hub
+    (repo := served / "owner" / "model").mkdir(parents=True)
+    (repo / file).write_text(json.dumps(stored))
+    (repo / "model.safetensors").touch(), (repo / "open_clip_model.safetensors").touch()
+    for name, expected in (("owner/model", message), ("RN50:openai", "not supported")):
+        with pytest.raises(CzslError, match=expected):
+            load_backbone(TrainConfig(backbone=name))
+    assert downloaded == []
+
+
+def test_one_repository_can_serve_both_libraries(hub, clip_folder, monkeypatch):
+    (served, downloaded), repo = hub, "timm/vit_base_patch16_clip_224.openai"
+    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "ViT-B-16", TINY_CLIP)
+    save_transformers(served / repo, "clip")
+    first = load_backbone(TrainConfig(backbone=repo))[0]
+    shutil.copytree(clip_folder, served / repo, dirs_exist_ok=True)
+    named = load_backbone(TrainConfig(backbone="ViT-B/16:openai"))[0]
+    assert downloaded == ["model.safetensors", "open_clip_model.safetensors"]
+    assert (first.text.width, named.text.width) == (16, 32)
+    assert load_backbone(TrainConfig(backbone=repo), first.sources)[0].text.width == 16

@@ -1,0 +1,76 @@
+"""Two CPU processes under the real launchers."""
+
+import dataclasses
+import json
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from czsl_train import train
+from czsl_train.run import Run
+
+# The command itself, made to leave each process's last weights where the test can compare them.
+SPY = """
+import os, numpy, signal
+from czsl_train.training.trainer import Trainer
+validate = Trainer.validate
+def spy(self, tune):
+    numpy.savez(f"weights-{os.environ['RANK']}", **self._model.weights())
+    return validate(self, tune)
+Trainer.validate = spy
+step = Trainer._step
+def stopping_step(self):
+    step(self)
+    if os.environ["RANK"] == os.environ.get("STOPPED_RANK"):
+        signal.raise_signal(signal.SIGTERM)
+Trainer._step = stopping_step
+import czsl_cli.__main__
+"""
+LAUNCHERS = {
+    "torchrun": "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}",
+    # With no GPU, --multi_gpu starts the processes all the same, and --cpu would need MPI.
+    "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}",
+}
+
+
+def launch(launcher, folder, config, *arguments):
+    settings = [f"--set={k}={json.dumps(v)}" for k, v in dataclasses.asdict(config).items() if v is not None]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        start = LAUNCHERS[launcher].format(port=server.getsockname()[1]).split()
+    (folder / "spy.py").write_text(SPY)
+    command = [sys.executable, "-m", *start, "spy.py", *arguments, "--json", *settings]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+
+
+def test_reproduce_trains_several_runs_under_one_launch(shapes, config, tmp_path):
+    result = launch("torchrun", tmp_path, config, "reproduce", shapes, "--out", "runs", "--method", "csp")
+    assert result.returncode == 0, result.stderr
+    assert [(row["name"], row["seeds"]) for row in json.loads(result.stdout)["rows"]] == [("csp", 3)]
+
+
+def test_a_signal_to_one_process_saves_the_step_of_all(shapes, config, tmp_path, monkeypatch):
+    config = config.updated({"batch_size": 16, "epochs": 1})
+    monkeypatch.setenv("STOPPED_RANK", "1")
+    assert "Stopped in epoch 1" in launch("torchrun", tmp_path, config, "train", shapes, "--out", "run").stderr
+    assert Run.to_resume(tmp_path / "run").resume_state()["steps"] == 1
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_two_processes_end_with_identical_weights_and_write_one_run(shapes, config, tmp_path, launcher):
+    # 72 photos make five batches, so one process has nothing to do in each epoch's last step.
+    config = config.updated({"batch_size": 16, "epochs": 2})
+    result = launch(launcher, tmp_path, config, "train", shapes, "--out", "run")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["run"] == "run"
+    assert result.stderr.count("Epoch 2/2") == 1
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "spy.py", "weights-0.npz", "weights-1.npz"]
+    first, second = (np.load(tmp_path / f"weights-{rank}.npz") for rank in (0, 1))
+    assert all(np.array_equal(first[name], second[name]) for name in first.files)
+
+    train(shapes, tmp_path / "alone", config.updated({"accumulate": 2}))
+    together, alone = (Run.open(tmp_path / name).record.history for name in ("run", "alone"))
+    for ours, theirs in zip(together, alone, strict=True):
+        assert ours.losses == pytest.approx(theirs.losses, rel=2e-3)

@@ -1,0 +1,1 @@
+"""Loads a trained run for inference in PyTorch."""

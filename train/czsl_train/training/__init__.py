@@ -1,0 +1,1 @@
+"""The training loop, with its features, losses, checkpoints and distributed processes."""
