@@ -90,17 +90,17 @@ def _snapshot(repo: str, revision: str | None, configs: Sequence[str], check: Ca
         # Files are fetched by name, since a mirror may not serve the tree that snapshot_download lists.
         info = huggingface_hub.model_info(repo, revision=revision, timeout=_ANSWER_SECONDS)
         files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
-        name = next((name for name in configs if name in files), None)
-        if name is None:
+        config_name = next((name for name in configs if name in files), None)
+        if config_name is None:
             raise _no_model(repo, configs)
-        config = Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
+        config = Path(huggingface_hub.hf_hub_download(repo, config_name, revision=revision))
         commit = config.parent.name
         for file in files:
             if file.endswith(_SMALL_FILES):
                 huggingface_hub.hf_hub_download(repo, file, revision=commit)
     check(config)
     # The weights come last, so that having them means having everything.
-    if weights := next((file for file in _WEIGHTS[name] if file in files), None):
+    if weights := next((file for file in _WEIGHTS[config_name] if file in files), None):
         with _downloading(repo, revision):
             huggingface_hub.hf_hub_download(repo, weights, revision=commit)
     return config.parent
