@@ -14,7 +14,7 @@ import pytest
 from czsl_core.data import load_dataset
 from czsl_core.data.synthetic import draw_dataset
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.session import LoadedModel
+from czsl_runtime.session import Session
 from tests.support.files import ROOT
 
 
@@ -61,9 +61,9 @@ def confident_bundle(stored_bundle, shapes, tmp_path_factory):
     """The stored bundle with a calibrated confidence, made with no torch."""
     bundle = Bundle.open(stored_bundle)
     val = load_dataset(shapes).split("val", bundle.scorer.vocabulary)
-    queries = LoadedModel.of(bundle, "onnx-cpu").infer_all(val.paths).queries
+    queries = Session.of(bundle, "onnx-cpu").infer_all(val.paths).queries
     manifest = dataclasses.replace(bundle.manifest, calibration=bundle.scorer.calibrated(queries, val.labels)[1])
-    return bundle.restamped(tmp_path_factory.mktemp("confident"), manifest).folder
+    return bundle.copy_with_manifest(tmp_path_factory.mktemp("confident"), manifest).folder
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def test_pairs_alone_give_the_model_that_transformers_gives(shared_data, tmp_pat
         found = {(row["state"], row["object"]): row["image"] for row in csv.DictReader(file) if row["split"] != "test"}
     photos = [shared_data / "fruit" / found[pair] for pair in PAIRS if pair in found]
     model = Model.load(run)
-    scorer = model.freeze(model.candidates("closed"))
+    scorer = model.build_scorer(model.candidates("closed"))
     pixels = torch.stack([torch.tensor(run.record.framing.load(photo)) for photo in photos])
     features = model.tower(pixels)
 

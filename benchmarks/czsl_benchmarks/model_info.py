@@ -6,12 +6,12 @@ from typing import Any
 from czsl_core.types import StrPath
 from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.bundle import Bundle
-from czsl_train.inference.load_model import open_stored
+from czsl_train.inference.load_model import open_run_or_bundle
 
 
 def describe(model: StrPath) -> dict[str, Any]:
     """The model's index as plain data, with its kind, its counts of pairs and its files' sizes."""
-    stored = open_stored(model)
+    stored = open_run_or_bundle(model)
     sizes = {path.name: path.stat().st_size for path in sorted(stored.folder.iterdir()) if path.is_file()}
     if isinstance(stored, Bundle):
         scorer, relabelled = stored.scorer, stored.manifest.relabelled

@@ -15,10 +15,10 @@ import numpy as np
 from PIL import Image
 
 from czsl_core.data.public_benchmarks import COUNTS
-from czsl_core.images.preprocess import Framing
+from czsl_core.images.preprocess import Preprocessing
 from czsl_core.isolation import isolated
 from czsl_core.memory import peak_memory_mb
-from czsl_core.metrics import Sweep, evaluate_scores
+from czsl_core.metrics import BiasSweep, evaluate_scores
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.scoring.scorer import Fusion
@@ -48,7 +48,7 @@ def _scores(photos: int, seen: Array, random: np.random.Generator) -> tuple[Arra
 def evaluator_memory(counts: dict[str, int]) -> dict[str, Any]:
     """Top-1, 2 and 3 in the open world. Run it in a new process, whose peak it reports."""
     (_, pairs, seen), random, photos = _labels(counts), np.random.default_rng(0), counts["test photos"]
-    sweep, start = Sweep(pairs, seen, max_k=3), time.perf_counter()
+    sweep, start = BiasSweep(pairs, seen, max_k=3), time.perf_counter()
     for first in range(0, photos, _CHUNK_PHOTOS):
         sweep.add(*_scores(min(_CHUNK_PHOTOS, photos - first), seen, random))
     aucs = [sweep.metrics(k).auc for k in (1, 2, 3)]
@@ -72,7 +72,9 @@ def decoding(size: tuple[int, int], seconds: float) -> dict[str, Any]:
         pixels += np.asarray(Image.fromarray(coarse.astype(np.uint8)).resize(size), dtype=np.float32) - 128
     file = io.BytesIO()
     Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file, "JPEG", quality=92)
-    loads = {str(fast): partial(Framing(224, "crop", fast_decode=fast).load, file.getvalue()) for fast in (False, True)}
+    loads = {
+        str(fast): partial(Preprocessing(224, "crop", fast_decode=fast).load, file.getvalue()) for fast in (False, True)
+    }
     full, fast = (latency.median for latency in measure_interleaved(loads, seconds).values())
     difference = np.abs(loads["True"]().astype(int) - loads["False"]())
     return {
@@ -94,7 +96,7 @@ def text_side(counts: dict[str, int], architecture: str, prompts: int, seconds: 
     many = model.vocabulary.all_pairs()[:prompts]
     with torch.no_grad():
         error = (model.method.pair_vectors(torch.from_numpy(pairs).long()) - clip.encode_text(tokens, True)).abs().max()
-        functions = {"ours": lambda: model.freeze(many), "theirs": lambda: clip.encode_text(tokens, True)}
+        functions = {"ours": lambda: model.build_scorer(many), "theirs": lambda: clip.encode_text(tokens, True)}
         model.method.fusion = Fusion("log", 1, primitives=False)  # time the pairs alone
         ours, theirs = (latency.median for latency in measure_interleaved(functions, seconds).values())
     return {
@@ -124,13 +126,13 @@ def _untrained_model(counts: dict[str, int], architecture: str, folder: Path) ->
     words = [word for word in words if word.isascii() and word.isalpha()]
     vocabulary = Vocabulary(tuple(words[: counts["states"]]), tuple(words[-counts["objects"] :]))
     task = Task(*[vocabulary.all_pairs()[:1]] * 2, *(np.eye(counts[kind]) for kind in ("states", "objects")))
-    return Model(backbone, RunRecord(config, vocabulary, backbone.framing, (), None, "", ()), task).eval()
+    return Model(backbone, RunRecord(config, vocabulary, backbone.preprocessing, (), None, "", ()), task).eval()
 
 
 def _freezing_memory(model: "Model", count: int) -> dict[str, float]:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak to what is resident now
     before = peak_memory_mb() or 0
-    matrix = model.freeze(model.vocabulary.all_pairs()[:count]).matrices["pairs"]
+    matrix = model.build_scorer(model.vocabulary.all_pairs()[:count]).matrices["pairs"]
     return {"prompts": len(matrix), "matrix_mb": matrix.nbytes / 1e6, "growth_mb": (peak_memory_mb() or 0) - before}
 
 

@@ -11,7 +11,7 @@ import typer
 
 from czsl_cli.commands import data, evaluate, export, optimize, predict, train
 from czsl_core.errors import CheckFailed, CzslError
-from czsl_core.log import is_first_process, log
+from czsl_core.log import is_main_process, log
 
 app = typer.Typer(
     help="From photos labelled with a state and an object to a fast, verified engine that names unseen pairs too.",
@@ -58,7 +58,7 @@ def main(arguments: list[str] | None = None) -> None:
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's, under the limit that we state
     log.handlers, log.propagate = [_Console()], False
     log.setLevel(
-        logging.DEBUG if os.environ.get("CZSL_DEBUG") else logging.INFO if is_first_process() else logging.ERROR
+        logging.DEBUG if os.environ.get("CZSL_DEBUG") else logging.INFO if is_main_process() else logging.ERROR
     )
     try:
         app(arguments, prog_name="czsl-export")

@@ -21,7 +21,7 @@ class CheckFailed(CzslError):
     """A result is not what it should be."""
 
 
-class Damaged(CzslError):
+class CorruptFileError(CzslError):
     """A file of a run or a bundle is missing or changed."""
 
 

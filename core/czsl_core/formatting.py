@@ -16,16 +16,16 @@ def duration(seconds: float) -> str:
     return f"{minutes / 60:.1f} hours" if minutes >= 120 else f"{minutes} minute{'s' * (minutes > 1)}"
 
 
-def portable(backbone: str) -> str:
+def portable_name(backbone: str) -> str:
     """Without the folders that it lies in on this machine."""
     return Path(backbone).name if Path(backbone).is_absolute() else backbone
 
 
-def as_text(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     """With a quote before what a spreadsheet would run as a formula."""
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
-def from_text(cell: str) -> str:
-    """Undoes `as_text`."""
+def unescape_formula(cell: str) -> str:
+    """Undoes `escape_formula`."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell

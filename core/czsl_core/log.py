@@ -16,12 +16,12 @@ log = logging.getLogger("czsl")
 _SAMPLE_SECONDS, _LONG_SECONDS = 5, 45
 
 
-def is_first_process() -> bool:
+def is_main_process() -> bool:
     """Under a launcher, only one process speaks."""
     return os.environ.get("RANK", "0") == "0"
 
 
-def forecast(items: Iterable[T], total: int, work: str, advice: str = "") -> Iterator[T]:
+def log_time_estimate(items: Iterable[T], total: int, work: str, advice: str = "") -> Iterator[T]:
     """Yield `items`. If the first few show that the rest will take long, say how long."""
     start, is_known = time.monotonic(), False
     for done, item in enumerate(items, 1):
@@ -35,7 +35,7 @@ def forecast(items: Iterable[T], total: int, work: str, advice: str = "") -> Ite
 
 def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
     """Yield `items`, with a bar if a person is watching."""
-    if not sys.stderr.isatty() or not is_first_process():
+    if not sys.stderr.isatty() or not is_main_process():
         yield from items
         return
     from rich.console import Console

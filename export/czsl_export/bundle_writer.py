@@ -11,7 +11,7 @@ import numpy as np
 
 from czsl_core.data import load_dataset
 from czsl_core.errors import CheckFailed, CzslError
-from czsl_core.formatting import portable
+from czsl_core.formatting import portable_name
 from czsl_core.images.preprocess import ImageSource
 from czsl_core.log import log
 from czsl_core.types import Array, StrPath, World
@@ -19,8 +19,8 @@ from czsl_core.vocabulary import check_world
 from czsl_export.golden_outputs import expected_outputs, steady_pictures
 from czsl_export.graph.encoder import EncoderGraph, encoder_graph
 from czsl_export.graph.scorer import write_scorer_graphs
-from czsl_export.parity import Answers, Photos, judge_parity, measure_parity
-from czsl_export.quantization.fp16 import convert_to_half
+from czsl_export.parity import Answers, Photos, check_parity, measure_parity
+from czsl_export.quantization.fp16 import convert_to_fp16
 from czsl_export.quantization.int8 import convert_to_int8
 from czsl_export.quantization.scorer_compression import compress
 from czsl_runtime.backends.onnx_cpu import cpu_session
@@ -30,8 +30,8 @@ from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.selfcheck import Check, check_backend
-from czsl_runtime.session import LoadedModel
-from czsl_train.inference.torch_backend import Eager, deployed_scorer
+from czsl_runtime.session import Session
+from czsl_train.inference.torch_backend import TorchBackend, deployed_scorer
 from czsl_train.model import Model
 from czsl_train.run import Run
 
@@ -68,7 +68,7 @@ def export_bundle(
         raise CzslError("fp16 measures activations on real photos, and this run keeps none. Add --data.")
 
     model = Model.load(run)
-    dense = deployed_scorer(run, model.freeze(model.candidates(world)), feasible)[0]
+    dense = deployed_scorer(run, model.build_scorer(model.candidates(world)), feasible)[0]
     bundler = Bundler(run, model, dense, world, examples.images)
     with BUNDLE_FORMAT.staging(Path(out)) as folder:
         bundle = bundler.write(folder, precision, scorer_form, form)
@@ -100,7 +100,7 @@ class Bundler:
 
         encoder, overflow_layers, int8 = self._encoder.copy(), tuple[str, ...](), None
         if precision == "fp16":
-            overflow_layers = convert_to_half(encoder, np.concatenate([self._spread, self._pictures[0]]))
+            overflow_layers = convert_to_fp16(encoder, np.concatenate([self._spread, self._pictures[0]]))
             log.info("%d layers come near overflow and stay in fp32", len(overflow_layers))
         elif precision == "int8":
             assert form is not None
@@ -116,7 +116,7 @@ class Bundler:
         write_scorer_graphs(folder, scorer, top_k)
         manifest = Manifest(
             method=Path(record.config.method).name,
-            backbone=portable(record.config.backbone),
+            backbone=portable_name(record.config.backbone),
             world=self._world,
             feasibility=scorer.feasibility,
             precision=precision,
@@ -135,17 +135,17 @@ class Bundler:
     def measure(self, bundle: Bundle, photos: Photos) -> Bundle:
         """Record parity with the run, which must hold. int8 shifts scores, so its bias is calibrated anew."""
         dense, manifest, own = self._dense, bundle.manifest, None
-        with closing(LoadedModel.of(bundle, "onnx-cpu")) as exported:
+        with closing(Session.of(bundle, "onnx-cpu")) as exported:
             ours = Answers.of(exported, photos)
-        theirs = Answers.of(LoadedModel(manifest.framing, dense, Eager(self._model, dense)), photos)
+        theirs = Answers.of(Session(manifest.framing, dense, TorchBackend(self._model, dense)), photos)
         if manifest.int8 and photos.split:
             own = ours.queries, photos.split.labels
             scorer, calibration = bundle.scorer.calibrated(*own)
             ours = Answers.ranked(ours.backend, scorer, ours.queries)
             manifest = dataclasses.replace(manifest, calibration=calibration)
         parity = measure_parity(theirs, ours, photos)
-        _require(judge_parity(parity, manifest), manifest)
-        return bundle.restamped(bundle.folder, dataclasses.replace(manifest, parity=parity), own)
+        _require(check_parity(parity, manifest), manifest)
+        return bundle.copy_with_manifest(bundle.folder, dataclasses.replace(manifest, parity=parity), own)
 
     @cached_property
     def _encoder(self) -> EncoderGraph:
@@ -165,9 +165,9 @@ class Bundler:
 
 def sealed(folder: Path, manifest: Manifest) -> Bundle:
     """Finish a bundle, which must give its expected outputs on the CPU."""
-    BUNDLE_FORMAT.seal(folder, manifest)
+    BUNDLE_FORMAT.write_index(folder, manifest)
     bundle = Bundle.open(folder)
-    with closing(LoadedModel.of(bundle, "onnx-cpu")) as exported:
+    with closing(Session.of(bundle, "onnx-cpu")) as exported:
         _require(check_backend(bundle, exported.backend), manifest)
     return bundle
 

@@ -24,7 +24,7 @@ def steady_pictures(model: Model) -> tuple[Array, Array]:
     Near a tie between two experts, rounding alone can change the queries, and a good engine would be refused.
     """
     random = np.random.default_rng(0)
-    pixels = np.stack([_picture(model.backbone.framing.size, random) for _ in range(_CANDIDATES)])
+    pixels = np.stack([_picture(model.backbone.preprocessing.size, random) for _ in range(_CANDIDATES)])
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         features = model.tower(torch.from_numpy(pixels))

@@ -7,13 +7,13 @@ import numpy as np
 
 from czsl_core.data.dataset import Split
 from czsl_core.images.preprocess import ImageSource
-from czsl_core.metrics import Sweep
-from czsl_core.metrics.bootstrap import Drop
+from czsl_core.metrics import BiasSweep
+from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.types import Array
 from czsl_runtime.bundle import Manifest, Parity
 from czsl_runtime.scoring.scorer import Scorer, protocol_scorer
 from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, query_errors
-from czsl_runtime.session import LoadedModel
+from czsl_runtime.session import Session
 from czsl_train.run import Run
 
 # The share of photos whose top pair may differ, and how far AUC may move.
@@ -47,7 +47,7 @@ class Answers:
     top: Array
 
     @classmethod
-    def of(cls, model: LoadedModel, photos: Photos) -> "Answers":
+    def of(cls, model: Session, photos: Photos) -> "Answers":
         """As deployed, through the backend's own scorer."""
         outputs, scorer = model.infer_all(photos.images), model.scorer
         return cls(model.backend.name, scorer, outputs.require_queries(), scorer.pairs[outputs.columns[:, 0]])
@@ -56,7 +56,7 @@ class Answers:
     def ranked(cls, backend: str, scorer: Scorer, queries: Array) -> "Answers":
         return cls(backend, scorer, queries, scorer.pairs[scorer.rank(queries, 1)[1][:, 0]])
 
-    def closed_sweep(self, split: Split) -> Sweep:
+    def closed_sweep(self, split: Split) -> BiasSweep:
         return protocol_scorer(self.scorer, "closed", split.pairs).sweep(self.queries, split.labels)
 
 
@@ -66,7 +66,7 @@ def measure_parity(run: Answers, bundle: Answers, photos: Photos) -> Parity:
     if photos.split is not None:
         theirs, ours = run.closed_sweep(photos.split), bundle.closed_sweep(photos.split)
         run_auc, bundle_auc = theirs.metrics().auc, ours.metrics().auc
-        drop = Drop.between(theirs, ours)
+        drop = AucDrop.between(theirs, ours)
     return Parity(
         backend=bundle.backend,
         photos=len(bundle.top),
@@ -80,7 +80,7 @@ def measure_parity(run: Answers, bundle: Answers, photos: Photos) -> Parity:
     )
 
 
-def judge_parity(parity: Parity, manifest: Manifest) -> list[Check]:
+def check_parity(parity: Parity, manifest: Manifest) -> list[Check]:
     drop = parity.auc_drop
     if manifest.optimized:
         # It is another model than the run, and owes it only the budget. Other photos may miss that by chance.

@@ -37,16 +37,16 @@ _FUSIONS["shortlist"] = Fusion("log", 1, True)
 def agreement(run_folder: Path, data: Path, words: Path, sizes: tuple[int, int]) -> dict[str, Any]:
     """Top-1 against dense scoring on the test photos. The bias and the shortlist's length come from validation."""
     from czsl_export.quantization.scorer_compression import compress
-    from czsl_train.inference.extend_vocabulary import load_widened
+    from czsl_train.inference.extend_vocabulary import load_with_vocabulary
     from czsl_train.run import Run
     from czsl_train.training.features import FeatureSource
 
     run = Run.open(run_folder)
-    model, validation = load_widened(run, _filled(run.record.vocabulary, words, sizes)), run.validation()
+    model, validation = load_with_vocabulary(run, _filled(run.record.vocabulary, words, sizes)), run.validation()
     photos, features = load_dataset(data).split("test").paths, FeatureSource(model, run.record.config)
     features.prepare((), photos)
     batches = np.array_split(features.queries(photos), -(-len(photos) // 32))
-    dense = model.freeze(model.candidates("open")).calibrated(validation.queries, validation.labels)[0]
+    dense = model.build_scorer(model.candidates("open")).calibrated(validation.queries, validation.labels)[0]
     best = np.concatenate([dense.rank(batch, 1)[1][:, 0] for batch in batches])
     result: dict[str, Any] = {"pairs": len(dense.pairs), "width": dense.width, "photos": len(photos)}
     forms: tuple[ScorerForm, ...] = ("fp16", "int8", "shortlist")

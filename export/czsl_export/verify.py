@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from czsl_core.errors import CzslError, Damaged
+from czsl_core.errors import CorruptFileError, CzslError
 from czsl_core.types import StrPath
-from czsl_export.parity import Answers, Photos, judge_parity, measure_parity
+from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle, Parity
 from czsl_runtime.scoring.pair_matrix import vectors
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, check_backend, query_errors
-from czsl_runtime.session import LoadedModel
+from czsl_runtime.session import Session
 from czsl_train.inference.load_model import labelled_photos, load_source, open_source
 from czsl_train.run import Run
 
@@ -43,18 +43,18 @@ def verify(
         raise CzslError("Parity compares a bundle with its run. Add --run, or use evaluate for accuracy alone.")
     try:
         stored = Bundle.open(bundle)
-    except Damaged as error:
+    except CorruptFileError as error:
         return Verification(False, None, (Check("files", False, str(error)),), None)
     checks, parity = [Check("files", True, f"{len(stored.checksums) + 1} checksums match")], None
     source = None if run is None else _open_run(run, stored, data, split)
-    with closing(LoadedModel.of(stored, backend, engine, checked=False)) as loaded:
+    with closing(Session.of(stored, backend, engine, checked=False)) as loaded:
         checks += check_backend(stored, loaded.backend)
         if source is not None:
             reference, photos = load_source(source[0], stored), source[1]
             checks.append(_same_text(reference.scorer, stored.scorer))
             if all(check.passed for check in checks):
                 parity = measure_parity(Answers.of(reference, photos), Answers.of(loaded, photos), photos)
-                checks += judge_parity(parity, stored.manifest)
+                checks += check_parity(parity, stored.manifest)
     return Verification(all(check.passed for check in checks), loaded.backend.name, tuple(checks), parity)
 
 
@@ -68,14 +68,14 @@ def _open_run(folder: StrPath, bundle: Bundle, data: StrPath | None, split: str)
     return run, photos
 
 
-def require_origin(bundle: Bundle, run: Run, loaded: LoadedModel) -> None:
+def require_origin(bundle: Bundle, run: Run, loaded: Session) -> None:
     """`loaded` is the run over some of the bundle's pairs. A student has its teacher's text, so queries count too."""
     scorer, pairs = bundle.scorer, loaded.scorer.pairs
     fits = bool((scorer.vocabulary.locate(pairs, scorer.pairs) >= 0).all())
     fits = fits and _same_text(loaded.scorer, scorer.narrowed(pairs)).passed
     if fits and not bundle.manifest.has_own_queries:
         expected = bundle.expected()
-        fits = loaded.framing == bundle.manifest.framing and bool(
+        fits = loaded.preprocessing == bundle.manifest.framing and bool(
             query_errors(loaded.backend.infer(expected.pixels, True).require_queries(), expected.queries).max()
             <= QUERY_TOLERANCE["fp32"]
         )

@@ -9,11 +9,11 @@ from typing import Literal
 import numpy as np
 from safetensors.numpy import load_file
 
-from czsl_core.errors import Damaged
-from czsl_core.images.preprocess import Framing
+from czsl_core.errors import CorruptFileError
+from czsl_core.images.preprocess import Preprocessing
 from czsl_core.io.folder_format import FolderFormat
 from czsl_core.io.tensors import map_arrays, save_arrays
-from czsl_core.metrics.bootstrap import Drop
+from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.types import Array, StrPath, World
 from czsl_core.vocabulary import Descriptions, Vocabulary
 from czsl_runtime.scoring.pair_matrix import ScorerForm
@@ -48,7 +48,7 @@ class Parity:
     run_auc: float | None
     bundle_auc: float | None
     exact_auc_gap: float | None
-    auc_drop: Drop | None = None
+    auc_drop: AucDrop | None = None
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Manifest:
     world: World
     feasibility: float | None
     precision: Precision
-    framing: Framing
+    framing: Preprocessing
     fusion: Fusion
     top_k: int
     calibration: Calibration
@@ -159,7 +159,9 @@ class Bundle:
         manifest, checksums = BUNDLE_FORMAT.open(Path(folder), Manifest)
         for graph in (name for name in checksums if name.endswith(".onnx")):
             if foreign := _external_files(path / graph) - checksums.keys():
-                raise Damaged(f"{path / graph} reads '{min(foreign)}', which is no part of the bundle. Export it anew.")
+                raise CorruptFileError(
+                    f"{path / graph} reads '{min(foreign)}', which is no part of the bundle. Export it anew."
+                )
         compression, added = manifest.compression, manifest.added_words
         # A compact scorer reads little or nothing of its largest matrix through numpy.
         arrays = map_arrays(path / MATRICES) if compression else load_file(path / MATRICES)
@@ -187,7 +189,9 @@ class Bundle:
         arrays = load_file(self.folder / VALIDATION)
         return arrays["queries"].astype(np.float32), arrays["labels"]
 
-    def restamped(self, folder: Path, manifest: Manifest, validation: tuple[Array, Array] | None = None) -> "Bundle":
+    def copy_with_manifest(
+        self, folder: Path, manifest: Manifest, validation: tuple[Array, Array] | None = None
+    ) -> "Bundle":
         """The same graphs and matrices under `manifest`, whose bias may differ. `folder` is one being staged.
 
         `validation` holds the queries and labels that the bias now comes from.
@@ -198,7 +202,7 @@ class Bundle:
         save_arrays(folder / _EXPECTED, {**vars(expected), "scores": expected.scores + shift * ~self.scorer.seen})
         if validation:
             save_arrays(folder / VALIDATION, {"queries": validation[0].astype(np.float16), "labels": validation[1]})
-        BUNDLE_FORMAT.seal(folder, manifest)
+        BUNDLE_FORMAT.write_index(folder, manifest)
         return Bundle.open(folder)
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from czsl_core.errors import CzslError, ImageError
-from czsl_core.images.boxes import cut_boxes
-from czsl_core.images.prefetch import batched, map_ahead
+from czsl_core.images.boxes import crop_boxes
+from czsl_core.images.prefetch import batched, prefetch_map
 from czsl_core.images.preprocess import ImageSource
 from czsl_core.types import Array, NamedPair, StrPath
 from czsl_runtime.backends.base import Outputs
@@ -24,7 +24,7 @@ from czsl_runtime.media.sources import bursts, check_sources
 from czsl_runtime.media.video import Frame
 from czsl_runtime.results import Answer, check_min_confidence, name_answers
 from czsl_runtime.scoring.restriction import Restriction, count_allowed
-from czsl_runtime.session import DEFAULT_BATCH, LoadedModel
+from czsl_runtime.session import DEFAULT_BATCH, Session
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Predictor:
     """
 
     def __init__(self, bundle: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> None:
-        self._adopt(LoadedModel.of(Bundle.open(bundle), backend, engine))
+        self._adopt(Session.of(Bundle.open(bundle), backend, engine))
 
     @property
     def backend(self) -> str:
@@ -82,7 +82,7 @@ class Predictor:
         min_confidence: float = 0.0,
     ) -> list[Answer]:
         """An answer for each of `boxes` [N, 4]: left, top, right and bottom, in pixels. The image is decoded once."""
-        return self.predict(cut_boxes(image, boxes), top_k, batch_size, bgr=bgr, min_confidence=min_confidence)
+        return self.predict(crop_boxes(image, boxes), top_k, batch_size, bgr=bgr, min_confidence=min_confidence)
 
     def stream(
         self,
@@ -143,7 +143,7 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _adopt(self, model: LoadedModel) -> None:
+    def _adopt(self, model: Session) -> None:
         self._model, self._restriction = model, Restriction.of(model.scorer)
         self._switching: threading.Lock = threading.Lock()
 
@@ -164,7 +164,7 @@ class Predictor:
         if isinstance(image, ImageError):
             return image
         try:
-            pixels = self._model.framing.load(image)
+            pixels = self._model.preprocessing.load(image)
         except ImageError as error:
             return error
         # After resizing, when there is least to copy.
@@ -180,7 +180,7 @@ class Predictor:
 
         def readable() -> Iterator[Array]:
             is_single = isinstance(items, Sized) and len(items) == 1  # then there is nothing to overlap
-            for item, pixels in map(load, items) if is_single else map_ahead(load, items, request.batch_size):
+            for item, pixels in map(load, items) if is_single else prefetch_map(load, items, request.batch_size):
                 waiting.append((item, pixels, self._restriction))
                 if not isinstance(pixels, ImageError):
                     yield pixels
@@ -209,7 +209,7 @@ class Predictor:
         return name_answers(scorer, scores[:, :count], columns[:, :count], request.top_k, request.min_confidence)
 
 
-def predictor_for(model: LoadedModel) -> Predictor:
+def predictor_for(model: Session) -> Predictor:
     """A Predictor over a model that is already loaded, such as a run."""
     predictor = Predictor.__new__(Predictor)
     predictor._adopt(model)

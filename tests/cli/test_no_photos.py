@@ -19,7 +19,7 @@ def pair_vectors(folder, config, table):
     (folder / "pairs.csv").write_text(table)
     train(folder / "pairs.csv", folder / "run", config.updated({"method": "zero-shot"}), force=True)
     model = Model.load(Run.open(folder / "run"))
-    return model.freeze(model.candidates("closed")).matrices["pairs"]
+    return model.build_scorer(model.candidates("closed")).matrices["pairs"]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,14 @@ def test_json_and_csv_say_the_same(cli, confident_bundle, pictures):
 def test_a_spreadsheet_gets_labels_as_text(cli, confident_bundle, pictures, tmp_path):
     bundle, states = Bundle.open(confident_bundle), ("=1+1", "+A1", "-A1", "@SUM(A1)", 'a, "b"', "grün")
     manifest = dataclasses.replace(bundle.manifest, vocabulary=Vocabulary(states, bundle.scorer.vocabulary.objects))
-    command = ("predict", bundle.restamped(tmp_path, manifest).folder, pictures[0], "=missing.jpg", "--top-k", 36)
+    command = (
+        "predict",
+        bundle.copy_with_manifest(tmp_path, manifest).folder,
+        pictures[0],
+        "=missing.jpg",
+        "--top-k",
+        36,
+    )
     *rows, failed = csv.DictReader(io.StringIO(cli(*command, "--csv").out))
     assert {row["state"] for row in rows} == {"'=1+1", "'+A1", "'-A1", "'@SUM(A1)", 'a, "b"', "grün"}
     assert failed["image"][0] == failed["error"][0] == "'"

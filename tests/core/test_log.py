@@ -11,5 +11,5 @@ def test_long_work_is_forecast_once_from_its_first_items(monkeypatch, caplog, to
     seconds = itertools.count(step=2)
     monkeypatch.setattr(log.time, "monotonic", lambda: next(seconds))
     with caplog.at_level(logging.INFO, "czsl"):
-        assert list(log.forecast(range(total), total, "The pass", "Be quick.")) == list(range(total))
+        assert list(log.log_time_estimate(range(total), total, "The pass", "Be quick.")) == list(range(total))
     assert caplog.messages == said

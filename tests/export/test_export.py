@@ -92,7 +92,7 @@ def test_fp16_leaves_overflowing_layers_in_fp32(runs, tmp_path, monkeypatch):
 
     def convert():
         encoder = encoder_graph(model)
-        kept = fp16.convert_to_half(encoder, pixels)
+        kept = fp16.convert_to_fp16(encoder, pixels)
         encoder.save(tmp_path)
         (queries,) = ReferenceEvaluator(onnx.load(tmp_path / "encoder.onnx")).run(None, {"pixels": pixels})
         return kept, np.median(query_errors(queries, model.encode(pixels)))

@@ -5,7 +5,7 @@ from czsl_core import CzslError
 from czsl_core.vocabulary import Vocabulary
 from czsl_export import scorer_scaling
 from czsl_train import train
-from czsl_train.inference.extend_vocabulary import load_widened
+from czsl_train.inference.extend_vocabulary import load_with_vocabulary
 from czsl_train.model import Model
 from czsl_train.run import Run
 
@@ -16,15 +16,17 @@ def wider(run):
 
 def test_new_words_leave_the_trained_pairs_as_they_were(runs):
     run = Run.open(runs("clip"))
-    model, pairs = load_widened(run, wider(run)), run.record.vocabulary.all_pairs()
-    assert np.array_equal(model.freeze(pairs).matrices["pairs"], Model.load(run).freeze(pairs).matrices["pairs"])
-    assert len(np.unique(model.freeze(model.candidates("open")).matrices["pairs"], axis=0)) == 49
+    model, pairs = load_with_vocabulary(run, wider(run)), run.record.vocabulary.all_pairs()
+    assert np.array_equal(
+        model.build_scorer(pairs).matrices["pairs"], Model.load(run).build_scorer(pairs).matrices["pairs"]
+    )
+    assert len(np.unique(model.build_scorer(model.candidates("open")).matrices["pairs"], axis=0)) == 49
 
 
 def test_a_probe_takes_no_new_words(config, shapes, tmp_path):
     train(shapes, tmp_path / "run", config.updated({"method": "probe", "epochs": 1}))
     with pytest.raises(CzslError, match="reads no words"):
-        load_widened(Run.open(tmp_path / "run"), wider(Run.open(tmp_path / "run")))
+        load_with_vocabulary(Run.open(tmp_path / "run"), wider(Run.open(tmp_path / "run")))
 
 
 def test_the_measurements_run_at_a_small_size(runs, shapes, tmp_path):

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from czsl_benchmarks import verify
-from czsl_export.parity import judge_parity
+from czsl_export.parity import check_parity
 from czsl_runtime.bundle import Bundle, Parity
 from tests.support.files import rewrite
 
@@ -43,4 +43,4 @@ def test_another_runs_bundle_fails(stored_bundle, runs):
 def test_the_limits_of_parity(precision, differing, auc, expected, stored_bundle):
     manifest = dataclasses.replace(Bundle.open(stored_bundle).manifest, precision=precision)
     parity = Parity("onnx-cpu", 2000, "test photos", 1 - differing / 2000, 0.0, 0.4, auc, abs(auc - 0.4))
-    assert failed(judge_parity(parity, manifest)) == expected
+    assert failed(check_parity(parity, manifest)) == expected

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from czsl_core.errors import CzslError, Damaged
+from czsl_core.errors import CorruptFileError, CzslError
 from czsl_runtime.backends.onnx_cpu import OnnxCpu
 from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
 from czsl_runtime.selfcheck import check_backend
@@ -20,7 +20,7 @@ def edit_manifest(folder, change):
 @pytest.mark.parametrize("name", FILES)
 def test_a_truncated_file_is_named(bundle_copy, name):
     (bundle_copy / name).write_bytes((bundle_copy / name).read_bytes()[:-9])
-    with pytest.raises(Damaged, match=name):
+    with pytest.raises(CorruptFileError, match=name):
         Bundle.open(bundle_copy)
 
 
@@ -35,7 +35,7 @@ def test_an_edited_manifest_is_refused_but_a_reformatted_one_is_not(bundle_copy)
     edit_manifest(bundle_copy, lambda manifest: None)
     assert Bundle.open(bundle_copy).manifest.vocabulary.states[0] == "blue"
     edit_manifest(bundle_copy, lambda manifest: manifest["vocabulary"]["states"].reverse())
-    with pytest.raises(Damaged, match=r"manifest\.json was altered"):
+    with pytest.raises(CorruptFileError, match=r"manifest\.json was altered"):
         Bundle.open(bundle_copy)
 
 
@@ -59,20 +59,20 @@ def test_one_changed_bit_is_named(bundle_copy, name):
     data = bytearray((bundle_copy / name).read_bytes())
     data[len(data) // 2] ^= 1
     (bundle_copy / name).write_bytes(data)
-    with pytest.raises(Damaged, match=f"{name} does not match"):
+    with pytest.raises(CorruptFileError, match=f"{name} does not match"):
         Bundle.open(bundle_copy)
 
 
 @pytest.mark.parametrize("path", ["../secret", "/etc/hostname"])
 def test_a_manifest_cannot_list_a_file_outside(bundle_copy, path):
     edit_manifest(bundle_copy, lambda manifest: manifest["checksums"].update({path: "0"}))
-    with pytest.raises(Damaged, match=f"lists '{path}'"):
+    with pytest.raises(CorruptFileError, match=f"lists '{path}'"):
         Bundle.open(bundle_copy)
 
 
 def test_a_link_cannot_lead_outside(bundle_copy, tmp_path):
     (bundle_copy / "encoder.onnx").symlink_to((bundle_copy / "encoder.onnx").rename(tmp_path / "elsewhere"))
-    with pytest.raises(Damaged, match=r"encoder\.onnx is a link that leaves"):
+    with pytest.raises(CorruptFileError, match=r"encoder\.onnx is a link that leaves"):
         Bundle.open(bundle_copy)
 
 
@@ -80,8 +80,8 @@ def test_a_graph_cannot_read_weights_from_outside(stored_bundle, tmp_path):
     bundle = shutil.copytree(stored_bundle.with_name("bundle-format-1-int8"), tmp_path / "bundle")
     manifest, graph = Bundle.open(bundle).manifest, bundle / "scorer-cpu.onnx"
     graph.write_bytes(graph.read_bytes().replace(b"matrices.safetensors", b"../other.safetensors"))
-    BUNDLE_FORMAT.seal(bundle, manifest)
-    with pytest.raises(Damaged, match=r"scorer-cpu\.onnx reads '\.\./other"):
+    BUNDLE_FORMAT.write_index(bundle, manifest)
+    with pytest.raises(CorruptFileError, match=r"scorer-cpu\.onnx reads '\.\./other"):
         Bundle.open(bundle)
 
 

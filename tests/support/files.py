@@ -20,7 +20,7 @@ def rewrite(bundle, name, change, reseal):
     change(arrays)
     save_file(arrays, bundle / name)
     if reseal:
-        BUNDLE_FORMAT.seal(bundle, manifest)
+        BUNDLE_FORMAT.write_index(bundle, manifest)
 
 
 def run_without(modules, *arguments):

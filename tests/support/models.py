@@ -12,5 +12,5 @@ def untrained_model(config, vocabulary, seen, similarities=None):
         np.eye(len(names), dtype=np.float32) for names in (vocabulary.states, vocabulary.objects)
     ]
     torch.manual_seed(0)
-    record = RunRecord(config, vocabulary, backbone.framing, backbone.sources, None, "", ())
+    record = RunRecord(config, vocabulary, backbone.preprocessing, backbone.sources, None, "", ())
     return Model(backbone, record, Task(np.array(seen), np.array(seen), *similarities))

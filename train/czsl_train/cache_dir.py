@@ -10,9 +10,9 @@ def cache_root() -> Path:
     return cache_folder() / "tokens"
 
 
-def cache_subfolder(key: object) -> Path:
+def cache_subfolder(key: str) -> Path:
     """For the outputs that `key` describes."""
-    return cache_root() / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+    return cache_root() / hashlib.sha256(key.encode()).hexdigest()[:24]
 
 
 def cache_room(limit_gb: float) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from czsl_core.errors import CzslError, first_line
-from czsl_core.log import forecast, log, track
+from czsl_core.log import log, log_time_estimate, track
 from czsl_core.types import Array, World
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_train.backbones import load_backbone
@@ -82,9 +82,9 @@ class Model(nn.Module):
             log.info("Running the code of %s, which %s holds", run.record.config.method, run.folder)
         with torch.random.fork_rng(devices=[]):
             model = cls(backbone, run.record, run.task())
-        return model.settled(run.weights())
+        return model.for_inference(run.weights())
 
-    def settled(self, weights: Mapping[str, Array]) -> "Model":
+    def for_inference(self, weights: Mapping[str, Array]) -> "Model":
         """Take trained weights, for inference only."""
         self.set_weights(weights)
         self.tower.fold_branches()
@@ -120,7 +120,7 @@ class Model(nn.Module):
             pooled.append(torch.stack([batch.pooled, batch.pooled**2], dim=1))
             tokens.append(torch.stack([batch.tokens.mean(dim=1), (batch.tokens**2).mean(dim=1)], dim=1))
         # Late stages have the most channels, and would drown out the early ones in which many states live.
-        widths = self.tower.depth_widths(self.backbone.framing.size)
+        widths = self.tower.depth_widths(self.backbone.preprocessing.size)
         emphasis = torch.cat([torch.full((n,), n**-self.method.setup.config.depth_balance) for n in widths])
         emphasis = (emphasis / emphasis.square().mean().sqrt()).to(self.device)
         self.token_standardiser.fit(torch.cat(tokens).mean(dim=0), emphasis)
@@ -167,12 +167,12 @@ class Model(nn.Module):
             return self(torch.tensor(pixels, device=self.device)).cpu().numpy()
 
     @torch.no_grad()
-    def freeze(self, pairs: Array) -> Scorer:
+    def build_scorer(self, pairs: Array) -> Scorer:
         """Encode the text of the candidates `pairs` [C, 2] once. The bias is left at 0."""
         method, matrices = self.method, {}
         if method.fusion.pair_queries:
             starts = range(0, len(pairs), _FREEZE_CHUNK)
-            timed = forecast(starts, len(starts), f"Encoding the text of {len(pairs):,} pairs")
+            timed = log_time_estimate(starts, len(starts), f"Encoding the text of {len(pairs):,} pairs")
             for start in track(timed, "Encoding pairs", len(starts)):
                 chunk = torch.tensor(pairs[start : start + _FREEZE_CHUNK], device=self.device).long()
                 vectors = method.pair_vectors(chunk).cpu().numpy()
@@ -190,7 +190,7 @@ class Model(nn.Module):
 
 
 def _example_features(backbone: Backbone) -> Features:
-    size = backbone.framing.size
+    size = backbone.preprocessing.size
     try:
         with torch.no_grad():
             return backbone.vision(torch.zeros(1, size, size, 3, dtype=torch.uint8))

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from czsl_core.data.dataset import Dataset, Split
 from czsl_core.errors import CzslError
-from czsl_core.images.preprocess import Framing
+from czsl_core.images.preprocess import Preprocessing
 from czsl_core.io.files import sha256
 from czsl_core.io.folder_format import FolderFormat
 from czsl_core.io.tensors import save_arrays
@@ -32,7 +32,7 @@ _FORMAT_1_SETTINGS = {
 
 
 @dataclass(frozen=True)
-class TowerSource:
+class WeightsSource:
     """Pretrained weights, which a run refers to and does not copy. `config_file` tells which library's they are."""
 
     name: str
@@ -74,8 +74,8 @@ class RunRecord:
 
     config: TrainConfig
     vocabulary: Vocabulary
-    framing: Framing
-    towers: tuple[TowerSource, ...]
+    framing: Preprocessing
+    towers: tuple[WeightsSource, ...]
     method_code: str | None
     data_fingerprint: str
     history: tuple[Epoch, ...]
@@ -186,4 +186,4 @@ def write_run(
     with RUN_FORMAT.staging(folder) as staging:
         for name, arrays in files.items():
             save_arrays(staging / name, arrays)
-        RUN_FORMAT.seal(staging, record)
+        RUN_FORMAT.write_index(staging, record)

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from czsl_benchmarks.accuracy.per_class import Abstention, Deployed, NameScore
+from czsl_benchmarks.accuracy.per_class import Abstention, NameScore, Predictions
 from czsl_core.errors import CzslError
 from czsl_core.images.discovery import find_photos
 from czsl_core.metrics import Metrics, OperatingPoint
@@ -17,7 +17,7 @@ from czsl_runtime.results import check_min_confidence
 from czsl_runtime.scoring.confidence import CalibrationErrors
 from czsl_runtime.scoring.scorer import protocol_scorer
 from czsl_runtime.session import DEFAULT_BATCH
-from czsl_train.inference.load_model import labelled_photos, load, open_stored
+from czsl_train.inference.load_model import labelled_photos, load, open_run_or_bundle
 
 _MIN_CONFIDENCES = (0.3, 0.5, 0.7, 0.9)
 
@@ -67,7 +67,7 @@ def evaluate(
     Only each photo's queries are kept, so memory does not grow with photos times candidates.
     """
     check_world(world, feasible)
-    stored = open_stored(model)
+    stored = open_run_or_bundle(model)
     photos, others = labelled_photos(stored, data, split), [] if irrelevant is None else find_photos(Path(irrelevant))
     if irrelevant is not None and not others:
         raise CzslError(f"{irrelevant} is no folder of photos. Give --irrelevant one.")
@@ -76,13 +76,13 @@ def evaluate(
     with closing(load(stored, backend, world, photos.pairs, engine, feasible)) as loaded:
         for least in min_confidences or (_MIN_CONFIDENCES if others else ()):
             check_min_confidence(loaded.scorer, least)
-        deployed = Deployed.of(loaded, photos, batch_size)
+        deployed = Predictions.of(loaded, photos, batch_size)
         irrelevant_scores = loaded.infer_all(others, batch_size).scores if others else None
     return summarise(deployed, split, world, min_confidences, irrelevant_scores)
 
 
 def summarise(
-    deployed: Deployed,
+    deployed: Predictions,
     split: str,
     world: World,
     min_confidences: Sequence[float] = (),

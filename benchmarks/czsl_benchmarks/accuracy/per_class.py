@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from czsl_core.data.dataset import Split
-from czsl_core.metrics import Sweep
+from czsl_core.metrics import BiasSweep
 from czsl_core.types import Array
 from czsl_runtime.backends.base import Outputs
 from czsl_runtime.scoring.confidence import CalibrationErrors
 from czsl_runtime.scoring.scorer import Scorer
-from czsl_runtime.session import DEFAULT_BATCH, LoadedModel
+from czsl_runtime.session import DEFAULT_BATCH, Session
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Abstention:
 
 
 @dataclass(frozen=True, eq=False)
-class Deployed:
+class Predictions:
     """The `outputs` of the backend's own scorer, with their queries, for `photos`."""
 
     scorer: Scorer
@@ -49,7 +49,7 @@ class Deployed:
     outputs: Outputs
 
     @classmethod
-    def of(cls, model: LoadedModel, photos: Split, batch_size: int = DEFAULT_BATCH) -> "Deployed":
+    def of(cls, model: Session, photos: Split, batch_size: int = DEFAULT_BATCH) -> "Predictions":
         return cls(model.scorer, model.backend.name, photos, model.infer_all(photos.paths, batch_size))
 
     @cached_property
@@ -67,7 +67,7 @@ class Deployed:
         return self.scorer.confidence.of(self.outputs.scores) if self.scorer.confidence else None
 
     @cached_property
-    def sweep(self) -> Sweep:
+    def sweep(self) -> BiasSweep:
         return self.scorer.sweep(self.outputs.require_queries(), self.photos.labels, max_k=3)
 
     def names(self, kind: int) -> tuple[str, ...]:

@@ -117,12 +117,12 @@ def _checked_benchmark(dataset: Dataset) -> str | None:
 
 
 def _result(dataset: Dataset, folder: Path, config: TrainConfig) -> dict[str, dict[str, float]]:
-    from czsl_train.training.distributed import Team
+    from czsl_train.training.distributed import Distributed
 
     log.info("%s", folder.name)
     train(dataset.source, folder, config, resume=True)  # which refuses a run with other settings or data
-    team = Team.from_environment()
-    return team.from_first(_stored_test(Run.open(folder), dataset) if team.rank == 0 else {})
+    team = Distributed.from_environment()
+    return team.broadcast(_stored_test(Run.open(folder), dataset) if team.rank == 0 else {})
 
 
 def _stored_test(run: Run, dataset: Dataset) -> dict[str, dict[str, float]]:
@@ -146,7 +146,7 @@ def _test(run: Run, dataset: Dataset) -> dict[str, dict[str, float]]:
     model.place(choose_device(run.record.config.device))
     features = FeatureSource(model, run.record.config)
     features.prepare((), test.paths)
-    queries, everything = features.queries(test.paths), model.freeze(model.candidates("open"))
+    queries, everything = features.queries(test.paths), model.build_scorer(model.candidates("open"))
     scorers = (protocol_scorer(everything, "closed", test.pairs), everything, deployed_scorer(run, everything, True)[0])
     found = (scorer.sweep(queries, test.labels).metrics() for scorer in scorers)
     return {world: {name: getattr(m, name) for name in _MEASURES} for world, m in zip(WORLDS, found, strict=True)}

@@ -5,25 +5,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from czsl_benchmarks.accuracy.evaluate import summarise
-from czsl_benchmarks.accuracy.per_class import Deployed
+from czsl_benchmarks.accuracy.per_class import Predictions
 from czsl_benchmarks.html_report import accuracy, deployment, galleries
 from czsl_benchmarks.html_report.markup import note, page
 from czsl_benchmarks.speed.latency import bench
 from czsl_core.data.dataset import Split
 from czsl_core.errors import CzslError
-from czsl_core.formatting import portable
-from czsl_core.images.preprocess import Framing
+from czsl_core.formatting import portable_name
+from czsl_core.images.preprocess import Preprocessing
 from czsl_core.io.files import write_atomically
 from czsl_core.log import log
 from czsl_core.types import Array, StrPath
-from czsl_export.parity import Answers, Photos, judge_parity, measure_parity
+from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_export.verify import require_origin
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.selfcheck import check_backend
-from czsl_runtime.session import LoadedModel
+from czsl_runtime.session import Session
 from czsl_runtime.timing import SECONDS
-from czsl_train.inference.load_model import labelled_photos, load, load_source, open_source, open_stored
+from czsl_train.inference.load_model import labelled_photos, load, load_source, open_run_or_bundle, open_source
 from czsl_train.run import Run
 
 
@@ -31,8 +31,8 @@ from czsl_train.run import Run
 class _Inside:
     """What a run's heads did with each photo, which a bundle's graph does not tell."""
 
-    deployed: Deployed | None = None
-    framing: Framing | None = None
+    deployed: Predictions | None = None
+    preprocessing: Preprocessing | None = None
     routing: dict[str, Array] = field(default_factory=dict)
     attention: dict[str, Array] = field(default_factory=dict)
 
@@ -50,14 +50,14 @@ def report(
     force: bool = False,
 ) -> None:
     """Write the page `out`. Parity and latency need a bundle, and experts and attention a run: give both for all."""
-    target, stored = Path(out), open_stored(model)
+    target, stored = Path(out), open_run_or_bundle(model)
     _check_request(target, stored, run, seconds, force)
     photos = labelled_photos(stored, data, split)
     if isinstance(stored, Run):
         inside = _look_inside(load(stored, backend, "open"), photos)
         assert inside.deployed
         deployed, last = inside.deployed, [deployment.parity(None, None, ()), deployment.latency(None)]
-        method, backbone = Path(stored.record.config.method).name, portable(stored.record.config.backbone)
+        method, backbone = Path(stored.record.config.method).name, portable_name(stored.record.config.backbone)
     else:
         inside, manifest, parity = _Inside(), stored.manifest, None
         if run is not None:
@@ -65,11 +65,11 @@ def report(
             reference = load_source(source, stored)
             require_origin(stored, source, reference)
             inside = _look_inside(reference, source.checked(photos, split))
-        with closing(LoadedModel.of(stored, backend, engine)) as loaded:
-            deployed, checks = Deployed.of(loaded, photos), check_backend(stored, loaded.backend)
+        with closing(Session.of(stored, backend, engine)) as loaded:
+            deployed, checks = Predictions.of(loaded, photos), check_backend(stored, loaded.backend)
         if inside.deployed:
             parity = measure_parity(_answers(inside.deployed), _answers(deployed), Photos.of(photos, split))
-            checks += judge_parity(parity, manifest)
+            checks += check_parity(parity, manifest)
         for check in (check for check in checks if not check.passed):
             log.warning("The bundle fails the %s check: %s.", check.name, check.detail)
         timing = bench(model, backend=deployed.backend, seconds=seconds, image=photos.paths[0], engine=engine)
@@ -91,7 +91,7 @@ def report(
         galleries.mistakes(deployed),
         accuracy.confidence(deployed, result),
         galleries.experts(deployed, inside.routing, absence),
-        galleries.attention(deployed, inside.attention, inside.framing, absence),
+        galleries.attention(deployed, inside.attention, inside.preprocessing, absence),
     ]
     html = page(
         f"Report on {stored.folder.resolve().name}", [note(summary), accuracy.headline(result)], sections + last
@@ -110,13 +110,13 @@ def _check_request(target: Path, stored: Run | Bundle, run: StrPath | None, seco
         raise CzslError("The seconds must be above 0.")
 
 
-def _look_inside(run: LoadedModel, photos: Split) -> _Inside:
+def _look_inside(run: Session, photos: Split) -> _Inside:
     from czsl_train.inference.hooks import watching
 
     with watching(run) as seen:
-        deployed = Deployed.of(run, photos)
-    return _Inside(deployed, run.framing, seen.routing(), seen.attention())
+        deployed = Predictions.of(run, photos)
+    return _Inside(deployed, run.preprocessing, seen.routing(), seen.attention())
 
 
-def _answers(deployed: Deployed) -> Answers:
+def _answers(deployed: Predictions) -> Answers:
     return Answers(deployed.backend, deployed.scorer, deployed.outputs.require_queries(), deployed.top)

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from czsl_benchmarks.accuracy.evaluate import Evaluation
-from czsl_benchmarks.accuracy.per_class import Deployed
+from czsl_benchmarks.accuracy.per_class import Predictions
 from czsl_benchmarks.html_report.charts import BLUE, GREY, ORANGE, Cell, Point, Series, grid, plot
 from czsl_benchmarks.html_report.markup import beside, note, section, table, tag
 from czsl_core.formatting import percent
@@ -31,7 +31,7 @@ def headline(result: Evaluation) -> Element:
     return tag("div", *(tag("div", tag("b", percent(x)), name) for name, x in figures.items()), class_="figures")
 
 
-def seen_unseen(deployed: Deployed, result: Evaluation) -> Element:
+def seen_unseen(deployed: Predictions, result: Evaluation) -> Element:
     title, point, photos = "Seen and unseen", result.deployed, deployed.photos
     if point.seen is None or point.unseen is None:
         return section(title, note(f"There is no curve, because {result.metrics.reason}."))
@@ -56,7 +56,7 @@ def seen_unseen(deployed: Deployed, result: Evaluation) -> Element:
     )
 
 
-def confidence(deployed: Deployed, result: Evaluation) -> Element:
+def confidence(deployed: Predictions, result: Evaluation) -> Element:
     if deployed.confidences is None or result.calibration_errors is None:
         return section("Confidence", note("This model has no calibrated confidence, for lack of validation photos."))
     bins = reliability(deployed.confidences[:, 0], deployed.right)
@@ -74,7 +74,7 @@ def confidence(deployed: Deployed, result: Evaluation) -> Element:
     )
 
 
-def per_pair(deployed: Deployed, result: Evaluation) -> Element:
+def per_pair(deployed: Predictions, result: Evaluation) -> Element:
     scorer, labels = deployed.scorer, [(s, o) for s, o in deployed.photos.labels.tolist()]
     photos, seen = Counter(labels), {(s, o) for s, o in scorer.pairs[scorer.seen].tolist()}
     right = Counter(pair for pair, is_right in zip(labels, deployed.right, strict=True) if is_right)
@@ -107,7 +107,7 @@ def per_pair(deployed: Deployed, result: Evaluation) -> Element:
     )
 
 
-def confusions(deployed: Deployed) -> Element:
+def confusions(deployed: Predictions) -> Element:
     if deployed.right.all():
         return section("Confusions", note("Every photo was named rightly."))
     name, wrong = deployed.scorer.vocabulary.name, ~deployed.right
@@ -123,7 +123,7 @@ def confusions(deployed: Deployed) -> Element:
     )
 
 
-def _confusion(deployed: Deployed, kind: int) -> Element:
+def _confusion(deployed: Predictions, kind: int) -> Element:
     names, truth = deployed.names(kind), deployed.photos.labels[:, kind].tolist()
     counts, totals = Counter(zip(truth, deployed.top[:, kind].tolist(), strict=True)), Counter(truth)
     met = {i: names[i] for i in sorted({i for pair in counts for i in pair})}

@@ -7,17 +7,17 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from PIL import Image
 
-from czsl_benchmarks.accuracy.per_class import Deployed
+from czsl_benchmarks.accuracy.per_class import Predictions
 from czsl_benchmarks.html_report.markup import note, picture, section, tag
 from czsl_core.formatting import percent
-from czsl_core.images.preprocess import Framing, decode
+from czsl_core.images.preprocess import Preprocessing, decode
 from czsl_core.types import Array
 
 _SIDE, _MISTAKES, _PER_EXPERT, _MAPS, _NAMES = 160, 24, 8, 12, 4
 _HEAT = np.array([255, 60, 0])
 
 
-def mistakes(deployed: Deployed) -> Element:
+def mistakes(deployed: Predictions) -> Element:
     sureness = (deployed.outputs.scores if deployed.confidences is None else deployed.confidences)[:, 0]
     worst = [row for row in np.argsort(-sureness, kind="stable") if not deployed.right[row]][:_MISTAKES]
     figures = (tag("figure", _strip(_thumbnail(deployed, row)), _caption(deployed, row)) for row in worst)
@@ -25,7 +25,7 @@ def mistakes(deployed: Deployed) -> Element:
     return section("Worst mistakes", note(said if worst else "There are none."), tag("div", *figures, class_="gallery"))
 
 
-def experts(deployed: Deployed, routing: Mapping[str, Array], absence: str) -> Element:
+def experts(deployed: Predictions, routing: Mapping[str, Array], absence: str) -> Element:
     """`routing` holds each branch's router probabilities [N, G]."""
     parts = []
     for branch, chances in routing.items():
@@ -43,13 +43,15 @@ def experts(deployed: Deployed, routing: Mapping[str, Array], absence: str) -> E
     return section("Experts", note(said if routing else absence), *parts)
 
 
-def attention(deployed: Deployed, maps: Mapping[str, Array], framing: Framing | None, absence: str) -> Element:
-    """`maps` holds each branch's attention [N, side, side], over images in this `framing`."""
-    if not maps or framing is None:
+def attention(
+    deployed: Predictions, maps: Mapping[str, Array], preprocessing: Preprocessing | None, absence: str
+) -> Element:
+    """`maps` holds each branch's attention [N, side, side], over images in this `preprocessing`."""
+    if not maps or preprocessing is None:
         return section("Attention", note(absence))
     figures, paths = [], deployed.photos.paths
     for row in np.unique(np.linspace(0, len(paths) - 1, _MAPS).astype(int)):
-        framed = Image.fromarray(framing.load(paths[row])).resize((_SIDE, _SIDE))
+        framed = Image.fromarray(preprocessing.load(paths[row])).resize((_SIDE, _SIDE))
         heated = (picture(_overlay(framed, weights[row]), f"{branch} attention") for branch, weights in maps.items())
         figures.append(tag("figure", _strip(picture(framed, paths[row].name), *heated), _caption(deployed, row)))
     said = (
@@ -66,18 +68,18 @@ def _overlay(image: Image.Image, weights: Array) -> Image.Image:
     return Image.fromarray((grey * (1 - alpha) + _HEAT * alpha).astype(np.uint8))
 
 
-def _commonest(deployed: Deployed, rows: Array, kind: int) -> str:
+def _commonest(deployed: Predictions, rows: Array, kind: int) -> str:
     counts = Counter(deployed.photos.labels[rows, kind].tolist()).most_common(_NAMES)
     return ", ".join(f"{deployed.names(kind)[name]} {percent(n / len(rows), 0)}%" for name, n in counts)
 
 
-def _thumbnail(deployed: Deployed, row: int) -> Element:
+def _thumbnail(deployed: Predictions, row: int) -> Element:
     image = decode(deployed.photos.paths[row], _SIDE)
     image.thumbnail((_SIDE, _SIDE))
     return picture(image, f"{_pair(deployed, deployed.photos.labels[row])}: {deployed.photos.paths[row].name}")
 
 
-def _caption(deployed: Deployed, row: int) -> Element:
+def _caption(deployed: Predictions, row: int) -> Element:
     share = "" if deployed.confidences is None else f", {percent(deployed.confidences[row, 0], 0)}%"
     return tag(
         "figcaption",
@@ -89,7 +91,7 @@ def _caption(deployed: Deployed, row: int) -> Element:
     )
 
 
-def _pair(deployed: Deployed, pair: Array) -> str:
+def _pair(deployed: Predictions, pair: Array) -> str:
     return " ".join(deployed.scorer.vocabulary.name(pair))
 
 

@@ -12,17 +12,17 @@ from czsl_export.graph.trace import trace
 from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.predictor import predictor_for
-from czsl_runtime.session import LoadedModel
+from czsl_runtime.session import Session
 from czsl_runtime.timing import Latency, measure_interleaved
-from czsl_train.backbones.base import VisionTower
-from czsl_train.inference.torch_backend import Eager, load_run
+from czsl_train.backbones.base import ImageEncoder
+from czsl_train.inference.torch_backend import TorchBackend, load_run
 from czsl_train.run import Run
 
 
 class BareTower(nn.Module):
     """The pretrained network alone: no colour scaling, no extra depths, no heads."""
 
-    def __init__(self, tower: VisionTower) -> None:
+    def __init__(self, tower: ImageEncoder) -> None:
         super().__init__()
         self.tower = tower
 
@@ -30,7 +30,7 @@ class BareTower(nn.Module):
         return self.tower.bare(images)
 
 
-def export_bare_tower(tower: VisionTower, pixels: Array, folder: Path) -> tuple[Path, Array]:
+def export_bare_tower(tower: ImageEncoder, pixels: Array, folder: Path) -> tuple[Path, Array]:
     """The graph from `images` to `features`, and its input for `pixels` [1, H, W, 3]."""
     images = tower.normalise(torch.tensor(pixels)).contiguous()
     graph = trace(BareTower(tower).eval(), images.repeat(2, 1, 1, 1), "images", ["features"])
@@ -38,10 +38,10 @@ def export_bare_tower(tower: VisionTower, pixels: Array, folder: Path) -> tuple[
     return folder / "tower.onnx", images.numpy()
 
 
-def compare(bundle: Bundle, model: LoadedModel, run: Run, encoded: bytes, seconds: float) -> dict[str, Latency]:
+def compare(bundle: Bundle, model: Session, run: Run, encoded: bytes, seconds: float) -> dict[str, Latency]:
     eager = load_run(run, bundle.manifest.world, device="cpu")
-    assert isinstance(eager.backend, Eager)
-    tower, pixels = eager.backend.model.tower, model.framing.load(encoded)[None]
+    assert isinstance(eager.backend, TorchBackend)
+    tower, pixels = eager.backend.model.tower, model.preprocessing.load(encoded)[None]
     with tempfile.TemporaryDirectory() as folder:
         graph, images = export_bare_tower(tower, pixels, Path(folder))
         session, feed = cpu_session(graph), {"images": images}

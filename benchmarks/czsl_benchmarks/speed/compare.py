@@ -12,7 +12,7 @@ from czsl_core.log import log
 from czsl_core.types import Array, StrPath
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.selfcheck import query_errors
-from czsl_runtime.session import LoadedModel
+from czsl_runtime.session import Session
 from czsl_runtime.timing import SECONDS, Latency, measure_interleaved
 from czsl_train.run import Run
 
@@ -46,7 +46,7 @@ def compare(
     if not bundles or not seconds > 0:
         raise CzslError("Give at least one bundle, and seconds above 0.")
     require_training()
-    from czsl_benchmarks.speed.cpu_baselines import Peers
+    from czsl_benchmarks.speed.cpu_baselines import CpuBaselines
     from czsl_train.model import Model
 
     source, stored = Run.open(run), {str(folder): Bundle.open(folder) for folder in bundles}
@@ -59,7 +59,7 @@ def compare(
     unavailable = {}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        peers = Peers(model, model.freeze(first.scorer.pairs), pixels, folder)
+        peers = CpuBaselines(model, model.build_scorer(first.scorer.pairs), pixels, folder)
         for name in (name for name in PEERS if name not in skip):
             log.info("Preparing %s", name)
             try:
@@ -71,7 +71,7 @@ def compare(
                     raise
                 unavailable[name] = f"{first_line(error)}."
         for name, bundle in stored.items():
-            loaded = stack.enter_context(closing(LoadedModel.of(bundle, "onnx-cpu")))
+            loaded = stack.enter_context(closing(Session.of(bundle, "onnx-cpu")))
             calls[f"bundle {name}"] = _bundle_call(loaded, pixels)
         exact = model.encode(pixels)
         errors = {name: float(query_errors(call(), exact)[0]) for name, call in calls.items()}
@@ -80,6 +80,6 @@ def compare(
     return Comparison(tuple(rows), unavailable, Machine.here())
 
 
-def _bundle_call(model: LoadedModel, pixels: Array) -> Callable[[], Array]:
-    framed = model.framing.load(pixels[0])[None]
+def _bundle_call(model: Session, pixels: Array) -> Callable[[], Array]:
+    framed = model.preprocessing.load(pixels[0])[None]
     return lambda: model.backend.infer(framed, with_queries=True).require_queries()

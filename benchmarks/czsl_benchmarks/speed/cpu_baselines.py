@@ -58,7 +58,7 @@ class Whole(nn.Module):
         return queries, *total.topk(min(GRAPH_TOP_K, len(self.pairs)), dim=1)
 
 
-class Peers:
+class CpuBaselines:
     """Each method gets one peer ready for `pixels` [1, H, W, 3]. Files go to `folder`."""
 
     def __init__(self, model: Model, scorer: Scorer, pixels: Array, folder: Path) -> None:

@@ -16,7 +16,7 @@ from czsl_runtime.backends.trt.engine import Engine
 from czsl_runtime.backends.trt.loader import TensorRT
 from czsl_runtime.backends.trt.pipeline import Pipeline
 from czsl_runtime.timing import Latency, measure, measure_stages
-from czsl_train.inference.torch_backend import Eager, load_run
+from czsl_train.inference.torch_backend import TorchBackend, load_run
 from czsl_train.model import Model
 from czsl_train.run import Run
 
@@ -25,7 +25,7 @@ def time_eager(run: Path, seconds: float, device: str = "cuda") -> Latency:
     """The run in PyTorch with an fp16 tower and its text already encoded, from pixels to the top k."""
     stored = Run.open(run)
     backend, pixels = load_run(stored, "open", device=device).backend, stored.validation().pixels[:1]
-    assert isinstance(backend, Eager)
+    assert isinstance(backend, TorchBackend)
     backend.model.tower.half()
     return measure(lambda: backend.infer(pixels), seconds)
 

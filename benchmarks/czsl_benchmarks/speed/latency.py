@@ -23,7 +23,7 @@ from czsl_runtime import EngineOptions
 from czsl_runtime.backends.base import Backend
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.predictor import predictor_for
-from czsl_runtime.session import LoadedModel
+from czsl_runtime.session import Session
 from czsl_runtime.timing import MIN_CALLS, SECONDS, Latency, measure, measure_stages
 from czsl_train.run import Run
 
@@ -94,15 +94,15 @@ def bench(
     encoded = _jpeg(decoded) if image is None else Path(image).read_bytes()
     free_before = None if backend == "onnx-cpu" else free_gpu_memory_mb()
 
-    with closing(LoadedModel.of(stored, backend, engine)) as model:
+    with closing(Session.of(stored, backend, engine)) as model:
         name, predictor, comparison = model.backend.name, predictor_for(model), None
         if source is not None and name != "onnx-cpu":
             raise CzslError("--run compares on the CPU. Add --backend onnx-cpu, or use gpu-check.")
         batches = tuple(_time_batch(model.backend, pixels[np.arange(n) % len(pixels)], seconds) for n in batch_sizes)
-        reduced = model.framing.decode(encoded)
+        reduced = model.preprocessing.decode(encoded)
         steps = (
-            measure(lambda: model.framing.decode(encoded), seconds / 3),
-            measure(lambda: model.framing.frame(reduced), seconds / 3),
+            measure(lambda: model.preprocessing.decode(encoded), seconds / 3),
+            measure(lambda: model.preprocessing.apply(reduced), seconds / 3),
             measure(lambda: predictor.predict([encoded]), seconds),
             measure(lambda: predictor.predict([frame]), seconds),
         )

@@ -20,13 +20,13 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class DoctorReport:
     machine: Machine
     backends: tuple[Finding, ...]
     training: Finding
 
 
-def doctor(bundle: StrPath | None = None, *, engine: EngineOptions | None = None) -> Diagnosis:
+def doctor(bundle: StrPath | None = None, *, engine: EngineOptions | None = None) -> DoctorReport:
     """With a `bundle`, each backend also has to give its expected outputs."""
     if bundle is not None:
         Bundle.open(bundle)
@@ -41,7 +41,7 @@ def doctor(bundle: StrPath | None = None, *, engine: EngineOptions | None = None
         training = Finding("train, export", True, "Their libraries are installed.")
     except CzslError as error:
         training = Finding("train, export", False, str(error))
-    return Diagnosis(Machine.here(), tuple(backends), training)
+    return DoctorReport(Machine.here(), tuple(backends), training)
 
 
 def _try_backend(name: str, bundle: StrPath | None, engine: EngineOptions | None) -> str:

@@ -11,7 +11,7 @@ from czsl_cli import options
 from czsl_cli.output import print_json, print_table
 
 if TYPE_CHECKING:
-    from czsl_core.data.checks import Coverage, Inventory
+    from czsl_core.data.checks import Coverage, DataReport
 
 _FAULTS_SHOWN, _MOST_COLUMNS = 10, 120
 
@@ -47,7 +47,7 @@ def split(
     (print_json if as_json else _print_inventory)(result)
 
 
-def _print_inventory(result: Inventory) -> None:
+def _print_inventory(result: DataReport) -> None:
     published = result.published or {}
     header = ("", "Count", f"Published for {result.benchmark}") if published else ("", "Count")
     print_table(header, [(name, n, published.get(name))[: len(header)] for name, n in result.counts.items()])
@@ -80,7 +80,7 @@ def _print_coverage(coverage: Coverage) -> None:
     print(f"Numbers count training photos. v and t are only in val or test. Pairs with no photos (.): {never}.\n")
 
 
-def _print_faults(result: Inventory) -> None:
+def _print_faults(result: DataReport) -> None:
     by_kind = defaultdict[str, list[str]](list)
     for fault in result.faults:
         by_kind[fault.kind].append(fault.message)

@@ -135,7 +135,7 @@ def inspect(model: options.Model, as_json: options.Json = False) -> None:
     """Say what a run or a bundle holds."""
     from czsl_benchmarks import describe
 
-    (print_json if as_json else tables.print_description)(describe(model))
+    (print_json if as_json else tables.print_model_info)(describe(model))
 
 
 def doctor(
@@ -148,7 +148,7 @@ def doctor(
     import czsl_benchmarks
 
     result = czsl_benchmarks.doctor(bundle, engine=options.engine(engine_cache, max_batch))
-    (print_json if as_json else tables.print_diagnosis)(result)
+    (print_json if as_json else tables.print_doctor_report)(result)
     raise typer.Exit(0 if any(backend.works for backend in result.backends) else 1)
 
 

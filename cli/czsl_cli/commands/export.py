@@ -103,13 +103,13 @@ def relabel(
 
 def _print_bundle(bundle: Path, as_json: bool) -> None:
     from czsl_benchmarks import describe
-    from czsl_cli.output.tables import print_description
+    from czsl_cli.output.tables import print_model_info
 
     if as_json:
         print_json({"bundle": bundle, **describe(bundle)})
     else:
         print(f"Wrote {bundle}.")
-        print_description(describe(bundle))
+        print_model_info(describe(bundle))
 
 
 def build(

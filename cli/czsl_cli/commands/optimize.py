@@ -158,7 +158,7 @@ def _print_optimization(result: Optimization) -> None:
             "Speed-up",
             "MB",
             "AUC",
-            "Drop",
+            "AucDrop",
             "95% interval",
             "Guarded",
             *recalls,

@@ -11,7 +11,7 @@ import typer
 from czsl_cli import options
 from czsl_cli.output import print_json, tables
 from czsl_core.formatting import percent
-from czsl_core.log import is_first_process, log
+from czsl_core.log import is_main_process, log
 
 if TYPE_CHECKING:
     from czsl_train import Epoch, TrainConfig
@@ -56,7 +56,7 @@ def _speaks() -> bool:
     from czsl_train.training.distributed import leave
 
     leave()
-    return is_first_process()
+    return is_main_process()
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from typing import Any
 
 from czsl_cli.output import print_json
 from czsl_core.errors import CzslError, ImageError
-from czsl_core.formatting import as_text, percent
+from czsl_core.formatting import escape_formula, percent
 from czsl_core.images.discovery import ANNOTATED_MARK, is_annotated
 from czsl_runtime import Answer, Frame
 from czsl_runtime.media.annotate import annotate
@@ -102,5 +102,5 @@ def _alone(answer: Answer) -> dict[str, Any]:
 
 def _cell(value: object) -> object:
     if isinstance(value, str):
-        return as_text(value)
+        return escape_formula(value)
     return str(value).lower() if isinstance(value, bool) else round(value, 6) if isinstance(value, float) else value

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from czsl_benchmarks.accuracy.evaluate import Evaluation
     from czsl_benchmarks.accuracy.reproduce import Figure, Reproduction
     from czsl_benchmarks.speed.latency import Benchmark
-    from czsl_benchmarks.system.doctor import Diagnosis
+    from czsl_benchmarks.system.doctor import DoctorReport
     from czsl_benchmarks.system.machine import Machine
     from czsl_export.verify import Verification
     from czsl_runtime.timing import Latency
@@ -96,7 +96,7 @@ def print_machine(machine: Machine) -> None:
     print(", ".join(f"{name} {version}" for name, version in machine.versions.items()))
 
 
-def print_diagnosis(result: Diagnosis) -> None:
+def print_doctor_report(result: DoctorReport) -> None:
     print_machine(result.machine)
     findings = (*result.backends, result.training)
     print_table(("Part", "Works", "Detail"), [(f.name, "yes" if f.works else "no", f.detail) for f in findings])
@@ -131,7 +131,7 @@ def print_benchmark(result: Benchmark) -> None:
         )
 
 
-def print_description(model: dict[str, Any]) -> None:
+def print_model_info(model: dict[str, Any]) -> None:
     """`model` is what `describe` returns."""
     framing, settings = model["framing"], model.get("config", model)
     vocabulary = model.get("in_use") or model["vocabulary"]

@@ -13,11 +13,11 @@ import numpy as np
 from czsl_core.data import read_listing
 from czsl_core.data.dataset import Dataset, Listing, Photo
 from czsl_core.data.public_benchmarks import COUNTS, identify
-from czsl_core.data.split_file import saved_split, split_anew, with_saved_split
+from czsl_core.data.split_file import resplit, saved_split, with_saved_split
 from czsl_core.data.splitting import Holdout, make_split
 from czsl_core.errors import CzslError, ImageError
 from czsl_core.images.discovery import originals
-from czsl_core.images.prefetch import map_ahead
+from czsl_core.images.prefetch import prefetch_map
 from czsl_core.images.preprocess import decode
 from czsl_core.log import track
 from czsl_core.types import StrPath
@@ -43,7 +43,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Inventory:
+class DataReport:
     """`published` holds the counts that the papers give, if the data is the public `benchmark`.
 
     `split` is `given`, the file that it was saved to, `proposed` if training would make this one, or `none`.
@@ -57,7 +57,7 @@ class Inventory:
     faults: tuple[Fault, ...]
 
 
-def check(data: StrPath, *, holdout: Holdout = "pairs") -> Inventory:
+def check(data: StrPath, *, holdout: Holdout = "pairs") -> DataReport:
     """Reads every photo, and writes nothing. `holdout` shapes the split that is proposed where there is none."""
     listing, faults = read_listing(data), []
     origin = str(saved_split(listing) or "proposed") if listing.needs_split else "given"
@@ -75,12 +75,12 @@ def check(data: StrPath, *, holdout: Holdout = "pairs") -> Inventory:
     return _inventory(dataset, origin, faults)
 
 
-def split(data: StrPath, *, holdout: Holdout = "pairs", seed: int = 0, force: bool = False) -> Inventory:
+def split(data: StrPath, *, holdout: Holdout = "pairs", seed: int = 0, force: bool = False) -> DataReport:
     """Make the split that training would, and save it. `force` replaces a saved one."""
     listing = read_listing(data)
     if (path := saved_split(listing)) and not force:
         raise CzslError(f"{path} already holds a split, which earlier runs were trained on. --force replaces it.")
-    dataset = Dataset.of(split_anew(listing, holdout, seed))
+    dataset = Dataset.of(resplit(listing, holdout, seed))
     return _inventory(dataset, str(saved_split(listing)), [])
 
 
@@ -96,7 +96,7 @@ def count(dataset: Dataset) -> dict[str, int]:
     return counts
 
 
-def _inventory(dataset: Dataset, origin: str, faults: list[Fault]) -> Inventory:
+def _inventory(dataset: Dataset, origin: str, faults: list[Fault]) -> DataReport:
     counts, benchmark, vocabulary = count(dataset), identify(dataset), dataset.vocabulary
     published, grids = COUNTS.get(benchmark or ""), {}
     for name, expected in (published or {}).items():
@@ -108,7 +108,7 @@ def _inventory(dataset: Dataset, origin: str, faults: list[Fault]) -> Inventory:
         np.add.at(grid, tuple(part.labels.T), 1)
         grids[name] = grid.tolist()
     coverage = Coverage(vocabulary.states, vocabulary.objects, grids)
-    return Inventory(counts, benchmark, published, origin, coverage, tuple(faults))
+    return DataReport(counts, benchmark, published, origin, coverage, tuple(faults))
 
 
 def _unreadable(photos: Sequence[Photo]) -> Iterator[Fault]:
@@ -122,7 +122,7 @@ def _unreadable(photos: Sequence[Photo]) -> Iterator[Fault]:
         return None
 
     paths = sorted({photo.path for photo in photos})
-    return filter(None, track(map_ahead(fault, paths, _AHEAD), "Reading photos", len(paths)))
+    return filter(None, track(prefetch_map(fault, paths, _AHEAD), "Reading photos", len(paths)))
 
 
 def _conflicts(photos: Sequence[Photo]) -> Iterator[Fault]:

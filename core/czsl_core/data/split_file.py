@@ -14,7 +14,7 @@ from czsl_core.data.csv_reader import read_columns
 from czsl_core.data.dataset import SPLITS, Listing, Photo
 from czsl_core.data.splitting import Holdout, extend_split, held_out_pairs, make_split
 from czsl_core.errors import CzslError
-from czsl_core.formatting import as_text, from_text
+from czsl_core.formatting import escape_formula, unescape_formula
 from czsl_core.io.files import cache_folder, sha256, write_atomically
 from czsl_core.log import log
 
@@ -48,7 +48,7 @@ def with_lasting_split(listing: Listing, holdout: Holdout | None, seed: int) -> 
     if not listing.needs_split and holdout is None:
         return listing
     if path is None:
-        return split_anew(listing, holdout or "pairs", seed)
+        return resplit(listing, holdout or "pairs", seed)
     split, new = _applied(listing, path)
     if holdout and (holdout == "pairs") != bool(held_out_pairs(split.photos, "val")):
         raise CzslError(
@@ -61,7 +61,7 @@ def with_lasting_split(listing: Listing, holdout: Holdout | None, seed: int) -> 
     return split
 
 
-def split_anew(listing: Listing, holdout: Holdout, seed: int) -> Listing:
+def resplit(listing: Listing, holdout: Holdout, seed: int) -> Listing:
     if not listing.needs_split:
         raise CzslError(f"{listing.source} gives its own splits, so nothing is held out. Remove them, or --holdout.")
     split = dataclasses.replace(listing, photos=make_split(listing.photos, holdout, seed))
@@ -111,7 +111,7 @@ def _applied(listing: Listing, path: Path) -> tuple[Listing, list[Photo]]:
 def _read(path: Path) -> list[_Row]:
     rows = []
     for line, cells in read_columns(path, _Row._fields[:4], _Row._fields[4:]):
-        rows.append(_Row(*map(from_text, cells)))
+        rows.append(_Row(*map(unescape_formula, cells)))
         if rows[-1].split not in SPLITS:
             raise CzslError(f"{path}, line {line}: the split is '{rows[-1].split}'. Use one of {', '.join(SPLITS)}.")
     return rows
@@ -141,7 +141,7 @@ def _content(path: Path) -> str:
 
 def _save(listing: Listing, rows: list[_Row]) -> None:
     file, problems = io.StringIO(), []
-    csv.writer(file, lineterminator="\n").writerows(map(as_text, row) for row in [_Row._fields, *rows])
+    csv.writer(file, lineterminator="\n").writerows(map(escape_formula, row) for row in [_Row._fields, *rows])
     for path in _places(listing):
         try:
             write_atomically(path, file.getvalue().encode(errors="replace"))

@@ -11,7 +11,7 @@ from czsl_core.types import Array
 _FORM = "Give each as left, top, right, bottom, in pixels."
 
 
-def cut_boxes(image: ImageSource, boxes: ArrayLike) -> list[Image.Image | Array]:
+def crop_boxes(image: ImageSource, boxes: ArrayLike) -> list[Image.Image | Array]:
     """`boxes` [N, 4] lie in the upright image, and are cut off at its edges. An array's crops are views of it."""
     if isinstance(image, np.ndarray):
         height, width = check_array(image).shape[:2]

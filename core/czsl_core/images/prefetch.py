@@ -24,7 +24,7 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
-def map_ahead(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Generator[R, None, None]:
+def prefetch_map(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Generator[R, None, None]:
     """Like `map`, in order, with at most `ahead` results waiting or being computed on other threads."""
     pending: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), thread_name_prefix="czsl-decode")
@@ -39,9 +39,9 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Gen
         pool.shutdown(cancel_futures=True)
 
 
-def map_batches_ahead(function: Callable[[T], R], batches: Sequence[Sequence[T]]) -> Iterator[list[R]]:
+def prefetch_map_batches(function: Callable[[T], R], batches: Sequence[Sequence[T]]) -> Iterator[list[R]]:
     """Each batch's results, while the next batch's are computed."""
-    results = map_ahead(function, itertools.chain.from_iterable(batches), ahead=max(map(len, batches), default=0))
+    results = prefetch_map(function, itertools.chain.from_iterable(batches), ahead=max(map(len, batches), default=0))
     with contextlib.closing(results):
         for batch in batches:
             yield list(itertools.islice(results, len(batch)))

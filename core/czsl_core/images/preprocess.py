@@ -23,7 +23,7 @@ _DECODE_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
-class Framing:
+class Preprocessing:
     """With `fast_decode`, a large JPEG is decoded at a half, a quarter or an eighth of its size."""
 
     size: int
@@ -33,12 +33,12 @@ class Framing:
 
     def load(self, source: ImageSource) -> Array:
         """Decode and frame an image: uint8 [size, size, 3]."""
-        return self.frame(self.decode(source))
+        return self.apply(self.decode(source))
 
     def decode(self, source: ImageSource) -> Image.Image:
         return decode(source, round(_DECODE_MARGIN * self.size) if self.fast_decode else None)
 
-    def frame(self, image: Image.Image) -> Array:
+    def apply(self, image: Image.Image) -> Array:
         """Rounds as open_clip's three resize modes do, so that the pixels are equal."""
         size, (width, height) = self.size, image.size
         kernel = Image.Resampling[self.interpolation.upper()]

@@ -22,7 +22,7 @@ def staged_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
     """
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    restore_if_aside(target)
+    recover_interrupted_replace(target)
     _clear_leftovers(target, owned)
     staging = partial_name(target)
     staging.mkdir()
@@ -41,7 +41,7 @@ def staged_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
         _dissolve(staging, target, owned)
 
 
-def restore_if_aside(target: Path) -> None:
+def recover_interrupted_replace(target: Path) -> None:
     """Undo a swap that died between its renames."""
     target = target.resolve()
     if target.name and (aside := _aside(target)).is_dir():

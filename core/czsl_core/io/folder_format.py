@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from czsl_core.errors import CzslError, Damaged
-from czsl_core.io.atomic_dir import restore_if_aside, staged_folder
+from czsl_core.errors import CorruptFileError, CzslError
+from czsl_core.io.atomic_dir import recover_interrupted_replace, staged_folder
 from czsl_core.io.files import sha256
 from czsl_core.io.schema import read_record
 from czsl_core.limits import MAX_TEXT_BYTES
@@ -32,12 +32,12 @@ class FolderFormat:
 
     def matches(self, folder: Path) -> bool:
         """Whether the folder is meant to be of this kind, whole or not."""
-        restore_if_aside(folder)
+        recover_interrupted_replace(folder)
         return (folder / self.index).is_file()
 
     def check_target(self, folder: Path, force: bool) -> None:
         """Refuse to write over anything but an empty folder or, with `force`, one of this kind."""
-        restore_if_aside(folder)
+        recover_interrupted_replace(folder)
         if Path.cwd().is_relative_to(folder.resolve()):
             raise CzslError(
                 f"A {self.kind} replaces its whole folder, so {folder} cannot be the current one. Name a new one."
@@ -59,7 +59,7 @@ class FolderFormat:
     def staging(self, folder: Path) -> AbstractContextManager[Path]:
         return staged_folder(folder, {self.index, *self.files, *self.optional_files, *self.folders})
 
-    def seal(self, folder: Path, record: Any) -> None:
+    def write_index(self, folder: Path, record: Any) -> None:
         """Write the index: the dataclass `record`, and checksums of the files and of the index itself."""
         names = [*self.files, *(name for name in self.optional_files if (folder / name).exists())]
         body = {k: v for k, v in dataclasses.asdict(record).items() if v is not None or k not in self.added_keys}
@@ -97,7 +97,7 @@ class FolderFormat:
         return read_record(cls, body, str(path)), checksums
 
     def _read_index(self, folder: Path) -> dict[str, Any]:
-        restore_if_aside(folder)
+        recover_interrupted_replace(folder)
         path = folder / self.index
         if not folder.exists():
             raise CzslError(f"{folder} does not exist. Give the folder of a {self.kind}.")
@@ -113,8 +113,8 @@ class FolderFormat:
             raise CzslError(f"{folder} is not a {self.kind}: its {self.index} is another program's.")
         return index
 
-    def _damaged(self, path: Path, problem: str) -> Damaged:
-        return Damaged(f"{path} {problem}. Copy the {self.kind} again, or make it anew.")
+    def _damaged(self, path: Path, problem: str) -> CorruptFileError:
+        return CorruptFileError(f"{path} {problem}. Copy the {self.kind} again, or make it anew.")
 
 
 def _digest(index: dict[str, Any]) -> str:

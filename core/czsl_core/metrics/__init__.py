@@ -57,12 +57,12 @@ def evaluate_scores(scores: ArrayLike, truth: ArrayLike, pairs: ArrayLike, seen:
     `pairs` [C, 2] gives each column's state and object, and `seen` [C] marks the training pairs.
     Ties go to the earlier column. A score of minus infinity rules a pair out.
     """
-    sweep = Sweep(pairs, seen, top_k)
+    sweep = BiasSweep(pairs, seen, top_k)
     sweep.add(scores, truth)
     return sweep.metrics(top_k)
 
 
-class Sweep:
+class BiasSweep:
     """Takes scores a batch at a time, and answers for any k up to `max_k`."""
 
     def __init__(self, pairs: ArrayLike, seen: ArrayLike, max_k: int = 1) -> None:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from czsl_core.metrics import Curve, Sweep, bootstrap_draws
+from czsl_core.metrics import BiasSweep, Curve, bootstrap_draws
 from czsl_core.types import Array
 
 
 @dataclass(frozen=True)
-class Drop:
+class AucDrop:
     """Exact AUC lost, as a fraction, with its 95% paired bootstrap interval. A gain is negative.
 
     Where the photos are all of seen or all of unseen pairs, it is the pair accuracy lost.
@@ -20,12 +20,12 @@ class Drop:
     high: float
 
     @classmethod
-    def between(cls, reference: Sweep, other: Sweep) -> "Drop":
-        low, high = np.percentile(resampled_drops(reference, other), [2.5, 97.5]).tolist()
+    def between(cls, reference: BiasSweep, other: BiasSweep) -> "AucDrop":
+        low, high = np.percentile(bootstrap_auc_drops(reference, other), [2.5, 97.5]).tolist()
         return cls(_merit(*reference.thresholds()) - _merit(*other.thresholds()), low, high)
 
 
-def resampled_drops(reference: Sweep, other: Sweep) -> Array:
+def bootstrap_auc_drops(reference: BiasSweep, other: BiasSweep) -> Array:
     """The drop on each of many draws of the photos."""
     (is_seen, before), after = reference.thresholds(), other.thresholds()[1]
     draws = bootstrap_draws(is_seen)

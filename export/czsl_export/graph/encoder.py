@@ -62,7 +62,7 @@ class _WithFeatures(nn.Module):
 
 
 def encoder_graph(model: Model) -> EncoderGraph:
-    size = model.backbone.framing.size
+    size = model.backbone.preprocessing.size
     example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
     traced = trace(_WithFeatures(model).eval(), example, "pixels", ["queries", *_FEATURES], TRANSLATIONS)
     graph = traced.graph

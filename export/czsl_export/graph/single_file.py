@@ -21,7 +21,7 @@ _SCORER, _CONFIDENCE_TOLERANCE = "scorer/", 1e-3
 Shape = tuple[int, ...]
 
 
-def joined_graph(bundle: Bundle) -> onnx.ModelProto:
+def single_file_graph(bundle: Bundle) -> onnx.ModelProto:
     """docs/serving.md lists its outputs. It is checked against the bundle."""
     scorer, manifest, constants = bundle.scorer, bundle.manifest, bundle.scorer.graph_inputs()
     size = (bundle.folder / ENCODER).stat().st_size + sum(array.nbytes for array in constants.values())

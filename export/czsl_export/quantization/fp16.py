@@ -35,7 +35,7 @@ _HALF_OPS = frozenset(
 )
 
 
-def convert_to_half(encoder: EncoderGraph, photos: Array) -> tuple[str, ...]:
+def convert_to_fp16(encoder: EncoderGraph, photos: Array) -> tuple[str, ...]:
     """Convert in place, and name the layers that `photos` [N, H, W, 3] bring near overflow."""
     candidates = [node for node in encoder.tower if node.op_type in _HALF_OPS and _floats(node.outputs)]
     peaks = _measure_peaks(encoder.model, candidates, photos)

@@ -34,10 +34,10 @@ from czsl_runtime.bundle import (
 )
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.pair_matrix import ScorerForm
-from czsl_runtime.session import LoadedModel
-from czsl_train.inference.extend_vocabulary import freeze_as, load_widened
+from czsl_runtime.session import Session
+from czsl_train.inference.extend_vocabulary import build_extended_scorer, load_with_vocabulary
 from czsl_train.inference.load_model import open_source
-from czsl_train.inference.torch_backend import Eager
+from czsl_train.inference.torch_backend import TorchBackend
 from czsl_train.label_text import check_descriptions, descriptions_in, phrases_of, with_descriptions
 from czsl_train.run import Run
 
@@ -58,16 +58,18 @@ def relabel_bundle(
     vocabulary, pairs, descriptions = _label_set(named, run, old)
     trained = run.record.vocabulary
     new_words = vocabulary.beyond(trained)
-    model = load_widened(run, trained.joined(old.vocabulary).joined(vocabulary), descriptions)
-    sample = freeze_as(model, old.vocabulary, bundle.scorer.pairs[:: -(-len(bundle.scorer.pairs) // _COMPARED_PAIRS)])
-    require_origin(bundle, run, LoadedModel(run.record.framing, sample, Eager(model, sample)))
+    model = load_with_vocabulary(run, trained.joined(old.vocabulary).joined(vocabulary), descriptions)
+    sample = build_extended_scorer(
+        model, old.vocabulary, bundle.scorer.pairs[:: -(-len(bundle.scorer.pairs) // _COMPARED_PAIRS)]
+    )
+    require_origin(bundle, run, Session(run.record.framing, sample, TorchBackend(model, sample)))
     setup = model.method.setup
     reads_new_words = setup.aligned or setup.uses_offsets
     _warn_of_new_words(new_words, reads_new_words)
     queries, labels = _stored(bundle, run, vocabulary) if data is None else _measured(bundle, run, vocabulary, data)
 
     photos = Recalibration(model, vocabulary, pairs, queries, labels)
-    scorer, calibration = photos.calibrated(freeze_as(model, vocabulary, pairs))
+    scorer, calibration = photos.calibrated(build_extended_scorer(model, vocabulary, pairs))
     added = None
     if new_words.states or new_words.objects:
         biases = (0.0, 0.0)
@@ -161,6 +163,6 @@ def _stored(bundle: Bundle, run: Run, vocabulary: Vocabulary) -> tuple[Array, Ar
 def _measured(bundle: Bundle, run: Run, vocabulary: Vocabulary, data: StrPath) -> tuple[Array, Array]:
     dataset = load_dataset(data)
     photos = run.checked(dataset.split("val"), "val")
-    with closing(LoadedModel.of(bundle, "onnx-cpu")) as loaded:
+    with closing(Session.of(bundle, "onnx-cpu")) as loaded:
         queries = loaded.infer_all(photos.paths).require_queries()
     return queries, vocabulary.translated(photos.labels, dataset.vocabulary)

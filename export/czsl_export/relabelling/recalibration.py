@@ -8,7 +8,7 @@ from czsl_core.metrics import OperatingPoint
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary, union
 from czsl_runtime.scoring.scorer import Calibration, Scorer
-from czsl_train.inference.extend_vocabulary import freeze_as
+from czsl_train.inference.extend_vocabulary import build_extended_scorer
 from czsl_train.model import Model
 
 _FEW_PHOTOS = 100
@@ -53,4 +53,4 @@ class Recalibration:
     def _wide(self) -> Calibration:
         """With every validation photo's pair among the candidates."""
         candidates = union(self._pairs, self._known[1])
-        return freeze_as(self._model, self._vocabulary, candidates).calibrated(*self._known)[1]
+        return build_extended_scorer(self._model, self._vocabulary, candidates).calibrated(*self._known)[1]

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import get_args
 
 from czsl_core.errors import CheckFailed, CzslError
-from czsl_core.formatting import portable
+from czsl_core.formatting import portable_name
 from czsl_core.io.atomic_dir import staged_folder
 from czsl_core.log import log
-from czsl_core.metrics import Sweep
+from czsl_core.metrics import BiasSweep
 from czsl_core.types import Array, World
 from czsl_export.bundle_writer import Bundler, int8_form
 from czsl_export.quantization.scorer_compression import compress
 from czsl_export.search.candidates import BUNDLES, Budget, Candidate
-from czsl_export.search.measure import Judge
+from czsl_export.search.measure import CandidateMeasurer
 from czsl_export.search.space import Shape, Variant, explore, explore_student
 from czsl_runtime.bundle import Bundle, Int8Form, Precision
 from czsl_runtime.scoring.pair_matrix import ScorerForm
@@ -56,7 +56,7 @@ class Search:
         feasible: bool,
         budget: Budget,
         deadline: float,
-        judge: Judge | None,
+        judge: CandidateMeasurer | None,
     ) -> None:
         self._teacher, self._folder, self._world, self._judge = teacher, folder / BUNDLES, world, judge
         self._backend, self._budget, self._deadline = backend, budget.max_auc_drop / 100, deadline
@@ -64,8 +64,8 @@ class Search:
         self._last_seconds, self._last_shape = 0.0, Shape.of(teacher.model)
         self.untried: dict[str, str] = {}
         model, config = teacher.model, teacher.run.record.config
-        self._dense = deployed_scorer(teacher.run, model.freeze(model.candidates(world)), feasible)[0]
-        self._original = Variant(config.backbone, model.backbone.framing.size, config.blocks, config.merge_before)
+        self._dense = deployed_scorer(teacher.run, model.build_scorer(model.candidates(world)), feasible)[0]
+        self._original = Variant(config.backbone, model.backbone.preprocessing.size, config.blocks, config.merge_before)
         self._queries = teacher.queries(teacher.val.paths)
         self._merit, self._scorer_form = self._sweep(self._queries).metrics().merit, self._choose_scorer()
 
@@ -89,7 +89,7 @@ class Search:
         """Fit heads to the variant, write its bundles, and return the AUC that it loses in fp32."""
         teacher, start = self._teacher, time.monotonic()
         is_own = variant.backbone == self._original.backbone
-        name = variant.name if is_own else f"{portable(variant.backbone)}, {variant.name}"
+        name = variant.name if is_own else f"{portable_name(variant.backbone)}, {variant.name}"
         if start + self._last_seconds > self._deadline:
             self.untried[name] = "The search was stopped." if self._deadline < 0 else "The time limit was reached."
             return math.inf
@@ -154,7 +154,7 @@ class Search:
         )
         return Candidate(made.name, made.folder, tuple(milder))
 
-    def _sweep(self, queries: Array) -> Sweep:
+    def _sweep(self, queries: Array) -> BiasSweep:
         val = self._teacher.val
         return protocol_scorer(self._dense, "closed", val.pairs).sweep(queries, val.labels)
 

@@ -15,7 +15,7 @@ from czsl_export.bundle_writer import int8_form
 from czsl_export.parity import Photos
 from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Budget, Candidates
 from czsl_export.search.generate import Search
-from czsl_export.search.measure import Judge, state_rows
+from czsl_export.search.measure import CandidateMeasurer, state_rows
 from czsl_export.search.select import Optimization, write_best
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.registry import probe
@@ -67,10 +67,10 @@ def optimize_run(
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent)))
         (folder / BUNDLES).mkdir()
         photos = Photos.of(teacher.val, "val")
-        judge = stack.enter_context(Judge(photos, budget, backend, engine, seconds)) if runs_here else None
+        judge = stack.enter_context(CandidateMeasurer(photos, budget, backend, engine, seconds)) if runs_here else None
         search = Search(teacher, folder, backend, world, feasible, budget, deadline, judge)
         search.run(students)
-        CANDIDATES_FORMAT.seal(folder, Candidates(backend, budget, search.candidates(), search.untried))
+        CANDIDATES_FORMAT.write_index(folder, Candidates(backend, budget, search.candidates(), search.untried))
         if judge is None:
             return Optimization(backend, budget, (), search.untried, None, None, candidates)
         # A milder candidate may have been made after the one that it casts doubt on.

@@ -8,8 +8,8 @@ import numpy as np
 
 from czsl_core.errors import CzslError
 from czsl_core.log import log
-from czsl_core.metrics import Sweep
-from czsl_core.metrics.bootstrap import Drop, resampled_drops
+from czsl_core.metrics import BiasSweep
+from czsl_core.metrics.bootstrap import AucDrop, bootstrap_auc_drops
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary, label_key
 from czsl_export.parity import Answers, Photos
@@ -17,7 +17,7 @@ from czsl_export.search.candidates import Budget, Candidate
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.scoring.scorer import Calibration
-from czsl_runtime.session import LoadedModel
+from czsl_runtime.session import Session
 from czsl_runtime.timing import measure_interleaved
 
 _ROUNDING = 1e-9
@@ -35,7 +35,7 @@ class Trial:
     speed_up: float
     megabytes: float
     auc: float
-    drop: Drop
+    drop: AucDrop
     guarded_drop: float
     recall_drop: dict[str, float]
     refused: str | None
@@ -47,12 +47,12 @@ class Scored:
     bundle: Bundle
     answers: Answers
     calibration: Calibration
-    sweep: Sweep
+    sweep: BiasSweep
     milliseconds: float
     speed_up: float
 
 
-class Judge(ExitStack):
+class CandidateMeasurer(ExitStack):
     """The first candidate is the reference. It stays open, and each other is timed in turns with it."""
 
     def __init__(
@@ -62,7 +62,7 @@ class Judge(ExitStack):
         assert photos.split is not None
         self.photos, self.budget, self.backend, self.split = photos, budget, backend, photos.split
         self._engine, self._seconds = engine, seconds
-        self._reference: LoadedModel | None = None
+        self._reference: Session | None = None
         self.scored: dict[str, Scored] = {}
         self.failed: dict[str, str] = {}
 
@@ -70,25 +70,25 @@ class Judge(ExitStack):
         """`queries` spare running it on the photos. A candidate that does not run here is noted, and passed over."""
         log.info("Measuring %s on %s", candidate.name, self.backend)
         if self._reference is None:
-            self._reference = self.enter_context(closing(LoadedModel.of(bundle, self.backend, self._engine)))
+            self._reference = self.enter_context(closing(Session.of(bundle, self.backend, self._engine)))
             self._score(candidate, bundle, self._reference, queries)
             return
         try:
-            with closing(LoadedModel.of(bundle, self.backend, self._engine)) as model:
+            with closing(Session.of(bundle, self.backend, self._engine)) as model:
                 self._score(candidate, bundle, model, queries)
         except CzslError as error:
             self.failed[candidate.name] = str(error)
 
     def trials(self) -> list[Trial]:
         reference = next(iter(self.scored.values()))
-        drops = {name: Drop.between(reference.sweep, scored.sweep) for name, scored in self.scored.items()}
+        drops = {name: AucDrop.between(reference.sweep, scored.sweep) for name, scored in self.scored.items()}
         states = state_rows(self.budget, self.split.labels, reference.bundle.scorer.vocabulary)
         trials = []
         for name, scored in self.scored.items():
             milder = [drops[other].value for other in scored.candidate.milder if other in drops]
             guarded = guard(drops[name].value, milder)
             if self.budget.confidence is not None:
-                bound = np.quantile(resampled_drops(reference.sweep, scored.sweep), self.budget.confidence)
+                bound = np.quantile(bootstrap_auc_drops(reference.sweep, scored.sweep), self.budget.confidence)
                 guarded = max(guarded, float(bound))
             recall = {s: self._recall(reference, rows) - self._recall(scored, rows) for s, rows in states.items()}
             size = sum(path.stat().st_size for path in scored.bundle.folder.iterdir()) / 1e6
@@ -97,14 +97,14 @@ class Judge(ExitStack):
             trials.append(dataclasses.replace(trial, refused=self._objection(trial)))
         return trials
 
-    def _score(self, candidate: Candidate, bundle: Bundle, model: LoadedModel, queries: Array | None) -> None:
+    def _score(self, candidate: Candidate, bundle: Bundle, model: Session, queries: Array | None) -> None:
         assert self._reference is not None
         if queries is None:
             queries = model.infer_all(self.photos.images).require_queries()
         scorer, calibration = bundle.scorer.calibrated(queries, self.split.labels)
         answers = Answers.ranked(self.backend, scorer, queries)
         reference, photo = self._reference, self.photos.images[0]
-        ours, theirs = model.framing.load(photo)[None], reference.framing.load(photo)[None]
+        ours, theirs = model.preprocessing.load(photo)[None], reference.preprocessing.load(photo)[None]
         calls = {"reference": lambda: reference.backend.infer(theirs)}
         if model is not reference:
             calls["ours"] = lambda: model.backend.infer(ours)

@@ -9,7 +9,7 @@ from czsl_core.data import load_dataset
 from czsl_core.types import StrPath
 from czsl_export.parity import Photos, measure_parity
 from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Budget, Candidates
-from czsl_export.search.measure import Judge, Trial, state_rows
+from czsl_export.search.measure import CandidateMeasurer, Trial, state_rows
 from czsl_export.search.pareto_plot import draw_front
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, FRONT, Bundle, Optimized
@@ -58,13 +58,15 @@ def pick(
     vocabulary = bundles[0].manifest.vocabulary
     val = load_dataset(data).split("val", vocabulary)
     state_rows(budget, val.labels, vocabulary)
-    with Judge(Photos.of(val, "val"), budget, backend or index.backend, engine, seconds) as judge:
+    with CandidateMeasurer(Photos.of(val, "val"), budget, backend or index.backend, engine, seconds) as judge:
         for candidate, bundle in zip(index.candidates, bundles, strict=True):
             judge.add(candidate, bundle)
     return write_best(judge, Path(out), index.untried, folder)
 
 
-def write_best(judge: Judge, out: Path, untried: Mapping[str, str], candidates: Path | None) -> Optimization:
+def write_best(
+    judge: CandidateMeasurer, out: Path, untried: Mapping[str, str], candidates: Path | None
+) -> Optimization:
     trials = judge.trials()
     best = max((trial for trial in trials if not trial.refused), key=lambda trial: trial.speed_up)
     reference, chosen = judge.scored[trials[0].name], judge.scored[best.name]
@@ -76,6 +78,6 @@ def write_best(judge: Judge, out: Path, untried: Mapping[str, str], candidates: 
     )
     with BUNDLE_FORMAT.staging(out) as folder:
         (folder / FRONT).write_text(draw_front(trials, best.name, judge.budget, judge.backend), encoding="utf-8")
-        chosen.bundle.restamped(folder, manifest, (chosen.answers.queries, judge.split.labels))
+        chosen.bundle.copy_with_manifest(folder, manifest, (chosen.answers.queries, judge.split.labels))
     problems = {**untried, **judge.failed}
     return Optimization(judge.backend, judge.budget, tuple(trials), problems, best.name, out, candidates)

@@ -53,7 +53,7 @@ class Shape:
 
     @classmethod
     def of(cls, model: Model) -> "Shape":
-        blocks, size = model.tower.blocks(), model.backbone.framing.size
+        blocks, size = model.tower.blocks(), model.backbone.preprocessing.size
         count = token_count(model.tower, blocks[0], size)
         return cls(len(blocks), size // math.isqrt(count) if count else None)
 

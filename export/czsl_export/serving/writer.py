@@ -8,7 +8,7 @@ import onnx
 from czsl_core.errors import CzslError
 from czsl_core.io.files import write_atomically
 from czsl_core.log import log
-from czsl_export.graph.single_file import joined_graph, take_float_planes
+from czsl_export.graph.single_file import single_file_graph, take_float_planes
 from czsl_export.serving.targets import Target, target_files
 from czsl_runtime.bundle import Bundle
 
@@ -27,7 +27,7 @@ def write_standalone(bundle: Bundle, out: Path, target: Target, name: str, force
         log.warning("This int8 is made for ONNX Runtime on a CPU. For TensorRT, export with --backend tensorrt.")
     if target == "deepstream" and bundle.scorer.confidence is None:
         raise CzslError("DeepStream reads confidences, and this model has none. Train it with validation photos.")
-    model = joined_graph(bundle)
+    model = single_file_graph(bundle)
     if target == "deepstream":
         take_float_planes(model, bundle)
         del model.graph.output[: -len(_KINDS)]  # nvinfer reads every output as one attribute's probabilities
@@ -58,13 +58,13 @@ def _triton(model: onnx.ModelProto, bundle: Bundle, name: str) -> list[str]:
 
 def _deepstream(bundle: Bundle, checksum: str) -> list[str]:
     """The labels, and nvinfer's configuration. The engine's name has the checksum, so a stale one is never loaded."""
-    vocabulary, framing, engine = bundle.scorer.vocabulary, bundle.manifest.framing, f"model-{checksum}.engine"
+    vocabulary, preprocessing, engine = bundle.scorer.vocabulary, bundle.manifest.framing, f"model-{checksum}.engine"
     if split := next((name for name in vocabulary.states + vocabulary.objects if ";" in name), None):
         raise CzslError(f"DeepStream separates labels with ';', so it cannot take '{split}'. Rename it.")
-    if framing.resize == "crop":
+    if preprocessing.resize == "crop":
         log.warning("This model sees the centre of an image, and nvinfer squashes all of it. Give it square boxes.")
-    one, most = (f"planes:{batch}x3x{framing.size}x{framing.size}" for batch in (1, _DEEPSTREAM_BATCH))
-    keeps_aspect = int(framing.resize == "pad")
+    one, most = (f"planes:{batch}x3x{preprocessing.size}x{preprocessing.size}" for batch in (1, _DEEPSTREAM_BATCH))
+    keeps_aspect = int(preprocessing.resize == "pad")
     config = [
         "# Build the engine on the device first, with the precision that the file states:",
         f"# trtexec --onnx=model.onnx --stronglyTyped --noTF32 --saveEngine={engine}"

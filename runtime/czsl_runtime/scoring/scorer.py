@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from czsl_core.errors import CzslError
-from czsl_core.metrics import OperatingPoint, Sweep
+from czsl_core.metrics import BiasSweep, OperatingPoint
 from czsl_core.types import Array, NamedPair, World
 from czsl_core.vocabulary import Vocabulary, union
 from czsl_runtime.scoring import pair_matrix
@@ -145,14 +145,14 @@ class Scorer:
         matrices = pair_matrix.select(self.matrices, columns)
         return dataclasses.replace(self, pairs=self.pairs[columns], seen=self.seen[columns], matrices=matrices)
 
-    def sweep(self, queries: Array, labels: Array, max_k: int = 1) -> Sweep:
+    def sweep(self, queries: Array, labels: Array, max_k: int = 1) -> BiasSweep:
         """Evaluate queries [N, Q, D] against labels [N, 2], never holding all N x C scores."""
         # A photo of a dropped pair still counts, as wrong: its pair gets a column that can never win.
         dropped = union(labels[self.vocabulary.locate(labels, self.pairs) < 0])
         if self.feasibility is None:
             self.columns(dropped)
         pairs, padding = np.concatenate([self.pairs, dropped]), (0, len(dropped))
-        sweep, truth = Sweep(pairs, np.pad(self.seen, padding), max_k), self.vocabulary.locate(labels, pairs)
+        sweep, truth = BiasSweep(pairs, np.pad(self.seen, padding), max_k), self.vocabulary.locate(labels, pairs)
         rows = max(_CHUNK_SCORES // len(pairs), 1)
         for start in range(0, len(truth), rows):
             scores = self.scores(queries[start : start + rows])

@@ -73,7 +73,7 @@ def test_labels_stay_text(confident_bundle, shapes, tmp_path):
     states, objects = dataclasses.astuple(bundle.scorer.vocabulary)
     vocabulary = Vocabulary(tuple(hostile.get(state, state) for state in states), objects)
     (tmp_path / "<i>").mkdir()
-    bundle = bundle.restamped(tmp_path / "<i>", dataclasses.replace(bundle.manifest, vocabulary=vocabulary))
+    bundle = bundle.copy_with_manifest(tmp_path / "<i>", dataclasses.replace(bundle.manifest, vocabulary=vocabulary))
     text = shapes.read_text().replace("pictures/", f"{shapes.parent}/pictures/")
     for name, label in hostile.items():
         text = text.replace(f",{name},", ',"{}",'.format(label.replace('"', '""')))

@@ -16,8 +16,8 @@ def test_each_way_of_naming_a_pair(tmp_path, folder, above, split):
 def test_an_ambiguous_name_says_how_to_settle_it_and_both_ways_work(tmp_path, name):
     with pytest.raises(CzslError, match=r"as in navy_blue__track_pants, or nest .* navy_blue/track_pants"):
         read_listing(touch(tmp_path / "unclear", f"{name}/a.jpg"))
-    settled = touch(tmp_path / "clear", "navy_blue__track_pants/a.jpg", "navy_blue/track_pants/b.jpg")
-    assert {photo.pair for photo in read_listing(settled).photos} == {("navy_blue", "track_pants")}
+    for_inference = touch(tmp_path / "clear", "navy_blue__track_pants/a.jpg", "navy_blue/track_pants/b.jpg")
+    assert {photo.pair for photo in read_listing(for_inference).photos} == {("navy_blue", "track_pants")}
 
 
 def test_subfolders_that_may_not_be_objects_get_a_warning(tmp_path, caplog):

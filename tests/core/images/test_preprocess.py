@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from czsl_core import ImageError
-from czsl_core.images.prefetch import map_ahead
-from czsl_core.images.preprocess import Framing, decode
+from czsl_core.images.prefetch import prefetch_map
+from czsl_core.images.preprocess import Preprocessing, decode
 
 RGB = np.random.default_rng(0).integers(0, 256, (20, 30, 3), dtype=np.uint8)
 
@@ -48,7 +48,7 @@ def test_other_modes_become_rgb(image, kind, colour):
 @pytest.mark.parametrize("resize", ["crop", "pad", "squash"])
 @pytest.mark.parametrize("size", [(1, 1), (60_000, 1), (3, 500)])
 def test_odd_sizes_are_framed(resize, size):
-    pixels = Framing(32, resize).load(Image.new("RGB", size, (9, 8, 7)))
+    pixels = Preprocessing(32, resize).load(Image.new("RGB", size, (9, 8, 7)))
     assert pixels.shape == (32, 32, 3)
     assert tuple(pixels[15, 15]) == (9, 8, 7)
 
@@ -72,7 +72,7 @@ def test_unreadable_images_get_their_cause(source, message):
 
 def test_decoding_runs_ahead_of_its_consumer_but_not_far():
     started = [threading.Event() for _ in range(10)]
-    results = map_ahead(lambda i: started[i].set() or i, range(10), ahead=3)
+    results = prefetch_map(lambda i: started[i].set() or i, range(10), ahead=3)
     assert next(results) == 0
     assert started[3].wait(10)
     assert not started[4].is_set()
@@ -99,6 +99,6 @@ def test_a_large_jpeg_is_decoded_small_and_upright_to_nearly_the_same_pixels(res
     exif = Image.Exif()
     exif[0x0112] = 6
     content = saved(Image.fromarray(RGB).resize((1600, 1200)), "JPEG", quality=95, exif=exif)
-    fast, full = Framing(64, resize), Framing(64, resize, fast_decode=False)
+    fast, full = Preprocessing(64, resize), Preprocessing(64, resize, fast_decode=False)
     assert (fast.decode(content).size, full.decode(content).size) == ((150, 200), (1200, 1600))
     assert np.abs(fast.load(content).astype(int) - full.load(content)).mean() < 1.5

@@ -66,7 +66,7 @@ with staging.staged_folder(pathlib.Path(sys.argv[1]), ["ours"]) as folder:
         write(out, "old")
         (out / "notes").write_text("mine")
         status = subprocess.run([sys.executable, "-c", code, out, str(step)]).returncode
-        atomic_dir.restore_if_aside(out)
+        atomic_dir.recover_interrupted_replace(out)
         assert (out / "ours").read_text() in ("old", "new")
         write(out, "next")
         assert {path.name: path.read_text() for path in out.parent.glob("*/*")} == {"ours": "next", "notes": "mine"}

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from czsl_core import CzslError
-from czsl_core.metrics import Sweep, evaluate_scores
+from czsl_core.metrics import BiasSweep, evaluate_scores
 
 
 def random_case(seed, images=60):
@@ -58,7 +58,7 @@ def test_exact_area_and_best_bias_match_a_fine_sweep(seed):
     scores, truth, pairs, seen = random_case(seed)
     scores = scores.round(2) + np.arange(12) * 1e-4 * ~seen
     fine = np.array([accuracies(scores, truth, seen, bias) for bias in np.arange(-8, 8, 0.002) + 0.00155])
-    sweep = Sweep(pairs, seen)
+    sweep = BiasSweep(pairs, seen)
     sweep.add(scores, truth)
     assert sweep.metrics().exact_auc == pytest.approx((np.diff(fine[:, 1]) * fine[1:, 0]).sum(), abs=5e-3)
     best = sweep.curve().at(sweep.curve().best_bias())
@@ -68,7 +68,7 @@ def test_exact_area_and_best_bias_match_a_fine_sweep(seed):
 
 def test_batches_give_the_result_of_the_whole():
     scores, truth, pairs, seen = random_case(0)
-    sweep = Sweep(pairs, seen, max_k=3)
+    sweep = BiasSweep(pairs, seen, max_k=3)
     for start in range(0, 60, 7):
         sweep.add(scores[start : start + 7], truth[start : start + 7])
     for k in (1, 2, 3):
@@ -107,7 +107,7 @@ def test_the_bootstrap_interval_is_as_wide_as_fresh_samples_spread():
     pairs, seen = random_case(0)[2:]
 
     def sample(seed):
-        sweep = Sweep(pairs, seen)
+        sweep = BiasSweep(pairs, seen)
         sweep.add(*random_case(seed, images=400)[:2])
         return sweep
 

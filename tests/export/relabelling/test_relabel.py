@@ -56,7 +56,7 @@ def test_softmaxes_run_over_the_new_pairs_alone(bundles, runs, tmp_path):
     run, named = Run.open(runs("resnet")), EVERY[::7]
     relabel(bundles("resnet"), run.folder, named, tmp_path / "b")
     ours, whole = Bundle.open(tmp_path / "b"), Bundle.open(bundles("resnet")).scorer
-    theirs, queries = Model.load(run).freeze(ours.scorer.pairs), ours.expected().queries
+    theirs, queries = Model.load(run).build_scorer(ours.scorer.pairs), ours.expected().queries
     assert np.allclose(ours.expected().scores, theirs.scores(queries) + ours.scorer.offsets())
     assert not np.allclose(theirs.scores(queries), whole.scores(queries)[:, whole.columns(theirs.pairs)])
 
@@ -120,7 +120,7 @@ def test_new_words_are_what_the_text_tower_alone_gives(clip_config, tmp_path):
     export(tmp_path / "first", tmp_path / "b")
     relabel(tmp_path / "b", tmp_path / "first", tmp_path / "pairs.csv", tmp_path / "new")
     second = Model.load(Run.open(tmp_path / "second"))
-    expected = second.freeze(second.candidates("open")).matrices["pairs"]
+    expected = second.build_scorer(second.candidates("open")).matrices["pairs"]
     assert np.allclose(Bundle.open(tmp_path / "new").scorer.matrices["pairs"], expected, atol=1e-6)
 
 

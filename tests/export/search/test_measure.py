@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from czsl_core.data.dataset import Split
-from czsl_core.metrics import Sweep
-from czsl_core.metrics.bootstrap import Drop
+from czsl_core.metrics import BiasSweep
+from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.vocabulary import Vocabulary
-from czsl_export.parity import Photos, judge_parity, measure_parity
+from czsl_export.parity import Photos, check_parity, measure_parity
 from czsl_export.search.candidates import Budget, Candidate
-from czsl_export.search.measure import Judge, Scored
+from czsl_export.search.measure import CandidateMeasurer, Scored
 from czsl_export.search.pareto_plot import pareto_front
 
 VOCABULARY = Vocabulary(("fresh", "rotten"), ("apple", "pear"))
@@ -20,13 +20,13 @@ def answered(wrong, seen=(True, False, True, False)):
     """The `wrong` photos get the other state, so surely that no bias mends it."""
     top = TRUTH.copy()
     top[wrong] ^= 2
-    sweep = Sweep(PAIRS, seen)
+    sweep = BiasSweep(PAIRS, seen)
     sweep.add(np.eye(4)[top], TRUTH)
     return sweep, PAIRS[top]
 
 
 def judged(folder, budget, **candidates):
-    judge = Judge(Photos("", (), Split((), PAIRS[TRUTH], PAIRS)), budget, "onnx-cpu", None, 1)
+    judge = CandidateMeasurer(Photos("", (), Split((), PAIRS[TRUTH], PAIRS)), budget, "onnx-cpu", None, 1)
     bundle = SimpleNamespace(folder=folder, scorer=SimpleNamespace(vocabulary=VOCABULARY))
     for speed, (name, wrong) in enumerate(candidates.items(), start=1):
         (sweep, top), candidate = answered(wrong), Candidate(name, "", tuple(judge.scored))
@@ -58,7 +58,9 @@ def test_a_states_recall_is_bounded_though_the_auc_holds(tmp_path):
 
 
 def test_pairing_cancels_the_mistakes_that_two_models_share():
-    shared, apart = (Drop.between(answered(range(80))[0], answered(wrong)[0]) for wrong in (range(84), range(80, 164)))
+    shared, apart = (
+        AucDrop.between(answered(range(80))[0], answered(wrong)[0]) for wrong in (range(84), range(80, 164))
+    )
     assert shared.value == pytest.approx(apart.value)
     assert 0 <= shared.low < shared.value < shared.high
     assert apart.high - apart.low > 4 * (shared.high - shared.low)
@@ -66,7 +68,7 @@ def test_pairing_cancels_the_mistakes_that_two_models_share():
 
 def test_without_unseen_photos_the_drop_is_in_accuracy():
     sweeps = (answered(wrong, seen=[True] * 4)[0] for wrong in ([], range(20)))
-    assert Drop.between(*sweeps).value == pytest.approx(0.05)
+    assert AucDrop.between(*sweeps).value == pytest.approx(0.05)
 
 
 @pytest.mark.parametrize("seen", [[True] * 4, [True, False, True, False]])
@@ -77,5 +79,5 @@ def test_an_optimized_bundle_fails_only_where_the_photos_rule_out_its_budget(see
         return SimpleNamespace(backend="", queries=np.ones((400, 1, 2)), top=top, closed_sweep=lambda _: sweep)
 
     parity = measure_parity(answers([]), answers(range(wrong)), Photos("", (), Split((), PAIRS[TRUTH], PAIRS)))
-    (check,) = judge_parity(parity, SimpleNamespace(optimized=SimpleNamespace(max_auc_drop=0.01)))
+    (check,) = check_parity(parity, SimpleNamespace(optimized=SimpleNamespace(max_auc_drop=0.01)))
     assert (parity.auc_drop.value > 0.01, check.passed) == (True, passes)

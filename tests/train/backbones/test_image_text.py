@@ -23,7 +23,7 @@ IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), d
 
 
 def assert_same_embeddings(backbone, images, embed_images, embed_text):
-    pixels = torch.tensor(backbone.framing.load(IMAGE)[None])
+    pixels = torch.tensor(backbone.preprocessing.load(IMAGE)[None])
     torch.testing.assert_close(backbone.vision.normalise(pixels), images, rtol=0, atol=1e-5)
     torch.testing.assert_close(backbone.vision(pixels).pooled, embed_images(images), rtol=0, atol=1e-4)
     backbone.vision.fold_branches()

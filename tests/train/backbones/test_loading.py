@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from czsl_core import CzslError
-from czsl_core.images.preprocess import Framing
+from czsl_core.images.preprocess import Preprocessing
 from czsl_train import TrainConfig
 from czsl_train.backbones import load_backbone
 from tests.support.towers import TINY_CLIP, save_hugging_face_vit, save_timm
@@ -43,17 +43,17 @@ def test_soft_prompts_of_real_tokens_equal_encode_text(clips, prompt):
 def test_preprocessing_and_embedding_equal_open_clips(clips, size):
     ours, theirs, preprocess = clips
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
-    pixels, expected = torch.tensor(ours.framing.load(image)[None]), preprocess(image)[None]
+    pixels, expected = torch.tensor(ours.preprocessing.load(image)[None]), preprocess(image)[None]
     torch.testing.assert_close(ours.vision.normalise(pixels), expected, rtol=0, atol=1e-5)
     torch.testing.assert_close(ours.vision(pixels).pooled, theirs.encode_image(expected), rtol=1e-4, atol=1e-4)
     for mode, resize in (("shortest", "crop"), ("longest", "pad"), ("squash", "squash")):
         transform = open_clip.image_transform(224, False, mean=(0, 0, 0), std=(1, 1, 1), resize_mode=mode)
-        assert np.array_equal(Framing(224, resize).load(image), (255 * transform(image)).round().permute(1, 2, 0))
+        assert np.array_equal(Preprocessing(224, resize).load(image), (255 * transform(image)).round().permute(1, 2, 0))
 
 
 def test_clip_brings_its_own_temperature_and_framing(clips):
     assert clips[0].temperature == pytest.approx(0.07)
-    assert clips[0].framing == Framing(32, "crop")
+    assert clips[0].preprocessing == Preprocessing(32, "crop")
 
 
 def test_a_tag_that_needs_quick_gelu_gets_it(clip_folder, clips, offline_hub, monkeypatch):

@@ -126,7 +126,7 @@ def test_the_probe_scores_log_p_state_plus_log_p_object(config):
     states, objects = (
         (pooled @ w.normal_()[:, :-1].T + w[:, -1]).log_softmax(1) for w in (probe.states, probe.objects)
     )
-    scores = model.freeze(VOCABULARY.all_pairs()).scores(probe.queries(Features(pooled, None)).numpy())
+    scores = model.build_scorer(VOCABULARY.all_pairs()).scores(probe.queries(Features(pooled, None)).numpy())
     assert np.allclose(scores, (states[:, :, None] + objects[:, None]).flatten(1), atol=1e-4)
 
 

@@ -7,7 +7,7 @@ import torch
 from czsl_core import CzslError
 from czsl_core.vocabulary import Vocabulary
 from czsl_train import train
-from czsl_train.backbones.image_text import ImageTextEncoder
+from czsl_train.backbones.image_text import AlignedTextEncoder
 from czsl_train.methods import Features, Labels, unit
 from czsl_train.model import Model
 from czsl_train.run import Run
@@ -109,8 +109,8 @@ def test_the_stored_queries_are_those_of_the_chosen_weight(shapes, clip_config, 
 
 
 def test_each_prompt_is_encoded_once_across_runs(shapes, clip_config, tmp_path, empty_cache, monkeypatch):
-    counts, encode = [], ImageTextEncoder.encode
-    monkeypatch.setattr(ImageTextEncoder, "encode", lambda self, x: counts.append(len(x)) or encode(self, x))
+    counts, encode = [], AlignedTextEncoder.encode
+    monkeypatch.setattr(AlignedTextEncoder, "encode", lambda self, x: counts.append(len(x)) or encode(self, x))
     for name, cache_gb, expected in (("first", 1, 30 + 12 + 12), ("second", 1, 0)):
         counts.clear()
         train(shapes, tmp_path / name, clip_config.updated({"cache_gb": cache_gb}))

@@ -18,7 +18,7 @@ from tests.support.towers import save_hugging_face_vit, save_timm
 
 def matrices(folder):
     model = Model.load(Run.open(folder))
-    return model.freeze(model.candidates("open")).matrices
+    return model.build_scorer(model.candidates("open")).matrices
 
 
 def assert_same_text(student, teacher):

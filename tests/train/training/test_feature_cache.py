@@ -6,17 +6,17 @@ import torch
 
 from czsl_core.images.prefetch import batched
 from czsl_train.backbones import load_backbone
-from czsl_train.training.feature_cache import TokenCache
+from czsl_train.training.feature_cache import FeatureCache
 from tests.support.towers import save_hugging_face_vit
 
 
 def read_twice(config, photos, limit_gb=1):
     """The tokens, and how many different photos went through the tower to fill the cache and give two epochs."""
     backbone = load_backbone(config)[0]
-    example = backbone.vision(torch.tensor(backbone.framing.load(photos[0])[None]))
+    example = backbone.vision(torch.tensor(backbone.preprocessing.load(photos[0])[None]))
     counts = []
     backbone.vision.register_forward_hook(lambda _, inputs, __: counts.append(len(inputs[0].unique(dim=0))))
-    cache = TokenCache(backbone, example, limit_gb, torch.device("cpu"))
+    cache = FeatureCache(backbone, example, limit_gb, torch.device("cpu"))
     cache.fill(photos)
     epochs = [torch.cat([batch.tokens for batch in cache.batches(list(batched(photos, 4)))]) for _ in range(2)]
     return epochs[1], sum(counts)

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from czsl_core.errors import CzslError, first_line
-from czsl_core.images.preprocess import Framing
-from czsl_train.backbones.base import Backbone, TextTower
+from czsl_core.images.preprocess import Preprocessing
+from czsl_train.backbones.base import Backbone, TextEncoder
 from czsl_train.backbones.hf import HuggingFaceText, load_hugging_face_vision, read_preprocessing
 from czsl_train.backbones.hf_image_text import check_image_text_config, has_two_towers, load_image_text
 from czsl_train.backbones.hub import CLIP_CONFIG, ModelFiles, fetch
@@ -17,14 +17,14 @@ from czsl_train.backbones.open_clip import check_clip_config, clip_name, load_cl
 from czsl_train.backbones.timm import load_timm_vision, timm_hub_id
 from czsl_train.backbones.token_merging import merge_tokens
 from czsl_train.config import TrainConfig
-from czsl_train.run import TowerSource
+from czsl_train.run import WeightsSource
 
 _SMALL = "timm/resnet18.a1_in1k"
 # For towers that were not trained with a text tower of their own.
 _TEXT_TOWER, _TEXT_LAYERS, _TEMPERATURE = "sentence-transformers/all-MiniLM-L6-v2", 1, 0.05
 
 
-def load_backbone(config: TrainConfig, pinned: Sequence[TowerSource] = ()) -> tuple[Backbone, TrainConfig]:
+def load_backbone(config: TrainConfig, pinned: Sequence[WeightsSource] = ()) -> tuple[Backbone, TrainConfig]:
     """The towers, and `config` with the backbone's choices filled in. `pinned` are a run's own weights."""
     try:
         backbone, config = _load(config, pinned)
@@ -40,15 +40,15 @@ def load_backbone(config: TrainConfig, pinned: Sequence[TowerSource] = ()) -> tu
     if config.text_tuning == "residual" and config.width not in (None, backbone.text.width):
         raise CzslError(f"Offsets are as wide as the text tower, {backbone.text.width}. Remove the setting width.")
     backbone.vision.token_grid = config.token_grid
-    merge_tokens(backbone.vision, config.merge_before, backbone.framing.size)
+    merge_tokens(backbone.vision, config.merge_before, backbone.preprocessing.size)
     backbone = dataclasses.replace(
-        backbone, framing=dataclasses.replace(backbone.framing, fast_decode=config.fast_decode)
+        backbone, preprocessing=dataclasses.replace(backbone.preprocessing, fast_decode=config.fast_decode)
     )
     return backbone, dataclasses.replace(
         config,
         backbone=_absolute(config.backbone),
-        image_size=backbone.framing.size,
-        resize=backbone.framing.resize,
+        image_size=backbone.preprocessing.size,
+        resize=backbone.preprocessing.resize,
         layers=backbone.vision.layers,
         width=config.width or backbone.text.width,
         temperature=config.temperature or backbone.temperature,
@@ -60,7 +60,7 @@ def _absolute(name: str) -> str:
     return str(Path(name).resolve()) if is_folder else name
 
 
-def _load(config: TrainConfig, pinned: Sequence[TowerSource]) -> tuple[Backbone, TrainConfig]:
+def _load(config: TrainConfig, pinned: Sequence[WeightsSource]) -> tuple[Backbone, TrainConfig]:
     name = config.backbone
     if clip_name(name):
         return load_named_clip(config, pinned), config
@@ -77,13 +77,13 @@ def _load(config: TrainConfig, pinned: Sequence[TowerSource]) -> tuple[Backbone,
         return _load_image_text(config, files), config
     vision, size = (load_timm_vision if _is_timm(files.config) else load_hugging_face_vision)(config, files)
     text, text_sources, config = _load_text_tower(config, pinned)
-    framing = Framing(size, config.resize or "squash")
-    return Backbone(vision, text, framing, False, _TEMPERATURE, (files.source, *text_sources)), config
+    preprocessing = Preprocessing(size, config.resize or "squash")
+    return Backbone(vision, text, preprocessing, False, _TEMPERATURE, (files.source, *text_sources)), config
 
 
 def _load_text_tower(
-    config: TrainConfig, pinned: Sequence[TowerSource]
-) -> tuple[TextTower, tuple[TowerSource, ...], TrainConfig]:
+    config: TrainConfig, pinned: Sequence[WeightsSource]
+) -> tuple[TextEncoder, tuple[WeightsSource, ...], TrainConfig]:
     """For a vision tower that has none of its own."""
     name = _plain(config.text_tower or _TEXT_TOWER)
     whole = TrainConfig(backbone=name)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from czsl_core.errors import CzslError
-from czsl_core.images.preprocess import Framing
-from czsl_train.run import TowerSource
+from czsl_core.images.preprocess import Preprocessing
+from czsl_train.run import WeightsSource
 
 
 class Features(NamedTuple):
@@ -22,7 +22,7 @@ class Features(NamedTuple):
     tokens: Tensor
 
 
-class VisionTower(nn.Module, ABC):
+class ImageEncoder(nn.Module, ABC):
     """Turns uint8 pixels [B, H, W, 3] into Features, reading the depths in `layers`."""
 
     mean: Tensor
@@ -74,7 +74,7 @@ class VisionTower(nn.Module, ABC):
         return Features(pooled, torch.cat(tokens, dim=2))
 
 
-class TextTower(ABC):
+class TextEncoder(ABC):
     """A frozen text encoder. It is no Module, so that a method's weights never include it.
 
     `padded_length` is how many positions it computes for any prompt, or None if it computes only the prompt's.
@@ -107,12 +107,12 @@ class TextTower(ABC):
 class Backbone:
     """`aligned` towers were trained together, so that their vectors can be compared as they are."""
 
-    vision: VisionTower
-    text: TextTower
-    framing: Framing
+    vision: ImageEncoder
+    text: TextEncoder
+    preprocessing: Preprocessing
     aligned: bool
     temperature: float
-    sources: tuple[TowerSource, ...]
+    sources: tuple[WeightsSource, ...]
 
 
 def kept_depth(blocks: int | None, depth: int) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from czsl_core.errors import CzslError
-from czsl_train.backbones.base import VisionTower
+from czsl_train.backbones.base import ImageEncoder
 from czsl_train.config import TrainConfig
 
 
@@ -23,7 +23,7 @@ class LowRank(nn.Module):
         return weight + self.up @ self.down
 
 
-def adapt(tower: VisionTower, config: TrainConfig) -> None:
+def adapt(tower: ImageEncoder, config: TrainConfig) -> None:
     if config.adapt == "none":
         return
     blocks = tower.blocks()
@@ -45,7 +45,7 @@ def adapt(tower: VisionTower, config: TrainConfig) -> None:
         parametrize.register_parametrization(module, name, LowRank(weight.shape[0], weight.shape[1], config.lora_rank))
 
 
-def merge(tower: VisionTower) -> None:
+def merge(tower: ImageEncoder) -> None:
     """Fold LoRA into the weights, which leaves the pretrained architecture and its cost."""
     for module in list(tower.modules()):
         for name in list(getattr(module, "parametrizations", ())):

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from czsl_core.errors import CzslError
-from czsl_train.backbones.base import TextTower, VisionTower, between, choose_layers, kept_depth, spread_layers
+from czsl_train.backbones.base import ImageEncoder, TextEncoder, between, choose_layers, kept_depth, spread_layers
 from czsl_train.backbones.hub import ModelFiles
 from czsl_train.config import TrainConfig
 
@@ -24,7 +24,7 @@ _ATTENTION = "czsl_unmasked"
 transformers.AttentionInterface.register(_ATTENTION, transformers.AttentionInterface()["sdpa"])
 
 
-class HuggingFaceVision(VisionTower):
+class HuggingFaceVision(ImageEncoder):
     network: Any
 
     def read(self, images: Tensor) -> tuple[None, list[Tensor]]:
@@ -47,7 +47,7 @@ class HuggingFaceVision(VisionTower):
         return self.network(pixel_values=images, **options)
 
 
-class HuggingFaceText(TextTower):
+class HuggingFaceText(TextEncoder):
     """A BERT-like encoder, pooled by the mean as sentence-transformers does."""
 
     network: Any
@@ -81,7 +81,7 @@ def read_preprocessing(name: str, folder: Path) -> dict[str, Any]:
     return preprocess
 
 
-def load_hugging_face_vision(config: TrainConfig, files: ModelFiles) -> tuple[VisionTower, int]:
+def load_hugging_face_vision(config: TrainConfig, files: ModelFiles) -> tuple[ImageEncoder, int]:
     """The tower and its image size."""
     preprocess = read_preprocessing(files.source.name, files.folder)
     network = load_pretrained(files)

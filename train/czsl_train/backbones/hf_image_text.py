@@ -9,11 +9,11 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from czsl_core.images.preprocess import Framing, Interpolation
-from czsl_train.backbones.base import Backbone, VisionTower, kept_depth
+from czsl_core.images.preprocess import Interpolation, Preprocessing
+from czsl_train.backbones.base import Backbone, ImageEncoder, kept_depth
 from czsl_train.backbones.hf import load_pretrained, quiet
 from czsl_train.backbones.hub import ModelFiles
-from czsl_train.backbones.image_text import ImageTextEncoder, PromptLayout, image_text_layers, unsupported
+from czsl_train.backbones.image_text import AlignedTextEncoder, PromptLayout, image_text_layers, unsupported
 from czsl_train.config import TrainConfig
 
 
@@ -46,7 +46,7 @@ class ProbeAttention(nn.Module):
         return self.out(values.transpose(0, 1).flatten(1) + self.value_bias)
 
 
-class _Vision(VisionTower):
+class _Vision(ImageEncoder):
     network: Any
 
     def hidden_states(self, images: Tensor, stem_norm: nn.Module) -> tuple[Tensor, list[Tensor]]:
@@ -83,7 +83,7 @@ class ClipVision(_Vision):
         return self.network.projection(last[:, 0]), depths
 
 
-class _Text(ImageTextEncoder):
+class _Text(AlignedTextEncoder):
     network: Any
 
     def __init__(self, model: Any, tokenizer: Any, is_clip: bool) -> None:
@@ -140,7 +140,7 @@ def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
     is_whole = depth == len(vit.encoder.layers)
     reading = (processor.image_mean, processor.image_std, image_text_layers(config, len(vit.encoder.layers)))
     del vit.encoder.layers[depth:]
-    vision: VisionTower
+    vision: ImageEncoder
     if is_clip:
         vision = ClipVision(nn.ModuleDict({"vit": vit, "projection": model.visual_projection}), *reading)
     else:
@@ -150,7 +150,7 @@ def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
     return Backbone(
         vision=vision,
         text=_Text(model, tokenizer, is_clip),
-        framing=Framing(config.image_size or vit.config.image_size, resize, interpolation),
+        preprocessing=Preprocessing(config.image_size or vit.config.image_size, resize, interpolation),
         aligned=is_whole,  # an earlier block's output is not in text space
         temperature=float(torch.exp(-model.logit_scale.detach())),
         sources=(files.source,),

@@ -10,7 +10,7 @@ import huggingface_hub
 from czsl_core.errors import CzslError, first_line
 from czsl_core.io.files import sha256
 from czsl_core.log import log
-from czsl_train.run import TowerSource
+from czsl_train.run import WeightsSource
 
 CLIP_CONFIG, CONFIG = "open_clip_config.json", "config.json"
 # For each kind of config, its weights in order of preference.
@@ -24,7 +24,7 @@ _SMALL_FILES = (".json", ".txt", ".model")
 
 @dataclass(frozen=True)
 class ModelFiles:
-    source: TowerSource
+    source: WeightsSource
     config: Path
     weights: Path
 
@@ -35,7 +35,7 @@ class ModelFiles:
 
 def fetch(
     name: str,
-    pinned: Sequence[TowerSource],
+    pinned: Sequence[WeightsSource],
     *,
     only: str | None = None,
     check: Callable[[Path], None] = lambda config: None,
@@ -62,7 +62,7 @@ def fetch(
     if config is None or weights is None:
         raise _no_model(name, configs)
     check(config)
-    source = TowerSource(name, revision, sha256(config, weights), config.name)
+    source = WeightsSource(name, revision, sha256(config, weights), config.name)
     if expected and source.checksum != expected.checksum:
         raise CzslError(
             f"{name} is not the model that this run was trained with: its checksum differs. "

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from czsl_core.errors import CzslError
-from czsl_train.backbones.base import TextTower, choose_layers, kept_depth, spread_layers
+from czsl_train.backbones.base import TextEncoder, choose_layers, kept_depth, spread_layers
 from czsl_train.config import TrainConfig
 
 
@@ -27,7 +27,7 @@ class PromptLayout:
         return cls(empty[:start], empty[start:])
 
 
-class ImageTextEncoder(TextTower):
+class AlignedTextEncoder(TextEncoder):
     """The text tower of an image-text model. It pools either the end token or the last position of the padding.
 
     A causal tower that pools the end token never computes the padding, which cannot reach it.

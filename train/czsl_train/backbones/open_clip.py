@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from czsl_core.errors import CzslError
-from czsl_core.images.preprocess import Framing, Resize
-from czsl_train.backbones.base import Backbone, VisionTower, kept_depth
+from czsl_core.images.preprocess import Preprocessing, Resize
+from czsl_train.backbones.base import Backbone, ImageEncoder, kept_depth
 from czsl_train.backbones.hub import CLIP_CONFIG, ModelFiles, fetch
 from czsl_train.backbones.image_text import (
-    ImageTextEncoder,
+    AlignedTextEncoder,
     PromptLayout,
     image_text_layers,
     refuse_other_text,
@@ -20,12 +20,12 @@ from czsl_train.backbones.image_text import (
 )
 from czsl_train.backbones.timm import TimmVision
 from czsl_train.config import TrainConfig
-from czsl_train.run import TowerSource
+from czsl_train.run import WeightsSource
 
 _RESIZE: dict[str, Resize] = {"shortest": "crop", "longest": "pad", "squash": "squash"}
 
 
-class ClipVision(VisionTower):
+class ClipVision(ImageEncoder):
     """open_clip's own ViT."""
 
     network: Any
@@ -61,7 +61,7 @@ class ClipTimmVision(TimmVision):
         return self.stages()
 
 
-class ClipText(ImageTextEncoder):
+class ClipText(AlignedTextEncoder):
     network: Any
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
@@ -119,7 +119,7 @@ def check_clip_config(name: str, model: Mapping[str, Any]) -> None:
         raise unsupported(name, "its text encoder is not open_clip's own transformer with a fixed context")
 
 
-def load_named_clip(config: TrainConfig, pinned: Sequence[TowerSource]) -> Backbone:
+def load_named_clip(config: TrainConfig, pinned: Sequence[WeightsSource]) -> Backbone:
     """`NAME:TAG`, from open_clip's list of pretrained weights."""
     name, _, tag = str(clip_name(config.backbone)).partition(":")
     check_clip_config(name, open_clip.get_model_config(name))
@@ -153,14 +153,14 @@ def _load(config: TrainConfig, files: ModelFiles, name: str, **options: Any) -> 
     return Backbone(
         vision=vision,
         text=ClipText(model, open_clip.get_tokenizer(name)),
-        framing=Framing(model.visual.image_size[0], resize, preprocess["interpolation"]),
+        preprocessing=Preprocessing(model.visual.image_size[0], resize, preprocess["interpolation"]),
         aligned=is_whole,  # an earlier block's output is not in text space
         temperature=float(torch.exp(-model.logit_scale.detach())),
         sources=(files.source,),
     )
 
 
-def _own_vision(config: TrainConfig, visual: Any, mean: list[float], std: list[float]) -> tuple[VisionTower, bool]:
+def _own_vision(config: TrainConfig, visual: Any, mean: list[float], std: list[float]) -> tuple[ImageEncoder, bool]:
     """The tower, and whether it keeps all of its blocks."""
     blocks = visual.transformer.resblocks
     depth = kept_depth(config.blocks, len(blocks))
@@ -170,7 +170,7 @@ def _own_vision(config: TrainConfig, visual: Any, mean: list[float], std: list[f
     return ClipVision(visual, mean, std, layers), is_whole
 
 
-def _timm_vision(config: TrainConfig, visual: Any, mean: list[float], std: list[float]) -> tuple[VisionTower, bool]:
+def _timm_vision(config: TrainConfig, visual: Any, mean: list[float], std: list[float]) -> tuple[ImageEncoder, bool]:
     """The tower, and whether it keeps all of its blocks."""
     strides = [stage["reduction"] for stage in visual.trunk.feature_info]
     layers = image_text_layers(config, len(strides), has_stages=len(set(strides)) > 1)

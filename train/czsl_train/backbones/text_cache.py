@@ -29,7 +29,7 @@ class TextEmbeddings:
 
     def __init__(self, backbone: Backbone, config: TrainConfig) -> None:
         self._tower = backbone.text
-        self._folder = cache_subfolder(("text", backbone.sources[-1].checksum, config.text_layers))
+        self._folder = cache_subfolder(repr(("text", backbone.sources[-1].checksum, config.text_layers)))
         self._limit_gb = config.cache_gb
         self._kept: dict[str, Array] = {}
 

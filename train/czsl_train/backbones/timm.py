@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from czsl_core.errors import CzslError
-from czsl_train.backbones.base import VisionTower, choose_layers, kept_depth, spread_layers
+from czsl_train.backbones.base import ImageEncoder, choose_layers, kept_depth, spread_layers
 from czsl_train.backbones.hub import ModelFiles
 from czsl_train.config import TrainConfig
 
 
-class TimmVision(VisionTower):
+class TimmVision(ImageEncoder):
     network: Any
 
     @property
@@ -58,7 +58,7 @@ def timm_hub_id(name: str) -> str | None:
     return entry.hf_hub_id if entry else None
 
 
-def load_timm_vision(config: TrainConfig, files: ModelFiles) -> tuple[VisionTower, int]:
+def load_timm_vision(config: TrainConfig, files: ModelFiles) -> tuple[ImageEncoder, int]:
     """The tower and its image size."""
     stored = json.loads(files.config.read_bytes())
     preprocess = stored.get("pretrained_cfg", stored)

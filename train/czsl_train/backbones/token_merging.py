@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from czsl_core.errors import CzslError
-from czsl_train.backbones.base import VisionTower
+from czsl_train.backbones.base import ImageEncoder
 
 # The weight of cosine similarity against the logarithm of nearness.
 _SHARPNESS = 10.0
@@ -39,7 +39,7 @@ class Merger(nn.Module):
         return torch.cat([tokens[:, : self.prefix], weights.to(tokens.dtype) @ patches], dim=1)
 
 
-def merge_tokens(tower: VisionTower, before: tuple[int, ...], size: int) -> None:
+def merge_tokens(tower: ImageEncoder, before: tuple[int, ...], size: int) -> None:
     """Put a Merger before each of the blocks `before`."""
     if not before:
         return
@@ -54,7 +54,7 @@ def merge_tokens(tower: VisionTower, before: tuple[int, ...], size: int) -> None
         blocks[index].register_forward_pre_hook(_merged)
 
 
-def token_count(tower: VisionTower, block: nn.Module, size: int) -> int | None:
+def token_count(tower: ImageEncoder, block: nn.Module, size: int) -> int | None:
     """How many tokens `block` receives, or None if it takes anything but one sequence."""
     seen: list[tuple[Any, ...]] = []
     with block.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)):

@@ -16,7 +16,7 @@ from czsl_train.model import Model
 from czsl_train.run import Run
 
 
-def load_widened(run: Run, vocabulary: Vocabulary, descriptions: Descriptions | None = None) -> Model:
+def load_with_vocabulary(run: Run, vocabulary: Vocabulary, descriptions: Descriptions | None = None) -> Model:
     """`vocabulary` starts with the run's own names. The others keep the vectors that the text tower gives them.
 
     `descriptions` are those of the new names.
@@ -41,12 +41,12 @@ def load_widened(run: Run, vocabulary: Vocabulary, descriptions: Descriptions | 
             weights[name][: len(trained)] = trained
         else:
             raise CzslError(f"{record.config.method} reads no words, so it cannot take new ones. Train it with them.")
-    return model.settled(weights)
+    return model.for_inference(weights)
 
 
-def freeze_as(model: Model, vocabulary: Vocabulary, pairs: Array) -> Scorer:
+def build_extended_scorer(model: Model, vocabulary: Vocabulary, pairs: Array) -> Scorer:
     """A scorer of `pairs` [C, 2] that has just the names of `vocabulary`, all of which the model must have."""
-    scorer = model.freeze(model.vocabulary.translated(pairs, vocabulary))
+    scorer = model.build_scorer(model.vocabulary.translated(pairs, vocabulary))
     matrices = dict(scorer.matrices)
     if scorer.fusion.primitives:
         matrices["states"] = matrices["states"][[model.vocabulary.find("state", n) for n in vocabulary.states]]

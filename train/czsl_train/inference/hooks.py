@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from czsl_core.types import Array
-from czsl_runtime.session import LoadedModel
-from czsl_train.inference.torch_backend import Eager
+from czsl_runtime.session import Session
+from czsl_train.inference.torch_backend import TorchBackend
 from czsl_train.methods.layers import AttentionPool, Experts
 
 
@@ -39,8 +39,8 @@ class Recording:
 
 
 @contextlib.contextmanager
-def watching(run: LoadedModel) -> Iterator[Recording]:
-    assert isinstance(run.backend, Eager)
+def watching(run: Session) -> Iterator[Recording]:
+    assert isinstance(run.backend, TorchBackend)
     recording = Recording()
     with contextlib.ExitStack() as hooks:
         for name, layer in run.backend.model.method.named_modules():

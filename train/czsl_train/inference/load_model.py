@@ -9,11 +9,11 @@ from czsl_core.types import Array, StrPath, World
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
 from czsl_runtime.predictor import Predictor, predictor_for
-from czsl_runtime.session import LoadedModel
+from czsl_runtime.session import Session
 from czsl_train.run import RUN_FORMAT, Run
 
 
-def open_stored(model: StrPath) -> Run | Bundle:
+def open_run_or_bundle(model: StrPath) -> Run | Bundle:
     folder = Path(model)
     if BUNDLE_FORMAT.matches(folder):
         return Bundle.open(folder)
@@ -30,12 +30,12 @@ def load(
     extra_pairs: Array | None = None,
     engine: EngineOptions | None = None,
     feasible: bool = False,
-) -> LoadedModel:
+) -> Session:
     """A bundle's candidates are fixed. A run's are those of `world`, and `extra_pairs`."""
     if isinstance(stored, Bundle):
         if feasible and stored.manifest.feasibility is None:
             raise CzslError("A bundle's pairs are fixed. Export the run with --feasible, or evaluate the run.")
-        return LoadedModel.of(stored, backend, engine)
+        return Session.of(stored, backend, engine)
     if backend != "auto":
         raise CzslError(f"{stored.folder} is a run, which only torch can run. Export it to use {backend}.")
     require_training()
@@ -52,7 +52,7 @@ def open_source(run: StrPath, bundle: Bundle) -> Run:
     return source
 
 
-def load_source(run: Run, bundle: Bundle) -> LoadedModel:
+def load_source(run: Run, bundle: Bundle) -> Session:
     """The run over the bundle's candidates."""
     if not bundle.manifest.relabelled:
         return load(run, "auto", bundle.manifest.world, feasible=bundle.manifest.feasibility is not None)
@@ -74,4 +74,4 @@ def labelled_photos(stored: Run | Bundle, data: StrPath, split: str) -> Split:
 
 def open_predictor(model: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> Predictor:
     """A Predictor for a bundle, or for a run in the open world."""
-    return predictor_for(load(open_stored(model), backend, "open", engine=engine))
+    return predictor_for(load(open_run_or_bundle(model), backend, "open", engine=engine))

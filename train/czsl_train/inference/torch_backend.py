@@ -10,15 +10,15 @@ from czsl_runtime.backends.base import Backend, Frames, Outputs
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.scorer import Calibration, Scorer
-from czsl_runtime.session import LoadedModel
+from czsl_runtime.session import Session
 from czsl_train.devices import choose_device
-from czsl_train.inference.extend_vocabulary import freeze_as, load_widened
+from czsl_train.inference.extend_vocabulary import build_extended_scorer, load_with_vocabulary
 from czsl_train.inference.feasibility import feasibility, keep_feasible
 from czsl_train.model import Model
 from czsl_train.run import Run
 
 
-class Eager(Backend):
+class TorchBackend(Backend):
     name = "torch"
     top_k = GRAPH_TOP_K
 
@@ -38,25 +38,27 @@ class Eager(Backend):
 
 def load_run(
     run: Run, world: World, extra_pairs: Array | None = None, device: str = "auto", feasible: bool = False
-) -> LoadedModel:
+) -> Session:
     """As a bundle exported for `world` would be, with `extra_pairs` [N, 2] among the candidates."""
     model = Model.load(run)
     model.place(choose_device(device))
     pairs = model.candidates(world)
     scorer, _ = deployed_scorer(
-        run, model.freeze(pairs if extra_pairs is None else union(pairs, extra_pairs)), feasible
+        run, model.build_scorer(pairs if extra_pairs is None else union(pairs, extra_pairs)), feasible
     )
-    return LoadedModel(run.record.framing, scorer, Eager(model, scorer))
+    return Session(run.record.framing, scorer, TorchBackend(model, scorer))
 
 
-def load_relabelled(run: Run, bundle: Bundle) -> LoadedModel:
+def load_relabelled(run: Run, bundle: Bundle) -> Session:
     """Over the labels of a relabelled bundle, and with its calibration, which may come from other photos."""
     like, added = bundle.scorer, bundle.manifest.added_words
-    model = load_widened(run, run.record.vocabulary.joined(like.vocabulary), added.descriptions if added else None)
+    model = load_with_vocabulary(
+        run, run.record.vocabulary.joined(like.vocabulary), added.descriptions if added else None
+    )
     model.place(choose_device())
-    scorer = freeze_as(model, like.vocabulary, like.pairs)
+    scorer = build_extended_scorer(model, like.vocabulary, like.pairs)
     scorer = dataclasses.replace(scorer, bias=like.bias, confidence=like.confidence, word_biases=like.word_biases)
-    return LoadedModel(run.record.framing, scorer, Eager(model, scorer))
+    return Session(run.record.framing, scorer, TorchBackend(model, scorer))
 
 
 def deployed_scorer(run: Run, scorer: Scorer, feasible: bool) -> tuple[Scorer, Calibration]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.scoring.scorer import Fusion
-from czsl_train.backbones.base import Features, TextTower
+from czsl_train.backbones.base import Features, TextEncoder
 from czsl_train.backbones.text_cache import TextEmbeddings
 from czsl_train.config import TrainConfig
 from czsl_train.run import Task
@@ -26,7 +26,7 @@ class Setup:
     config: TrainConfig
     vocabulary: Vocabulary
     task: Task
-    text: TextTower
+    text: TextEncoder
     aligned: bool
     pooled_width: int
     token_width: int

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from czsl_train.backbones.base import TextTower
+from czsl_train.backbones.base import TextEncoder
 
 PREFIX = "a photo of"
 _USUAL_LENGTH = 8
@@ -14,7 +14,7 @@ _USUAL_LENGTH = 8
 class PromptEncoder(nn.Module):
     """The text tower, and a trained projection where its width is not the model's."""
 
-    def __init__(self, tower: TextTower, width: int, chunk: int) -> None:
+    def __init__(self, tower: TextEncoder, width: int, chunk: int) -> None:
         super().__init__()
         self.tower = tower
         # A tower that needs its padding keeps that many more activations for each prompt.

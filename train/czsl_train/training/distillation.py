@@ -20,10 +20,10 @@ from czsl_train.config import TrainConfig
 from czsl_train.devices import choose_device
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, Epoch, Run
-from czsl_train.training.distributed import Team
+from czsl_train.training.distributed import Distributed
 from czsl_train.training.features import FeatureSource
 from czsl_train.training.fit import check_resumable, run_epochs
-from czsl_train.training.losses import UNLABELLED, Imitation, Lesson
+from czsl_train.training.losses import UNLABELLED, DistillationLoss, TeacherTargets
 
 # Whatever the teacher was trained with, a student learns like this unless told otherwise.
 _LEARNING: dict[str, Any] = {
@@ -49,15 +49,17 @@ class Teacher:
         return Model.load(self.run)
 
     @cached_property
-    def lesson(self) -> Lesson:
+    def lesson(self) -> TeacherTargets:
         paths = (*self.train.paths, *self._unlabelled)
         log.info("The teacher looks at %d photos, %d of them unlabelled", len(paths), len(self._unlabelled))
         unknown = np.full((len(self._unlabelled), 2), UNLABELLED)
-        return Lesson(paths, self.queries(paths), np.concatenate([self.train.labels, unknown]))
+        return TeacherTargets(paths, self.queries(paths), np.concatenate([self.train.labels, unknown]))
 
     def queries(self, photos: Sequence[Path]) -> Array:
         model, config = self.model, self.run.record.config
-        model.place(choose_device(local_rank=Team.from_environment().local_rank) if config.device != "cpu" else _CPU)
+        model.place(
+            choose_device(local_rank=Distributed.from_environment().local_rank) if config.device != "cpu" else _CPU
+        )
         features = FeatureSource(model, config)
         features.prepare((), photos)
         queries = features.queries(photos)
@@ -75,15 +77,15 @@ class Teacher:
         return config.updated(start).updated(settings)
 
     def teach(self, out: Path, config: TrainConfig, previous: Run | None = None) -> Epoch:
-        team, source = Team.from_environment(), self.run.record
+        team, source = Distributed.from_environment(), self.run.record
         device = choose_device(config.device, team.local_rank)
         team.join(device)
-        with team.one_first():
+        with team.main_process_first():
             backbone, config = load_backbone(config, (previous or self.run).record.towers)
             record = dataclasses.replace(
                 source,
                 config=config,
-                framing=backbone.framing,
+                framing=backbone.preprocessing,
                 towers=backbone.sources,
                 data_fingerprint=self.dataset.fingerprint(),
                 history=(),
@@ -99,7 +101,9 @@ class Teacher:
             if is_same_tower:
                 _adopt_adaptation(student, self.run)
             lesson = self.lesson
-        return run_epochs(out, student, record, lambda: Imitation(student, lesson), self.val, previous, team, device)
+        return run_epochs(
+            out, student, record, lambda: DistillationLoss(student, lesson), self.val, previous, team, device
+        )
 
 
 def distill_run(
@@ -117,7 +121,7 @@ def distill_run(
 def shares_text(student: Model, teacher: Model) -> bool:
     if student.vocabulary != teacher.vocabulary:
         return False
-    ours, theirs = (model.freeze(teacher.task.known_pairs[:8]) for model in (student, teacher))
+    ours, theirs = (model.build_scorer(teacher.task.known_pairs[:8]) for model in (student, teacher))
     return ours.fusion == theirs.fusion and all(
         matrix.shape == theirs.matrices[name].shape and np.allclose(matrix, theirs.matrices[name], atol=1e-5)
         for name, matrix in ours.matrices.items()

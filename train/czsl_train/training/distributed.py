@@ -17,7 +17,7 @@ _PATIENCE = datetime.timedelta(hours=6)
 
 
 @dataclass(frozen=True)
-class Team:
+class Distributed:
     """The `local` fields count within this machine."""
 
     rank: int = 0
@@ -26,7 +26,7 @@ class Team:
     local_size: int = 1
 
     @classmethod
-    def from_environment(cls) -> "Team":
+    def from_environment(cls) -> "Distributed":
         names = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
         return cls(*(int(os.environ.get(name, default)) for name, default in names.items()))
 
@@ -42,7 +42,7 @@ class Team:
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
 
     @contextlib.contextmanager
-    def one_first(self) -> Iterator[None]:
+    def main_process_first(self) -> Iterator[None]:
         """One process of each machine runs the block before the others, which then find its downloads."""
         if self.local_rank:
             self.wait()
@@ -54,7 +54,7 @@ class Team:
         if self.size > 1:
             distributed.barrier()
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over the team, in one exchange."""
         if self.size > 1:
             flat = torch.cat([tensor.flatten() for tensor in tensors])
@@ -69,7 +69,7 @@ class Team:
             distributed.all_gather_object(values, value)
         return values
 
-    def from_first(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         values = [value]
         if self.size > 1:
             distributed.broadcast_object_list(values)

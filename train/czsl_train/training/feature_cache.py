@@ -8,20 +8,20 @@ import PIL
 import torch
 
 from czsl_core.errors import CzslError
-from czsl_core.images.prefetch import batched, map_batches_ahead
+from czsl_core.images.prefetch import batched, prefetch_map_batches
 from czsl_core.io.files import read_checked, sha256, write_checked
-from czsl_core.log import forecast, log, track
+from czsl_core.log import log, log_time_estimate, track
 from czsl_core.types import Array
 from czsl_train.backbones.base import Backbone, Features
 from czsl_train.cache_dir import cache_room, cache_root, cache_subfolder
 from czsl_train.devices import mixed_precision
 
-# Part of the key: raise it whenever the same photo, tower and framing would give other tokens.
+# Part of the key: raise it whenever the same photo, tower and preprocessing would give other tokens.
 _RECIPE = 1
 _TOWER_BATCH = 16
 
 
-class TokenCache:
+class FeatureCache:
     """Holds one fp16 file for each photo, until all towers' files together reach `limit_gb`.
 
     Photos past the limit are computed whenever they are needed, and rounded alike.
@@ -34,9 +34,10 @@ class TokenCache:
         # The device is in the key because a GPU computes tokens in half precision.
         tower = backbone.vision
         work = (tower.layers, len(tower.blocks()), tower.merge_before)
-        pixels = (backbone.framing, tower.mean.tolist(), tower.inverse_std.tolist(), PIL.__version__)
+        pixels = (backbone.preprocessing, tower.mean.tolist(), tower.inverse_std.tolist(), PIL.__version__)
         key = (_RECIPE, backbone.sources[0].checksum, pixels, work, device.type)
-        self._folder = cache_subfolder((key, self._token_shape))
+        # Existing caches spell the class so, and would otherwise fill the limit without being read.
+        self._folder = cache_subfolder(repr((key, self._token_shape)).replace("Preprocessing(", "Framing("))
         self._files: dict[Path, Path] = {}
 
     def fill(self, photos: Sequence[Path], share: tuple[int, int] = (0, 1), advice: str = "") -> None:
@@ -58,7 +59,7 @@ class TokenCache:
         if missing := missing[:room]:
             log.info("Caching the tokens of %d photos in %s", len(missing), self._folder)
             batches = list(batched(missing, _TOWER_BATCH))
-            timed = forecast(self._rows(batches), len(batches), "This pass over the photos", advice)
+            timed = log_time_estimate(self._rows(batches), len(batches), "This pass over the photos", advice)
             rows = (row for batch in timed for row in batch)
             for photo, row in zip(track(missing, "Caching tokens", len(missing)), rows, strict=True):
                 try:
@@ -75,7 +76,7 @@ class TokenCache:
 
     def _rows(self, batches: Sequence[Sequence[Path]]) -> Iterator[Array]:
         """Batches of fp16 rows, each a photo's pooled vector and then its tokens."""
-        for batch in map_batches_ahead(self._row_or_pixels, batches):
+        for batch in prefetch_map_batches(self._row_or_pixels, batches):
             uncached = [i for i, item in enumerate(batch) if item.dtype == np.uint8]
             for chunk in batched(uncached, _TOWER_BATCH):
                 for i, row in zip(chunk, self._compute(np.stack([batch[i] for i in chunk])), strict=True):
@@ -84,7 +85,7 @@ class TokenCache:
 
     def _row_or_pixels(self, photo: Path) -> Array:
         row = self._read(photo)
-        return self._backbone.framing.load(photo) if row is None else row
+        return self._backbone.preprocessing.load(photo) if row is None else row
 
     def _read(self, photo: Path) -> Array | None:
         data = read_checked(self._files[photo]) if photo in self._files else None

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from czsl_core.images.prefetch import batched, map_batches_ahead
+from czsl_core.images.prefetch import batched, prefetch_map_batches
 from czsl_core.types import Array
 from czsl_train.backbones.base import Features
 from czsl_train.config import TrainConfig
 from czsl_train.devices import mixed_precision
 from czsl_train.model import Model
 from czsl_train.training.augmentation import random_view
-from czsl_train.training.feature_cache import TokenCache
+from czsl_train.training.feature_cache import FeatureCache
 
 _EVALUATION_BATCH = 32
 _QUICK_WAY = "Later runs reuse it. For a quick first try, at some cost in accuracy, add --backbone small."
@@ -22,7 +22,7 @@ _QUICK_WAY = "Later runs reuse it. For a quick first try, at some cost in accura
 class FeatureSource:
     def __init__(self, model: Model, config: TrainConfig) -> None:
         self._model, self._augment, self._is_frozen = model, config.augment, config.adapt == "none"
-        self._cache = TokenCache(model.backbone, model.example, config.cache_gb, model.device)
+        self._cache = FeatureCache(model.backbone, model.example, config.cache_gb, model.device)
 
     def prepare(self, training: Sequence[Path], others: Sequence[Path], share: tuple[int, int] = (0, 1)) -> None:
         """Cache whatever will be read unchanged. `share` is this process's place among those of its machine."""
@@ -54,12 +54,12 @@ class FeatureSource:
 
         def load(place: tuple[int, int]) -> Array:
             batch, row = place
-            image = model.backbone.framing.decode(batches[batch][row])
+            image = model.backbone.preprocessing.decode(batches[batch][row])
             view = image if seeds is None else random_view(image, np.random.default_rng(seeds[batch][row]))
-            return model.backbone.framing.frame(view)
+            return model.backbone.preprocessing.apply(view)
 
         places = [[(number, row) for row in range(len(batch))] for number, batch in enumerate(batches)]
-        for pixels in map_batches_ahead(load, places):
+        for pixels in prefetch_map_batches(load, places):
             with mixed_precision(model.device):
                 pooled, tokens = model.tower(torch.from_numpy(np.stack(pixels)).to(model.device))
             yield Features(pooled.float(), tokens.float())

@@ -11,13 +11,13 @@ import torch
 from czsl_core.data.dataset import Split
 from czsl_core.errors import CzslError
 from czsl_core.formatting import percent
-from czsl_core.images.preprocess import Framing
+from czsl_core.images.preprocess import Preprocessing
 from czsl_core.log import log
 from czsl_core.types import Array
 from czsl_core.vocabulary import union
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, Epoch, Run, RunRecord, Validation, write_run
-from czsl_train.training.distributed import Team
+from czsl_train.training.distributed import Distributed
 from czsl_train.training.features import FeatureSource
 from czsl_train.training.losses import Objective
 from czsl_train.training.signals import Interrupted, deferred_signals
@@ -34,7 +34,7 @@ def run_epochs(
     objective: Callable[[], Objective] | None,
     val: Split,
     previous: Run | None,
-    team: Team,
+    team: Distributed,
     device: torch.device,
 ) -> Epoch:
     """Return the best epoch. `objective` is made once the model is on its device. Without one, nothing is trained."""
@@ -49,7 +49,7 @@ def run_epochs(
             return _train(folder, model, record, objective(), val, previous, team)
         if team.rank == 0:
             record = _store_untrained(folder, model, record, val)
-        return team.from_first(record).best
+        return team.broadcast(record).best
     except torch.OutOfMemoryError as error:
         raise CzslError(
             f"{device} ran out of memory. Lower the setting text_chunk, or lower batch_size and raise accumulate."
@@ -74,9 +74,15 @@ def check_resumable(record: RunRecord, previous: Run) -> RunRecord:
 
 
 def _train(
-    folder: Path, model: Model, record: RunRecord, objective: Objective, val: Split, previous: Run | None, team: Team
+    folder: Path,
+    model: Model,
+    record: RunRecord,
+    objective: Objective,
+    val: Split,
+    previous: Run | None,
+    team: Distributed,
 ) -> Epoch:
-    config, is_replacing = record.config, team.from_first(previous is None and RUN_FORMAT.matches(folder))
+    config, is_replacing = record.config, team.broadcast(previous is None and RUN_FORMAT.matches(folder))
     where = f"{team.size} {model.device.type} processes" if team.size > 1 else model.device
     log.info("Training on %s: %d photos of %d pairs", where, len(objective.paths), len(model.task.seen_pairs))
     if record.teacher is None:
@@ -92,7 +98,7 @@ def _train(
         if config.zero_shot_start and record.teacher is None:
             start = time.perf_counter()
             queries, metrics = trainer.validate(tune=True)
-            untrained = team.from_first(Epoch.of(0, {}, metrics, time.perf_counter() - start))
+            untrained = team.broadcast(Epoch.of(0, {}, metrics, time.perf_counter() - start))
             record = dataclasses.replace(record, untrained=untrained)
             weights, validation = model.weights(), Validation(queries, val.labels, pixels)
             log.info("Before training: validation %s", _merit(untrained))
@@ -112,7 +118,7 @@ def _train(
                 team.wait()
                 raise Interrupted(f"Stopped in epoch {number}, and saved {folder}. Add --resume to go on.")
             queries, metrics = trainer.validate(tune=record.teacher is None)
-            epoch = team.from_first(Epoch.of(number, losses, metrics, time.perf_counter() - start))
+            epoch = team.broadcast(Epoch.of(number, losses, metrics, time.perf_counter() - start))
             record = dataclasses.replace(record, history=(*record.history, epoch))
             if record.best is epoch:
                 weights, validation = model.weights(), Validation(queries, val.labels, validation.pixels)
@@ -132,17 +138,17 @@ def _store_untrained(folder: Path, model: Model, record: RunRecord, val: Split) 
     features.prepare((), val.paths)
     queries = features.queries(val.paths)
     if val.paths:
-        metrics = model.freeze(union(model.task.seen_pairs, val.pairs)).sweep(queries, val.labels).metrics()
+        metrics = model.build_scorer(union(model.task.seen_pairs, val.pairs)).sweep(queries, val.labels).metrics()
     record = dataclasses.replace(record, history=(Epoch.of(1, {}, metrics, time.perf_counter() - start),))
     validation = Validation(queries, val.labels, _sample_photos(val, record.framing, record.config.keep_photos))
     write_run(folder, record, model.weights(), model.task, validation, {})
     return record
 
 
-def _sample_photos(split: Split, framing: Framing, count: int) -> Array:
+def _sample_photos(split: Split, preprocessing: Preprocessing, count: int) -> Array:
     chosen = np.random.default_rng(0).permutation(len(split.paths))[:count]
-    pixels = np.array([framing.load(split.paths[i]) for i in chosen], dtype=np.uint8)
-    return pixels.reshape(-1, framing.size, framing.size, 3)
+    pixels = np.array([preprocessing.load(split.paths[i]) for i in chosen], dtype=np.uint8)
+    return pixels.reshape(-1, preprocessing.size, preprocessing.size, 3)
 
 
 def _log_epoch(epoch: Epoch, record: RunRecord) -> None:

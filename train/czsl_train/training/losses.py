@@ -43,7 +43,7 @@ class Supervised:
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
+class TeacherTargets:
     """Photos, a teacher's `queries` [N, Q, D] for them, and `labels` [N, 2], which may be UNLABELLED."""
 
     paths: Sequence[Path]
@@ -51,17 +51,17 @@ class Lesson:
     labels: Array
 
 
-class Imitation:
+class DistillationLoss:
     """Works on the frozen form alone, so it suits every method and never runs the text tower."""
 
-    def __init__(self, student: Model, lesson: Lesson) -> None:
+    def __init__(self, student: Model, lesson: TeacherTargets) -> None:
         self.paths, self._method = lesson.paths, student.method
         self._queries = torch.from_numpy(lesson.queries).to(student.device)
         self._labels = _indices(student, lesson.labels)
         seen, every = student.task.seen_pairs, student.vocabulary.all_pairs()
         unseen = np.random.default_rng(0).permutation(every[student.vocabulary.locate(every, seen) < 0])
         self._seen_count, pairs = len(seen), np.concatenate([seen, union(unseen[:_MOST_UNSEEN_PAIRS])])
-        matrices = student.eval().freeze(pairs).matrices
+        matrices = student.eval().build_scorer(pairs).matrices
         self._matrices = {name: torch.from_numpy(matrix).to(student.device) for name, matrix in matrices.items()}
 
     def losses(self, features: Features, rows: list[int]) -> dict[str, Tensor]:

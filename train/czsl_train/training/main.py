@@ -22,7 +22,7 @@ from czsl_train.methods.base import Method
 from czsl_train.methods.registry import find_method, read_code
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, Epoch, Run, RunRecord, Task, short_checksums
-from czsl_train.training.distributed import Team
+from czsl_train.training.distributed import Distributed
 from czsl_train.training.fit import check_resumable, run_epochs
 from czsl_train.training.losses import Supervised
 from czsl_train.word_vectors import word_similarities
@@ -31,7 +31,7 @@ from czsl_train.word_vectors import word_similarities
 def train_run(
     data: StrPath, out: StrPath, config: TrainConfig | None, holdout: Holdout | None, resume: bool, force: bool
 ) -> Epoch:
-    folder, team = Path(out), Team.from_environment()
+    folder, team = Path(out), Distributed.from_environment()
     previous = Run.to_resume(folder) if resume else None
     if previous is None:
         RUN_FORMAT.check_target(folder, force)
@@ -49,7 +49,7 @@ def train_run(
         _warn_of_faults(dataset)
 
     team.join(device)
-    with team.one_first():
+    with team.main_process_first():
         model, record = _prepare(dataset, config, method, code, previous)
     objective = (lambda: Supervised(model, dataset.splits["train"])) if method.trains else None
     val = dataset.split("val") if dataset.splits["val"].paths else dataset.splits["val"]
@@ -78,7 +78,9 @@ def _prepare(
         backbone.vision.token_grid = config.token_grid
     if not method.trains:
         config = config.updated({"epochs": 1})
-    record = RunRecord(config, dataset.vocabulary, backbone.framing, backbone.sources, code, dataset.fingerprint(), ())
+    record = RunRecord(
+        config, dataset.vocabulary, backbone.preprocessing, backbone.sources, code, dataset.fingerprint(), ()
+    )
     if previous:
         record, task = check_resumable(record, previous), previous.task()
     else:

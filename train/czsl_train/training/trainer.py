@@ -21,7 +21,7 @@ from czsl_train.backbones.base import Features
 from czsl_train.config import TrainConfig
 from czsl_train.devices import half_type, mixed_precision
 from czsl_train.model import Model
-from czsl_train.training.distributed import Team
+from czsl_train.training.distributed import Distributed
 from czsl_train.training.features import FeatureSource
 from czsl_train.training.losses import Objective
 
@@ -42,7 +42,7 @@ class Trainer:
     compute what one would with twice the accumulation.
     """
 
-    def __init__(self, model: Model, config: TrainConfig, objective: Objective, val: Split, team: Team) -> None:
+    def __init__(self, model: Model, config: TrainConfig, objective: Objective, val: Split, team: Distributed) -> None:
         self._model, self._config, self._objective, self._val, self._team = model, config, objective, val, team
         self._features = FeatureSource(model, config)
         self._features.prepare(objective.paths, val.paths, (team.local_rank, team.local_size))
@@ -59,7 +59,7 @@ class Trainer:
     def fit_standardisers(self) -> None:
         chosen = np.random.default_rng(0).permutation(len(self._objective.paths))[:_STATISTICS_PHOTOS]
         self._model.fit_standardisers(self._features.for_evaluation([self._objective.paths[i] for i in chosen]))
-        self._model.set_weights(self._team.from_first(self._model.weights()))
+        self._model.set_weights(self._team.broadcast(self._model.weights()))
 
     def train_epoch(self, epoch: int, stop: threading.Event) -> dict[str, float] | None:
         """Return each loss's mean, or None if `stop` cut the epoch short. `state` then holds how far it came."""
@@ -104,15 +104,15 @@ class Trainer:
 
         # Only the side that is being tuned is computed again.
         if model.method.tunes_queries:
-            scorer = model.freeze(candidates)
+            scorer = model.build_scorer(candidates)
             if tune:
                 model.method.tune(lambda: metrics(scorer, all_queries()).merit)
             queries = all_queries()
         else:
             queries = all_queries()
             if tune:
-                model.method.tune(lambda: metrics(model.freeze(candidates), queries).merit)
-            scorer = model.freeze(candidates)
+                model.method.tune(lambda: metrics(model.build_scorer(candidates), queries).merit)
+            scorer = model.build_scorer(candidates)
         return queries, metrics(scorer, queries)
 
     def state(self) -> dict[str, Array]:
@@ -173,7 +173,7 @@ class Trainer:
         for parameter in self._parameters:  # a process may have had no batch in an epoch's last step
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        self._team.add_up([parameter.grad for parameter in self._parameters if parameter.grad is not None])
+        self._team.all_reduce([parameter.grad for parameter in self._parameters if parameter.grad is not None])
         self._scaler.scale(torch.zeros((), device=self._model.device))  # which sets the scaler up in such a process
         self._scaler.step(self._optimiser)
         self._scaler.update()

@@ -12,10 +12,10 @@ from czsl_core.types import Array
 from czsl_export.graph.activations import observe
 from czsl_export.graph.encoder import EncoderGraph
 from czsl_export.graph.ir_utils import Layer, add_constant, constant, like
-from czsl_export.quantization.int8.scheme import Grid
+from czsl_export.quantization.int8.scheme import QuantizationScheme
 
 
-def correct_bias(graph: ir.Graph, layer: Layer, mean: Array, grid: Grid) -> None:
+def correct_bias(graph: ir.Graph, layer: Layer, mean: Array, grid: QuantizationScheme) -> None:
     """`mean` [1, C, H, W] is the layer's input, averaged over photos."""
     node, attributes = layer.node, layer.node.attributes
     if layer.weight.ndim != 4:
@@ -44,7 +44,7 @@ def feature_means(encoder: EncoderGraph, photos: Array, fuse: bool = True) -> di
     return {str(value.name): np.mean([row[i] for row in means], axis=0) for i, value in enumerate(values)}
 
 
-def correct_features(encoder: EncoderGraph, photos: Array, wanted: dict[str, Array], grid: Grid) -> None:
+def correct_features(encoder: EncoderGraph, photos: Array, wanted: dict[str, Array], grid: QuantizationScheme) -> None:
     """Give the rounded tower's outputs the means that the heads were trained on."""
     graph, actual = encoder.model.graph, feature_means(encoder, photos, fuse=not grid.symmetric)
     for value in encoder.feature_values():

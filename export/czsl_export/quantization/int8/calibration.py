@@ -12,7 +12,7 @@ from czsl_export.graph.activations import layer_name, observe
 from czsl_export.graph.encoder import EncoderGraph
 from czsl_export.graph.ir_utils import Layer, constant, find_layers
 from czsl_export.quantization.int8.bias_correction import correct_bias
-from czsl_export.quantization.int8.scheme import Grid, Step
+from czsl_export.quantization.int8.scheme import QuantizationParameters, QuantizationScheme
 from czsl_export.quantization.int8.sensitivity import least_sensitive
 from czsl_export.quantization.int8.smoothquant import Rows, choose_smoothing, smooth
 
@@ -26,13 +26,13 @@ _CLIPS = np.geomspace(1, 0.2, 12)
 class Plan:
     """`inputs` are those that are rounded, each by its node and position."""
 
-    grid: Grid
+    grid: QuantizationScheme
     layers: list[Layer]
-    inputs: dict[tuple[ir.Node, int], Step]
+    inputs: dict[tuple[ir.Node, int], QuantizationParameters]
     float_layers: tuple[str, ...]
 
 
-def plan_int8(encoder: EncoderGraph, photos: Array, grid: Grid) -> Plan:
+def calibrate_int8(encoder: EncoderGraph, photos: Array, grid: QuantizationScheme) -> Plan:
     """Also smooths the linear layers in place."""
     layers, groups = find_layers(encoder.tower), defaultdict[ir.Value, list[Layer]](list)
     for layer in filter(lambda layer: layer.is_linear, layers):
@@ -59,7 +59,7 @@ def plan_int8(encoder: EncoderGraph, photos: Array, grid: Grid) -> Plan:
     return Plan(grid, chosen, inputs, tuple(left))
 
 
-def _maps(encoder: EncoderGraph, convolutions: list[Layer], grid: Grid) -> list[ir.Value]:
+def _maps(encoder: EncoderGraph, convolutions: list[Layer], grid: QuantizationScheme) -> list[ir.Value]:
     """The feature maps to round. A CPU's integer convolution also writes integers, which the sums then read."""
     maps = dict.fromkeys(layer.source for layer in convolutions)
     if not grid.symmetric:
@@ -78,8 +78,11 @@ def _activated(node: ir.Node) -> ir.Value:
 
 
 def _rounded_inputs(
-    encoder: EncoderGraph, convolutions: list[Layer], steps: dict[ir.Value, Step], grid: Grid
-) -> dict[tuple[ir.Node, int], Step]:
+    encoder: EncoderGraph,
+    convolutions: list[Layer],
+    steps: dict[ir.Value, QuantizationParameters],
+    grid: QuantizationScheme,
+) -> dict[tuple[ir.Node, int], QuantizationParameters]:
     maps, nodes = _maps(encoder, convolutions, grid), {layer.node for layer in convolutions}
     for node in encoder.tower:  # integers pool only if they keep their step
         if node.op_type == "MaxPool" and node.outputs[0] in maps and node.inputs[0] in maps:
@@ -116,13 +119,13 @@ def _sample(
     return ranged, {value: np.concatenate(parts) for value, parts in samples.items()}, means
 
 
-def _clipped(sample: Array, grid: Grid) -> Step:
+def _clipped(sample: Array, grid: QuantizationScheme) -> QuantizationParameters:
     """The step with the least squared error, which may clip rare large values."""
     steps = [grid.step(clip * float(sample.min()), clip * float(sample.max())) for clip in _CLIPS.tolist()]
     return min(steps, key=lambda step: _moved(grid.rounded(sample, step), sample))
 
 
-def _error(layer: Layer, sample: Array, step: Step, grid: Grid) -> float:
+def _error(layer: Layer, sample: Array, step: QuantizationParameters, grid: QuantizationScheme) -> float:
     """A convolution's, estimated from the rounding of its input and of its weights."""
     weights = np.multiply(*grid.weights(layer.weight, axis=0))
     return float(np.hypot(_moved(grid.rounded(sample, step), sample), _moved(weights, layer.weight)))

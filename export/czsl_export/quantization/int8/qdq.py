@@ -4,10 +4,17 @@ import numpy as np
 import onnx_ir as ir
 
 from czsl_export.graph.ir_utils import add_constant, like
-from czsl_export.quantization.int8.scheme import Grid, Step
+from czsl_export.quantization.int8.scheme import QuantizationParameters, QuantizationScheme
 
 
-def round_value(graph: ir.Graph, value: ir.Value, step: Step, grid: Grid, before: ir.Node, number: int) -> ir.Value:
+def round_value(
+    graph: ir.Graph,
+    value: ir.Value,
+    step: QuantizationParameters,
+    grid: QuantizationScheme,
+    before: ir.Node,
+    number: int,
+) -> ir.Value:
     assert value.dtype is not None
     scale = add_constant(graph, "scale", np.array(step.scale, dtype=value.dtype.numpy()))
     zero = add_constant(graph, "zero", np.array(step.zero, dtype=np.int8 if grid.symmetric else np.uint8))

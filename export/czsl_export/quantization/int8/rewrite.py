@@ -8,12 +8,12 @@ from czsl_export.graph.ir_utils import MICROSOFT, Layer, add_constant, constant,
 from czsl_export.quantization.int8.calibration import Plan
 from czsl_export.quantization.int8.fuse_attention import fuse_attention
 from czsl_export.quantization.int8.qdq import round_value
-from czsl_export.quantization.int8.scheme import Grid, Step
+from czsl_export.quantization.int8.scheme import QuantizationParameters, QuantizationScheme
 
 
 def apply_plan(model: ir.Model, plan: Plan) -> None:
     graph, grid = model.graph, plan.grid
-    rounded: dict[tuple[ir.Value, Step], ir.Value] = {}
+    rounded: dict[tuple[ir.Value, QuantizationParameters], ir.Value] = {}
     for node in list(graph):  # in order, so that a value is rounded before its first reader
         for index, value in enumerate(node.inputs):
             if value is not None and (step := plan.inputs.get((node, index))):
@@ -31,7 +31,7 @@ def apply_plan(model: ir.Model, plan: Plan) -> None:
     RemoveUnusedNodesPass()(model)
 
 
-def _round_weights(graph: ir.Graph, layer: Layer, grid: Grid, step: Step) -> None:
+def _round_weights(graph: ir.Graph, layer: Layer, grid: QuantizationScheme, step: QuantizationParameters) -> None:
     node, dtype = layer.node, layer.source.dtype
     assert dtype is not None
     axis = int(layer.is_linear and not layer.is_transposed)
@@ -53,7 +53,7 @@ def _round_weights(graph: ir.Graph, layer: Layer, grid: Grid, step: Step) -> Non
         node.replace_input_with(index, restore.outputs[0])
 
 
-def _to_integer_product(graph: ir.Graph, layer: Layer, grid: Grid) -> None:
+def _to_integer_product(graph: ir.Graph, layer: Layer, grid: QuantizationScheme) -> None:
     """Named outright, because whether ONNX Runtime fuses Q/DQ into it depends on its release."""
     node, restore = layer.node, layer.source.producer()
     assert restore is not None

@@ -9,7 +9,7 @@ from czsl_runtime.bundle import Int8Form
 
 
 @dataclass(frozen=True)
-class Step:
+class QuantizationParameters:
     """A value is `scale` times the integer's distance from `zero`."""
 
     scale: float
@@ -17,21 +17,21 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantizationScheme:
     """Activations are int8 around 0 if `symmetric`, and else uint8 over their own range."""
 
     symmetric: bool
     weight_limit: int
     least_scale: float
 
-    def step(self, low: float, high: float) -> Step:
+    def step(self, low: float, high: float) -> QuantizationParameters:
         low, high = min(low, 0.0), max(high, 0.0)
         if self.symmetric:
-            return Step(max(-low / 127, high / 127, self.least_scale), 0)
+            return QuantizationParameters(max(-low / 127, high / 127, self.least_scale), 0)
         scale = max((high - low) / 255, self.least_scale)
-        return Step(scale, round(-low / scale))
+        return QuantizationParameters(scale, round(-low / scale))
 
-    def rounded(self, values: Array, step: Step) -> Array:
+    def rounded(self, values: Array, step: QuantizationParameters) -> Array:
         low, high = (-128, 127) if self.symmetric else (-step.zero, 255 - step.zero)
         return np.rint(values / np.float32(step.scale)).clip(low, high) * np.float32(step.scale)
 
@@ -57,9 +57,9 @@ def _balanced(kernels: Array) -> Array:
     return (down + (places < ups)).reshape(kernels.shape)
 
 
-GRIDS: dict[Int8Form, Grid] = {
+GRIDS: dict[Int8Form, QuantizationScheme] = {
     # Without VNNI, x86 adds two products in 16 bits and saturates. 2 * 255 * 64 still fits, on any CPU.
-    "cpu": Grid(symmetric=False, weight_limit=64, least_scale=1e-8),
+    "cpu": QuantizationScheme(symmetric=False, weight_limit=64, least_scale=1e-8),
     # The scales are fp16, and this is its least normal number.
-    "tensorrt": Grid(symmetric=True, weight_limit=127, least_scale=2.0**-14),
+    "tensorrt": QuantizationScheme(symmetric=True, weight_limit=127, least_scale=2.0**-14),
 }

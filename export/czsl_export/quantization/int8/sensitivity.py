@@ -9,15 +9,15 @@ from czsl_export.graph.activations import probe_session
 from czsl_export.graph.encoder import EncoderGraph
 from czsl_export.graph.ir_utils import Layer, add_constant, like
 from czsl_export.quantization.int8.qdq import round_value
-from czsl_export.quantization.int8.scheme import Grid, Step
+from czsl_export.quantization.int8.scheme import QuantizationParameters, QuantizationScheme
 
 # Layers stay in float until the queries' relative error is down to this, or they make up this share of the work.
 _WANTED_ERROR, _MOST_FLOAT_WORK = 0.05, 0.15
 _PHOTOS = 5
-Group = tuple[list[Layer], Step]
+Group = tuple[list[Layer], QuantizationParameters]
 
 
-def least_sensitive(encoder: EncoderGraph, groups: list[Group], photos: Array, grid: Grid) -> list[Group]:
+def least_sensitive(encoder: EncoderGraph, groups: list[Group], photos: Array, grid: QuantizationScheme) -> list[Group]:
     """Each group is the layers that read one input, and the step that it would be rounded to."""
     if not groups:
         return []
@@ -31,7 +31,7 @@ def least_sensitive(encoder: EncoderGraph, groups: list[Group], photos: Array, g
     return [group for group, kept in zip(groups, is_kept, strict=True) if kept]
 
 
-def _errors(encoder: EncoderGraph, groups: list[Group], photos: Array, grid: Grid) -> Array:
+def _errors(encoder: EncoderGraph, groups: list[Group], photos: Array, grid: QuantizationScheme) -> Array:
     """How far the queries move when only one group's input is rounded, by a switch in a copy of the graph."""
     model = encoder.model.clone()
     graph, twins = model.graph, dict(zip(encoder.model.graph, model.graph, strict=True))

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from czsl_core.types import Array
 from czsl_export.graph.encoder import EncoderGraph
 from czsl_export.graph.ir_utils import Layer, add_constant, constant, like, with_bias
-from czsl_export.quantization.int8.scheme import Grid, Step
+from czsl_export.quantization.int8.scheme import QuantizationParameters, QuantizationScheme
 
 _STRENGTHS = (0.0, 0.5, 0.65, 0.8)
 _COLUMNS = 256
@@ -38,11 +38,11 @@ class Smoothing:
 
     centres: Array
     factors: Array | None
-    step: Step
+    step: QuantizationParameters
     error: float
 
 
-def choose_smoothing(layers: list[Layer], rows: Rows, grid: Grid) -> Smoothing:
+def choose_smoothing(layers: list[Layer], rows: Rows, grid: QuantizationScheme) -> Smoothing:
     """For linear layers that read the same input."""
     whole = np.concatenate([layer.weight for layer in layers], axis=1)
     weight = whole[:, :: -(-whole.shape[1] // _COLUMNS)]

@@ -51,7 +51,7 @@ def test_a_changed_graph_rebuilds_only_its_own_engine(gpu, bundle_copy):
     manifest = Bundle.open(bundle_copy).manifest
     with (bundle_copy / "scorer.onnx").open("ab") as file:
         file.write(b"\x32\x01x")  # a doc_string field
-    BUNDLE_FORMAT.seal(bundle_copy, manifest)
+    BUNDLE_FORMAT.write_index(bundle_copy, manifest)
     start(bundle_copy)
     assert built(gpu.trt) == ["scorer"]
 
