@@ -46,6 +46,13 @@ class Predictor:
     def __init__(self, bundle: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> None:
         self._adopt(Session.of(Bundle.open(bundle), backend, engine))
 
+    @classmethod
+    def from_session(cls, session: Session) -> "Predictor":
+        """Wrap a model that is already loaded, such as a run on the torch backend."""
+        predictor = cls.__new__(cls)  # __init__ takes only a bundle's path
+        predictor._adopt(session)
+        return predictor
+
     @property
     def backend(self) -> str:
         """The backend that runs, which tells what `auto` chose."""
@@ -209,8 +216,4 @@ class Predictor:
         return name_answers(scorer, scores[:, :count], columns[:, :count], request.top_k, request.min_confidence)
 
 
-def predictor_for(model: Session) -> Predictor:
-    """A Predictor over a model that is already loaded, such as a run."""
-    predictor = Predictor.__new__(Predictor)
-    predictor._adopt(model)
-    return predictor
+predictor_for = Predictor.from_session

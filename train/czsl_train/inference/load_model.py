@@ -8,7 +8,7 @@ from czsl_core.errors import CzslError, require_training
 from czsl_core.types import Array, StrPath, World
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
-from czsl_runtime.predictor import Predictor, predictor_for
+from czsl_runtime.predictor import Predictor
 from czsl_runtime.session import Session
 from czsl_train.run import RUN_FORMAT, Run
 
@@ -74,4 +74,4 @@ def labelled_photos(stored: Run | Bundle, data: StrPath, split: str) -> Split:
 
 def open_predictor(model: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> Predictor:
     """A Predictor for a bundle, or for a run in the open world."""
-    return predictor_for(load(open_run_or_bundle(model), backend, "open", engine=engine))
+    return Predictor.from_session(load(open_run_or_bundle(model), backend, "open", engine=engine))
