@@ -1,14 +1,16 @@
-"""Plots of one share against another, and grids of shaded cells."""
+"""The report's charts: plots of one percentage against another, and heat maps."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
-from czsl_benchmarks.html_report.markup import tag
+from czsl_core.markup import tag
+from czsl_core.svg import BLUE, GREY, ORANGE, Axis, Plot, Point
 
-BLUE, ORANGE, GREY = "#1f5fbf", "#c2570c", "#8a939d"
-_LEFT, _TOP, _SIDE, _LEGEND_ROW = 52, 12, 360, 18
-Point = tuple[float, float]
+__all__ = ["BLUE", "GREY", "ORANGE", "Cell", "Point", "Series", "grid", "plot"]
+
+_PERCENT_TICKS = {percent / 100: str(percent) for percent in range(0, 101, 20)}
+_DARK_SHADE = 0.62  # above this, black text is hard to read
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Cell:
-    """`shade` runs from 0 to 1."""
+    """One cell of a heat map. `shade` runs from 0 to 1, and `hint` is its tooltip."""
 
     text: str
     shade: float
@@ -31,43 +33,50 @@ class Cell:
     marked: bool = False
 
 
-def plot(across: str, up: str, series: Sequence[Series]) -> Element:
-    """Both axes run from 0 to 100%."""
+def plot(x_title: str, y_title: str, series: Sequence[Series]) -> Element:
+    """Plot lines on two axes that run from 0 to 100%.
 
-    def place(point: Point) -> Point:
-        return round(_LEFT + _SIDE * point[0], 1), round(_TOP + _SIDE * (1 - point[1]), 1)
+    Args:
+        x_title: Of the horizontal axis.
+        y_title: Of the vertical axis.
+        series: Their points are fractions.
 
-    def line(points: Sequence[Point], colour: str, width: int) -> Element:
-        path = " ".join(dict.fromkeys("{},{}".format(*place(point)) for point in points))
-        return tag("polyline", points=path, fill="none", stroke=colour, stroke_width=width)
-
-    middle, bottom, parts = _SIDE / 2, _TOP + _SIDE, []
-    for tick in range(0, 101, 20):
-        share = tick / 100
-        x, y = place((share, share))
-        parts += [line([(share, 0), (share, 1)], "#e6e9ed", 1), line([(0, share), (1, share)], "#e6e9ed", 1)]
-        parts.append(tag("text", tick, x=x, y=bottom + 16, text_anchor="middle"))
-        parts.append(tag("text", tick, x=_LEFT - 7, y=y + 4, text_anchor="end"))
-    parts.append(tag("text", across, x=_LEFT + middle, y=bottom + 34, text_anchor="middle"))
-    parts.append(tag("text", up, transform=f"translate(14 {_TOP + middle}) rotate(-90)", text_anchor="middle"))
-    for row, one in enumerate(series):
-        dots = map(place, one.points if one.dotted else ())
-        parts += [
-            line(one.points, one.colour, 2),
-            *(tag("circle", cx=x, cy=y, r=4.5, fill=one.colour) for x, y in dots),
-        ]
-        parts.append(tag("text", f"■ {one.name}", x=_LEFT, y=bottom + 56 + _LEGEND_ROW * row, fill=one.colour))
-    box = f"0 0 {_LEFT + _SIDE + 20} {bottom + 48 + _LEGEND_ROW * len(series)}"
-    return tag("svg", *parts, viewBox=box, role="img", aria_label=f"{up} against {across}")
+    Returns:
+        An `svg` element.
+    """
+    chart = Plot(Axis(x_title, 0, 1, _PERCENT_TICKS), Axis(y_title, 0, 1, _PERCENT_TICKS))
+    for curve in series:
+        chart.line(curve.points, curve.colour)
+        if curve.dotted:
+            for point in curve.points:
+                chart.dot(point, curve.colour)
+        chart.legend(f"■ {curve.name}", curve.colour)
+    return chart.to_element()
 
 
 def grid(rows: Mapping[int, str], columns: Mapping[int, str], cells: Mapping[tuple[int, int], Cell]) -> Element:
-    def drawn(cell: Cell | None) -> Element:
-        if cell is None:
-            return tag("td")
-        style = f"background:rgb(31 95 191/{0.08 + 0.87 * cell.shade:.2f})" + ";color:white" * (cell.shade > 0.62)
-        return tag("td", cell.text, title=cell.hint, style=style, class_="marked" * cell.marked)
+    """Draw a heat map as a table.
 
-    header = tag("tr", tag("th"), *(tag("th", tag("span", name), class_="top") for name in columns.values()))
-    body = (tag("tr", tag("th", name), *(drawn(cells.get((r, c))) for c in columns)) for r, name in rows.items())
-    return tag("div", tag("table", header, *body, class_="grid"), class_="scrolls")
+    Args:
+        rows: Each row's index and heading.
+        columns: Each column's index and heading.
+        cells: By row and column. A cell that is missing stays empty.
+
+    Returns:
+        An element that scrolls if the table is wide.
+    """
+    headings = [tag("th", tag("span", name), class_="top") for name in columns.values()]
+    table = tag("table", tag("tr", tag("th"), *headings), class_="grid")
+    for row, name in rows.items():
+        drawn = [_draw_cell(cells.get((row, column))) for column in columns]
+        table.append(tag("tr", tag("th", name), *drawn))
+    return tag("div", table, class_="scrolls")
+
+
+def _draw_cell(cell: Cell | None) -> Element:
+    if cell is None:
+        return tag("td")
+    style = f"background:rgb(31 95 191/{0.08 + 0.87 * cell.shade:.2f})"
+    if cell.shade > _DARK_SHADE:
+        style += ";color:white"
+    return tag("td", cell.text, title=cell.hint, style=style, class_="marked" if cell.marked else "")

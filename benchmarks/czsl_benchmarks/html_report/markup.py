@@ -1,4 +1,4 @@
-"""HTML built as a tree, so that a label or a file's name can only ever be text."""
+"""The report's HTML elements: sections, tables, pictures and the page itself."""
 
 import base64
 import io
@@ -8,45 +8,59 @@ from xml.etree.ElementTree import Element, tostring
 
 from PIL import Image
 
-Content = Element | str | int | None
+from czsl_core.markup import Content, tag
+
+__all__ = ["beside", "note", "page", "picture", "section", "table", "tag"]
+
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
-def tag(name: str, *children: Content, **attributes: str | float) -> Element:
-    """`class_` stands for `class`, and `text_anchor` for `text-anchor`."""
-    element = Element(name, {key.rstrip("_").replace("_", "-"): str(value) for key, value in attributes.items()})
-    for child in children:
-        if isinstance(child, Element):
-            element.append(child)
-        elif child is not None and len(element):
-            element[-1].tail = (element[-1].tail or "") + str(child)
-        elif child is not None:
-            element.text = (element.text or "") + str(child)
-    return element
-
-
 def section(title: str, *children: Content) -> Element:
+    """A section under the heading `title`, which the page's navigation links to."""
     return tag("section", tag("h2", title), *children, id=title.lower().replace(" ", "-"))
 
 
 def note(text: str) -> Element:
+    """A paragraph of small print."""
     return tag("p", text, class_="note")
 
 
 def beside(*children: Content) -> Element:
+    """A row of elements, side by side."""
     return tag("div", *children, class_="beside")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Content]], names: int = 1) -> Element:
-    """The first `names` columns hold names, and the others figures."""
+    """Build a table.
+
+    Args:
+        header: The columns' headings.
+        rows: Each row's cells.
+        names: How many of the first columns hold names. The others hold figures.
+
+    Returns:
+        An element that scrolls if the table is wide.
+    """
 
     def row(kind: str, cells: Sequence[Content]) -> Element:
-        return tag("tr", *(tag(kind, x, class_="name") if i < names else tag(kind, x) for i, x in enumerate(cells)))
+        name_cells = [tag(kind, cell, class_="name") for cell in cells[:names]]
+        figure_cells = [tag(kind, cell) for cell in cells[names:]]
+        return tag("tr", *name_cells, *figure_cells)
 
-    return tag("div", tag("table", row("th", header), *(row("td", cells) for cells in rows)), class_="scrolls")
+    body = [row("td", cells) for cells in rows]
+    return tag("div", tag("table", row("th", header), *body), class_="scrolls")
 
 
 def picture(image: Image.Image, description: str) -> Element:
+    """Embed an image in the page, as a JPEG.
+
+    Args:
+        image: At the size to be shown.
+        description: Its alternative text and tooltip.
+
+    Returns:
+        An `img` element.
+    """
     file = io.BytesIO()
     image.save(file, "JPEG", quality=82)
     source = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
@@ -54,6 +68,16 @@ def picture(image: Image.Image, description: str) -> Element:
 
 
 def page(title: str, introduction: Sequence[Content], sections: Sequence[Element]) -> str:
+    """Assemble the page.
+
+    Args:
+        title: Of the window and the first heading.
+        introduction: What stands above the navigation.
+        sections: From `section`.
+
+    Returns:
+        The text of an HTML file that loads nothing else.
+    """
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -64,4 +88,5 @@ def page(title: str, introduction: Sequence[Content], sections: Sequence[Element
     )
     links = (tag("a", part[0].text, href=f"#{part.get('id')}") for part in sections)
     body = tag("body", tag("h1", title), *introduction, tag("nav", *links), *sections)
-    return f"<!doctype html>\n{tostring(tag('html', head, body, lang='en'), 'unicode', method='html')}\n"
+    html = tostring(tag("html", head, body, lang="en"), "unicode", method="html")
+    return f"<!doctype html>\n{html}\n"

@@ -1,0 +1,132 @@
+"""Draws line and scatter plots as SVG, for the HTML report and for `optimize`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from xml.etree.ElementTree import Element, tostring
+
+from czsl_core.markup import tag
+
+BLUE = "#1f5fbf"
+ORANGE = "#c2570c"
+GREEN = "#0a7d32"
+RED = "#c0392b"
+GREY = "#8a939d"
+Point = tuple[float, float]
+
+_GRID_COLOUR = "#e6e9ed"
+# In pixels.
+_LEFT_MARGIN = 52
+_RIGHT_MARGIN = 20
+_TOP_MARGIN = 12
+_AXIS_HEIGHT = 44
+_LEGEND_ROW_HEIGHT = 18
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A linear axis from `low` to `high`. `ticks` maps each grid line's position to its label."""
+
+    title: str
+    low: float
+    high: float
+    ticks: Mapping[float, str]
+
+    def fraction(self, value: float) -> float:
+        """How far along the axis `value` lies, from 0 to 1. Values outside it are clipped."""
+        return min(max((value - self.low) / (self.high - self.low), 0.0), 1.0)
+
+
+class Plot:
+    """A pair of axes with a grid, and a legend below them. Points are given in the axes' units.
+
+    Args:
+        x_axis: The horizontal axis.
+        y_axis: The vertical axis.
+        width: Of the area inside the axes, in pixels.
+        height: Likewise.
+    """
+
+    def __init__(self, x_axis: Axis, y_axis: Axis, width: int = 360, height: int = 360) -> None:
+        self._x_axis = x_axis
+        self._y_axis = y_axis
+        self._width = width
+        self._height = height
+        self._bottom = _TOP_MARGIN + height
+        self._legend_rows = 0
+        self._parts: list[Element] = []
+        self._draw_x_axis()
+        self._draw_y_axis()
+
+    def line(self, points: Sequence[Point], colour: str, width: int = 2) -> None:
+        """Draw a line.
+
+        Args:
+            points: Joined in order.
+            colour: A CSS colour.
+            width: In pixels.
+        """
+        # A long curve has many points on one pixel, which are written once.
+        pixels = dict.fromkeys(map(self._to_pixels, points))
+        path = " ".join(f"{x},{y}" for x, y in pixels)
+        self._parts.append(tag("polyline", points=path, fill="none", stroke=colour, stroke_width=width))
+
+    def dot(self, point: Point, colour: str, label: str = "") -> None:
+        """Mark one point.
+
+        Args:
+            point: Its centre.
+            colour: A CSS colour.
+            label: One or two characters to write inside it.
+        """
+        x, y = self._to_pixels(point)
+        self._parts.append(tag("circle", cx=x, cy=y, r=9 if label else 4.5, fill=colour))
+        if label:
+            self._parts.append(tag("text", label, x=x, y=y + 4, text_anchor="middle", fill="white"))
+
+    def legend(self, text: str, colour: str) -> None:
+        """Add a row to the legend.
+
+        Args:
+            text: What the row says.
+            colour: That of the line or the dot that it describes.
+        """
+        self._legend_rows += 1
+        baseline = self._bottom + _AXIS_HEIGHT + _LEGEND_ROW_HEIGHT * self._legend_rows - 6
+        self._parts.append(tag("text", text, x=_LEFT_MARGIN, y=baseline, fill=colour))
+
+    def to_element(self) -> Element:
+        """The `svg` element, for a page that styles it."""
+        width = _LEFT_MARGIN + self._width + _RIGHT_MARGIN
+        height = self._bottom + _AXIS_HEIGHT + _LEGEND_ROW_HEIGHT * self._legend_rows + 4
+        description = f"{self._y_axis.title} against {self._x_axis.title}"
+        return tag("svg", *self._parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=description)
+
+    def to_document(self) -> str:
+        """The text of an SVG file."""
+        element = self.to_element()
+        element.set("xmlns", "http://www.w3.org/2000/svg")
+        element.set("style", "background:white;font:12px sans-serif")
+        return tostring(element, "unicode") + "\n"
+
+    def _to_pixels(self, point: Point) -> Point:
+        x = _LEFT_MARGIN + self._width * self._x_axis.fraction(point[0])
+        y = self._bottom - self._height * self._y_axis.fraction(point[1])
+        return round(x, 1), round(y, 1)
+
+    def _draw_x_axis(self) -> None:
+        low, high = self._y_axis.low, self._y_axis.high
+        for position, label in self._x_axis.ticks.items():
+            self.line([(position, low), (position, high)], _GRID_COLOUR, width=1)
+            x, y = self._to_pixels((position, low))
+            self._parts.append(tag("text", label, x=x, y=y + 16, text_anchor="middle"))
+        middle = _LEFT_MARGIN + self._width / 2
+        self._parts.append(tag("text", self._x_axis.title, x=middle, y=self._bottom + 34, text_anchor="middle"))
+
+    def _draw_y_axis(self) -> None:
+        low, high = self._x_axis.low, self._x_axis.high
+        for position, label in self._y_axis.ticks.items():
+            self.line([(low, position), (high, position)], _GRID_COLOUR, width=1)
+            x, y = self._to_pixels((low, position))
+            self._parts.append(tag("text", label, x=x - 7, y=y + 4, text_anchor="end"))
+        upright = f"translate(14 {_TOP_MARGIN + self._height / 2}) rotate(-90)"
+        self._parts.append(tag("text", self._y_axis.title, transform=upright, text_anchor="middle"))
