@@ -3,14 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST_PYTHON ?= python3.10
 GPU_EXTRAS ?= gpu,tensorrt,tensorrt-rtx
+FAST_TESTS := tests/core tests/runtime tests/test_docs.py tests/test_layout.py
 
-.PHONY: demo test test-oldest lint gpu-check
+.PHONY: demo test test-fast test-oldest lint gpu-check
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/czsl-export demo --force
 
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Under a minute: what needs no training, export or download.
+test-fast: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(FAST_TESTS)
 
 # The runtime as JetPack 6 has it: Python 3.10, numpy 1.21 and no torch.
 test-oldest: $(VENV)-oldest/.installed
