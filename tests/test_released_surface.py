@@ -1,4 +1,4 @@
-"""A program written against the first release keeps working. The fixture describes that release: never regenerate it."""
+"""A program written against the first release keeps working. Never regenerate the fixture, which describes it."""
 
 import json
 
