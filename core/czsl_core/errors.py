@@ -1,4 +1,4 @@
-"""The errors that a user can cause. Each message gives the cause and the fix."""
+"""The errors that a user can cause, and checks for optional dependencies. Each message gives the cause and the fix."""
 
 import importlib
 import importlib.util
@@ -7,10 +7,11 @@ import sys
 from types import ModuleType
 
 _TRAIN_MODULES = ("torch", "open_clip", "timm", "transformers", "gensim", "onnx", "onnxscript")
+_MAX_QUOTED_CHARACTERS = 300
 
 
 class CzslError(Exception):
-    """Unusable input or set-up."""
+    """Unusable input or set-up. This is the base class of the project's errors."""
 
 
 class ImageError(CzslError):
@@ -18,37 +19,71 @@ class ImageError(CzslError):
 
 
 class CheckFailed(CzslError):
-    """A result is not what it should be."""
+    """A verification failed, such as an exported model's parity with its run."""
 
 
 class CorruptFileError(CzslError):
-    """A file of a run or a bundle is missing or changed."""
+    """A file of a run or a bundle is missing or was changed."""
 
 
 def install_hint(extra: str) -> str:
-    """This Python's pip finds the project installed, from wherever, and fetches only what the extra adds."""
+    """Tell the user how to install an extra.
+
+    The command uses this interpreter's pip. That finds the project already installed, whatever its source was,
+    and fetches only what the extra adds.
+
+    Args:
+        extra: One or more of the project's extras, such as `train,cpu`.
+
+    Returns:
+        A sentence with the command, to end an error message with.
+    """
     return f"Run: {shlex.quote(sys.executable)} -m pip install 'czsl-export[{extra}]'"
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say which extra brings it."""
+    """Import an optional dependency.
+
+    Args:
+        module: The name to import, which may be dotted.
+        extra: The project's extra that installs it.
+
+    Returns:
+        The imported module.
+
+    Raises:
+        CzslError: It is not installed, or importing it fails.
+    """
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
-        problem = f"cannot be imported ({first_line(error)})"
-        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
-            problem = "is not installed"
+        # What is not found may be one of the module's own dependencies, and then the module is installed.
+        is_absent = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
+        problem = "is not installed" if is_absent else f"cannot be imported ({first_line(error)})"
         raise CzslError(f"{module} {problem}. {install_hint(extra)}") from error
 
 
 def require_training() -> None:
-    """Fail before any slow import if the `train` extra is incomplete."""
+    """Check that the `train` extra is installed, without the slow import of its packages.
+
+    Raises:
+        CzslError: One of its packages is missing.
+    """
     missing = [name for name in _TRAIN_MODULES if importlib.util.find_spec(name) is None]
     if missing:
         raise CzslError(f"Training, exporting and opening runs need {', '.join(missing)}. {install_hint('train,cpu')}")
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, to quote inside one of ours."""
+    """Shorten another library's error, to quote it inside one of ours.
+
+    Args:
+        error: The exception to quote.
+
+    Returns:
+        Its first line, truncated and without a final full stop, or its class name if it has no message.
+    """
     lines = str(error).strip().splitlines()
-    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return lines[0][:_MAX_QUOTED_CHARACTERS].rstrip(".")

@@ -1,31 +1,73 @@
-"""Figures and names as people read them."""
+"""Formats numbers and names for messages, tables and CSV files."""
 
 import re
 from pathlib import Path
 
+# Leading quotes count too, so that escaping a cell that already starts with one can be undone.
 _FORMULA = re.compile(r"[' ]*[-=+@\t\r]")
 
 
 def percent(share: float | None, digits: int = 1) -> str:
+    """Format a fraction as a percentage.
+
+    Args:
+        share: The fraction, or None if it is undefined.
+        digits: How many decimal places to show.
+
+    Returns:
+        The number without a percent sign, or "n/a".
+    """
     return "n/a" if share is None else f"{100 * share:.{digits}f}"
 
 
 def duration(seconds: float) -> str:
-    """In whole minutes, or in hours if there are several."""
+    """Format a duration roughly.
+
+    Args:
+        seconds: How long it lasts.
+
+    Returns:
+        Whole minutes, at least one, or hours from two hours up.
+    """
     minutes = max(round(seconds / 60), 1)
-    return f"{minutes / 60:.1f} hours" if minutes >= 120 else f"{minutes} minute{'s' * (minutes > 1)}"
+    if minutes >= 120:
+        return f"{minutes / 60:.1f} hours"
+    return "1 minute" if minutes == 1 else f"{minutes} minutes"
 
 
 def portable_name(backbone: str) -> str:
-    """Without the folders that it lies in on this machine."""
-    return Path(backbone).name if Path(backbone).is_absolute() else backbone
+    """Remove this machine's folders from a backbone's name.
+
+    Args:
+        backbone: A model's name, or a path to it.
+
+    Returns:
+        The last component of an absolute path, and anything else unchanged.
+    """
+    path = Path(backbone)
+    return path.name if path.is_absolute() else backbone
 
 
 def escape_formula(cell: str) -> str:
-    """With a quote before what a spreadsheet would run as a formula."""
+    """Keep a spreadsheet from running a CSV cell as a formula.
+
+    Args:
+        cell: The text to write.
+
+    Returns:
+        The text, with a leading quote if it looks like a formula.
+    """
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 def unescape_formula(cell: str) -> str:
-    """Undoes `escape_formula`."""
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+    """Undo `escape_formula`.
+
+    Args:
+        cell: The text that was read.
+
+    Returns:
+        The text as it was before escaping.
+    """
+    is_escaped = cell.startswith("'") and _FORMULA.match(cell)
+    return cell[1:] if is_escaped else cell

@@ -1,6 +1,6 @@
-"""Runs a function in a process of its own.
+"""Runs a function in a subprocess.
 
-TensorRT and TensorRT-RTX are not meant to share a process, and a broken GPU library can crash its host.
+TensorRT and TensorRT-RTX are not meant to share a process, and a broken GPU library can crash the one that loads it.
 """
 
 import pickle
@@ -16,24 +16,39 @@ from czsl_core.errors import CzslError
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_CHILD = f"import sys; from {__name__} import _serve; _serve(sys.argv[1])"
+_CHILD_CODE = f"import sys; from {__name__} import _run_pickled_call; _run_pickled_call(sys.argv[1])"
 
 
 def isolated(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+    """Call a function in a new Python process, and wait for its result.
+
+    Args:
+        function: A module-level function. It, its arguments and its result must be picklable.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        What the function returned.
+
+    Raises:
+        CzslError: The function raised this error, or the process crashed.
+    """
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "call"
         file.write_bytes(pickle.dumps((function, args, kwargs)))
-        child = subprocess.run([sys.executable, "-c", _CHILD, file], capture_output=True, text=True, errors="replace")
+        command = [sys.executable, "-c", _CHILD_CODE, str(file)]
+        child = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if child.returncode:
-            last_words = child.stderr.strip().rpartition("\n")[2]
-            raise CzslError(f"Its process crashed with status {child.returncode}. {last_words}".strip())
+            last_line = child.stderr.strip().rpartition("\n")[2]
+            raise CzslError(f"Its process crashed with status {child.returncode}. {last_line}".strip())
         result = pickle.loads(file.read_bytes())
     if isinstance(result, CzslError):
         raise result
     return result
 
 
-def _serve(path: str) -> None:
+def _run_pickled_call(path: str) -> None:
+    """Run the call in a file, and overwrite the file with its result. This runs in the subprocess."""
     file = Path(path)
     function, args, kwargs = pickle.loads(file.read_bytes())
     try:

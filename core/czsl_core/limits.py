@@ -1,9 +1,9 @@
-"""The largest inputs that are accepted. Each is checked before the work that it would make slow."""
+"""The largest inputs that are accepted. Each limit is checked before the work that it would make slow."""
 
-MAX_PIXELS = 120_000_000
+MAX_PIXELS = 120_000_000  # in one image
 MAX_IMAGE_BYTES = 500_000_000
-MAX_TEXT_BYTES = 200_000_000
-MAX_NAMES = 10_000
-MAX_NAME_LENGTH = 200
-MAX_PAIRS = 2_000_000
-MAX_IMAGE_SIZE = 2048
+MAX_TEXT_BYTES = 200_000_000  # a CSV, a pair list, a settings file or a manifest
+MAX_NAMES = 10_000  # states, and likewise objects
+MAX_NAME_LENGTH = 200  # characters
+MAX_PAIRS = 2_000_000  # states times objects
+MAX_IMAGE_SIZE = 2048  # the side of a model's input, in pixels

@@ -1,4 +1,4 @@
-"""Logs and progress bars, both on standard error."""
+"""The project's logger, progress bars and time estimates. All of them write to standard error."""
 
 import logging
 import os
@@ -13,28 +13,56 @@ T = TypeVar("T")
 
 log = logging.getLogger("czsl")
 
-_SAMPLE_SECONDS, _LONG_SECONDS = 5, 45
+_SAMPLE_SECONDS = 5  # how long to watch before estimating
+_LONG_SECONDS = 45  # a shorter wait is not worth a message
 
 
 def is_main_process() -> bool:
-    """Under a launcher, only one process speaks."""
+    """Tell whether this is the process that should log and show progress.
+
+    Returns:
+        True for rank 0 under a distributed launcher, and for any process that has no launcher.
+    """
     return os.environ.get("RANK", "0") == "0"
 
 
 def log_time_estimate(items: Iterable[T], total: int, work: str, advice: str = "") -> Iterator[T]:
-    """Yield `items`. If the first few show that the rest will take long, say how long."""
-    start, is_known = time.monotonic(), False
-    for done, item in enumerate(items, 1):
+    """Iterate, and log the remaining time once if the first few seconds show that it will be long.
+
+    Args:
+        items: What to iterate over.
+        total: How many items there are.
+        work: The subject of the message, such as "The pass".
+        advice: A sentence on how to make it faster.
+
+    Yields:
+        The items, unchanged.
+    """
+    start = time.monotonic()
+    has_estimated = False
+    for done, item in enumerate(items, start=1):
         yield item
         elapsed = time.monotonic() - start
-        if not is_known and elapsed >= _SAMPLE_SECONDS:
-            is_known = True
-            if (left := elapsed * (total - done) / done) >= _LONG_SECONDS:
-                log.info("%s", f"{work} will take about {duration(left)} more. {advice}".rstrip())
+        if has_estimated or elapsed < _SAMPLE_SECONDS:
+            continue
+        has_estimated = True
+        remaining = elapsed * (total - done) / done
+        if remaining >= _LONG_SECONDS:
+            message = f"{work} will take about {duration(remaining)} more. {advice}"
+            log.info("%s", message.rstrip())
 
 
 def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
-    """Yield `items`, with a bar if a person is watching."""
+    """Iterate with a progress bar, which only the main process shows, and only on a terminal.
+
+    Args:
+        items: What to iterate over.
+        description: The text beside the bar.
+        total: How many items there are.
+
+    Yields:
+        The items, unchanged.
+    """
     if not sys.stderr.isatty() or not is_main_process():
         yield from items
         return

@@ -1,22 +1,56 @@
-"""This process's memory, as Linux reports it."""
+"""Reads this process's memory use from Linux's /proc."""
 
 import re
 from pathlib import Path
 
+_RESIDENT_FIELDS = {"own": "RssAnon", "mapped": "RssFile"}
+
 
 def peak_memory_mb() -> float | None:
-    """This process's peak resident memory, on Linux. getrusage would count its parent's too."""
+    """Read this process's peak resident memory.
+
+    `getrusage` is not used, because it would count the parent process's peak too.
+
+    Returns:
+        Megabytes, or None on a system other than Linux.
+    """
     peak = proc_field("self/status", "VmHWM")
-    return None if peak is None else int(peak.split()[0]) * 1024 / 1e6
+    return None if peak is None else _megabytes(peak)
 
 
 def resident_mb() -> dict[str, float]:
-    """This process's `own` resident memory and that `mapped` from files, on Linux."""
-    fields = {"own": proc_field("self/status", "RssAnon"), "mapped": proc_field("self/status", "RssFile")}
-    return {kind: int(value.split()[0]) * 1024 / 1e6 for kind, value in fields.items() if value}
+    """Read this process's current resident memory.
+
+    Returns:
+        Megabytes of anonymous memory under `own`, and of memory-mapped files under `mapped`.
+        It is empty on a system other than Linux.
+    """
+    sizes = {}
+    for kind, field in _RESIDENT_FIELDS.items():
+        value = proc_field("self/status", field)
+        if value:
+            sizes[kind] = _megabytes(value)
+    return sizes
 
 
 def proc_field(file: str, field: str) -> str | None:
+    """Read the first `field: value` line of a file in /proc.
+
+    Args:
+        file: A path relative to /proc, such as `cpuinfo`.
+        field: The name before the colon.
+
+    Returns:
+        The value, or None if the file or the field does not exist.
+    """
     path = Path("/proc") / file
-    found = re.search(rf"^{field}\s*:\s*(.+)$", path.read_text(), re.MULTILINE) if path.exists() else None
+    if not path.exists():
+        return None
+    found = re.search(rf"^{field}\s*:\s*(.+)$", path.read_text(), re.MULTILINE)
     return found.group(1) if found else None
+
+
+def _megabytes(value: str) -> float:
+    """Convert a value such as "2048 kB", whose unit is 1,024 bytes."""
+    kibibytes = int(value.split()[0])
+    return kibibytes * 1024 / 1e6

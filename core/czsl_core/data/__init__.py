@@ -1,34 +1,74 @@
-"""Reads a data set from any of the forms that it may take."""
+"""Loads a dataset from a CSV file, from labelled folders, or from the public benchmarks' layout.
+
+Each format has a reader, which returns a `Listing`. `read_listing` chooses the reader, so a new format is added
+there. `Dataset.of` then sorts a listing's photos into splits and converts their labels to indices.
+"""
 
 from pathlib import Path
 
 from czsl_core.data.benchmark_reader import PAIR_LISTS, read_benchmark
-from czsl_core.data.csv_reader import has_photos, read_csv, read_pairs
+from czsl_core.data.csv_reader import has_image_column, read_csv, read_pairs
 from czsl_core.data.dataset import Dataset, Listing
 from czsl_core.data.folder_reader import read_folders
-from czsl_core.data.split_file import SAVED_NAME, with_lasting_split, with_saved_split
+from czsl_core.data.split_file import SPLIT_FILE_NAME, ensure_split, with_saved_split
 from czsl_core.data.splitting import Holdout
 from czsl_core.errors import CzslError
 from czsl_core.types import StrPath
 
 
 def load_dataset(source: StrPath) -> Dataset:
-    """With its own splits, or those that training saved for it."""
-    return Dataset.of(with_saved_split(read_listing(source)))
+    """Load a dataset with its own splits, or with those that training saved for it. Nothing is written.
+
+    Args:
+        source: A CSV file or a folder.
+
+    Returns:
+        The dataset. If it was never split, all of its photos are in the test split.
+
+    Raises:
+        CzslError: The data is missing or malformed.
+    """
+    listing = read_listing(source)
+    return Dataset.of(with_saved_split(listing))
 
 
 def load_for_training(source: StrPath, holdout: Holdout | None, seed: int, pairs_suffice: bool = False) -> Dataset:
-    """Makes and saves a split where one is needed. With `pairs_suffice`, a CSV needs no photos."""
+    """Load a dataset, and create and save a split if it needs one.
+
+    Args:
+        source: A CSV file or a folder.
+        holdout: What the split holds out. None accepts a saved split of either kind, and holds out pairs in a new one.
+        seed: The seed of a new split.
+        pairs_suffice: Whether the method learns nothing from photos. A CSV may then list only pairs, and data with
+            its own splits needs no validation photos.
+
+    Returns:
+        The dataset.
+
+    Raises:
+        CzslError: The data is missing or malformed, or cannot be split as asked.
+    """
     path = Path(source)
-    if pairs_suffice and path.is_file() and not has_photos(path):
+    if pairs_suffice and path.is_file() and not has_image_column(path):
         return Dataset.of(read_pairs(path))
     listing = read_listing(path)
     if pairs_suffice and all(photo.split for photo in listing.photos):
         return Dataset.of(with_saved_split(listing))
-    return Dataset.of(with_lasting_split(listing, holdout, seed))
+    return Dataset.of(ensure_split(listing, holdout, seed))
 
 
 def read_listing(source: StrPath) -> Listing:
+    """Read a dataset with the reader for its format.
+
+    Args:
+        source: A CSV file, a folder in the benchmarks' layout, or a folder of labelled folders.
+
+    Returns:
+        Its photos and labels, with only the splits that the data itself gives.
+
+    Raises:
+        CzslError: The data is missing or malformed.
+    """
     path = Path(source)
     if path.is_file():
         return read_csv(path)
@@ -39,5 +79,6 @@ def read_listing(source: StrPath) -> Listing:
     try:
         return read_folders(path)
     except CzslError as error:
-        tables = sorted(table for table in path.glob("*.csv") if not table.name.endswith(SAVED_NAME))
-        raise CzslError(f"{error} Did you mean {tables[0]}?" if tables else str(error)) from None
+        csv_files = sorted(file for file in path.glob("*.csv") if not file.name.endswith(SPLIT_FILE_NAME))
+        suggestion = f" Did you mean {csv_files[0]}?" if csv_files else ""
+        raise CzslError(f"{error}{suggestion}") from None

@@ -1,4 +1,4 @@
-"""A data set's counts, coverage and faults."""
+"""The `check` and `split` commands, which report a dataset's counts, its coverage of pairs, and its faults."""
 
 import dataclasses
 import unicodedata
@@ -13,10 +13,10 @@ import numpy as np
 from czsl_core.data import read_listing
 from czsl_core.data.dataset import Dataset, Listing, Photo
 from czsl_core.data.public_benchmarks import COUNTS, identify
-from czsl_core.data.split_file import resplit, saved_split, with_saved_split
+from czsl_core.data.split_file import create_split, find_split_file, with_saved_split
 from czsl_core.data.splitting import Holdout, make_split
 from czsl_core.errors import CzslError, ImageError
-from czsl_core.images.discovery import originals
+from czsl_core.images.discovery import find_originals
 from czsl_core.images.prefetch import prefetch_map
 from czsl_core.images.preprocess import decode
 from czsl_core.log import track
@@ -24,12 +24,19 @@ from czsl_core.types import StrPath
 from czsl_core.vocabulary import label_key, pair_key, union
 
 T = TypeVar("T")
-_AHEAD = 16
+
+_PREFETCHED_PHOTOS = 16
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """For each split, its number of photos [states][objects]."""
+    """How many photos each pair has.
+
+    Attributes:
+        states: The names of the rows.
+        objects: The names of the columns.
+        photos: For each split, a grid of counts [state][object].
+    """
 
     states: tuple[str, ...]
     objects: tuple[str, ...]
@@ -38,15 +45,29 @@ class Coverage:
 
 @dataclass(frozen=True)
 class Fault:
+    """One problem in a dataset.
+
+    Attributes:
+        kind: Its category, such as "missing photo".
+        message: A sentence that identifies the photo or the label.
+    """
+
     kind: str
     message: str
 
 
 @dataclass(frozen=True)
 class DataReport:
-    """`published` holds the counts that the papers give, if the data is the public `benchmark`.
+    """The result of `check` or `split`.
 
-    `split` is `given`, the file that it was saved to, `proposed` if training would make this one, or `none`.
+    Attributes:
+        counts: The numbers of states and objects, and of each split's pairs and photos.
+        benchmark: Which public benchmark the data is, if any.
+        published: That benchmark's counts, as the papers give them.
+        split: Where the split comes from: `given` by the data, the path of the file that it was saved to,
+            `proposed` if training would make this one, or `none` if the data cannot be split.
+        coverage: How many photos each pair has.
+        faults: The problems that were found.
     """
 
     counts: dict[str, int]
@@ -58,108 +79,189 @@ class DataReport:
 
 
 def check(data: StrPath, *, holdout: Holdout = "pairs") -> DataReport:
-    """Reads every photo, and writes nothing. `holdout` shapes the split that is proposed where there is none."""
-    listing, faults = read_listing(data), []
-    origin = str(saved_split(listing) or "proposed") if listing.needs_split else "given"
-    if origin == "proposed":
-        try:
-            listing = dataclasses.replace(listing, photos=make_split(listing.photos, holdout, 0))
-        except CzslError as error:
-            origin, faults = "none", [Fault("no split", str(error))]
-            photos = (dataclasses.replace(photo, split=photo.split or "train") for photo in listing.photos)
-            listing = dataclasses.replace(listing, photos=tuple(photos))
-    else:
+    """Check a dataset for faults. It decodes every photo, and writes nothing.
+
+    Args:
+        data: A CSV file or a folder.
+        holdout: What the proposed split holds out, if the data has no split yet.
+
+    Returns:
+        The dataset's counts, coverage and faults.
+
+    Raises:
+        CzslError: The data is missing, or too malformed to be listed.
+    """
+    listing = read_listing(data)
+    split_file = find_split_file(listing)
+    faults = []
+    if not listing.needs_split:
+        split_origin = "given"
+    elif split_file:
+        split_origin = str(split_file)
         listing = with_saved_split(listing)
+    else:
+        try:
+            photos = make_split(listing.photos, holdout, seed=0)
+            split_origin = "proposed"
+        except CzslError as error:
+            photos = tuple(dataclasses.replace(photo, split=photo.split or "train") for photo in listing.photos)
+            split_origin = "none"
+            faults.append(Fault("no split", str(error)))
+        listing = dataclasses.replace(listing, photos=photos)
+
     dataset = Dataset.of(listing)
-    faults += [*_unreadable(listing.photos), *_conflicts(listing.photos), *_gaps(listing, dataset)]
-    return _inventory(dataset, origin, faults)
+    faults.extend(_unreadable_photos(listing.photos))
+    faults.extend(_conflicting_duplicates(listing.photos))
+    faults.extend(_groups_in_two_splits(listing.photos))
+    faults.extend(_pairs_without_photos(listing, dataset))
+    faults.extend(_suspect_labels(dataset))
+    return _build_report(dataset, split_origin, faults)
 
 
 def split(data: StrPath, *, holdout: Holdout = "pairs", seed: int = 0, force: bool = False) -> DataReport:
-    """Make the split that training would, and save it. `force` replaces a saved one."""
+    """Make the split that training would make, and save it.
+
+    Args:
+        data: A CSV file or a folder.
+        holdout: `photos` holds out some photos of each pair. `pairs` also holds out whole pairs, as unseen ones.
+        seed: Decides what is held out.
+        force: Whether to replace a saved split.
+
+    Returns:
+        The new split's counts and coverage. The photos are not checked for faults.
+
+    Raises:
+        CzslError: The data is missing, malformed or too small, or it already has a split.
+    """
     listing = read_listing(data)
-    if (path := saved_split(listing)) and not force:
-        raise CzslError(f"{path} already holds a split, which earlier runs were trained on. --force replaces it.")
-    dataset = Dataset.of(resplit(listing, holdout, seed))
-    return _inventory(dataset, str(saved_split(listing)), [])
+    existing = find_split_file(listing)
+    if existing and not force:
+        raise CzslError(f"{existing} already has a split, which earlier runs were trained on. --force replaces it.")
+    dataset = Dataset.of(create_split(listing, holdout, seed))
+    return _build_report(dataset, split_origin=str(find_split_file(listing)), faults=[])
 
 
 def count(dataset: Dataset) -> dict[str, int]:
-    vocabulary, train = dataset.vocabulary, dataset.splits["train"]
-    counts = {"states": len(vocabulary.states), "objects": len(vocabulary.objects)}
-    counts |= {"train pairs": len(train.pairs), "train photos": len(train.paths)}
+    """Count a dataset's labels and photos, as the papers tabulate them.
+
+    Args:
+        dataset: The dataset to count.
+
+    Returns:
+        Counts under keys such as "states", "train photos" and "val unseen pairs".
+    """
+    vocabulary = dataset.vocabulary
+    train = dataset.splits["train"]
+    counts = {
+        "states": len(vocabulary.states),
+        "objects": len(vocabulary.objects),
+        "train pairs": len(train.pairs),
+        "train photos": len(train.paths),
+    }
     for name in ("val", "test"):
-        part = dataset.splits[name]
-        seen = int((vocabulary.locate(part.pairs, train.pairs) >= 0).sum())
-        counts |= {f"{name} seen pairs": seen, f"{name} unseen pairs": len(part.pairs) - seen}
-        counts[f"{name} photos"] = len(part.paths)
+        held_out = dataset.splits[name]
+        is_seen = vocabulary.locate(held_out.pairs, train.pairs) >= 0
+        counts[f"{name} seen pairs"] = int(is_seen.sum())
+        counts[f"{name} unseen pairs"] = int((~is_seen).sum())
+        counts[f"{name} photos"] = len(held_out.paths)
     return counts
 
 
-def _inventory(dataset: Dataset, origin: str, faults: list[Fault]) -> DataReport:
-    counts, benchmark, vocabulary = count(dataset), identify(dataset), dataset.vocabulary
-    published, grids = COUNTS.get(benchmark or ""), {}
+def _build_report(dataset: Dataset, split_origin: str, faults: Sequence[Fault]) -> DataReport:
+    """Assemble a report, with one more fault for each count that differs from a benchmark's published one."""
+    counts = count(dataset)
+    benchmark = identify(dataset)
+    published = COUNTS.get(benchmark) if benchmark else None
+    mismatches = []
     for name, expected in (published or {}).items():
         if counts[name] != expected:
             message = f"It has {counts[name]} {name}, and {benchmark} as published has {expected}."
-            faults.append(Fault("not as published", message))
+            mismatches.append(Fault("not as published", message))
+    return DataReport(counts, benchmark, published, split_origin, _coverage(dataset), (*faults, *mismatches))
+
+
+def _coverage(dataset: Dataset) -> Coverage:
+    states = dataset.vocabulary.states
+    objects = dataset.vocabulary.objects
+    grids = {}
     for name, part in dataset.splits.items():
-        grid = np.zeros((len(vocabulary.states), len(vocabulary.objects)), dtype=int)
-        np.add.at(grid, tuple(part.labels.T), 1)
+        grid = np.zeros((len(states), len(objects)), dtype=int)
+        np.add.at(grid, (part.labels[:, 0], part.labels[:, 1]), 1)
         grids[name] = grid.tolist()
-    coverage = Coverage(vocabulary.states, vocabulary.objects, grids)
-    return DataReport(counts, benchmark, published, origin, coverage, tuple(faults))
+    return Coverage(states, objects, grids)
 
 
-def _unreadable(photos: Sequence[Photo]) -> Iterator[Fault]:
-    def fault(path: Path) -> Fault | None:
-        if not path.is_file():
-            return Fault("missing photo", f"{path} does not exist.")
-        try:
-            decode(path, least_side=1)
-        except ImageError as error:
-            return Fault("unreadable photo", str(error))
-        return None
-
+def _unreadable_photos(photos: Sequence[Photo]) -> Iterator[Fault]:
     paths = sorted({photo.path for photo in photos})
-    return filter(None, track(prefetch_map(fault, paths, _AHEAD), "Reading photos", len(paths)))
+    results = prefetch_map(_try_decoding, paths, ahead=_PREFETCHED_PHOTOS)
+    for fault in track(results, "Reading photos", len(paths)):
+        if fault:
+            yield fault
 
 
-def _conflicts(photos: Sequence[Photo]) -> Iterator[Fault]:
-    first = originals(photo.path for photo in photos)
-    for copies in _grouped(photos, lambda photo: first[photo.path]):
-        files = " and ".join(dict.fromkeys(str(photo.path) for photo in copies))
-        if len(splits := sorted({str(photo.split) for photo in copies})) > 1:
+def _try_decoding(path: Path) -> Fault | None:
+    if not path.is_file():
+        return Fault("missing photo", f"{path} does not exist.")
+    try:
+        decode(path, least_side=1)  # the smallest size is the fastest, and still reads the whole file
+    except ImageError as error:
+        return Fault("unreadable photo", str(error))
+    return None
+
+
+def _conflicting_duplicates(photos: Sequence[Photo]) -> Iterator[Fault]:
+    """Find photos with equal bytes that are in different splits or have different labels."""
+    originals = find_originals(photo.path for photo in photos)
+    for copies in _collisions(photos, key=lambda photo: originals[photo.path]):
+        distinct_paths = dict.fromkeys(str(photo.path) for photo in copies)
+        files = " and ".join(distinct_paths)
+        splits = sorted({str(photo.split) for photo in copies})
+        if len(splits) > 1:
             yield Fault("photo in two splits", f"One photo is in {' and '.join(splits)}: {files}.")
         labels = {pair_key(photo.pair): " ".join(photo.pair) for photo in copies}
         if len(labels) > 1:
-            yield Fault("photo with two labels", f"One photo is {' and '.join(map(repr, labels.values()))}: {files}.")
-    for members in _grouped([photo for photo in photos if photo.group], lambda photo: label_key(str(photo.group))):
-        if len(splits := sorted({str(photo.split) for photo in members})) > 1:
+            quoted = " and ".join(map(repr, labels.values()))
+            yield Fault("photo with two labels", f"One photo is {quoted}: {files}.")
+
+
+def _groups_in_two_splits(photos: Sequence[Photo]) -> Iterator[Fault]:
+    grouped = [photo for photo in photos if photo.group]
+    for members in _collisions(grouped, key=lambda photo: label_key(str(photo.group))):
+        splits = sorted({str(photo.split) for photo in members})
+        if len(splits) > 1:
             yield Fault("group in two splits", f"The group '{members[0].group}' is in {' and '.join(splits)}.")
 
 
-def _gaps(listing: Listing, dataset: Dataset) -> Iterator[Fault]:
-    vocabulary, parts = dataset.vocabulary, dataset.splits.values()
+def _pairs_without_photos(listing: Listing, dataset: Dataset) -> Iterator[Fault]:
     for folder in listing.empty_folders:
         yield Fault("pair with no photos", f"{folder} holds no photos.")
-    listed, photographed = union(*(part.pairs for part in parts)), union(*(part.labels for part in parts))
-    for pair in listed[vocabulary.locate(listed, photographed) < 0].tolist():
-        yield Fault("pair with no photos", f"'{' '.join(vocabulary.name(pair))}' is listed, and has no photos.")
-    for names in (vocabulary.states, vocabulary.objects):
-        for alike in _grouped(names, _loosely):
-            yield Fault("labels alike", f"{' and '.join(map(repr, alike))} count as different labels.")
+    listed = union(*(part.pairs for part in dataset.splits.values()))
+    photographed = union(*(part.labels for part in dataset.splits.values()))
+    has_no_photos = dataset.vocabulary.locate(listed, photographed) < 0
+    for pair in listed[has_no_photos].tolist():
+        state, obj = dataset.vocabulary.name(pair)
+        yield Fault("pair with no photos", f"'{state} {obj}' is listed, and has no photos.")
+
+
+def _suspect_labels(dataset: Dataset) -> Iterator[Fault]:
+    """Find labels that are probably two spellings of one, and labels that training never sees."""
+    for names in (dataset.vocabulary.states, dataset.vocabulary.objects):
+        for similar in _collisions(names, key=_loose_label_key):
+            quoted = " and ".join(map(repr, similar))
+            yield Fault("labels alike", f"{quoted} count as different labels.")
     for kind, name in dataset.untrained_names():
         yield Fault("never in training", f"No training photo has the {kind} '{name}'.")
 
 
-def _loosely(name: str) -> str:
-    return label_key(unicodedata.normalize("NFKC", name).replace("_", " ").strip(".,;"))
+def _loose_label_key(name: str) -> str:
+    """Normalize as `label_key` does, and also ignore underscores, outer punctuation and Unicode variants."""
+    name = unicodedata.normalize("NFKC", name)
+    return label_key(name.replace("_", " ").strip(".,;"))
 
 
-def _grouped(items: Sequence[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """The groups of more than one."""
-    groups = defaultdict[Hashable, list[T]](list)
+def _collisions(items: Sequence[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """Group items by a key, and keep the groups that have more than one."""
+    groups: defaultdict[Hashable, list[T]] = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
     return [members for members in groups.values() if len(members) > 1]

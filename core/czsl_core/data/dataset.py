@@ -1,4 +1,4 @@
-"""Labelled photos in three splits, however they were described on disk."""
+"""The in-memory form of a dataset, whatever its format on disk: labelled photos in train, val and test splits."""
 
 import hashlib
 import itertools
@@ -14,17 +14,32 @@ from czsl_core.types import Array, NamedPair
 from czsl_core.vocabulary import Descriptions, Vocabulary, label_key, union
 
 SPLITS = ("train", "val", "test")
-_OTHER_SPELLINGS = {"training": "train", "validation": "val", "valid": "val", "testing": "test"}
+_SPLIT_ALIASES = {"training": "train", "validation": "val", "valid": "val", "testing": "test"}
 
 
 def split_name(text: str) -> str | None:
+    """Recognize the name of a split.
+
+    Args:
+        text: A CSV cell or a folder's name, such as "Validation".
+
+    Returns:
+        One of `SPLITS`, or None if it is not a split's name.
+    """
     name = label_key(text)
-    return name if name in SPLITS else _OTHER_SPELLINGS.get(name)
+    return name if name in SPLITS else _SPLIT_ALIASES.get(name)
 
 
 @dataclass(frozen=True)
 class Photo:
-    """Photos of one `group`, such as one item or one day, belong in one split."""
+    """One labelled image file.
+
+    Attributes:
+        path: Its absolute path.
+        pair: Its state and object, as the data spells them.
+        split: One of `SPLITS`, or None if it has not been assigned.
+        group: Photos of the same group, such as one item or one day, belong in the same split.
+    """
 
     path: Path
     pair: NamedPair
@@ -34,7 +49,15 @@ class Photo:
 
 @dataclass(frozen=True)
 class Listing:
-    """What a reader found. `listed` are each split's pairs, where the source names them apart from the photos."""
+    """What a reader found, before labels are converted to indices.
+
+    Attributes:
+        source: The file or folder that was read.
+        photos: The labelled image files.
+        listed: Each split's pairs, if the source lists them separately from the photos.
+        empty_folders: Label folders that contain no photos, for `check` to report.
+        descriptions: Phrases that the source gives for the text encoder.
+    """
 
     source: Path
     photos: tuple[Photo, ...]
@@ -44,13 +67,21 @@ class Listing:
 
     @property
     def needs_split(self) -> bool:
+        """Whether there are photos to train on, but neither validation photos nor lists of pairs."""
         splits = {photo.split for photo in self.photos}
-        return "val" not in splits and bool(splits - {"test"}) and not self.listed
+        has_training_photos = bool(splits - {"test"})
+        return has_training_photos and "val" not in splits and not self.listed
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """`labels` [N, 2] go with `paths`. `pairs` [C, 2] also has those listed without a photo."""
+    """The photos of one split.
+
+    Attributes:
+        paths: N image files.
+        labels: [N, 2], each photo's state index and object index.
+        pairs: [C, 2], the split's distinct pairs, including any that are listed without a photo.
+    """
 
     paths: tuple[Path, ...]
     labels: Array
@@ -59,7 +90,15 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Photos that nothing has split are all in test, and `is_split` is false."""
+    """A vocabulary and three splits of labelled photos.
+
+    Attributes:
+        source: The file or folder that was read.
+        vocabulary: The states and objects of all the splits.
+        splits: The train, val and test splits, any of which may be empty.
+        is_split: False if the photos were never assigned to splits. They are then all in the test split.
+        descriptions: Phrases that the source gives for the text encoder.
+    """
 
     source: Path
     vocabulary: Vocabulary
@@ -69,34 +108,57 @@ class Dataset:
 
     @classmethod
     def of(cls, listing: Listing) -> "Dataset":
-        source, photos = listing.source, listing.photos
-        extra = {name: list(listing.listed.get(name, ())) for name in SPLITS}
-        vocabulary = Vocabulary.of([photo.pair for photo in photos] + [p for v in extra.values() for p in v])
-        if not vocabulary.states:
-            raise CzslError(f"{source} lists no photos.")
-        splits = {}
+        """Build a dataset from what a reader found.
+
+        Args:
+            listing: The photos and pairs.
+
+        Returns:
+            The dataset. Each split's photos are sorted, so that the order of rows never changes a result.
+
+        Raises:
+            CzslError: The listing is empty, or its vocabulary is too large.
+        """
+        all_pairs = [photo.pair for photo in listing.photos]
         for name in SPLITS:
-            # Sorted, so that the order of rows never changes a result.
-            members = sorted((p for p in photos if (p.split or "test") == name), key=lambda p: (p.path, p.pair))
-            labels = vocabulary.index(photo.pair for photo in members)
-            pairs = union(labels, vocabulary.index(extra[name]))
-            splits[name] = Split(tuple(photo.path for photo in members), labels, pairs)
-        return cls(source, vocabulary, splits, all(photo.split for photo in photos), listing.descriptions)
+            all_pairs.extend(listing.listed.get(name, ()))
+        vocabulary = Vocabulary.of(all_pairs)
+        if not vocabulary.states:
+            raise CzslError(f"{listing.source} lists no photos.")
+        return cls(
+            source=listing.source,
+            vocabulary=vocabulary,
+            splits={name: _build_split(listing, name, vocabulary) for name in SPLITS},
+            is_split=all(photo.split for photo in listing.photos),
+            descriptions=listing.descriptions,
+        )
 
     def untrained_names(self) -> list[tuple[str, str]]:
-        """The states and objects that no training pair has, each with its kind."""
-        kinds, trained = (
-            {"state": self.vocabulary.states, "object": self.vocabulary.objects},
-            self.splits["train"].pairs,
-        )
-        return [
-            (kind, names[index])
-            for column, (kind, names) in enumerate(kinds.items())
-            for index in sorted(set(range(len(names))) - set(trained[:, column].tolist()))
-        ]
+        """Find the states and objects that are in no training pair.
+
+        Returns:
+            A ("state", name) or ("object", name) tuple for each, with the states first.
+        """
+        pairs = self.splits["train"].pairs
+        trained_states = set(pairs[:, 0].tolist())
+        trained_objects = set(pairs[:, 1].tolist())
+        states = [("state", name) for i, name in enumerate(self.vocabulary.states) if i not in trained_states]
+        objects = [("object", name) for i, name in enumerate(self.vocabulary.objects) if i not in trained_objects]
+        return states + objects
 
     def split(self, name: str, vocabulary: Vocabulary | None = None) -> Split:
-        """A split whose photos all exist, with its labels in a model's `vocabulary` if one is given."""
+        """Get a split, and check that all of its photos exist.
+
+        Args:
+            name: One of `SPLITS`.
+            vocabulary: A model's vocabulary to index the labels by, in place of the dataset's own.
+
+        Returns:
+            The split.
+
+        Raises:
+            CzslError: The split is unknown or empty, a photo is missing, or `vocabulary` lacks a label.
+        """
         if name not in SPLITS:
             raise CzslError(f"There is no split '{name}'. Use one of {', '.join(SPLITS)}.")
         split = self.splits[name]
@@ -109,32 +171,61 @@ class Dataset:
             log.warning("%s has no split, so all of its %d photos count as test photos.", self.source, len(split.paths))
         if not split.paths:
             raise CzslError(f"{self.source} has no photos in the split '{name}'. Assign some to it.")
-        if missing := [path for path in split.paths if not path.is_file()]:
+        missing = [path for path in split.paths if not path.is_file()]
+        if missing:
             raise CzslError(
                 f"{self.source}: {len(missing)} of the {len(split.paths)} {name} photos do not exist, "
                 f"starting with {missing[0]}. Restore them, or correct their paths."
             )
         if vocabulary is None:
             return split
-        labels, pairs = (vocabulary.index(map(self.vocabulary.name, p)) for p in (split.labels, split.pairs))
+        labels = vocabulary.index(self.vocabulary.name(pair) for pair in split.labels)
+        pairs = vocabulary.index(self.vocabulary.name(pair) for pair in split.pairs)
         return Split(split.paths, labels, pairs)
 
     def split_within(self, name: str, vocabulary: Vocabulary, candidates: Array) -> Split:
-        """The photos of a split that show one of `candidates` [C, 2], with their labels in `vocabulary`."""
+        """Get the photos of a split whose pair a bundle can predict, and warn about the others.
+
+        Args:
+            name: One of `SPLITS`.
+            vocabulary: The bundle's vocabulary.
+            candidates: [C, 2], the bundle's pairs, as indices into `vocabulary`.
+
+        Returns:
+            Those photos, with their labels as indices into `vocabulary`.
+
+        Raises:
+            CzslError: The split is unknown or empty, a photo is missing, or no photo has one of the pairs.
+        """
         split = self.split(name)
         labels = vocabulary.translated(split.labels, self.vocabulary)
-        if not (kept := vocabulary.locate(labels, candidates) >= 0).any():
+        kept = vocabulary.locate(labels, candidates) >= 0
+        if not kept.any():
             raise CzslError(f"None of the {name} photos of {self.source} shows one of the bundle's pairs.")
         if not kept.all():
             log.warning("%d of the %d %s photos show other pairs, and are left out.", (~kept).sum(), len(kept), name)
-        return Split(tuple(itertools.compress(split.paths, kept)), labels[kept], union(labels[kept]))
+        paths = tuple(itertools.compress(split.paths, kept))
+        return Split(paths, labels[kept], union(labels[kept]))
 
     def fingerprint(self) -> str:
-        """Identifies the photos' names, labels and splits, wherever the set lies."""
-        root = os.path.commonpath([path.parent for split in self.splits.values() for path in split.paths] or [Path()])
-        content = [
-            [[path.relative_to(root).as_posix() for path in s.paths], s.labels.tolist(), s.pairs.tolist()]
-            for s in self.splits.values()
-        ]
+        """Hash the photos' names, labels and splits. The photos' contents are not read.
+
+        Returns:
+            A SHA-256 in hexadecimal, which stays the same when the dataset is moved.
+        """
+        folders = [path.parent for split in self.splits.values() for path in split.paths]
+        root = os.path.commonpath(folders or [Path()])
+        content = []
+        for split in self.splits.values():
+            relative_paths = [path.relative_to(root).as_posix() for path in split.paths]
+            content.append([relative_paths, split.labels.tolist(), split.pairs.tolist()])
         names = [self.vocabulary.states, self.vocabulary.objects]
         return hashlib.sha256(json.dumps([names, content]).encode()).hexdigest()
+
+
+def _build_split(listing: Listing, name: str, vocabulary: Vocabulary) -> Split:
+    photos = [photo for photo in listing.photos if (photo.split or "test") == name]
+    photos.sort(key=lambda photo: (photo.path, photo.pair))
+    labels = vocabulary.index(photo.pair for photo in photos)
+    listed_pairs = vocabulary.index(listing.listed.get(name, ()))
+    return Split(paths=tuple(photo.path for photo in photos), labels=labels, pairs=union(labels, listed_pairs))

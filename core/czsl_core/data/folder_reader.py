@@ -1,6 +1,7 @@
-"""Photos in folders named `state_object` or `state/object`, with or without train, val and test above them."""
+"""Reads photos in folders named `state_object` or `state/object`, optionally under train, val and test folders."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from czsl_core.data.dataset import Listing, Photo, split_name
@@ -9,55 +10,99 @@ from czsl_core.images.discovery import find_photos, is_hidden, is_photo
 from czsl_core.log import log
 from czsl_core.types import NamedPair
 
-_LAYOUTS = "Put each photo in a folder named state_object, or in state/object."
+_LAYOUT_ADVICE = "Put each photo in a folder named state_object, or in state/object."
+_WORD_SEPARATOR = re.compile(r"[_\s]+")
 
 
 def read_folders(root: Path) -> Listing:
-    tops = _subfolders(root.absolute())
-    splits = {folder: split_name(folder.name) for folder in tops}
-    if not any(splits.values()):
-        return _read_labels(root, {root.absolute(): None})
-    _refuse_loose_photos(root)
-    if others := [folder for folder, split in splits.items() if not split and find_photos(folder)]:
-        raise CzslError(f"{others[0]} lies beside the splits' folders. Move it into train, val or test.")
-    return _read_labels(root, {folder: split for folder, split in splits.items() if split})
+    """Read a dataset whose labels are the names of its folders.
 
+    Args:
+        root: The folder that contains the label folders, or the split folders above them.
 
-def _read_labels(root: Path, splits: dict[Path, str | None]) -> Listing:
-    photos, empty, examples = [], [], {}
-    for top, split in splits.items():
-        _refuse_loose_photos(top)
-        for outer in _subfolders(top):
-            inner = _subfolders(outer)
-            is_nested = any(map(find_photos, inner))
+    Returns:
+        Its photos, and its label folders that have none.
+
+    Raises:
+        CzslError: There are no photos, a photo is outside a label folder, or a folder's name is ambiguous.
+    """
+    photos: list[Photo] = []
+    empty_folders = []
+    last_nested = None
+    has_flat_folders = False
+    for split_folder, split in _split_folders(root).items():
+        for folder, is_nested in _label_folders(split_folder):
+            paths = _photos_directly_in(folder)
+            if not paths:
+                empty_folders.append(folder)
+                continue
             if is_nested:
-                _refuse_loose_photos(outer)
-            for folder in inner if is_nested else [outer]:
-                found = find_photos(folder)
-                if deeper := [path for path in found if path.parent != folder]:
-                    raise CzslError(f"{deeper[0]} lies too deep. {_LAYOUTS}")
-                if found:
-                    pair = (outer.name, folder.name) if is_nested else _pair(folder)
-                    examples[is_nested] = (folder, *pair)
-                    photos += [Photo(path, pair, split) for path in found]
-                else:
-                    empty.append(folder)
+                pair = (folder.parent.name, folder.name)
+                last_nested = folder
+            else:
+                pair = _parse_folder_name(folder)
+                has_flat_folders = True
+            photos.extend(Photo(path, pair, split) for path in paths)
     if not photos:
-        raise CzslError(f"{root} holds no photos. {_LAYOUTS}")
-    if len(examples) > 1:
-        log.warning("Only some folders are nested. %s is read as the state '%s' and the object '%s'.", *examples[True])
-    return Listing(root, tuple(photos), empty_folders=tuple(empty))
+        raise CzslError(f"{root} holds no photos. {_LAYOUT_ADVICE}")
+    if last_nested and has_flat_folders:  # its subfolders may be days or items, and not objects
+        log.warning(
+            "Only some folders are nested. %s is read as the state '%s' and the object '%s'.",
+            last_nested,
+            last_nested.parent.name,
+            last_nested.name,
+        )
+    return Listing(root, tuple(photos), empty_folders=tuple(empty_folders))
 
 
-def _pair(folder: Path) -> NamedPair:
+def _split_folders(root: Path) -> dict[Path, str | None]:
+    """Map each split's folder to its split. If there are none, map the root to None."""
+    splits = {folder: split_name(folder.name) for folder in _subfolders(root.absolute())}
+    if not any(splits.values()):
+        return {root.absolute(): None}
+    _refuse_unlabelled_photos(root)
+    for folder, split in splits.items():
+        if not split and find_photos(folder):
+            raise CzslError(f"{folder} is beside the split folders. Move it into train, val or test.")
+    return {folder: split for folder, split in splits.items() if split}
+
+
+def _label_folders(parent: Path) -> Iterator[tuple[Path, bool]]:
+    """Yield each pair's folder, and whether it is nested as `state/object`."""
+    _refuse_unlabelled_photos(parent)
+    for outer in _subfolders(parent):
+        inner_folders = _subfolders(outer)
+        if any(find_photos(inner) for inner in inner_folders):
+            _refuse_unlabelled_photos(outer)
+            for inner in inner_folders:
+                yield inner, True
+        else:
+            yield outer, False
+
+
+def _photos_directly_in(folder: Path) -> list[Path]:
+    """List a label folder's photos, and refuse any in its subfolders."""
+    paths = find_photos(folder)
+    for path in paths:
+        if path.parent != folder:
+            raise CzslError(f"{path} is nested too deep. {_LAYOUT_ADVICE}")
+    return paths
+
+
+def _parse_folder_name(folder: Path) -> NamedPair:
+    """Split a name at its double underscore, or between its only two words."""
     name = folder.name.strip()
-    parts = name.split("__") if "__" in name else re.split(r"[_\s]+", name)
-    if len(parts) == 2 and all(part.strip("_ ") for part in parts):
-        return parts[0].strip("_ "), parts[1].strip("_ ")
-    words = [word for word in re.split(r"[_\s]+", name) if word]
+    parts = name.split("__") if "__" in name else _WORD_SEPARATOR.split(name)
+    parts = [part.strip("_ ") for part in parts]
+    if len(parts) == 2 and all(parts):
+        return parts[0], parts[1]
+
+    words = [word for word in _WORD_SEPARATOR.split(name) if word]
     if len(words) < 3:
-        raise CzslError(f"The name of {folder} is not a state and an object. {_LAYOUTS}")
-    state, obj = "_".join(words[: len(words) // 2]), "_".join(words[len(words) // 2 :])
+        raise CzslError(f"The name of {folder} is not a state and an object. {_LAYOUT_ADVICE}")
+    middle = len(words) // 2  # only a guess, for the example in the message
+    state = "_".join(words[:middle])
+    obj = "_".join(words[middle:])
     raise CzslError(
         f"The name of {folder} does not say where the state ends. Mark that with two underscores, "
         f"as in {state}__{obj}, or nest the folders, as in {state}/{obj}."
@@ -68,6 +113,7 @@ def _subfolders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not is_hidden(path.name) and path.is_dir())
 
 
-def _refuse_loose_photos(folder: Path) -> None:
-    if loose := sorted(path for path in folder.iterdir() if is_photo(path.name) and path.is_file()):
-        raise CzslError(f"{loose[0]} is in no pair's folder. {_LAYOUTS}")
+def _refuse_unlabelled_photos(folder: Path) -> None:
+    unlabelled = sorted(path for path in folder.iterdir() if is_photo(path.name) and path.is_file())
+    if unlabelled:
+        raise CzslError(f"{unlabelled[0]} is in no pair's folder. {_LAYOUT_ADVICE}")

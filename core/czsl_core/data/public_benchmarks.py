@@ -1,4 +1,4 @@
-"""The public benchmarks' sizes and the papers' test figures. None of these was measured by this project.
+"""The public benchmarks' sizes and the papers' test results. None of these was measured by this project.
 
 Sizes and HPL's rows are from Wang, Yang, Wei and Deng, "Hierarchical Prompt Learning for Compositional Zero-Shot
 Recognition", Tables 1 to 5. The other rows are from Rao, Guo, Li and Chen, arXiv 2501.10695, Tables 1 and 2.
@@ -7,18 +7,27 @@ Recognition", Tables 1 to 5. The other rows are from Rao, Guo, Li and Chen, arXi
 from czsl_core.data.dataset import Dataset
 from czsl_core.vocabulary import label_key
 
-_COUNTED = (
-    *("states", "objects", "train pairs", "train photos"),
-    *("val seen pairs", "val unseen pairs", "val photos", "test seen pairs", "test unseen pairs", "test photos"),
+_COUNT_NAMES = (
+    "states",
+    "objects",
+    "train pairs",
+    "train photos",
+    "val seen pairs",
+    "val unseen pairs",
+    "val photos",
+    "test seen pairs",
+    "test unseen pairs",
+    "test photos",
 )
+# The published sizes, under the keys that `checks.count` gives.
 COUNTS = {
-    "mit-states": dict(zip(_COUNTED, (115, 245, 1262, 30338, 300, 300, 10420, 400, 400, 12995), strict=True)),
-    "ut-zappos": dict(zip(_COUNTED, (16, 12, 83, 22998, 15, 15, 3214, 18, 18, 2914), strict=True)),
-    "c-gqa": dict(zip(_COUNTED, (413, 674, 5592, 26920, 1252, 1040, 7280, 888, 923, 5098), strict=True)),
+    "mit-states": dict(zip(_COUNT_NAMES, (115, 245, 1262, 30338, 300, 300, 10420, 400, 400, 12995), strict=True)),
+    "ut-zappos": dict(zip(_COUNT_NAMES, (16, 12, 83, 22998, 15, 15, 3214, 18, 18, 2914), strict=True)),
+    "c-gqa": dict(zip(_COUNT_NAMES, (413, 674, 5592, 26920, 1252, 1040, 7280, 888, 923, 5098), strict=True)),
 }
-_FOLDER_NAMES = {"mit-states": "mitstates", "ut-zappos": "utzap", "c-gqa": "cgqa"}
+_FOLDER_PREFIXES = {"mit-states": "mitstates", "ut-zappos": "utzap", "c-gqa": "cgqa"}
 
-# Percent, with CLIP ViT-L/14: best HM and AUC in the closed world, and then in the open world.
+# In percent, with CLIP ViT-L/14: closed-world best HM, closed-world AUC, open-world best HM, open-world AUC.
 FIGURES: dict[str, dict[str, tuple[float, float, float, float]]] = {
     "mit-states": {
         "zero-shot": (26.1, 11.0, 12.8, 3.0),
@@ -53,12 +62,23 @@ FIGURES: dict[str, dict[str, tuple[float, float, float, float]]] = {
 
 
 def identify(dataset: Dataset) -> str | None:
-    """Which benchmark a folder is, by its numbers of states and objects or else by its name."""
+    """Recognize a public benchmark, by its numbers of states and objects or else by its folder's name.
+
+    Args:
+        dataset: Any dataset. One that was read from a CSV is never a benchmark.
+
+    Returns:
+        The benchmark's key in `COUNTS` and `FIGURES`, or None.
+    """
     if not dataset.source.is_dir():
         return None
     sizes = (len(dataset.vocabulary.states), len(dataset.vocabulary.objects))
-    folder = "".join(filter(str.isalnum, label_key(dataset.source.resolve().name)))
-    by_size = (name for name, counts in COUNTS.items() if sizes == (counts["states"], counts["objects"]))
-    return next(by_size, None) or next(
-        (name for name, start in _FOLDER_NAMES.items() if folder.startswith(start)), None
-    )
+    for name, counts in COUNTS.items():
+        if sizes == (counts["states"], counts["objects"]):
+            return name
+    folder_name = label_key(dataset.source.resolve().name)
+    alphanumeric = "".join(filter(str.isalnum, folder_name))
+    for name, prefix in _FOLDER_PREFIXES.items():
+        if alphanumeric.startswith(prefix):
+            return name
+    return None

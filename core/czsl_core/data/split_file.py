@@ -1,6 +1,5 @@
-"""A split that was made for a data set, kept so that no later command tests on photos that were trained on."""
+"""Saves the split that was made for a dataset and reapplies it, so that no later command tests on training photos."""
 
-import contextlib
 import csv
 import dataclasses
 import hashlib
@@ -10,19 +9,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from czsl_core.data.csv_reader import read_columns
+from czsl_core.data.csv_table import read_columns
 from czsl_core.data.dataset import SPLITS, Listing, Photo
 from czsl_core.data.splitting import Holdout, extend_split, held_out_pairs, make_split
 from czsl_core.errors import CzslError
 from czsl_core.formatting import escape_formula, unescape_formula
-from czsl_core.io.files import cache_folder, sha256, write_atomically
+from czsl_core.images.checksum import photo_checksum
+from czsl_core.io.files import cache_folder, write_atomically
 from czsl_core.log import log
 
-SAVED_NAME = "czsl-split.csv"
+SPLIT_FILE_NAME = "czsl-split.csv"
 
 
 class _Row(NamedTuple):
-    """`image` is relative to the data. `content` is its size and checksum, by which a renamed photo is known."""
+    """One row of a split file. The fields are its columns.
+
+    Attributes:
+        image: The photo's path, relative to the data if it is inside it.
+        content: Its size and checksum, as `size:checksum`, by which a renamed photo is recognized.
+    """
 
     image: str
     state: str
@@ -32,125 +37,224 @@ class _Row(NamedTuple):
     content: str
 
 
-def saved_split(listing: Listing) -> Path | None:
-    return next(filter(Path.is_file, _places(listing)), None) if listing.needs_split else None
+def find_split_file(listing: Listing) -> Path | None:
+    """Find the split that was saved for a dataset.
+
+    Args:
+        listing: The dataset, as it was read.
+
+    Returns:
+        The file, or None if there is none or the data gives its own splits.
+    """
+    if not listing.needs_split:
+        return None
+    for path in _locations(listing):
+        if path.is_file():
+            return path
+    return None
 
 
 def with_saved_split(listing: Listing) -> Listing:
-    """Photos that came after it was saved join it as training would have them."""
-    path = saved_split(listing)
-    return listing if path is None else _applied(listing, path)[0]
+    """Apply a dataset's saved split, if it has one. Nothing is written.
+
+    Args:
+        listing: The dataset, as it was read.
+
+    Returns:
+        The listing with the saved split, or unchanged. Newer photos go where training would put them.
+
+    Raises:
+        CzslError: The split file is malformed, or belongs to other photos.
+    """
+    path = find_split_file(listing)
+    if path is None:
+        return listing
+    split_listing, _ = _apply_split_file(listing, path)
+    return split_listing
 
 
-def with_lasting_split(listing: Listing, holdout: Holdout | None, seed: int) -> Listing:
-    """Its own split, the saved one with any new photos added, or a new one."""
-    path = saved_split(listing)
+def ensure_split(listing: Listing, holdout: Holdout | None, seed: int) -> Listing:
+    """Give a dataset a split for training: its own, the saved one with any new photos added, or a new one.
+
+    Args:
+        listing: The dataset, as it was read.
+        holdout: What the split holds out. None accepts an existing split, and holds out pairs in a new one.
+        seed: The seed of a new split.
+
+    Returns:
+        The listing with the split, which is saved if it is new or has changed.
+
+    Raises:
+        CzslError: The existing split contradicts `holdout`, or a split cannot be read, made or saved.
+    """
     if not listing.needs_split and holdout is None:
         return listing
+    path = find_split_file(listing)
     if path is None:
-        return resplit(listing, holdout or "pairs", seed)
-    split, new = _applied(listing, path)
-    if holdout and (holdout == "pairs") != bool(held_out_pairs(split.photos, "val")):
+        return create_split(listing, holdout or "pairs", seed)
+
+    split_listing, new_photos = _apply_split_file(listing, path)
+    saved_holdout = "pairs" if held_out_pairs(split_listing.photos, "val") else "photos"
+    if holdout and holdout != saved_holdout:
         raise CzslError(
-            f"The split in {path} does not hold out {holdout}. To replace it, and so void the test figures of "
+            f"The split in {path} does not hold out {holdout}. To replace it, which invalidates the test results of "
             f"earlier runs, run: czsl-export split {listing.source} --holdout {holdout} --force"
         )
     log.info("Using the split in %s", path)
-    if new:  # the rows of absent photos stay, in case they come back
-        _save(listing, [*_read(path), *_rows(listing, new)])
-    return split
+    if new_photos:  # the rows of absent photos stay, in case they come back
+        _write_rows(listing, _read_rows(path) + _to_rows(listing, new_photos))
+    return split_listing
 
 
-def resplit(listing: Listing, holdout: Holdout, seed: int) -> Listing:
+def create_split(listing: Listing, holdout: Holdout, seed: int) -> Listing:
+    """Make a new split and save it, replacing any saved one.
+
+    Args:
+        listing: The dataset, as it was read.
+        holdout: Whether to hold out whole pairs, or only photos.
+        seed: Decides what is held out.
+
+    Returns:
+        The listing with the new split.
+
+    Raises:
+        CzslError: The data gives its own splits or is too small, or the file cannot be written.
+    """
     if not listing.needs_split:
         raise CzslError(f"{listing.source} gives its own splits, so nothing is held out. Remove them, or --holdout.")
-    split = dataclasses.replace(listing, photos=make_split(listing.photos, holdout, seed))
-    _save(listing, _rows(listing, split.photos))
-    return split
+    photos = make_split(listing.photos, holdout, seed)
+    _write_rows(listing, _to_rows(listing, photos))
+    return dataclasses.replace(listing, photos=photos)
 
 
-def _beside(listing: Listing) -> Path:
+def _path_beside_data(listing: Listing) -> Path:
     source = listing.source.absolute()
-    return source / SAVED_NAME if source.is_dir() else source.with_name(f"{source.stem}.{SAVED_NAME}")
+    if source.is_dir():
+        return source / SPLIT_FILE_NAME
+    return source.with_name(f"{source.stem}.{SPLIT_FILE_NAME}")
 
 
-def _places(listing: Listing) -> list[Path]:
-    """Beside the data, or in the cache for data that is read-only. One in the cache is the later of the two."""
+def _locations(listing: Listing) -> list[Path]:
+    """List where the split file may be, best first: beside the data, or in the cache if the data is read-only."""
+    beside_data = _path_beside_data(listing)
     key = hashlib.sha256(bytes(listing.source.resolve())).hexdigest()[:16]
-    cached = cache_folder() / "splits" / key / _beside(listing).name
-    return [cached, _beside(listing)] if cached.is_file() else [_beside(listing), cached]
+    cached = cache_folder() / "splits" / key / beside_data.name
+    if cached.is_file():  # it was written because the other could not be, so it is the newer of the two
+        return [cached, beside_data]
+    return [beside_data, cached]
 
 
-def _applied(listing: Listing, path: Path) -> tuple[Listing, list[Photo]]:
-    """Also the photos that the file lacks."""
-    rows, root = _read(path), _beside(listing).parent
-    by_image, by_content = {row.image: row for row in rows}, {row.content: row for row in rows if row.content}
-    names_test = any(photo.split == "test" for photo in listing.photos)
-
-    def split_of(photo: Photo) -> str | None:
-        if photo.split == "test":
-            return "test"
-        row = by_image.get(_image(photo, root))
-        if row is None or not row.content.startswith(_size(photo.path)):
-            row = by_content.get(_content(photo.path), row)
-        # Data that names its test photos has no others.
-        return row and ("train" if names_test and row.split == "test" else row.split)
-
-    photos = [dataclasses.replace(photo, split=split_of(photo)) for photo in listing.photos]
+def _apply_split_file(listing: Listing, path: Path) -> tuple[Listing, list[Photo]]:
+    """Assign every photo to a split. Return the listing, and the photos that are not in the file yet."""
+    photos = _match_saved_rows(listing, _read_rows(path))
     if not any(photo.split == "val" for photo in photos):
         raise CzslError(
             f"None of the validation photos in {path} is in the data. Restore them, or make a new split with: "
             f"czsl-export split {listing.source} --force"
         )
-    if new := {photo.path for photo in photos if not photo.split}:
-        log.info("%d photos are newer than %s, and join it without moving any other", len(new), path)
-        photos = list(extend_split(photos))
-    return dataclasses.replace(listing, photos=tuple(photos)), [photo for photo in photos if photo.path in new]
+    new_paths = {photo.path for photo in photos if not photo.split}
+    if new_paths:
+        log.info("%d photos are newer than %s, and are added to it without moving any other", len(new_paths), path)
+        photos = extend_split(photos)
+    new_photos = [photo for photo in photos if photo.path in new_paths]
+    return dataclasses.replace(listing, photos=photos), new_photos
 
 
-def _read(path: Path) -> list[_Row]:
+def _match_saved_rows(listing: Listing, rows: list[_Row]) -> tuple[Photo, ...]:
+    """Give each photo the split of its row, found by path or else by content. A photo with no row gets None."""
+    root = _path_beside_data(listing).parent
+    by_image = {row.image: row for row in rows}
+    by_content = {row.content: row for row in rows if row.content}
+    data_has_test_split = any(photo.split == "test" for photo in listing.photos)
+
+    def saved_split(photo: Photo) -> str | None:
+        if photo.split == "test":
+            return "test"
+        row = by_image.get(_image_cell(photo, root))
+        # A photo is hashed only if its path is new or its size has changed.
+        if row is None or not row.content.startswith(_size_prefix(photo.path)):
+            row = by_content.get(_content_cell(photo.path), row)
+        if row is None:
+            return None
+        if data_has_test_split and row.split == "test":  # the data's own test photos are the only ones
+            return "train"
+        return row.split
+
+    return tuple(dataclasses.replace(photo, split=saved_split(photo)) for photo in listing.photos)
+
+
+def _to_rows(listing: Listing, photos: Sequence[Photo]) -> list[_Row]:
+    root = _path_beside_data(listing).parent
     rows = []
-    for line, cells in read_columns(path, _Row._fields[:4], _Row._fields[4:]):
-        rows.append(_Row(*map(unescape_formula, cells)))
-        if rows[-1].split not in SPLITS:
-            raise CzslError(f"{path}, line {line}: the split is '{rows[-1].split}'. Use one of {', '.join(SPLITS)}.")
+    for photo in photos:
+        state, obj = photo.pair
+        row = _Row(
+            image=_image_cell(photo, root),
+            state=state,
+            object=obj,
+            split=str(photo.split),
+            group=photo.group or "",
+            content=_content_cell(photo.path),
+        )
+        rows.append(row)
+    return sorted(rows)
+
+
+def _image_cell(photo: Photo, root: Path) -> str:
+    if photo.path.is_relative_to(root):
+        return photo.path.relative_to(root).as_posix()
+    return photo.path.as_posix()
+
+
+def _size_prefix(path: Path) -> str:
+    """Return how a photo's `content` starts. For a missing photo it is empty, and so matches any row."""
+    try:
+        return f"{path.stat().st_size}:"
+    except OSError:
+        return ""
+
+
+def _content_cell(path: Path) -> str:
+    try:
+        return _size_prefix(path) + photo_checksum(path)[:16]
+    except OSError:
+        return ""
+
+
+def _read_rows(path: Path) -> list[_Row]:
+    rows = []
+    for line, cells in read_columns(path, ("image", "state", "object", "split"), optional=("group", "content")):
+        row = _Row(*map(unescape_formula, cells))
+        if row.split not in SPLITS:
+            raise CzslError(f"{path}, line {line}: the split is '{row.split}'. Use one of {', '.join(SPLITS)}.")
+        rows.append(row)
     return rows
 
 
-def _rows(listing: Listing, photos: Sequence[Photo]) -> list[_Row]:
-    root = _beside(listing).parent
-    return sorted(_Row(_image(p, root), *p.pair, str(p.split), p.group or "", _content(p.path)) for p in photos)
-
-
-def _image(photo: Photo, root: Path) -> str:
-    return (photo.path.relative_to(root) if photo.path.is_relative_to(root) else photo.path).as_posix()
-
-
-def _size(path: Path) -> str:
-    """How a photo's content starts. A missing one matches any."""
-    with contextlib.suppress(OSError):
-        return f"{path.stat().st_size}:"
-    return ""
-
-
-def _content(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return _size(path) + sha256(path)[:16]
-    return ""
-
-
-def _save(listing: Listing, rows: list[_Row]) -> None:
-    file, problems = io.StringIO(), []
-    csv.writer(file, lineterminator="\n").writerows(map(escape_formula, row) for row in [_Row._fields, *rows])
-    for path in _places(listing):
+def _write_rows(listing: Listing, rows: list[_Row]) -> None:
+    """Save the split file in the first of its locations that can be written."""
+    content = _encode_rows(rows)
+    problems = []
+    for path in _locations(listing):
         try:
-            write_atomically(path, file.getvalue().encode(errors="replace"))
+            write_atomically(path, content)
         except OSError as error:
             problems.append(f"{path} cannot be written ({error.strerror})")
             continue
         if problems:
             log.warning("%s. If you move the data, copy %s to that place in it.", problems[0], path)
         counts = Counter(row.split for row in rows)
-        log.info("Saved the split to %s: %s photos", path, ", ".join(f"{counts[name]} {name}" for name in SPLITS))
+        summary = ", ".join(f"{counts[name]} {name}" for name in SPLITS)
+        log.info("Saved the split to %s: %s photos", path, summary)
         return
     raise CzslError(f"The split cannot be saved: {'; '.join(problems)}. Set CZSL_CACHE to a writable folder.")
+
+
+def _encode_rows(rows: list[_Row]) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_Row._fields)
+    for row in rows:
+        writer.writerow(escape_formula(cell) for cell in row)
+    # A file name that is not valid UTF-8 is stored inexactly, and its photo is then recognized by content.
+    return text.getvalue().encode(errors="replace")

@@ -1,154 +1,232 @@
-"""Divides photos among train, val and test. A group, or a photo and its copies, always stays together."""
+"""Splits photos into train, val and test.
+
+To prevent leakage, photos are assigned in clusters: those that share a group, or are duplicates, stay together.
+"""
 
 import dataclasses
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Literal, TypeVar, get_args
+from collections.abc import Hashable, Sequence
+from typing import Literal, get_args
 
 from czsl_core.data.dataset import Photo
 from czsl_core.errors import CzslError
-from czsl_core.images.discovery import originals
+from czsl_core.images.discovery import find_originals
 from czsl_core.log import log
-from czsl_core.types import NamedPair
+from czsl_core.types import Kind, NamedPair
 from czsl_core.vocabulary import label_key, pair_key
 
 Holdout = Literal["pairs", "photos"]
-T = TypeVar("T")
-# Of the pairs, and of each other pair's photos, for val and for test each.
-_SHARE = 0.15
-_LEAST_TRAINING_SHARE, _ATTEMPTS = 0.3, 20
+
+# Val and test each get this fraction of the pairs, and of each remaining pair's photos.
+_HELD_OUT_FRACTION = 0.15
+# Holding out pairs must leave at least this fraction of the photos in training.
+_MIN_TRAIN_FRACTION = 0.3
+_ATTEMPTS = 20
 
 
 def make_split(photos: Sequence[Photo], holdout: Holdout, seed: int) -> tuple[Photo, ...]:
-    """Every state and object stays in training. Photos that are already in test stay there, and then none join them."""
+    """Assign photos to splits, so that every state and every object stays in training.
+
+    Args:
+        photos: The photos, in any order. If some are already in test, they stay there and no others are added.
+        holdout: `photos` holds out some photos of each pair. `pairs` also holds out whole pairs, as unseen ones.
+        seed: Decides what is held out.
+
+    Returns:
+        The same photos, each with its split.
+
+    Raises:
+        CzslError: The holdout is unknown, or there are too few pairs or photos for it.
+    """
     if holdout not in get_args(Holdout):
         raise CzslError(f"The holdout must be pairs or photos, not '{holdout}'.")
-    given = [photo for photo in photos if photo.split == "test"]
-    sides = ("val",) if given else ("val", "test")
-    units = _units([photo for photo in photos if photo.split != "test"])
+    given_test = [photo for photo in photos if photo.split == "test"]
+    targets = ("val",) if given_test else ("val", "test")
+    clusters = _cluster([photo for photo in photos if photo.split != "test"])
+
     for attempt in range(_ATTEMPTS):  # an early choice of pair can rule out all others
-        division = _Division(units, f"{seed} {attempt}")
-        if holdout == "photos" or division.hold_out_pairs(sides):
+        splitter = _Splitter(clusters, salt=f"{seed} {attempt}")
+        if holdout == "photos" or splitter.hold_out_pairs(targets):
             break
     else:
-        grouped = ", with its groups whole" if any(photo.group for photo in photos) else ""
+        pair_count = len(splitter.train_pair_counts)
+        about_groups = ", with its groups kept together" if any(photo.group for photo in photos) else ""
         raise CzslError(
-            f"Of this set's {len(division.training)} pairs, none can be held out for {' and for '.join(sides)} while "
-            f"every state and object stays in training{grouped}. Add --holdout photos, which trains on every pair."
+            f"Of this dataset's {pair_count} pairs, none can be held out for {' and for '.join(targets)} while every "
+            f"state and object stays in training{about_groups}. Add --holdout photos, which trains on every pair."
         )
-    division.hold_out_photos(sides)
-    if "val" not in division.places:
+    splitter.hold_out_photos(targets)
+    if "val" not in splitter.splits:
         raise CzslError(
             "No photo can be spared for validation. Some pair needs at least two different photos, in different groups."
         )
-    if sides[-1] not in division.places:
+    if "test" in targets and "test" not in splitter.splits:
         log.warning("There are too few photos to keep any for the test split.")
-    places = zip(units, division.places, strict=True)
-    return (*given, *(dataclasses.replace(photo, split=place) for unit, place in places for photo in unit))
+
+    assigned = list(given_test)
+    for cluster, split in zip(clusters, splitter.splits, strict=True):
+        assigned.extend(dataclasses.replace(photo, split=split) for photo in cluster)
+    return tuple(assigned)
 
 
 def extend_split(photos: Sequence[Photo]) -> tuple[Photo, ...]:
-    """A new photo follows its group or its copy, else its pair if that is held out, and else it trains."""
-    unseen = {pair: side for side in ("test", "val") for pair in held_out_pairs(photos, side)}
-    placed = []
-    for unit in _units(photos):
-        followed = [photo.split for photo in unit] + [unseen.get(_key(photo)) for photo in unit]
-        place = next(filter(None, followed), "train")
-        placed += [dataclasses.replace(photo, split=photo.split or place) for photo in unit]
-    return tuple(placed)
+    """Assign new photos to an existing split, without moving any other.
+
+    A new photo follows its group or its duplicate. Failing that, it follows its pair if that is held out,
+    and otherwise it goes to training.
+
+    Args:
+        photos: All the photos. The new ones have no split.
+
+    Returns:
+        The same photos, each with its split.
+    """
+    split_of_unseen_pair = {}
+    for split in ("test", "val"):
+        for pair in held_out_pairs(photos, split):
+            split_of_unseen_pair[pair] = split
+
+    assigned: list[Photo] = []
+    for cluster in _cluster(photos):
+        by_cluster = [photo.split for photo in cluster]
+        by_pair = [split_of_unseen_pair.get(pair_key(photo.pair)) for photo in cluster]
+        chosen = next((split for split in by_cluster + by_pair if split), "train")
+        assigned.extend(dataclasses.replace(photo, split=photo.split or chosen) for photo in cluster)
+    return tuple(assigned)
 
 
-def held_out_pairs(photos: Sequence[Photo], side: str) -> set[NamedPair]:
-    trained = {_key(photo) for photo in photos if photo.split == "train"}
-    return {_key(photo) for photo in photos if photo.split == side} - trained
+def held_out_pairs(photos: Sequence[Photo], split: str) -> set[NamedPair]:
+    """Find a split's unseen pairs.
+
+    Args:
+        photos: The photos of all the splits.
+        split: `val` or `test`.
+
+    Returns:
+        The `pair_key` of each pair that has photos in that split and none in training.
+    """
+    in_training = {pair_key(photo.pair) for photo in photos if photo.split == "train"}
+    in_split = {pair_key(photo.pair) for photo in photos if photo.split == split}
+    return in_split - in_training
 
 
-class _Division:
-    """Every unit starts in training, and is moved out at most once."""
+class _Splitter:
+    """One attempt at a split. Every cluster starts in training, and is moved out at most once.
 
-    def __init__(self, units: list[list[Photo]], salt: str) -> None:
-        self._salt, self._pairs = salt, [Counter(map(_key, unit)) for unit in units]
-        self.places = ["train"] * len(units)
-        self.training = Counter(_key(photo) for unit in units for photo in unit)
-        self._total = self._left = self.training.total()
-        self._words = _words(self.training)
+    Attributes:
+        splits: Each cluster's current split.
+        train_pair_counts: How many training photos each pair currently has.
+    """
 
-    def hold_out_pairs(self, sides: Sequence[str]) -> bool:
-        """Whether each side got one."""
-        holders = defaultdict[NamedPair, list[int]](list)
-        for index, pairs in enumerate(self._pairs):
-            for pair in pairs:
-                holders[pair].append(index)
-        wanted, held = max(round(_SHARE * len(holders)), 1), dict.fromkeys(sides, 0)
-        for pair in self._shuffled(holders, "\n".join):
-            side = min(held, key=held.__getitem__)
-            if held[side] >= wanted:
+    def __init__(self, clusters: list[list[Photo]], salt: str) -> None:
+        self._salt = salt
+        self._cluster_counts = [Counter(pair_key(photo.pair) for photo in cluster) for cluster in clusters]
+        self.splits = ["train"] * len(clusters)
+        self.train_pair_counts = Counter(pair_key(photo.pair) for cluster in clusters for photo in cluster)
+        self._train_word_counts = _word_counts(self.train_pair_counts)
+        self._total_photos = self.train_pair_counts.total()
+        self._train_photos = self._total_photos
+
+    def hold_out_pairs(self, targets: Sequence[str]) -> bool:
+        """Move whole pairs out of training, and return whether each of the target splits got at least one."""
+        clusters_of_pair: defaultdict[NamedPair, list[int]] = defaultdict(list)
+        for cluster, counts in enumerate(self._cluster_counts):
+            for pair in counts:
+                clusters_of_pair[pair].append(cluster)
+        wanted = max(round(_HELD_OUT_FRACTION * len(clusters_of_pair)), 1)
+        pairs_given = dict.fromkeys(targets, 0)
+
+        for pair in sorted(clusters_of_pair, key=lambda pair: self._shuffle_key("\n".join(pair))):
+            target = min(targets, key=lambda split: pairs_given[split])
+            if pairs_given[target] >= wanted:
                 break
-            leaving = [index for index in holders[pair] if self.places[index] == "train"]
-            lost = Counter[NamedPair]()
-            for index in leaving:
-                lost.update(self._pairs[index])
-            keeps_words = all(self._words[word] > count for word, count in _words(lost).items())
-            if leaving and keeps_words and self._left - lost.total() >= _LEAST_TRAINING_SHARE * self._total:
-                held[side] += sum(self.training[other] == count for other, count in lost.items())
-                for index in leaving:
-                    self._move(index, side)
-        return all(held.values())
-
-    def hold_out_photos(self, sides: Sequence[str]) -> None:
-        """Each pair that trains gives photos to each side, and keeps at least one."""
-        owed = {side: {pair: max(_SHARE * n, 1) for pair, n in self.training.items()} for side in sides}
-        given = dict.fromkeys(sides, 0)
-        for index in self._shuffled(range(len(self._pairs)), str):
-            pairs = self._pairs[index]
-            if self.places[index] != "train" or any(self.training[pair] <= n for pair, n in pairs.items()):
+            leaving = [cluster for cluster in clusters_of_pair[pair] if self.splits[cluster] == "train"]
+            lost: Counter[NamedPair] = Counter()
+            for cluster in leaving:
+                lost.update(self._cluster_counts[cluster])
+            if not leaving or not self._training_can_spare(lost):
                 continue
-            for side in sorted(given, key=given.__getitem__):
-                if not given[side] or sum(min(max(owed[side][p], 0), n) for p, n in pairs.items()) > pairs.total() / 2:
-                    self._move(index, side)
-                    given[side] += pairs.total()
-                    for pair, count in pairs.items():
-                        owed[side][pair] -= count
+            # A cluster may also take the last training photos of other pairs.
+            newly_unseen = [other for other, count in lost.items() if count == self.train_pair_counts[other]]
+            pairs_given[target] += len(newly_unseen)
+            for cluster in leaving:
+                self._move(cluster, target)
+        return all(pairs_given.values())
+
+    def hold_out_photos(self, targets: Sequence[str]) -> None:
+        """Move some photos of each training pair to each target split, leaving every such pair at least one."""
+        quota = {pair: max(_HELD_OUT_FRACTION * count, 1) for pair, count in self.train_pair_counts.items()}
+        wanted = {target: dict(quota) for target in targets}
+        photos_given = dict.fromkeys(targets, 0)
+
+        for cluster in sorted(range(len(self.splits)), key=lambda cluster: self._shuffle_key(str(cluster))):
+            counts = self._cluster_counts[cluster]
+            takes_last_photos = any(count >= self.train_pair_counts[pair] for pair, count in counts.items())
+            if self.splits[cluster] != "train" or takes_last_photos:
+                continue
+            for target in sorted(targets, key=lambda split: photos_given[split]):
+                if photos_given[target] == 0 or _is_mostly_wanted(counts, wanted[target]):
+                    self._move(cluster, target)
+                    photos_given[target] += counts.total()
+                    for pair, count in counts.items():
+                        wanted[target][pair] -= count
                     break
 
-    def _move(self, index: int, side: str) -> None:
-        self.places[index], pairs = side, self._pairs[index]
-        self.training.subtract(pairs)
-        self._words.subtract(_words(pairs))
-        self._left -= pairs.total()
+    def _training_can_spare(self, lost: Counter[NamedPair]) -> bool:
+        """Tell whether training would still have every state, every object and enough photos without these."""
+        keeps_every_word = all(self._train_word_counts[word] > count for word, count in _word_counts(lost).items())
+        keeps_enough_photos = self._train_photos - lost.total() >= _MIN_TRAIN_FRACTION * self._total_photos
+        return keeps_every_word and keeps_enough_photos
 
-    def _shuffled(self, items: Iterable[T], name: Callable[[T], str]) -> list[T]:
-        """By a hash, so that a seed means the same in every release of Python and numpy."""
-        return sorted(items, key=lambda item: hashlib.sha256(ascii((self._salt, name(item))).encode()).digest())
+    def _move(self, cluster: int, target: str) -> None:
+        counts = self._cluster_counts[cluster]
+        self.splits[cluster] = target
+        self.train_pair_counts.subtract(counts)
+        self._train_word_counts.subtract(_word_counts(counts))
+        self._train_photos -= counts.total()
+
+    def _shuffle_key(self, name: str) -> bytes:
+        """Hash a name to sort by. Unlike a random generator, this is the same in every release of Python and numpy."""
+        salted = ascii((self._salt, name))
+        return hashlib.sha256(salted.encode()).digest()
 
 
-def _units(photos: Sequence[Photo]) -> list[list[Photo]]:
-    """Photos joined by a group or by their bytes, in an order that the rows' order does not change."""
-    first, parents = originals(photo.path for photo in photos), dict[Hashable, Hashable]()
+def _is_mostly_wanted(counts: Counter[NamedPair], wanted: dict[NamedPair, float]) -> bool:
+    """Tell whether more than half of a cluster's photos would count towards a split's remaining quotas."""
+    remaining = {pair: max(wanted[pair], 0) for pair in counts}
+    useful = sum(min(remaining[pair], count) for pair, count in counts.items())
+    return useful > counts.total() / 2
 
-    def root(item: Hashable) -> Hashable:
-        while parents.setdefault(item, item) != item:
-            parents[item] = parents[parents[item]]
-            item = parents[item]
-        return item
+
+def _cluster(photos: Sequence[Photo]) -> list[list[Photo]]:
+    """Cluster the photos that are linked by a group or by equal bytes. The input's order does not affect the result."""
+    originals = find_originals(photo.path for photo in photos)
+    parents: dict[Hashable, Hashable] = {}  # a union-find forest, whose nodes are paths and group names
+
+    def find_root(node: Hashable) -> Hashable:
+        parents.setdefault(node, node)
+        while parents[node] != node:
+            parents[node] = parents[parents[node]]
+            node = parents[node]
+        return node
 
     for photo in photos:
         if photo.group:
-            parents[root(first[photo.path])] = root(label_key(photo.group))
-    units = defaultdict[Hashable, list[Photo]](list)
+            group_root = find_root(label_key(photo.group))
+            photo_root = find_root(originals[photo.path])
+            parents[photo_root] = group_root
+
+    clusters: defaultdict[Hashable, list[Photo]] = defaultdict(list)
     for photo in sorted(photos, key=lambda photo: (photo.path, photo.pair)):
-        units[root(first[photo.path])].append(photo)
-    return list(units.values())
+        clusters[find_root(originals[photo.path])].append(photo)
+    return list(clusters.values())
 
 
-def _key(photo: Photo) -> NamedPair:
-    return pair_key(photo.pair)
-
-
-def _words(pairs: Counter[NamedPair]) -> Counter[tuple[int, str]]:
-    """How many photos each state (0) and each object (1) has."""
-    words = Counter[tuple[int, str]]()
-    for pair, count in pairs.items():
-        words.update(dict.fromkeys(enumerate(pair), count))
-    return words
+def _word_counts(pair_counts: Counter[NamedPair]) -> Counter[tuple[Kind, str]]:
+    """Count the photos of each state and each object, given those of each pair."""
+    counts: Counter[tuple[Kind, str]] = Counter()
+    for (state, obj), count in pair_counts.items():
+        counts["state", state] += count
+        counts["object", obj] += count
+    return counts

@@ -1,1 +1,1 @@
-"""Finding, decoding and preprocessing images, alike in training and on the device."""
+"""Finds, decodes and preprocesses images, in the same way in training and on the device."""

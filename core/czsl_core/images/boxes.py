@@ -1,4 +1,4 @@
-"""Cuts a detector's boxes out of a frame."""
+"""Crops a detector's bounding boxes out of an image."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,31 +8,53 @@ from czsl_core.errors import CzslError
 from czsl_core.images.preprocess import ImageSource, check_array, decode
 from czsl_core.types import Array
 
-_FORM = "Give each as left, top, right, bottom, in pixels."
+_BOX_FORMAT = "Give each as left, top, right, bottom, in pixels."
 
 
 def crop_boxes(image: ImageSource, boxes: ArrayLike) -> list[Image.Image | Array]:
-    """`boxes` [N, 4] lie in the upright image, and are cut off at its edges. An array's crops are views of it."""
+    """Crop each box, clipped to the image and rounded outwards to whole pixels.
+
+    Args:
+        image: A path, a file's bytes, a PIL image or a uint8 RGB array [height, width, 3].
+        boxes: [N, 4], as left, top, right, bottom, in pixels of the image after its EXIF rotation.
+
+    Returns:
+        N crops: views if the image is an array, and otherwise PIL images.
+
+    Raises:
+        ImageError: The image cannot be read.
+        CzslError: The boxes are malformed or look normalized, or one covers no part of the image.
+    """
     if isinstance(image, np.ndarray):
         height, width = check_array(image).shape[:2]
-        return [image[top:bottom, left:right] for left, top, right, bottom in _within(boxes, width, height)]
-    whole = decode(image)  # at full size, since a box may be small
-    return [whole.crop((left, top, right, bottom)) for left, top, right, bottom in _within(boxes, *whole.size)]
+        edges = _pixel_edges(boxes, width, height)
+        return [image[top:bottom, left:right] for left, top, right, bottom in edges]
+    decoded = decode(image)  # at full size, since a box may be small
+    edges = _pixel_edges(boxes, decoded.width, decoded.height)
+    return [decoded.crop((left, top, right, bottom)) for left, top, right, bottom in edges]
 
 
-def _within(boxes: ArrayLike, width: int, height: int) -> list[list[int]]:
+def _pixel_edges(boxes: ArrayLike, width: int, height: int) -> list[list[int]]:
+    """Validate the boxes, clip them to the image, and round them outwards."""
     try:
         given = np.asarray(boxes, dtype=np.float64)
     except (TypeError, ValueError) as error:
-        raise CzslError(f"The boxes are not an array of numbers on the CPU. {_FORM}") from error
+        raise CzslError(f"The boxes are not an array of numbers on the CPU. {_BOX_FORMAT}") from error
     if not given.size:
         return []
     if given.ndim != 2 or given.shape[1] != 4:
-        raise CzslError(f"The boxes must be [N, 4], not {list(given.shape)}. {_FORM}")
-    if given[:, 2:].max() < 2 <= min(width, height):
-        raise CzslError(f"The boxes look like shares of the image's sides. {_FORM}")
-    edges = given.clip(0, [width, height] * 2)
-    if not (is_whole := (edges[:, 2:] > edges[:, :2]).all(axis=1)).all():
-        index = int(is_whole.argmin())
-        raise CzslError(f"Box {index}, {given[index].tolist()}, holds nothing of the {width} x {height} image. {_FORM}")
-    return np.column_stack([np.floor(edges[:, :2]), np.ceil(edges[:, 2:])]).astype(int).tolist()
+        raise CzslError(f"The boxes must be [N, 4], not {list(given.shape)}. {_BOX_FORMAT}")
+    looks_normalized = given[:, 2:].max() < 2 and min(width, height) >= 2
+    if looks_normalized:
+        raise CzslError(f"The boxes look normalized, as shares of the image's sides. {_BOX_FORMAT}")
+
+    clipped = given.clip(0, [width, height, width, height])
+    top_left = clipped[:, :2]
+    bottom_right = clipped[:, 2:]
+    has_area = (bottom_right > top_left).all(axis=1)
+    if not has_area.all():
+        index = int(has_area.argmin())
+        raise CzslError(
+            f"Box {index}, {given[index].tolist()}, holds nothing of the {width} x {height} image. {_BOX_FORMAT}"
+        )
+    return np.column_stack([np.floor(top_left), np.ceil(bottom_right)]).astype(int).tolist()

@@ -1,4 +1,4 @@
-"""Decodes images on other threads, so that the next batch is ready when this one is done."""
+"""Batches items and prefetches them on a thread pool, so that decoding images overlaps with running the model."""
 
 import contextlib
 import itertools
@@ -17,6 +17,18 @@ _MAX_THREADS = 8
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Group items into batches, lazily.
+
+    Args:
+        items: What to group.
+        size: The batch size.
+
+    Yields:
+        Lists of `size` items. The last may be shorter.
+
+    Raises:
+        CzslError: The batch size is below 1.
+    """
     if size < 1:
         raise CzslError(f"The batch size must be at least 1, not {size}.")
     iterator = iter(items)
@@ -25,9 +37,19 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 def prefetch_map(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Generator[R, None, None]:
-    """Like `map`, in order, with at most `ahead` results waiting or being computed on other threads."""
+    """Apply a function to items on other threads, a bounded distance ahead of the consumer.
+
+    Args:
+        function: A thread-safe function. An exception from it is raised when its result is due.
+        items: Its inputs.
+        ahead: The most results that may be waiting or in progress while the consumer works.
+
+    Yields:
+        The results, in the order of the items.
+    """
     pending: deque[Future[R]] = deque()
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), thread_name_prefix="czsl-decode")
+    threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="czsl-decode")
     try:
         for item in items:
             pending.append(pool.submit(function, item))
@@ -40,8 +62,17 @@ def prefetch_map(function: Callable[[T], R], items: Iterable[T], ahead: int) -> 
 
 
 def prefetch_map_batches(function: Callable[[T], R], batches: Sequence[Sequence[T]]) -> Iterator[list[R]]:
-    """Each batch's results, while the next batch's are computed."""
-    results = prefetch_map(function, itertools.chain.from_iterable(batches), ahead=max(map(len, batches), default=0))
-    with contextlib.closing(results):
+    """Apply a function to every item of some batches, one batch ahead of the consumer.
+
+    Args:
+        function: A thread-safe function of one item.
+        batches: Its inputs, in batches of any sizes.
+
+    Yields:
+        Each batch's results, in order.
+    """
+    items = itertools.chain.from_iterable(batches)
+    largest_batch = max(map(len, batches), default=0)
+    with contextlib.closing(prefetch_map(function, items, ahead=largest_batch)) as results:
         for batch in batches:
             yield list(itertools.islice(results, len(batch)))

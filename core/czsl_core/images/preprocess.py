@@ -1,4 +1,7 @@
-"""From any image to the square of uint8 pixels that a model sees, in training and on the device."""
+"""Decodes an image and resizes it to a model's square uint8 input, for both training and inference.
+
+Scaling and normalization are not done here. They are part of the model.
+"""
 
 import io
 import os
@@ -18,13 +21,23 @@ Resize = Literal["crop", "pad", "squash"]
 Interpolation = Literal["bicubic", "bilinear"]
 
 _MAX_CROP_ASPECT = 32
-# A reduced JPEG keeps this many times the pixels asked for, so that the resize still does the antialiasing.
+# A JPEG decoded at reduced size keeps this many times the target's side, so that the resize still antialiases.
 _DECODE_MARGIN = 1.5
+_EXIF_ORIENTATION = 0x0112
+_UPRIGHT = 1
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """With `fast_decode`, a large JPEG is decoded at a half, a quarter or an eighth of its size."""
+    """The transform from an image to a model's input.
+
+    Attributes:
+        size: The side of the square input, in pixels.
+        resize: `crop` scales the short side to `size` and keeps the centre. `pad` scales the long side and pads
+            with black. `squash` scales both sides, which changes the aspect ratio.
+        interpolation: The resampling filter.
+        fast_decode: Whether to decode a large JPEG at a half, a quarter or an eighth of its size.
+    """
 
     size: int
     resize: Resize
@@ -32,37 +45,65 @@ class Preprocessing:
     fast_decode: bool = True
 
     def load(self, source: ImageSource) -> Array:
-        """Decode and frame an image: uint8 [size, size, 3]."""
+        """Decode an image and resize it.
+
+        Args:
+            source: A path, a file's bytes, a PIL image or a uint8 RGB array [height, width, 3].
+
+        Returns:
+            uint8 RGB [size, size, 3].
+
+        Raises:
+            ImageError: The image cannot be read, or is too large.
+        """
         return self.apply(self.decode(source))
 
     def decode(self, source: ImageSource) -> Image.Image:
-        return decode(source, round(_DECODE_MARGIN * self.size) if self.fast_decode else None)
+        """Decode an image, at reduced size where `fast_decode` allows.
+
+        Args:
+            source: A path, a file's bytes, a PIL image or a uint8 RGB array [height, width, 3].
+
+        Returns:
+            An upright RGB image, ready for `apply`.
+
+        Raises:
+            ImageError: The image cannot be read, or is too large.
+        """
+        least_side = round(_DECODE_MARGIN * self.size) if self.fast_decode else None
+        return decode(source, least_side)
 
     def apply(self, image: Image.Image) -> Array:
-        """Rounds as open_clip's three resize modes do, so that the pixels are equal."""
-        size, (width, height) = self.size, image.size
-        kernel = Image.Resampling[self.interpolation.upper()]
-        short, long = sorted(image.size)
+        """Resize a decoded image, rounding as open_clip's three resize modes do so that the pixels are equal.
+
+        Args:
+            image: An RGB image of any size.
+
+        Returns:
+            uint8 RGB [size, size, 3].
+        """
+        resampling = Image.Resampling[self.interpolation.upper()]
         if self.resize == "squash":
-            return np.asarray(image.resize((size, size), kernel))
-        if self.resize == "pad":
-            ratio = long / size
-            fitted = image.resize((max(round(width / ratio), 1), max(round(height / ratio), 1)), kernel)
-            canvas = Image.new("RGB", (size, size))
-            canvas.paste(fitted, ((size - fitted.width) // 2, (size - fitted.height) // 2))
-            return np.asarray(canvas)
-        if long > _MAX_CROP_ASPECT * short:  # enlarging all of a thin strip could take gigabytes
-            box = ((width - short) / 2, (height - short) / 2, (width + short) / 2, (height + short) / 2)
-            return np.asarray(image.resize((size, size), kernel, box))
-        fitted = image.resize((size * width // short, size * height // short), kernel)
-        left, top = round((fitted.width - size) / 2), round((fitted.height - size) / 2)
-        return np.asarray(fitted.crop((left, top, left + size, top + size)))
+            square = image.resize((self.size, self.size), resampling)
+        elif self.resize == "pad":
+            square = _resize_and_pad(image, self.size, resampling)
+        else:
+            square = _resize_and_crop(image, self.size, resampling)
+        return np.asarray(square)
 
 
 def decode(source: ImageSource, least_side: int | None = None) -> Image.Image:
-    """An upright RGB image from a path, a file's bytes, a PIL image or an RGB array.
+    """Decode an image to 8-bit RGB, with its EXIF rotation applied and any transparency on white.
 
-    A JPEG file may come back smaller, with both sides still at `least_side` or more.
+    Args:
+        source: A path, a file's bytes, a PIL image or a uint8 RGB array [height, width, 3].
+        least_side: If given, a JPEG file may be decoded at reduced size, with both sides at least this many pixels.
+
+    Returns:
+        The upright RGB image.
+
+    Raises:
+        ImageError: The image cannot be read, or is too large.
     """
     if isinstance(source, np.ndarray):
         return Image.fromarray(check_array(source))
@@ -71,15 +112,9 @@ def decode(source: ImageSource, least_side: int | None = None) -> Image.Image:
     name = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "The image"
     try:
         if isinstance(source, Image.Image):
-            _check_pixels(name, *source.size)
-            return _upright_rgb(source)
-        if (size := len(source) if isinstance(source, bytes) else Path(source).stat().st_size) > MAX_IMAGE_BYTES:
-            raise ImageError(f"{name} has {size / 1e6:.0f} MB, and the limit is {MAX_IMAGE_BYTES / 1e6:.0f} MB.")
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            _check_pixels(name, *image.size)
-            if least_side:
-                image.draft(None, (least_side, least_side))
-            return _upright_rgb(image)
+            _check_pixel_count(name, source.width, source.height)
+            return _to_upright_rgb(source)
+        return _decode_file(source, name, least_side)
     except ImageError:
         raise
     except UnidentifiedImageError as error:
@@ -92,30 +127,80 @@ def decode(source: ImageSource, least_side: int | None = None) -> Image.Image:
 
 
 def check_array(pixels: Array) -> Array:
+    """Validate an image that is given as an array.
+
+    Args:
+        pixels: What should be uint8 RGB [height, width, 3].
+
+    Returns:
+        The same array.
+
+    Raises:
+        ImageError: It has another type or shape, is empty, or is too large.
+    """
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
         raise ImageError(
             f"An array must be uint8 RGB of shape [height, width, 3], not {pixels.dtype} {list(pixels.shape)}."
         )
-    _check_pixels("The array", pixels.shape[1], pixels.shape[0])
+    height, width = pixels.shape[:2]
+    _check_pixel_count("The array", width, height)
     return pixels
 
 
-def _check_pixels(name: str, width: int, height: int) -> None:
+def _resize_and_pad(image: Image.Image, size: int, resampling: Image.Resampling) -> Image.Image:
+    ratio = max(image.size) / size
+    width = max(round(image.width / ratio), 1)
+    height = max(round(image.height / ratio), 1)
+    resized = image.resize((width, height), resampling)
+    canvas = Image.new("RGB", (size, size))
+    canvas.paste(resized, ((size - width) // 2, (size - height) // 2))
+    return canvas
+
+
+def _resize_and_crop(image: Image.Image, size: int, resampling: Image.Resampling) -> Image.Image:
+    width, height = image.size
+    short, long = sorted(image.size)
+    if long > _MAX_CROP_ASPECT * short:  # enlarging all of a thin strip could take gigabytes
+        centre = ((width - short) / 2, (height - short) / 2, (width + short) / 2, (height + short) / 2)
+        return image.resize((size, size), resampling, centre)
+    resized = image.resize((size * width // short, size * height // short), resampling)
+    left = round((resized.width - size) / 2)
+    top = round((resized.height - size) / 2)
+    return resized.crop((left, top, left + size, top + size))
+
+
+def _decode_file(source: str | os.PathLike[str] | bytes, name: str, least_side: int | None) -> Image.Image:
+    """Decode a file from its path or its bytes, checking the size limits first."""
+    size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
+    if size > MAX_IMAGE_BYTES:
+        raise ImageError(f"{name} has {size / 1e6:.0f} MB, and the limit is {MAX_IMAGE_BYTES / 1e6:.0f} MB.")
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    with Image.open(file) as image:
+        _check_pixel_count(name, image.width, image.height)
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        return _to_upright_rgb(image)
+
+
+def _check_pixel_count(name: str, width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         limit = f"{MAX_PIXELS / 1e6:.0f} megapixels"
         raise ImageError(f"{name} is {width} x {height}, which is over the limit of {limit}. Scale it down.")
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def _to_upright_rgb(image: Image.Image) -> Image.Image:
+    """Convert any mode to RGB. `decode` completes the message of a ValueError with the image's name."""
     image.load()
     if 0 in image.size:
         raise ValueError("it has no pixels")
     if image.mode == "F":
-        raise ValueError("its pixels are real numbers of no known range. Convert it to 8 or 16 bits")
-    if image.getexif().get(0x0112, 1) != 1:  # the orientation tag; asking first saves a copy
+        raise ValueError("its pixels are floating-point numbers of no known range. Convert it to 8 or 16 bits")
+    if image.getexif().get(_EXIF_ORIENTATION, _UPRIGHT) != _UPRIGHT:  # checking first saves a copy
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, leaving the image white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        top_bits = np.asarray(image).clip(0, 65535) >> 8
+        image = Image.fromarray(top_bits.astype(np.uint8))
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

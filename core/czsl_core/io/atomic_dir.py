@@ -1,4 +1,7 @@
-"""Replaces a folder so that, whenever the process dies, the old one or the new one is there whole."""
+"""Replaces a folder atomically: whenever the process dies, either the old folder or the new one is complete.
+
+The new folder is written under a hidden name beside the target, and then swapped with it.
+"""
 
 import contextlib
 import ctypes
@@ -9,92 +12,118 @@ import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from czsl_core.io.files import partial_name, sync
+from czsl_core.io.files import fsync_file, partial_name
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# Arguments of Linux's renameat2 system call.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 @contextlib.contextmanager
 def staged_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
-    """Yield an empty folder that takes `target`'s place if the block succeeds.
+    """Provide a staging folder that replaces `target` if the block succeeds, and is deleted if it fails.
 
-    Whatever the old folder holds besides the `owned` names is the user's, and moves to the new one.
+    Args:
+        target: The folder to create or replace.
+        owned: The names in the folder that this program writes. Anything else in the old folder is the user's,
+            and moves to the new one.
+
+    Yields:
+        An empty folder to write into.
     """
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     recover_interrupted_replace(target)
-    _clear_leftovers(target, owned)
+    _remove_abandoned_folders(target, owned)
     staging = partial_name(target)
     staging.mkdir()
-    with _claimed(staging):
+    with _try_lock(staging):
         try:
             yield staging
-            for path in filter(Path.is_file, staging.rglob("*")):
-                sync(path)
+            for path in staging.rglob("*"):
+                if path.is_file():
+                    fsync_file(path)
         except BaseException:
             shutil.rmtree(staging, ignore_errors=True)
             raise
         if not target.exists():
             staging.rename(target)
             return
-        _exchange(staging, target)
-        _dissolve(staging, target, owned)
+        _swap(staging, target)
+        _remove_keeping_user_files(staging, target, owned)  # `staging` is now the old folder
 
 
 def recover_interrupted_replace(target: Path) -> None:
-    """Undo a swap that died between its renames."""
+    """Repair a swap whose process died between two renames. It does nothing if there was none.
+
+    Args:
+        target: The folder that was being replaced.
+    """
     target = target.resolve()
-    if target.name and (aside := _aside(target)).is_dir():
-        with contextlib.suppress(OSError):
-            aside.rename(partial_name(target) if target.exists() else target)
+    if not target.name:  # the root of the file system
+        return
+    backup = _backup_name(target)
+    if not backup.is_dir():
+        return
+    with contextlib.suppress(OSError):
+        if target.exists():
+            backup.rename(partial_name(target))  # the new folder is in place, and the next write removes this one
+        else:
+            backup.rename(target)
 
 
-def _clear_leftovers(target: Path, owned: Collection[str]) -> None:
-    """Those of killed processes. A living one holds its folder's lock."""
-    for leftover in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
-        with contextlib.suppress(OSError), _claimed(leftover) as is_ours:
-            if is_ours:
-                _dissolve(leftover, target, owned)
+def _remove_abandoned_folders(target: Path, owned: Collection[str]) -> None:
+    """Remove the staging folders of killed processes. A running process holds the lock on its own."""
+    random_part = "[0-9a-f]" * 8
+    for staging in target.parent.glob(f".{glob.escape(target.name)}.{random_part}.partial"):
+        with contextlib.suppress(OSError), _try_lock(staging) as is_locked:
+            if is_locked:
+                _remove_keeping_user_files(staging, target, owned)
 
 
-def _dissolve(old: Path, target: Path, owned: Collection[str]) -> None:
-    """Remove a folder that was replaced or never finished, but nothing of the user's."""
-    theirs = [path for path in old.iterdir() if path.name not in owned and not path.name.startswith(".tmp")]
-    for path in theirs:
-        if target.is_dir() and not os.path.lexists(target / path.name):
-            path.rename(target / path.name)
-    if not any(map(os.path.lexists, theirs)):
+def _remove_keeping_user_files(old: Path, target: Path, owned: Collection[str]) -> None:
+    """Move the user's files from a replaced or unfinished folder to `target`, and delete it if none remain."""
+    user_files = [path for path in old.iterdir() if path.name not in owned and not path.name.startswith(".tmp")]
+    for path in user_files:
+        destination = target / path.name
+        if target.is_dir() and not os.path.lexists(destination):
+            path.rename(destination)
+    if not any(os.path.lexists(path) for path in user_files):
         shutil.rmtree(old)
 
 
 @contextlib.contextmanager
-def _claimed(folder: Path) -> Iterator[bool]:
-    """Whether this process got the folder's lock. Where there are no locks, none ever does."""
+def _try_lock(folder: Path) -> Iterator[bool]:
+    """Lock a folder without waiting, and yield whether that worked. It never does on a system without locks."""
     if sys.platform == "win32":
         yield False
         return
     import fcntl
 
-    descriptor, is_ours = os.open(folder, os.O_RDONLY), False
+    descriptor = os.open(folder, os.O_RDONLY)
+    is_locked = False
     try:
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = True
-        yield is_ours
+            is_locked = True
+        yield is_locked
     finally:
         os.close(descriptor)
 
 
-def _aside(target: Path) -> Path:
+def _backup_name(target: Path) -> Path:
     return target.with_name(f".{target.name}.previous")
 
 
-def _exchange(first: Path, second: Path) -> None:
-    """Swap two folders: in one step on Linux, and otherwise by renames that delete nothing."""
+def _swap(staging: Path, target: Path) -> None:
+    """Swap two folders: in one step on Linux, and otherwise by three renames that delete nothing."""
     if sys.platform == "linux":
-        swap = getattr(ctypes.CDLL(None), "renameat2", None)
-        if swap and swap(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:
-            return
-    second.rename(_aside(second))
-    first.rename(second)
-    _aside(second).rename(first)
+        renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+        if renameat2 is not None:
+            status = renameat2(_AT_FDCWD, bytes(staging), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE)
+            if status == 0:
+                return
+    backup = _backup_name(target)
+    target.rename(backup)
+    staging.rename(target)
+    backup.rename(staging)

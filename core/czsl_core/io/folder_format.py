@@ -1,4 +1,4 @@
-"""What runs and bundles share: a folder with a versioned JSON index that checksums every file."""
+"""The on-disk format that runs and bundles share: a folder with a versioned JSON index that checksums every file."""
 
 import dataclasses
 import hashlib
@@ -18,34 +18,66 @@ from czsl_core.limits import MAX_TEXT_BYTES
 
 T = TypeVar("T")
 
+_FORMAT_KEYS = ("format", "format_version", "checksums")  # the rest of an index is its record
+
 
 @dataclass(frozen=True)
 class FolderFormat:
+    """Describes one kind of folder, and writes and verifies folders of that kind.
+
+    Attributes:
+        kind: What such a folder is called in its index and in messages, such as "run" or "bundle".
+        version: The newest format version that this release reads.
+        index: The name of the JSON index file.
+        files: The files that must exist.
+        optional_files: Files that are checksummed if they exist.
+        folders: Subfolders whose contents have checksums of their own.
+        added_keys: Keys of the record that were added after version 1, each with the version that added it.
+            A record that sets none of them is written as version 1, so that older releases can read it.
+    """
+
     kind: str
     version: int
     index: str
     files: tuple[str, ...]
     optional_files: tuple[str, ...] = ()
-    folders: tuple[str, ...] = ()  # whose contents have checksums of their own
-    # Keys that a later version added, each with that version. A record that needs none stays in version 1.
+    folders: tuple[str, ...] = ()
     added_keys: Mapping[str, int] = field(default_factory=dict)
 
     def matches(self, folder: Path) -> bool:
-        """Whether the folder is meant to be of this kind, whole or not."""
+        """Tell whether a folder is meant to be of this kind, without verifying it.
+
+        Args:
+            folder: Any path, which need not exist.
+
+        Returns:
+            Whether it has this format's index file.
+        """
         recover_interrupted_replace(folder)
         return (folder / self.index).is_file()
 
     def check_target(self, folder: Path, force: bool) -> None:
-        """Refuse to write over anything but an empty folder or, with `force`, one of this kind."""
+        """Check that an output folder may be written: it is new, empty or, with `force`, of this kind.
+
+        Args:
+            folder: The output folder.
+            force: Whether an existing folder of this kind may be replaced.
+
+        Raises:
+            CzslError: It cannot be written, contains the working directory, or has contents that must be kept.
+        """
         recover_interrupted_replace(folder)
-        if Path.cwd().is_relative_to(folder.resolve()):
+        resolved = folder.resolve()
+        if Path.cwd().is_relative_to(resolved):
             raise CzslError(
-                f"A {self.kind} replaces its whole folder, so {folder} cannot be the current one. Name a new one."
+                f"A {self.kind} replaces its whole folder, so {folder} cannot be the current one. Choose a new folder."
             )
-        parent = next(parent for parent in folder.resolve().parents if parent.exists())
+        parent = next(parent for parent in resolved.parents if parent.exists())
         if not parent.is_dir() or not os.access(parent, os.W_OK):
             raise CzslError(f"{folder} cannot be written, as {parent} is no writable folder. Choose another --out.")
-        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        if not folder.exists():
+            return
+        if folder.is_dir() and not any(folder.iterdir()):
             return
         try:
             self._read_index(folder)
@@ -54,49 +86,76 @@ class FolderFormat:
                 f"{folder} exists and is not a {self.kind}, so it is never replaced. Choose another --out."
             ) from None
         if not force:
-            raise CzslError(f"{folder} already holds a {self.kind}. Choose another --out, or add --force.")
+            raise CzslError(f"{folder} already contains a {self.kind}. Choose another --out, or add --force.")
 
     def staging(self, folder: Path) -> AbstractContextManager[Path]:
-        return staged_folder(folder, {self.index, *self.files, *self.optional_files, *self.folders})
+        """Start writing a folder of this kind atomically.
+
+        Args:
+            folder: The folder to create or replace. Files that the user added to it are kept.
+
+        Returns:
+            A context manager that gives an empty folder, which replaces `folder` if the block succeeds.
+        """
+        owned = {self.index, *self.files, *self.optional_files, *self.folders}
+        return staged_folder(folder, owned)
 
     def write_index(self, folder: Path, record: Any) -> None:
-        """Write the index: the dataclass `record`, and checksums of the files and of the index itself."""
-        names = [*self.files, *(name for name in self.optional_files if (folder / name).exists())]
-        body = {k: v for k, v in dataclasses.asdict(record).items() if v is not None or k not in self.added_keys}
-        version = max(self.added_keys.get(key, 1) for key in body) if self.added_keys else self.version
+        """Write the index, with checksums of the files and of the index itself.
+
+        Args:
+            folder: A folder whose other files are already written.
+            record: A dataclass, whose fields become keys of the index.
+        """
+        body = dataclasses.asdict(record)
+        for key in self.added_keys:
+            if key in body and body[key] is None:
+                del body[key]
+        version = self.version
+        if self.added_keys:
+            version = max(self.added_keys.get(key, 1) for key in body)
+
+        optional = [name for name in self.optional_files if (folder / name).exists()]
+        names = [*self.files, *optional]
         index = {"format": f"czsl-{self.kind}", "format_version": version, **body}
         index["checksums"] = {name: sha256(folder / name) for name in names}
-        index["checksums"][self.index] = _digest(index)
+        index["checksums"][self.index] = _index_checksum(index)
+
+        path = folder / self.index
         text = json.dumps(index, indent=1, ensure_ascii=False, allow_nan=False)
-        (folder / self.index).write_text(text + "\n", encoding="utf-8")
+        path.write_text(text + "\n", encoding="utf-8")
         for name in names:  # safetensors writes files that only their owner can read
-            (folder / name).chmod((folder / self.index).stat().st_mode)
+            (folder / name).chmod(path.stat().st_mode)
 
     def open(self, folder: Path, cls: type[T]) -> tuple[T, dict[str, str]]:
-        """Check every file, and return the record and the checksums."""
+        """Verify every checksum in a folder, and read its record.
+
+        Args:
+            folder: A folder of this kind.
+            cls: The record's dataclass.
+
+        Returns:
+            The record, and the SHA-256 of each file but the index, by name.
+
+        Raises:
+            CorruptFileError: A file is missing or was changed.
+            CzslError: The folder is of another kind or a newer version, or its record does not fit `cls`.
+        """
         index = self._read_index(folder)
         path = folder / self.index
-        version, checksums = index.get("format_version"), index.get("checksums")
+        version = index.get("format_version")
         if isinstance(version, int) and version > self.version:
             raise CzslError(
                 f"{path} has format {version}, and this release reads up to {self.version}. Upgrade czsl-export."
             )
-        for name in checksums if isinstance(checksums, dict) else ():
-            if name not in (self.index, *self.files, *self.optional_files):
-                raise self._damaged(path, f"lists '{name}', which is no part of a {self.kind}")
-        if not isinstance(checksums, dict) or checksums.pop(self.index, None) != _digest(index):
-            raise self._damaged(path, "was altered")
+        checksums = self._verify_index(path, index)
         for name in sorted({*self.files, *checksums}):
-            if not (folder / name).is_file():
-                raise self._damaged(folder / name, "is missing")
-            if not (folder / name).resolve().is_relative_to(folder.resolve()):
-                raise self._damaged(folder / name, f"is a link that leaves the {self.kind}")
-            if sha256(folder / name) != checksums.get(name):
-                raise self._damaged(folder / name, "does not match its checksum")
-        body = {k: v for k, v in index.items() if k not in ("format", "format_version", "checksums")}
+            self._verify_file(folder, name, checksums.get(name))
+        body = {key: value for key, value in index.items() if key not in _FORMAT_KEYS}
         return read_record(cls, body, str(path)), checksums
 
     def _read_index(self, folder: Path) -> dict[str, Any]:
+        """Parse the index, and check only that it is of this kind."""
         recover_interrupted_replace(folder)
         path = folder / self.index
         if not folder.exists():
@@ -104,18 +163,41 @@ class FolderFormat:
         if not path.is_file():
             raise CzslError(f"{folder} is not a {self.kind}: it has no {self.index}.")
         if path.stat().st_size > MAX_TEXT_BYTES:
-            raise self._damaged(path, f"is over {MAX_TEXT_BYTES / 1e6:.0f} MB")
+            raise self._corrupt(path, f"is over {MAX_TEXT_BYTES / 1e6:.0f} MB")
         try:
             index = json.loads(path.read_bytes())
         except (ValueError, RecursionError):
-            raise self._damaged(path, "is not valid JSON") from None
+            raise self._corrupt(path, "is not valid JSON") from None
         if not isinstance(index, dict) or index.get("format") != f"czsl-{self.kind}":
             raise CzslError(f"{folder} is not a {self.kind}: its {self.index} is another program's.")
         return index
 
-    def _damaged(self, path: Path, problem: str) -> CorruptFileError:
-        return CorruptFileError(f"{path} {problem}. Copy the {self.kind} again, or make it anew.")
+    def _verify_index(self, path: Path, index: dict[str, Any]) -> dict[str, str]:
+        """Verify the index's own checksum, and return those of the other files."""
+        checksums = index.get("checksums")
+        if not isinstance(checksums, dict):
+            raise self._corrupt(path, "was altered")
+        for name in checksums:
+            if name not in (self.index, *self.files, *self.optional_files):
+                raise self._corrupt(path, f"lists '{name}', which is no part of a {self.kind}")
+        own_checksum = checksums.pop(self.index, None)  # it was computed before it was added to the index
+        if own_checksum != _index_checksum(index):
+            raise self._corrupt(path, "was altered")
+        return checksums
+
+    def _verify_file(self, folder: Path, name: str, checksum: str | None) -> None:
+        path = folder / name
+        if not path.is_file():
+            raise self._corrupt(path, "is missing")
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise self._corrupt(path, f"is a link that leaves the {self.kind}")
+        if sha256(path) != checksum:
+            raise self._corrupt(path, "does not match its checksum")
+
+    def _corrupt(self, path: Path, problem: str) -> CorruptFileError:
+        return CorruptFileError(f"{path} {problem}. Copy the {self.kind} again, or rerun the command that wrote it.")
 
 
-def _digest(index: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()
+def _index_checksum(index: dict[str, Any]) -> str:
+    canonical = json.dumps(index, sort_keys=True)
+    return hashlib.sha256(canonical.encode()).hexdigest()

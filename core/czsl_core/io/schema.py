@@ -1,4 +1,4 @@
-"""Turns parsed JSON or TOML into frozen dataclasses, checking every key and type."""
+"""Converts parsed JSON or TOML to dataclasses, validating every key and type, and converts results to JSON."""
 
 import dataclasses
 import difflib
@@ -12,29 +12,65 @@ from czsl_core.errors import CzslError
 
 T = TypeVar("T")
 
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 def read_record(cls: type[T], data: Any, where: str) -> T:
-    """Build `cls` from a dict. `where` names the source in messages."""
+    """Build a dataclass from parsed data, by its type annotations.
+
+    Args:
+        cls: The dataclass. Its fields may be scalars, literals, dataclasses, `X | None`, `tuple[X, ...]`
+            or `dict[str, X]`.
+        data: What should be a dict of its fields.
+        where: The data's source, such as a file's path, to start error messages with.
+
+    Returns:
+        An instance of `cls`.
+
+    Raises:
+        CzslError: A key is unknown or missing, or a value has the wrong type.
+    """
     if not isinstance(data, dict):
         raise CzslError(f"{where} must be a table of keys and values.")
     hints = get_type_hints(cls)
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    for key in sorted(data.keys() - fields.keys()):
-        close = difflib.get_close_matches(key, fields, n=1)
-        advice = f"Did you mean '{close[0]}'?" if close else f"The keys are: {', '.join(fields)}."
-        raise CzslError(f"{where}: unknown key '{key}'. {advice}")
+
+    unknown = sorted(data.keys() - fields.keys())
+    if unknown:
+        similar = difflib.get_close_matches(unknown[0], fields, n=1)
+        advice = f"Did you mean '{similar[0]}'?" if similar else f"The keys are: {', '.join(fields)}."
+        raise CzslError(f"{where}: unknown key '{unknown[0]}'. {advice}")
     for name, field in fields.items():
-        if name not in data and field.default is field.default_factory is dataclasses.MISSING:
+        is_required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+        if is_required and name not in data:
             raise CzslError(f"{where}: the key '{name}' is missing.")
-    return cls(**{key: _read(hints[key], value, f"{where}: {key}") for key, value in data.items()})
+
+    values = {key: _read_value(hints[key], value, f"{where}: {key}") for key, value in data.items()}
+    return cls(**values)
 
 
-def _read(hint: Any, value: Any, where: str) -> Any:
-    origin, args = get_origin(hint), get_args(hint)
-    if origin in (Union, types.UnionType):
-        return None if value is None else _read(args[0], value, where)
+def to_json(result: Any, indent: int | None = None) -> str:
+    """Serialize a result as strict JSON.
+
+    Args:
+        result: Plain data, which may also contain dataclasses and paths.
+        indent: Spaces for each level of nesting, or None for a single line.
+
+    Returns:
+        The JSON text.
+
+    Raises:
+        ValueError: A number is NaN or infinite.
+    """
+    return json.dumps(result, default=_to_serializable, allow_nan=False, indent=indent)
+
+
+def _read_value(hint: Any, value: Any, where: str) -> Any:
+    """Validate a value against the annotation `hint`, and convert it to that type."""
+    origin = get_origin(hint)
+    args = get_args(hint)
+    if origin in (Union, types.UnionType):  # only `X | None` is supported
+        return None if value is None else _read_value(args[0], value, where)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return read_record(hint, value, where)
     if origin is Literal:
@@ -44,21 +80,22 @@ def _read(hint: Any, value: Any, where: str) -> Any:
     if origin is tuple:
         if not isinstance(value, (list, tuple)):
             raise CzslError(f"{where} must be a list, not {value!r}.")
-        return tuple(_read(args[0], item, where) for item in value)
+        return tuple(_read_value(args[0], item, where) for item in value)
     if origin is dict:
         if not isinstance(value, dict):
             raise CzslError(f"{where} must be a table, not {value!r}.")
-        return {key: _read(args[1], item, f"{where}.{key}") for key, item in value.items()}
+        return {key: _read_value(args[1], item, f"{where}.{key}") for key, item in value.items()}
+    return _read_scalar(hint, value, where)
+
+
+def _read_scalar(hint: type, value: Any, where: str) -> Any:
+    # Types are compared exactly, because isinstance would accept True as an int.
     if hint is float and type(value) is int:
         return float(value)
-    if type(value) is not hint or (hint is float and not math.isfinite(value)):
-        raise CzslError(f"{where} must be {_KINDS[hint]}, not {value!r}.")
+    if type(value) is not hint or (isinstance(value, float) and not math.isfinite(value)):
+        raise CzslError(f"{where} must be {_TYPE_NAMES[hint]}, not {value!r}.")
     return value
 
 
-def to_json(result: Any, indent: int | None = None) -> str:
-    return json.dumps(result, default=_plain, allow_nan=False, indent=indent)
-
-
-def _plain(value: Any) -> Any:
+def _to_serializable(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else dataclasses.asdict(value)

@@ -1,4 +1,4 @@
-"""Files of named arrays, in the safetensors format."""
+"""Saves named arrays in the safetensors format, and memory-maps them back."""
 
 import json
 from collections.abc import Mapping
@@ -11,12 +11,20 @@ import safetensors.numpy
 from czsl_core.errors import CzslError, first_line
 from czsl_core.types import Array
 
-_TYPES = {"F32": "<f4", "F16": "<f2", "I8": "i1", "I32": "<i4", "I64": "<i8", "BOOL": "?"}
+_NUMPY_DTYPES = {"F32": "<f4", "F16": "<f2", "I8": "i1", "I32": "<i4", "I64": "<i8", "BOOL": "?"}
+_LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where an array lies in its file, in bytes."""
+class ArrayLocation:
+    """Where an array is stored in its file.
+
+    Attributes:
+        dtype: A numpy type string, such as `<f4`.
+        shape: The array's dimensions.
+        offset: Bytes from the start of the file to the array's data.
+        size: The length of its data, in bytes.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -25,7 +33,16 @@ class Place:
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    # safetensors writes an array's memory as it lies, whatever its strides.
+    """Write a safetensors file.
+
+    Args:
+        path: The file to create or replace.
+        arrays: The arrays by name, in any memory layout.
+
+    Raises:
+        CzslError: The file cannot be written.
+    """
+    # safetensors writes an array's raw memory, and ignores its strides.
     contiguous = {name: np.asarray(value, order="C") for name, value in arrays.items()}
     try:
         safetensors.numpy.save_file(contiguous, path)
@@ -33,18 +50,42 @@ def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
         raise CzslError(f"{path.name} cannot be written: {first_line(error)}.") from error
 
 
-def locate_arrays(path: Path) -> dict[str, Place]:
+def locate_arrays(path: Path) -> dict[str, ArrayLocation]:
+    """Read the header of a safetensors file, and none of its data.
+
+    Args:
+        path: A file that `save_arrays` wrote.
+
+    Returns:
+        Each array's location, by name.
+    """
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    places = {}
+        header_length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        header = json.loads(file.read(header_length))
+    data_start = _LENGTH_BYTES + header_length
+    locations = {}
     for name, entry in header.items():
         start, end = entry["data_offsets"]
-        places[name] = Place(_TYPES[entry["dtype"]], tuple(entry["shape"]), 8 + length + start, end - start)
-    return places
+        locations[name] = ArrayLocation(
+            dtype=_NUMPY_DTYPES[entry["dtype"]],
+            shape=tuple(entry["shape"]),
+            offset=data_start + start,
+            size=end - start,
+        )
+    return locations
 
 
 def map_arrays(path: Path) -> dict[str, Array]:
-    """Read-only arrays that take up memory only where they are read."""
-    places = locate_arrays(path).items()
-    return {name: np.asarray(np.memmap(path, p.dtype, "r", p.offset, p.shape)) for name, p in places}
+    """Memory-map the arrays of a safetensors file.
+
+    Args:
+        path: A file that `save_arrays` wrote.
+
+    Returns:
+        Read-only arrays by name, which take up memory only where they are read.
+    """
+    arrays = {}
+    for name, location in locate_arrays(path).items():
+        mapped = np.memmap(path, location.dtype, mode="r", offset=location.offset, shape=location.shape)
+        arrays[name] = np.asarray(mapped)
+    return arrays

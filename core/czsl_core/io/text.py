@@ -1,39 +1,54 @@
-"""Text files that users write."""
+"""Reads the text files that users write, such as CSV files and settings."""
 
-import codecs
 from pathlib import Path
 
 from czsl_core.errors import CzslError
 from czsl_core.limits import MAX_TEXT_BYTES
 from czsl_core.log import log
 
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 with its byte-order mark, or else Windows-1252. Line ends become `\\n`."""
+    """Read a file in UTF-8, in UTF-16 with a byte-order mark or, with a warning, in Windows-1252.
+
+    Args:
+        path: The file to read.
+
+    Returns:
+        Its text, with no byte-order mark, and with every line ending as `\\n`.
+
+    Raises:
+        CzslError: The file is unreadable, too large, binary, or not all in one of these encodings.
+    """
+    from charset_normalizer import from_bytes  # imported here, so that --help starts sooner
+
+    data = _read_bytes(path)
+    # Labels are not prose, and the library's letter statistics misjudge them. With a sample of one byte,
+    # it goes only by the byte-order mark and by which encoding decodes the whole file, trying UTF-8 first.
+    match = from_bytes(data, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, preemptive_behaviour=False).best()
+    if match is None or "\0" in str(match):
+        raise CzslError(f"{path} is not plain text in a known encoding. Save it as UTF-8, and a spreadsheet as CSV.")
+    if match.encoding == "cp1252":
+        _refuse_mixed_encodings(path, data)
+        log.warning("%s is not UTF-8, so it is read as Windows-1252. If names look wrong, save it as UTF-8.", path)
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_bytes(path: Path) -> bytes:
     try:
-        if (size := path.stat().st_size) > MAX_TEXT_BYTES:
+        size = path.stat().st_size
+        if size > MAX_TEXT_BYTES:
             raise CzslError(f"{path} has {size / 1e6:.0f} MB, and the limit for text is {MAX_TEXT_BYTES / 1e6:.0f} MB.")
-        data = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise CzslError(f"{path} cannot be read: {error.strerror}.") from error
-    try:
-        text = _decode(path, data)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise CzslError(f"{path}, line {line} is not in the encoding of the rest. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decode(path: Path, data: bytes) -> str:
-    if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return data.decode("utf-16")
-    if b"\0" in data:
-        raise CzslError(f"{path} is not plain text. Save it as UTF-8, and a spreadsheet as CSV.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        if not data.decode("utf-8", "ignore").isascii():  # part of it is UTF-8, which Windows-1252 would garble
-            raise
-    text = data.decode("cp1252")
-    log.warning("%s is not UTF-8, so it is read as Windows-1252. If names look wrong, save it as UTF-8.", path)
-    return text
+def _refuse_mixed_encodings(path: Path, data: bytes) -> None:
+    """Refuse a file that is partly UTF-8, which Windows-1252 would garble. The library has no check for that."""
+    if data.decode("utf-8", "ignore").isascii():
+        return
+    valid_start = data.decode("utf-8", "replace").partition("\N{REPLACEMENT CHARACTER}")[0]
+    line = valid_start.count("\n") + 1
+    raise CzslError(f"{path}, line {line} is not in the encoding of the rest. Save the file as UTF-8.")

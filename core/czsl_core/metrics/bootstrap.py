@@ -1,18 +1,27 @@
-"""Compares two models on the same photos, which takes most of the photos' luck out of the difference."""
+"""Compares two models by a paired bootstrap.
+
+Both models are measured on the same resampled images, which removes most of the sampling noise from the difference.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from czsl_core.metrics import BiasSweep, Curve, bootstrap_draws
+from czsl_core.metrics.curve import Curve
+from czsl_core.metrics.protocol import BiasSweep, bootstrap_draws
 from czsl_core.types import Array
 
 
 @dataclass(frozen=True)
 class AucDrop:
-    """Exact AUC lost, as a fraction, with its 95% paired bootstrap interval. A gain is negative.
+    """The exact AUC that a model loses against a reference, as a fraction. A gain is negative.
 
-    Where the photos are all of seen or all of unseen pairs, it is the pair accuracy lost.
+    Where the images are all of seen or all of unseen pairs, it is the pair accuracy that is lost.
+
+    Attributes:
+        value: The drop on all the images.
+        low: The low end of its 95% confidence interval.
+        high: The high end of that interval.
     """
 
     value: float
@@ -21,19 +30,45 @@ class AucDrop:
 
     @classmethod
     def between(cls, reference: BiasSweep, other: BiasSweep) -> "AucDrop":
-        low, high = np.percentile(bootstrap_auc_drops(reference, other), [2.5, 97.5]).tolist()
-        return cls(_merit(*reference.thresholds()) - _merit(*other.thresholds()), low, high)
+        """Measure the drop from one model to another.
+
+        Args:
+            reference: The reference model's sweep.
+            other: The other model's sweep, of the same images in the same order.
+
+        Returns:
+            The drop, with its interval.
+        """
+        drops = bootstrap_auc_drops(reference, other)
+        low, high = np.percentile(drops, [2.5, 97.5]).tolist()
+        value = _merit(*reference.thresholds()) - _merit(*other.thresholds())
+        return cls(value, low, high)
 
 
 def bootstrap_auc_drops(reference: BiasSweep, other: BiasSweep) -> Array:
-    """The drop on each of many draws of the photos."""
-    (is_seen, before), after = reference.thresholds(), other.thresholds()[1]
-    draws = bootstrap_draws(is_seen)
-    return np.array([_merit(is_seen[i], before[i]) - _merit(is_seen[i], after[i]) for i in draws])
+    """Measure the drop in exact AUC on each bootstrap sample of the images.
+
+    Args:
+        reference: The reference model's sweep.
+        other: The other model's sweep, of the same images in the same order.
+
+    Returns:
+        One drop for each sample, defined as in `AucDrop`.
+    """
+    is_seen, reference_thresholds = reference.thresholds()
+    _, other_thresholds = other.thresholds()
+    drops = []
+    for rows in bootstrap_draws(is_seen):
+        reference_merit = _merit(is_seen[rows], reference_thresholds[rows])
+        other_merit = _merit(is_seen[rows], other_thresholds[rows])
+        drops.append(reference_merit - other_merit)
+    return np.array(drops)
 
 
 def _merit(is_seen: Array, thresholds: Array) -> float:
+    """Compute the exact AUC or, where that is undefined, the pair accuracy with no bias."""
     curve = Curve.of(is_seen, thresholds)
-    return (
-        float(np.where(is_seen, thresholds > 0, thresholds < 0).mean()) if curve.undefined_because() else curve.area()
-    )
+    if not curve.undefined_because():
+        return curve.area()
+    is_correct = np.where(is_seen, thresholds > 0, thresholds < 0)
+    return float(is_correct.mean())

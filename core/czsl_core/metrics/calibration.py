@@ -1,4 +1,4 @@
-"""How well confidences match the share of answers that are right."""
+"""Measures confidence calibration: how well a model's confidences match its accuracy."""
 
 from dataclasses import dataclass
 
@@ -10,21 +10,54 @@ _BINS = 10
 
 
 @dataclass(frozen=True)
-class Bin:
-    """The photos whose confidence lies in one tenth of the range, with their mean confidence and their accuracy."""
+class ConfidenceBin:
+    """The predictions whose confidence lies in one tenth of the range from 0 to 1.
+
+    Attributes:
+        photos: How many there are.
+        confidence: Their mean confidence.
+        accuracy: The fraction of them that are correct.
+    """
 
     photos: int
     confidence: float
     accuracy: float
 
 
-def reliability(confidences: Array, right: Array) -> list[Bin]:
-    """The bins that hold any of the photos [N]."""
-    places = np.minimum((confidences * _BINS).astype(int), _BINS - 1)
-    members = (places == place for place in np.unique(places))
-    return [Bin(int(rows.sum()), float(confidences[rows].mean()), float(right[rows].mean())) for rows in members]
+def reliability(confidences: Array, right: Array) -> list[ConfidenceBin]:
+    """Group predictions by confidence, for a reliability diagram.
+
+    Args:
+        confidences: [N], from 0 to 1.
+        right: [N], whether each prediction is correct.
+
+    Returns:
+        The bins that are not empty, from the lowest confidence up.
+    """
+    bin_indices = np.minimum((confidences * _BINS).astype(int), _BINS - 1)
+    bins = []
+    for index in np.unique(bin_indices):
+        in_bin = bin_indices == index
+        bins.append(
+            ConfidenceBin(
+                photos=int(in_bin.sum()),
+                confidence=float(confidences[in_bin].mean()),
+                accuracy=float(right[in_bin].mean()),
+            )
+        )
+    return bins
 
 
 def calibration_error(confidences: Array, right: Array) -> float:
-    """The expected calibration error: the gap between confidence and accuracy, averaged over the photos' bins."""
-    return sum(b.photos * abs(b.confidence - b.accuracy) for b in reliability(confidences, right)) / len(right)
+    """Compute the expected calibration error (ECE).
+
+    Args:
+        confidences: [N], from 0 to 1.
+        right: [N], whether each prediction is correct.
+
+    Returns:
+        The gap between confidence and accuracy, averaged over the bins and weighted by their sizes.
+    """
+    bins = reliability(confidences, right)
+    total_gap = sum(group.photos * abs(group.confidence - group.accuracy) for group in bins)
+    return total_gap / len(right)

@@ -175,5 +175,5 @@ def test_the_saved_split_holds_no_formula_and_still_matches_its_labels(tmp_path)
     data = unsplit_csv(tmp_path, [(odd.get(state, state), obj) for state, obj in GRID])
     first, text = assignments(load_for_training(data, None, 0)), (tmp_path / "labels.czsl-split.csv").read_text()
     assert (",=1+1," in text, ",'=1+1," in text) == (False, True)
-    assert {row.state for row in split_file._read(tmp_path / "labels.czsl-split.csv")} >= set(odd.values())
+    assert {row.state for row in split_file._read_rows(tmp_path / "labels.czsl-split.csv")} >= set(odd.values())
     assert assignments(load_dataset(data)) == first

@@ -50,15 +50,15 @@ def test_a_damaged_cache_file_reads_as_missing(tmp_path):
 def test_a_kill_at_each_step_of_a_swap_loses_nothing(tmp_path, platform):
     code = f"""
 import os, pathlib, sys, types
-from czsl_core import staging
-staging.sys, left = types.SimpleNamespace(platform="{platform}"), [int(sys.argv[2])]
+from czsl_core.io import atomic_dir
+atomic_dir.sys, left = types.SimpleNamespace(platform="{platform}"), [int(sys.argv[2])]
 def hook(event, _):
     left[0] -= event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
     if not left[0]:
         os._exit(9)
 import fcntl
 sys.addaudithook(hook)
-with staging.staged_folder(pathlib.Path(sys.argv[1]), ["ours"]) as folder:
+with atomic_dir.staged_folder(pathlib.Path(sys.argv[1]), ["ours"]) as folder:
     (folder / "ours").write_text("new")
 """
     for step in itertools.count(1):

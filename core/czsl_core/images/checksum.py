@@ -1,0 +1,46 @@
+"""Checksums of photos, memoized so that one training run reads each file for hashing only once."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path
+
+from czsl_core.io.files import sha256
+
+# Checksums by path, size and modification time. It is None outside `memoize_photo_checksums`.
+_memo: ContextVar[dict[tuple[Path, int, int], str] | None] = ContextVar("photo_checksums", default=None)
+
+
+@contextlib.contextmanager
+def memoize_photo_checksums() -> Iterator[None]:
+    """Make `photo_checksum` remember its results until the block ends.
+
+    The memo is not kept for longer, because a file can change while its size and modification time stay the same.
+    """
+    token = _memo.set({})
+    try:
+        yield
+    finally:
+        _memo.reset(token)
+
+
+def photo_checksum(path: Path) -> str:
+    """Compute the SHA-256 of a photo's file, or recall it inside `memoize_photo_checksums`.
+
+    Args:
+        path: The photo.
+
+    Returns:
+        The digest in hexadecimal.
+
+    Raises:
+        OSError: The file cannot be read.
+    """
+    memo = _memo.get()
+    if memo is None:
+        return sha256(path)
+    status = path.stat()
+    key = (path, status.st_size, status.st_mtime_ns)
+    if key not in memo:
+        memo[key] = sha256(path)
+    return memo[key]

@@ -1,0 +1,138 @@
+"""The curve of seen accuracy against unseen accuracy, as the bias on unseen pairs' scores varies."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from czsl_core.types import Array
+
+# How far the published protocol steps from a threshold, to be clearly on one side of it.
+BIAS_MARGIN = 1e-4
+
+
+@dataclass(frozen=True)
+class OperatingPoint:
+    """Top-1 accuracy at one value of the unseen bias.
+
+    Attributes:
+        bias: What is added to the scores of unseen pairs.
+        seen: The accuracy on images of seen pairs, or None if there are none.
+        unseen: The accuracy on images of unseen pairs, or None if there are none.
+        hm: The harmonic mean of the two, or None if either is.
+    """
+
+    bias: float
+    seen: float | None
+    unseen: float | None
+    hm: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """The exact curve, stored as the bias at which each image's prediction turns correct or wrong.
+
+    Attributes:
+        seen: Sorted thresholds of the images of seen pairs. Each is correct at biases below its threshold.
+        unseen: Sorted thresholds of the images of unseen pairs. Each is correct at biases above its threshold.
+    """
+
+    seen: Array
+    unseen: Array
+
+    @classmethod
+    def of(cls, is_seen: Array, thresholds: Array) -> "Curve":
+        """Build the curve of some images.
+
+        Args:
+            is_seen: [N], whether each image's true pair is seen.
+            thresholds: [N], each image's threshold.
+
+        Returns:
+            Their curve.
+        """
+        return cls(seen=np.sort(thresholds[is_seen]), unseen=np.sort(thresholds[~is_seen]))
+
+    def undefined_because(self) -> str | None:
+        """Explain why the AUC and the harmonic mean are undefined, if they are.
+
+        Returns:
+            A clause that says which images are missing, or None if there are both seen and unseen ones.
+        """
+        if not len(self.seen):
+            return "there are no photos of seen pairs"
+        if not len(self.unseen):
+            return "there are no photos of unseen pairs"
+        return None
+
+    def accuracies(self, biases: Array) -> tuple[Array, Array]:
+        """Compute the accuracies at several biases.
+
+        Args:
+            biases: [B], in any order.
+
+        Returns:
+            The seen accuracy [B] and the unseen accuracy [B]. One that has no images is 0.
+        """
+        seen_correct = len(self.seen) - np.searchsorted(self.seen, biases, side="right")
+        unseen_correct = np.searchsorted(self.unseen, biases, side="left")
+        return seen_correct / max(len(self.seen), 1), unseen_correct / max(len(self.unseen), 1)
+
+    def area(self) -> float:
+        """Compute the exact area under the curve, which needs both seen and unseen images.
+
+        Returns:
+            The AUC, as a fraction.
+        """
+        # Unseen accuracy rises by an equal step at each unseen threshold, so the integral is a mean.
+        seen_accuracy, _ = self.accuracies(self.unseen)
+        return float(seen_accuracy.mean())
+
+    def at(self, bias: float) -> OperatingPoint:
+        """Read one point of the curve.
+
+        Args:
+            bias: What is added to the scores of unseen pairs.
+
+        Returns:
+            The accuracies there.
+        """
+        seen, unseen = self.accuracies(np.array([bias]))
+        return OperatingPoint(
+            bias=bias,
+            seen=float(seen[0]) if len(self.seen) else None,
+            unseen=float(unseen[0]) if len(self.unseen) else None,
+            hm=None if self.undefined_because() else float(harmonic_mean(seen, unseen)[0]),
+        )
+
+    def best_bias(self) -> float:
+        """Calibrate the unseen bias, by maximizing the harmonic mean.
+
+        The biases tried lie midway between thresholds, so that rounding errors flip few predictions.
+
+        Returns:
+            The best bias, or among equals the one nearest 0. It is 0 if the harmonic mean is undefined.
+        """
+        thresholds = np.unique(np.concatenate([self.seen, self.unseen]))
+        thresholds = thresholds[np.isfinite(thresholds)]
+        if self.undefined_because() or not len(thresholds):
+            return 0.0
+        below_all = thresholds[0] - BIAS_MARGIN
+        above_all = thresholds[-1] + BIAS_MARGIN
+        midpoints = (thresholds[1:] + thresholds[:-1]) / 2
+        biases = np.concatenate([[0.0, below_all, above_all], midpoints])
+        biases = biases[np.argsort(np.abs(biases))]  # argmax takes the first of equals
+        seen, unseen = self.accuracies(biases)
+        return float(biases[harmonic_mean(seen, unseen).argmax()])
+
+
+def harmonic_mean(seen: Array, unseen: Array) -> Array:
+    """Compute the harmonic mean (HM) of seen and unseen accuracy, elementwise.
+
+    Args:
+        seen: Accuracies on images of seen pairs.
+        unseen: Accuracies on images of unseen pairs, in the same shape.
+
+    Returns:
+        The harmonic means, which are 0 where both accuracies are.
+    """
+    return 2 * seen * unseen / np.maximum(seen + unseen, 1e-12)
