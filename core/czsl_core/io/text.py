@@ -19,18 +19,17 @@ def read_text(path: Path) -> str:
         Its text, with no byte-order mark, and with every line ending as `\\n`.
 
     Raises:
-        CzslError: The file is unreadable, too large, binary, or not all in one of these encodings.
+        CzslError: The file is unreadable, too large, binary, or in none of these encodings.
     """
     from charset_normalizer import from_bytes  # imported here, so that --help starts sooner
 
     data = _read_bytes(path)
-    # Labels are not prose, and the library's letter statistics misjudge them. With a sample of one byte,
+    # Labels are not prose, and the library's letter statistics misjudge them. With an empty sample,
     # it goes only by the byte-order mark and by which encoding decodes the whole file, trying UTF-8 first.
-    match = from_bytes(data, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, preemptive_behaviour=False).best()
+    match = from_bytes(data, cp_isolation=_ENCODINGS, steps=1, chunk_size=0, preemptive_behaviour=False).best()
     if match is None or "\0" in str(match):
         raise CzslError(f"{path} is not plain text in a known encoding. Save it as UTF-8, and a spreadsheet as CSV.")
     if match.encoding == "cp1252":
-        _refuse_mixed_encodings(path, data)
         log.warning("%s is not UTF-8, so it is read as Windows-1252. If names look wrong, save it as UTF-8.", path)
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
 
@@ -43,12 +42,3 @@ def _read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise CzslError(f"{path} cannot be read: {error.strerror}.") from error
-
-
-def _refuse_mixed_encodings(path: Path, data: bytes) -> None:
-    """Refuse a file that is partly UTF-8, which Windows-1252 would garble. The library has no check for that."""
-    if data.decode("utf-8", "ignore").isascii():
-        return
-    valid_start = data.decode("utf-8", "replace").partition("\N{REPLACEMENT CHARACTER}")[0]
-    line = valid_start.count("\n") + 1
-    raise CzslError(f"{path}, line {line} is not in the encoding of the rest. Save the file as UTF-8.")

@@ -49,6 +49,7 @@ def write_benchmark(folder, rows, zipped=False):
         CLEAN.replace(",", ";").encode("cp1252"),
         CLEAN.replace("image,state", "Image_Path,attribute"),
         CLEAN.replace("split", "split,note").replace("train", 'train,"two, lines,\nof, a, note"'),
+        CLEAN.replace("Navy Blue", "Navy\N{NO-BREAK SPACE}Blue"),
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN + CLEAN.replace("Red", "RED"),
     ],
@@ -58,9 +59,8 @@ def test_a_csv_as_people_save_it(tmp_path, content):
 
 
 def test_labels_differing_in_case_are_one_and_keep_their_first_spelling(tmp_path):
-    assert (
-        read(tmp_path, CLEAN + "c.jpg,NAVY blue,cafe\u0301 cup,test\n").vocabulary == read(tmp_path, CLEAN).vocabulary
-    )
+    respelled = read(tmp_path, CLEAN + "c.jpg,NAVY blue,cafe\u0301 cup,test\n")
+    assert respelled.vocabulary == read(tmp_path, CLEAN).vocabulary
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,6 @@ def test_labels_differing_in_case_are_one_and_keep_their_first_spelling(tmp_path
         (CLEAN.replace("split", "split,state"), "could each be the state"),
         (CLEAN.splitlines()[0], "lists no photos"),
         (CLEAN.replace(",val", ","), "line 3: the split is empty"),
-        (CLEAN.encode() + "c.jpg,Crème,Hat,val".encode("cp1252"), "line 4 is not in the encoding"),
         (CLEAN.replace("split", "split,note").replace("train", 'train,"big one'), "line 2 opens a quote"),
         (CLEAN.replace("split", "split,note").replace("train", 'train,"').replace("val", 'val,"'), "line 2 opens"),
         (b"PK\x03\x04\x00\x00", "a spreadsheet as CSV"),
@@ -116,7 +115,8 @@ def test_a_truncated_t7_is_named(tmp_path):
 
 
 def test_both_descriptions_of_the_real_set_are_one_set(shared_data):
-    table, layout = load_dataset(shared_data / "fashion" / "labels.csv"), load_dataset(shared_data / "fashion")
+    table = load_dataset(shared_data / "fashion" / "labels.csv")
+    layout = load_dataset(shared_data / "fashion")
     assert table.fingerprint() == layout.fingerprint()
     assert [split.paths for split in table.splits.values()] == [split.paths for split in layout.splits.values()]
     assert [len(split.paths) for split in table.splits.values()] == [2757, 920, 1146]
