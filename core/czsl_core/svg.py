@@ -32,8 +32,16 @@ class Axis:
     ticks: Mapping[float, str]
 
     def fraction(self, value: float) -> float:
-        """How far along the axis `value` lies, from 0 to 1. Values outside it are clipped."""
-        return min(max((value - self.low) / (self.high - self.low), 0.0), 1.0)
+        """Locate a value on the axis.
+
+        Args:
+            value: In the axis's units.
+
+        Returns:
+            How far along it lies, clipped to the range from 0 to 1.
+        """
+        fraction = (value - self.low) / (self.high - self.low)
+        return min(max(fraction, 0.0), 1.0)
 
 
 class Plot:
@@ -95,14 +103,22 @@ class Plot:
         self._parts.append(tag("text", text, x=_LEFT_MARGIN, y=baseline, fill=colour))
 
     def to_element(self) -> Element:
-        """The `svg` element, for a page that styles it."""
+        """Render the plot for an HTML page, which styles it.
+
+        Returns:
+            The `svg` element.
+        """
         width = _LEFT_MARGIN + self._width + _RIGHT_MARGIN
         height = self._bottom + _AXIS_HEIGHT + _LEGEND_ROW_HEIGHT * self._legend_rows + 4
         description = f"{self._y_axis.title} against {self._x_axis.title}"
         return tag("svg", *self._parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=description)
 
     def to_document(self) -> str:
-        """The text of an SVG file."""
+        """Render the plot as a standalone image.
+
+        Returns:
+            The text of an SVG file.
+        """
         element = self.to_element()
         element.set("xmlns", "http://www.w3.org/2000/svg")
         element.set("style", "background:white;font:12px sans-serif")
@@ -114,7 +130,8 @@ class Plot:
         return round(x, 1), round(y, 1)
 
     def _draw_x_axis(self) -> None:
-        low, high = self._y_axis.low, self._y_axis.high
+        low = self._y_axis.low
+        high = self._y_axis.high
         for position, label in self._x_axis.ticks.items():
             self.line([(position, low), (position, high)], _GRID_COLOUR, width=1)
             x, y = self._to_pixels((position, low))
@@ -123,7 +140,8 @@ class Plot:
         self._parts.append(tag("text", self._x_axis.title, x=middle, y=self._bottom + 34, text_anchor="middle"))
 
     def _draw_y_axis(self) -> None:
-        low, high = self._x_axis.low, self._x_axis.high
+        low = self._x_axis.low
+        high = self._x_axis.high
         for position, label in self._y_axis.ticks.items():
             self.line([(low, position), (high, position)], _GRID_COLOUR, width=1)
             x, y = self._to_pixels((low, position))

@@ -13,8 +13,12 @@ from czsl_core.vocabulary import Vocabulary
 def png_header(width, height):
     """It promises the pixels and holds none, so only a refusal before decoding can name the limit."""
     chunks = (b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0), b"IDAT")
-    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+    content = b"\x89PNG\r\n\x1a\n"
+    for chunk in chunks:
+        length = struct.pack(">I", len(chunk) - 4)
+        crc = struct.pack(">I", zlib.crc32(chunk))
+        content += length + chunk + crc
+    return content
 
 
 @pytest.mark.filterwarnings("ignore:Image size")

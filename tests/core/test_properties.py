@@ -34,7 +34,8 @@ tables = st.lists(st.tuples(labels, labels, st.sampled_from(["train", "val", "te
     st.permutations(range(4)),
 )
 def test_any_table_reads_back_however_it_was_saved(table, delimiter, encoding, newline, quoting, order):
-    rows, text = [(f"{number}.jpg", *row) for number, row in enumerate(table)], io.StringIO()
+    rows = [(f"{number}.jpg", *row) for number, row in enumerate(table)]
+    text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, lineterminator=newline, quoting=quoting)
     writer.writerows([row[column] for column in order] for row in (HEADER, *rows))
     with tempfile.TemporaryDirectory() as folder:
@@ -72,7 +73,9 @@ def test_any_mix_of_folder_names_reads_back(folders):
 @st.composite
 def photo_sets(draw):
     random = np.random.default_rng(draw(st.integers(0, 10**6)))
-    states, objects, groups = draw(st.integers(1, 5)), draw(st.integers(1, 5)), draw(st.sampled_from([0, 4, 60]))
+    states = draw(st.integers(1, 5))
+    objects = draw(st.integers(1, 5))
+    groups = draw(st.sampled_from([0, 4, 60]))
     return [
         Photo(
             Path(f"/nowhere/{number}.jpg"),
@@ -103,7 +106,11 @@ def test_any_split_keeps_its_promises(photos, holdout, seed):
     train, val, test = ({photo.pair for photo in split if photo.split == name} for name in ("train", "val", "test"))
     assert {word for pair in train for word in pair} == {word for photo in photos for word in photo.pair}
     assert val
-    assert (val - train and test - train) if holdout == "pairs" else val | test <= train
+    if holdout == "pairs":
+        assert val - train
+        assert test - train
+    else:
+        assert val | test <= train
     new = [dataclasses.replace(photo, path=photo.path.with_suffix(".png")) for photo in photos[:9]]
     extended = extend_split([*split, *new])
     assert split < set(extended)
@@ -112,7 +119,8 @@ def test_any_split_keeps_its_promises(photos, holdout, seed):
 
 @st.composite
 def scored(draw):
-    random, columns = np.random.default_rng(draw(st.integers(0, 10**6))), draw(st.integers(2, 9))
+    random = np.random.default_rng(draw(st.integers(0, 10**6)))
+    columns = draw(st.integers(2, 9))
     truth = np.append([0, 1], random.integers(columns, size=draw(st.integers(0, 30))))
     seen = np.append([True, False], random.random(columns - 2) < 0.5)
     scores = random.normal(size=(len(truth), columns)) + np.eye(columns)[truth]
@@ -124,18 +132,23 @@ def scored(draw):
 def test_the_exact_area_is_that_of_trying_every_bias(case):
     scores, truth, _, seen = case
     edges = np.sort(scores[:, seen].max(axis=1) - scores[:, ~seen].max(axis=1))
-    right = np.array([(scores + bias * ~seen).argmax(axis=1) == truth for bias in [edges[0] - 1, *(edges + 1e-9)]])
-    on_seen, on_unseen = right[:, seen[truth]].mean(axis=1), right[:, ~seen[truth]].mean(axis=1)
+    biases = [edges[0] - 1, *(edges + 1e-9)]
+    right = np.array([(scores + bias * ~seen).argmax(axis=1) == truth for bias in biases])
+    on_seen = right[:, seen[truth]].mean(axis=1)
+    on_unseen = right[:, ~seen[truth]].mean(axis=1)
     assert evaluate_scores(*case).exact_auc == pytest.approx(np.sum(np.diff(on_unseen) * on_seen[1:]))
 
 
 @seeded
 @given(scored(), st.integers(0, 99))
 def test_metrics_ignore_the_order_of_photos_and_pairs_and_each_photos_offset(case, seed):
-    (scores, truth, pairs, seen), random = case, np.random.default_rng(seed)
-    rows, columns = random.permutation(len(truth)), random.permutation(len(seen))
+    scores, truth, pairs, seen = case
+    random = np.random.default_rng(seed)
+    rows = random.permutation(len(truth))
+    columns = random.permutation(len(seen))
     moved = (scores + random.normal(size=(len(truth), 1)))[rows][:, columns]
     again = evaluate_scores(moved, np.argsort(columns)[truth[rows]], pairs[columns], seen[columns])
-    once, twice = evaluate_scores(*case), evaluate_scores(*case, top_k=2)
+    once = evaluate_scores(*case)
+    twice = evaluate_scores(*case, top_k=2)
     assert dataclasses.asdict(again) == pytest.approx(dataclasses.asdict(once))
     assert 0 <= once.exact_auc <= twice.exact_auc + 1e-12 <= 1 + 1e-12

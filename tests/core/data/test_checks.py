@@ -17,8 +17,11 @@ def test_every_kind_of_fault_is_found_and_named(data, cli):
     shutil.copy(folder / "red_ring_train_0.jpg", folder / "red_ring_test_0.jpg")
     shutil.copy(folder / "blue_star_train_0.jpg", folder / "green_star_train_0.jpg")
     rows = data.read_text().replace("circle_val_0.jpg,red,circle", "circle_val_0.jpg,Red.,oval").splitlines()
-    groups = ["group", *("Monday" if "yellow_ring" in row else "" for row in rows[1:])]
-    data.write_text("\n".join(f"{row},{group}" for row, group in zip(rows, groups, strict=True)))
+    lines = [f"{rows[0]},group"]
+    for row in rows[1:]:
+        group = "Monday" if "yellow_ring" in row else ""
+        lines.append(f"{row},{group}")
+    data.write_text("\n".join(lines))
     expected = [
         ("missing photo", "red_square_train_0.jpg"),
         ("unreadable photo", "red_square_train_1.jpg"),
@@ -29,18 +32,22 @@ def test_every_kind_of_fault_is_found_and_named(data, cli):
         ("never in training", "state 'Red.'"),
         ("never in training", "object 'oval'"),
     ]
-    faults = sorted(check(data).faults, key=lambda fault: [kind for kind, _ in expected].index(fault.kind))
-    assert [fault.kind for fault in faults] == [kind for kind, _ in expected]
-    assert all(name in fault.message for fault, (_, name) in zip(faults, expected, strict=True))
+    kinds = [kind for kind, _ in expected]
+    faults = sorted(check(data).faults, key=lambda fault: kinds.index(fault.kind))
+    assert [fault.kind for fault in faults] == kinds
+    for fault, (_, name) in zip(faults, expected, strict=True):
+        assert name in fault.message
     result = cli("check", data)
-    assert (result.status, result.out.count("Fault, ")) == (1, 8)
+    assert result.status == 1
+    assert result.out.count("Fault, ") == 8
 
 
 def test_the_grid_shows_what_trains_and_what_is_held_out(data, cli):
     data.write_text("\n".join(row for row in data.read_text().splitlines() if "red_ring" not in row))
     lines = cli("check", data).out.splitlines()
     # The objects run across: circle, cross, ring, square, star, triangle.
-    assert next(line for line in lines if line.startswith("red")).split() == ["red", "v", "3", ".", "3", "t", "3"]
+    red_row = next(line for line in lines if line.startswith("red"))
+    assert red_row.split() == ["red", "v", "3", ".", "3", "t", "3"]
     assert check(data).coverage.photos["val"][3] == [2, 1, 0, 1, 0, 1]
 
 
@@ -51,8 +58,11 @@ def test_folders_are_checked_without_writing_and_split_on_request(pictures, tmp_
         shutil.copy(picture, folder)
     (tmp_path / "pink_star").mkdir()
     proposed = check(tmp_path)
-    assert (proposed.split, list(tmp_path.glob("*.csv"))) == ("proposed", [])
-    assert [(fault.kind, "pink_star" in fault.message) for fault in proposed.faults] == [("pair with no photos", True)]
+    assert proposed.split == "proposed"
+    assert list(tmp_path.glob("*.csv")) == []
+    (fault,) = proposed.faults
+    assert fault.kind == "pair with no photos"
+    assert "pink_star" in fault.message
     assert cli("split", tmp_path, "--json").json["counts"] == proposed.counts
     assert check(tmp_path).split == str(tmp_path / "czsl-split.csv")
     assert "--force" in cli("split", tmp_path).err

@@ -18,16 +18,18 @@ def pairs_in(dataset, name):
 def test_val_and_test_get_unseen_pairs_of_their_own_and_photos_of_every_seen_one(tmp_path):
     dataset = load_for_training(unsplit_csv(tmp_path), None, 0)
     train, val, test = (pairs_in(dataset, name) for name in ("train", "val", "test"))
-    assert (len(train), len(val - train), len(test - train), (val & test) - train) == (8, 2, 2, set())
+    assert len(train) == 8
+    assert len(val - train) == 2
+    assert len(test - train) == 2
+    assert (val & test) - train == set()
     assert train <= val & test
     assert dataset.untrained_names() == []
 
 
 def test_the_seed_decides_and_the_saved_split_outlasts_it(tmp_path):
-    first, same, other = (
-        assignments(load_for_training(unsplit_csv(tmp_path / name), None, seed))
-        for name, seed in (("a", 0), ("b", 0), ("c", 1))
-    )
+    first = assignments(load_for_training(unsplit_csv(tmp_path / "a"), None, 0))
+    same = assignments(load_for_training(unsplit_csv(tmp_path / "b"), None, 0))
+    other = assignments(load_for_training(unsplit_csv(tmp_path / "c"), None, 1))
     assert first == same != other
     moved = shutil.move(tmp_path / "a", tmp_path / "moved") / "labels.csv"
     for dataset in (
@@ -92,7 +94,8 @@ def test_copies_of_a_photo_stay_together(tmp_path):
 
 
 def test_read_only_data_has_its_split_kept_in_the_cache(tmp_path, monkeypatch, empty_cache, caplog):
-    data, write = unsplit_csv(tmp_path / "data"), split_file.write_atomically
+    data = unsplit_csv(tmp_path / "data")
+    write = split_file.write_atomically
 
     def refusing(path, content):
         if path.parent == data.parent:
@@ -124,6 +127,10 @@ def by_content(dataset):
     return {path.read_text(): name for name, split in dataset.splits.items() for path in split.paths}
 
 
+def first_in(splits, split):
+    return min(name for name in splits if splits[name] == split)
+
+
 @pytest.fixture
 def folders(tmp_path):
     root = touch(tmp_path / "data", *(f"{state}__{obj}/{n}.jpg" for state, obj in GRID for n in range(6)))
@@ -132,7 +139,8 @@ def folders(tmp_path):
 
 def test_renamed_and_relabelled_photos_stay_in_their_split(folders):
     root, before = folders
-    trained, tested = (root / min(name for name in before if before[name] == split) for split in ("train", "test"))
+    trained = root / first_in(before, "train")
+    tested = root / first_in(before, "test")
     trained.rename(tested.with_name("relabelled.jpg"))
     for folder in list(root.glob("*__*")):
         folder.rename(folder.with_name(f"very {folder.name}"))
@@ -141,7 +149,7 @@ def test_renamed_and_relabelled_photos_stay_in_their_split(folders):
 
 def test_photos_that_go_and_come_back_keep_their_split(folders, tmp_path):
     root, before = folders
-    away = (root / min(name for name in before if before[name] == "test")).parent
+    away = (root / first_in(before, "test")).parent
     away.rename(tmp_path / "away")
     load_for_training(touch(root, "green__hat/new.jpg"), None, 0)
     (tmp_path / "away").rename(away)
@@ -166,14 +174,20 @@ def test_test_photos_that_the_data_names_later_are_the_only_ones(tmp_path):
     data = unsplit_csv(tmp_path)
     load_for_training(data, None, 0)
     header, *rows = data.read_text().splitlines()
-    data.write_text("\n".join([f"{header},split", *(f"{r},{'test' if '-0.' in r else 'train'}" for r in rows)]))
+    lines = [f"{header},split"]
+    for row in rows:
+        split = "test" if "-0." in row else "train"
+        lines.append(f"{row},{split}")
+    data.write_text("\n".join(lines))
     assert {path.name[-6:] for path in load_dataset(data).splits["test"].paths} == {"-0.jpg"}
 
 
 def test_the_saved_split_holds_no_formula_and_still_matches_its_labels(tmp_path):
     odd = {"red": "=1+1", "blue": "'-5"}
     data = unsplit_csv(tmp_path, [(odd.get(state, state), obj) for state, obj in GRID])
-    first, text = assignments(load_for_training(data, None, 0)), (tmp_path / "labels.czsl-split.csv").read_text()
-    assert (",=1+1," in text, ",'=1+1," in text) == (False, True)
+    first = assignments(load_for_training(data, None, 0))
+    text = (tmp_path / "labels.czsl-split.csv").read_text()
+    assert ",=1+1," not in text
+    assert ",'=1+1," in text
     assert {row.state for row in split_file._read_rows(tmp_path / "labels.czsl-split.csv")} >= set(odd.values())
     assert assignments(load_dataset(data)) == first

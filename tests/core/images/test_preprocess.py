@@ -19,9 +19,11 @@ def saved(image, kind="PNG", **options):
 
 
 def test_every_kind_of_source_gives_the_same_pixels(tmp_path):
-    image, path = Image.fromarray(RGB), tmp_path / "a.PNG"
+    image = Image.fromarray(RGB)
+    path = tmp_path / "a.PNG"
     path.write_bytes(saved(image))
-    for source in (path, str(path), image, RGB, *(saved(image, kind) for kind in ("PNG", "TIFF", "BMP"))):
+    encoded = [saved(image, kind) for kind in ("PNG", "TIFF", "BMP")]
+    for source in (path, str(path), image, RGB, *encoded):
         assert np.array_equal(decode(source), RGB)
 
 
@@ -47,7 +49,7 @@ def test_other_modes_become_rgb(image, kind, colour):
 
 @pytest.mark.parametrize("resize", ["crop", "pad", "squash"])
 @pytest.mark.parametrize("size", [(1, 1), (60_000, 1), (3, 500)])
-def test_odd_sizes_are_framed(resize, size):
+def test_odd_sizes_are_resized(resize, size):
     pixels = Preprocessing(32, resize).load(Image.new("RGB", size, (9, 8, 7)))
     assert pixels.shape == (32, 32, 3)
     assert tuple(pixels[15, 15]) == (9, 8, 7)
@@ -72,7 +74,12 @@ def test_unreadable_images_get_their_cause(source, message):
 
 def test_decoding_runs_ahead_of_its_consumer_but_not_far():
     started = [threading.Event() for _ in range(10)]
-    results = prefetch_map(lambda i: started[i].set() or i, range(10), ahead=3)
+
+    def work(i):
+        started[i].set()
+        return i
+
+    results = prefetch_map(work, range(10), ahead=3)
     assert next(results) == 0
     assert started[3].wait(10)
     assert not started[4].is_set()
@@ -88,7 +95,7 @@ def test_lossless_formats_give_their_pixels_and_damage_gives_an_error(kind):
             decode(content[:length])
 
 
-def test_transparency_in_a_palette_is_white_and_real_numbers_are_refused():
+def test_transparency_in_a_palette_is_white_and_float_pixels_are_refused():
     assert decode(saved(Image.new("P", (4, 4)), transparency=0)).getpixel((1, 1)) == (255, 255, 255)
     with pytest.raises(ImageError, match="no known range"):
         decode(saved(Image.new("F", (4, 4), 0.5), "TIFF"))
@@ -99,6 +106,8 @@ def test_a_large_jpeg_is_decoded_small_and_upright_to_nearly_the_same_pixels(res
     exif = Image.Exif()
     exif[0x0112] = 6
     content = saved(Image.fromarray(RGB).resize((1600, 1200)), "JPEG", quality=95, exif=exif)
-    fast, full = Preprocessing(64, resize), Preprocessing(64, resize, fast_decode=False)
-    assert (fast.decode(content).size, full.decode(content).size) == ((150, 200), (1200, 1600))
+    fast = Preprocessing(64, resize)
+    full = Preprocessing(64, resize, fast_decode=False)
+    assert fast.decode(content).size == (150, 200)
+    assert full.decode(content).size == (1200, 1600)
     assert np.abs(fast.load(content).astype(int) - full.load(content)).mean() < 1.5

@@ -51,10 +51,13 @@ def test_a_kill_at_each_step_of_a_swap_loses_nothing(tmp_path, platform):
     code = f"""
 import os, pathlib, sys, types
 from czsl_core.io import atomic_dir
-atomic_dir.sys, left = types.SimpleNamespace(platform="{platform}"), [int(sys.argv[2])]
+atomic_dir.sys = types.SimpleNamespace(platform="{platform}")
+steps_left = int(sys.argv[2])
 def hook(event, _):
-    left[0] -= event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
-    if not left[0]:
+    global steps_left
+    if event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir"):
+        steps_left -= 1
+    if steps_left == 0:
         os._exit(9)
 import fcntl
 sys.addaudithook(hook)
@@ -73,7 +76,8 @@ with atomic_dir.staged_folder(pathlib.Path(sys.argv[1]), ["ours"]) as folder:
         assert list(out.parent.iterdir()) == [out]
         if status != 9:
             break
-    assert (status, step > 6) == (0, True)
+    assert status == 0
+    assert step > 6
 
 
 def test_a_write_under_way_is_not_taken_for_a_leftover(tmp_path):

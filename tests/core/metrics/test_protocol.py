@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -21,7 +22,8 @@ def random_case(seed, images=60):
 
 def accuracies(scores, truth, seen, bias, k=1):
     """Seen and unseen accuracy, by sorting everything."""
-    right = (np.argsort(-(scores + bias * ~seen), axis=1)[:, :k] == truth[:, None]).any(axis=1)
+    top_k = np.argsort(-(scores + bias * ~seen), axis=1)[:, :k]
+    right = (top_k == truth[:, None]).any(axis=1)
     return right[seen[truth]].mean(), right[~seen[truth]].mean()
 
 
@@ -40,13 +42,19 @@ def test_equals_the_reference_evaluator(shared_data):
 @given(st.integers(0, 10_000), st.integers(1, 3))
 def test_equals_the_protocol_spelt_out(seed, k):
     scores, truth, pairs, seen = random_case(seed)
-    gaps = sorted(
-        np.sort(row[seen])[-k] - row[true] - 1e-4
-        for row, true in zip(scores, truth, strict=True)
-        if not seen[true] and true in np.argsort(-(row + 1000 * ~seen))[:k]
-    )
-    points = [accuracies(scores, truth, seen, bias, k) for bias in [*gaps[:: max(len(gaps) // 20, 1)], 1000]]
-    area = sum((b[1] - a[1]) * (a[0] + b[0]) / 2 for a, b in zip(points, points[1:], strict=False))  # noqa: RUF007
+    gaps = []
+    for row, true in zip(scores, truth, strict=True):
+        top_k_at_last_bias = np.argsort(-(row + 1000 * ~seen))[:k]
+        if not seen[true] and true in top_k_at_last_bias:
+            kth_seen_score = np.sort(row[seen])[-k]
+            gaps.append(kth_seen_score - row[true] - 1e-4)
+    step = max(len(gaps) // 20, 1)
+    biases = [*sorted(gaps)[::step], 1000]
+    points = [accuracies(scores, truth, seen, bias, k) for bias in biases]
+    area = 0
+    for (seen_before, unseen_before), (seen_after, unseen_after) in itertools.pairwise(points):
+        area += (unseen_after - unseen_before) * (seen_before + seen_after) / 2
+
     metrics = evaluate_scores(scores, truth, pairs, seen, top_k=k)
     assert metrics.auc == pytest.approx(area)
     assert metrics.best_hm == pytest.approx(max(2 * s * u / (s + u) if s + u else 0 for s, u in points))
@@ -104,12 +112,14 @@ def test_bad_input_is_refused():
 
 
 def test_the_bootstrap_interval_is_as_wide_as_fresh_samples_spread():
-    pairs, seen = random_case(0)[2:]
+    _, _, pairs, seen = random_case(0)
 
     def sample(seed):
         sweep = BiasSweep(pairs, seen)
-        sweep.add(*random_case(seed, images=400)[:2])
+        scores, truth, _, _ = random_case(seed, images=400)
+        sweep.add(scores, truth)
         return sweep
 
     low, high = sample(0).intervals()["exact_auc"]
-    assert high - low == pytest.approx(3.92 * np.std([sample(s).metrics().exact_auc for s in range(100)]), rel=0.3)
+    fresh_aucs = [sample(seed).metrics().exact_auc for seed in range(100)]
+    assert high - low == pytest.approx(3.92 * np.std(fresh_aucs), rel=0.3)
