@@ -8,15 +8,17 @@ from czsl_train.inference.feasibility import feasibility, keep_feasible
 from tests.support.scorers import FUSIONS, random_scorer
 
 
-def test_feasibility_spelt_out():
+def test_feasibility_follows_its_definition():
     random = np.random.default_rng(0)
-    states, objects = random.uniform(-1, 1, (3, 3)), random.uniform(-1, 1, (4, 4))
+    states = random.uniform(-1, 1, (3, 3))
+    objects = random.uniform(-1, 1, (4, 4))
     seen = [(0, 0), (0, 1), (1, 1), (1, 2), (2, 0)]
     table = feasibility(np.array(seen), states, objects)
     for s, o in np.ndindex(3, 4):
         closest_object = max(objects[o, other] for state, other in seen if state == s)
         closest_state = max((states[s, other] for other, obj in seen if obj == o), default=-1)
-        assert table[s, o] == (np.inf if (s, o) in seen else (closest_object + closest_state) / 2)
+        expected = np.inf if (s, o) in seen else (closest_object + closest_state) / 2
+        assert table[s, o] == expected
 
 
 def test_the_threshold_drops_distractors_and_keeps_what_validation_shows():

@@ -1,1 +1,1 @@
-"""Loads a trained run for inference in PyTorch."""
+"""Loads a trained run for inference in PyTorch, behind the same interface as an exported bundle."""

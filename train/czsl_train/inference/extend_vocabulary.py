@@ -1,6 +1,7 @@
-"""Gives a trained model words that it was not trained on."""
+"""Extends a trained model's vocabulary with states and objects that it was not trained on."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -17,44 +18,76 @@ from czsl_train.run import Run
 
 
 def load_with_vocabulary(run: Run, vocabulary: Vocabulary, descriptions: Descriptions | None = None) -> Model:
-    """`vocabulary` starts with the run's own names. The others keep the vectors that the text tower gives them.
+    """Load a run for inference with a larger vocabulary. New words keep the text encoder's own embeddings.
 
-    `descriptions` are those of the new names.
+    Args:
+        run: The trained run.
+        vocabulary: The run's own states and objects, followed by the new ones.
+        descriptions: Phrases for the text encoder to read in place of the new names.
+
+    Returns:
+        The model, on the CPU and in evaluation mode.
+
+    Raises:
+        CzslError: If the run cannot be loaded, or its method does not use the text encoder.
     """
     if vocabulary == run.record.vocabulary:
         return Model.load(run)
     config = with_descriptions(run.record.config, descriptions or Descriptions())
-    record, task = dataclasses.replace(run.record, vocabulary=vocabulary, config=config), run.task()
+    record = dataclasses.replace(run.record, vocabulary=vocabulary, config=config)
+    task = run.task()
     task = dataclasses.replace(
         task,
-        state_similarity=_padded(task.state_similarity, len(vocabulary.states)),
-        object_similarity=_padded(task.object_similarity, len(vocabulary.objects)),
+        state_similarity=_pad_similarity(task.state_similarity, len(vocabulary.states)),
+        object_similarity=_pad_similarity(task.object_similarity, len(vocabulary.objects)),
     )
-    with torch.random.fork_rng(devices=[]):
-        model = Model(load_backbone(record.config, record.towers)[0], record, task)
-    weights = model.weights()
-    offsets = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, WordOffsets)}
-    for name, trained in run.weights().items():
-        if trained.shape == weights[name].shape:
-            weights[name] = trained
-        elif name in offsets or weights[name][len(trained) :].any():
-            weights[name][: len(trained)] = trained
-        else:
-            raise CzslError(f"{record.config.method} reads no words, so it cannot take new ones. Train it with them.")
-    return model.for_inference(weights)
+    with torch.random.fork_rng(devices=[]):  # initialising the model must not use up the caller's random numbers
+        backbone, _ = load_backbone(config, record.towers)
+        model = Model(backbone, record, task)
+    return model.for_inference(_extend_weights(run.weights(), model))
 
 
 def build_extended_scorer(model: Model, vocabulary: Vocabulary, pairs: Array) -> Scorer:
-    """A scorer of `pairs` [C, 2] that has just the names of `vocabulary`, all of which the model must have."""
+    """Build a scorer for a vocabulary that may be a subset of the model's, in any order.
+
+    Args:
+        model: A model that has every state and object of `vocabulary`.
+        vocabulary: The scorer's states and objects.
+        pairs: [C, 2] the candidates, as indices into `vocabulary`.
+
+    Returns:
+        A scorer that is not yet calibrated.
+    """
     scorer = model.build_scorer(model.vocabulary.translated(pairs, vocabulary))
     matrices = dict(scorer.matrices)
     if scorer.fusion.primitives:
-        matrices["states"] = matrices["states"][[model.vocabulary.find("state", n) for n in vocabulary.states]]
-        matrices["objects"] = matrices["objects"][[model.vocabulary.find("object", n) for n in vocabulary.objects]]
+        state_rows = [model.vocabulary.find("state", name) for name in vocabulary.states]
+        object_rows = [model.vocabulary.find("object", name) for name in vocabulary.objects]
+        matrices["states"] = matrices["states"][state_rows]
+        matrices["objects"] = matrices["objects"][object_rows]
     return dataclasses.replace(scorer, vocabulary=vocabulary, pairs=pairs, matrices=matrices)
 
 
-def _padded(similarity: Array, count: int) -> Array:
+def _extend_weights(trained_weights: Mapping[str, Array], model: Model) -> dict[str, Array]:
+    """Combine the trained weights with the rows that `model` was initialised with for its new words."""
+    weights = model.weights()
+    offset_names = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, WordOffsets)}
+    for name, trained in trained_weights.items():
+        if trained.shape == weights[name].shape:
+            weights[name] = trained
+            continue
+        # Offsets are meant to start at zero. Any other rows of zeros were not initialised from the text encoder.
+        new_rows = weights[name][len(trained) :]
+        if name not in offset_names and not new_rows.any():
+            method = model.method.setup.config.method
+            raise CzslError(f"{method} reads no words, so it cannot take new ones. Train it with them.")
+        weights[name][: len(trained)] = trained
+    return weights
+
+
+def _pad_similarity(similarity: Array, count: int) -> Array:
+    """Grow a matrix of word cosines to [count, count], with each new word similar only to itself."""
+    trained_count = len(similarity)
     padded = np.eye(count, dtype=similarity.dtype)
-    padded[: len(similarity), : len(similarity)] = similarity
+    padded[:trained_count, :trained_count] = similarity
     return padded

@@ -1,7 +1,8 @@
-"""Records where a run's heads look, and which experts they choose, for any method that is built of those layers."""
+"""Forward hooks that record attention maps and expert routing, for any method that is built of those layers."""
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
@@ -15,36 +16,67 @@ from czsl_train.methods.layers import AttentionPool, Experts
 
 
 class Recording:
-    """By branch, for the images in the order that they were run."""
+    """What the hooks captured in each branch of a method, for N images in the order that they were run."""
 
     def __init__(self) -> None:
-        self._batches: dict[tuple[type, str], list[Array]] = {}
+        self._routing = defaultdict[str, list[Array]](list)
+        self._attention = defaultdict[str, list[Array]](list)
 
     def routing(self) -> dict[str, Array]:
-        """The router's probabilities [N, G]."""
-        return self._joined(Experts)
+        """Collect the router's probabilities.
+
+        Returns:
+            [N, G] for the G experts of each branch, by the branch's name.
+        """
+        return {branch: np.concatenate(batches) for branch, batches in self._routing.items()}
 
     def attention(self) -> dict[str, Array]:
-        """The mean over heads [N, side, side]. A method that pools anything but a square of tokens is left out."""
-        maps = ((name, values, math.isqrt(values.shape[1])) for name, values in self._joined(AttentionPool).items())
-        return {name: values.reshape(-1, side, side) for name, values, side in maps if side**2 == values.shape[1]}
+        """Collect the attention maps, averaged over heads.
 
-    def note(self, branch: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        kind = AttentionPool if isinstance(layer, AttentionPool) else Experts
-        values = layer.weights(*inputs).mean(dim=1) if isinstance(layer, AttentionPool) else inputs[1]
-        self._batches.setdefault((kind, branch), []).append(values.cpu().numpy())
+        Returns:
+            [N, side, side] by the branch's name. A branch whose tokens do not form a square is left out.
+        """
+        maps = {}
+        for branch, batches in self._attention.items():
+            weights = np.concatenate(batches)
+            token_count = weights.shape[1]
+            side = math.isqrt(token_count)
+            if side**2 == token_count:
+                maps[branch] = weights.reshape(-1, side, side)
+        return maps
 
-    def _joined(self, kind: type) -> dict[str, Array]:
-        return {branch: np.concatenate(parts) for (other, branch), parts in self._batches.items() if other is kind}
+    def record(self, branch: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        """Capture one batch. With `branch` bound, this is a forward pre-hook.
+
+        Args:
+            branch: The name to store it under.
+            layer: An `AttentionPool` or an `Experts`.
+            inputs: The arguments of the layer's `forward`.
+        """
+        if isinstance(layer, AttentionPool):
+            weights = layer.weights(*inputs).mean(dim=1)
+            self._attention[branch].append(weights.cpu().numpy())
+        else:
+            _, probabilities = inputs
+            self._routing[branch].append(probabilities.cpu().numpy())
 
 
 @contextlib.contextmanager
 def watching(run: Session) -> Iterator[Recording]:
+    """Record attention and routing for every image that a session runs inside the block.
+
+    Args:
+        run: A session of a run. A bundle's has no layers to hook.
+
+    Yields:
+        The recording, which can still be read after the block.
+    """
     assert isinstance(run.backend, TorchBackend)
     recording = Recording()
     with contextlib.ExitStack() as hooks:
         for name, layer in run.backend.model.method.named_modules():
             if isinstance(layer, (AttentionPool, Experts)):
                 branch = name.removesuffix(".attention").removesuffix(".experts")
-                hooks.enter_context(layer.register_forward_pre_hook(partial(recording.note, branch)))
+                handle = layer.register_forward_pre_hook(partial(recording.record, branch))
+                hooks.enter_context(handle)
         yield recording

@@ -1,4 +1,4 @@
-"""Opens MODEL, which may be a run or a bundle."""
+"""Opens a folder that may be a run or a bundle. torch is imported only when a run is loaded for inference."""
 
 from pathlib import Path
 
@@ -14,6 +14,17 @@ from czsl_train.run import RUN_FORMAT, Run
 
 
 def open_run_or_bundle(model: StrPath) -> Run | Bundle:
+    """Open a folder and verify its checksums, without loading its model.
+
+    Args:
+        model: The folder of a run or a bundle.
+
+    Returns:
+        Whichever it holds.
+
+    Raises:
+        CzslError: If it holds neither, or is damaged.
+    """
     folder = Path(model)
     if BUNDLE_FORMAT.matches(folder):
         return Bundle.open(folder)
@@ -31,7 +42,22 @@ def load(
     engine: EngineOptions | None = None,
     feasible: bool = False,
 ) -> Session:
-    """A bundle's candidates are fixed. A run's are those of `world`, and `extra_pairs`."""
+    """Load a run or a bundle for inference.
+
+    Args:
+        stored: The run or the bundle.
+        backend: A backend's name, or "auto". A run takes only "auto", and runs in PyTorch.
+        world: Which pairs a run chooses among. A bundle's were fixed when it was exported.
+        extra_pairs: [N, 2] further pairs for a run to choose among.
+        engine: The options of a bundle's TensorRT engine.
+        feasible: Whether a run drops implausible pairs. A bundle must then have been exported without them.
+
+    Returns:
+        A session, which the caller closes.
+
+    Raises:
+        CzslError: If `backend` or `feasible` does not suit the model, or the model cannot be loaded.
+    """
     if isinstance(stored, Bundle):
         if feasible and stored.manifest.feasibility is None:
             raise CzslError("A bundle's pairs are fixed. Export the run with --feasible, or evaluate the run.")
@@ -45,7 +71,18 @@ def load(
 
 
 def open_source(run: StrPath, bundle: Bundle) -> Run:
-    """The run that a bundle is said to come from."""
+    """Open the run that a bundle is said to have been exported from.
+
+    Args:
+        run: The run's folder.
+        bundle: The bundle.
+
+    Returns:
+        The run.
+
+    Raises:
+        CzslError: If the run cannot be opened, or was trained on another vocabulary than the bundle.
+    """
     source = Run.open(run)
     if source.record.vocabulary != bundle.manifest.trained_vocabulary:
         raise CzslError(f"{run} has other labels than the bundle. Give the run that it was exported from.")
@@ -53,9 +90,21 @@ def open_source(run: StrPath, bundle: Bundle) -> Run:
 
 
 def load_source(run: Run, bundle: Bundle) -> Session:
-    """The run over the bundle's candidates."""
-    if not bundle.manifest.relabelled:
-        return load(run, "auto", bundle.manifest.world, feasible=bundle.manifest.feasibility is not None)
+    """Load a run in PyTorch with a bundle's pairs, as the reference to compare the bundle with.
+
+    Args:
+        run: The run that the bundle was exported from.
+        bundle: The bundle, which may have been relabelled.
+
+    Returns:
+        A session of the run.
+
+    Raises:
+        CzslError: If the run cannot be loaded.
+    """
+    manifest = bundle.manifest
+    if not manifest.relabelled:
+        return load(run, "auto", manifest.world, feasible=manifest.feasibility is not None)
     require_training()
     from czsl_train.inference.torch_backend import load_relabelled
 
@@ -63,7 +112,21 @@ def load_source(run: Run, bundle: Bundle) -> Session:
 
 
 def labelled_photos(stored: Run | Bundle, data: StrPath, split: str) -> Split:
-    """In the model's vocabulary. A relabelled bundle was meant to leave pairs out, so their photos are left out too."""
+    """Load the photos to evaluate a run or a bundle on.
+
+    A relabelled bundle leaves pairs out on purpose, so the photos of those pairs are left out too.
+
+    Args:
+        stored: The run or the bundle.
+        data: A CSV file or a folder of photos.
+        split: "train", "val" or "test".
+
+    Returns:
+        The split, with its labels in the model's vocabulary.
+
+    Raises:
+        CzslError: If the split is empty, a photo is missing or a label is unknown.
+    """
     dataset = load_dataset(data)
     if isinstance(stored, Run):
         return stored.held_out(dataset, split)
@@ -73,5 +136,19 @@ def labelled_photos(stored: Run | Bundle, data: StrPath, split: str) -> Split:
 
 
 def open_predictor(model: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> Predictor:
-    """A Predictor for a bundle, or for a run in the open world."""
-    return Predictor.from_session(load(open_run_or_bundle(model), backend, "open", engine=engine))
+    """Open a `Predictor` for a bundle, or for a run in the open world.
+
+    Args:
+        model: The folder of a run or a bundle.
+        backend: A backend's name, or "auto". A run takes only "auto".
+        engine: The options of a bundle's TensorRT engine.
+
+    Returns:
+        The predictor.
+
+    Raises:
+        CzslError: If the folder cannot be opened, or its model cannot be loaded on that backend.
+    """
+    stored = open_run_or_bundle(model)
+    session = load(stored, backend, "open", engine=engine)
+    return Predictor.from_session(session)

@@ -1,4 +1,4 @@
-"""A run behind the runtime's backend interface, in fp32 with its text already encoded."""
+"""Runs a trained model in PyTorch behind the runtime's backend interface, in fp32 and with its text already encoded."""
 
 import dataclasses
 
@@ -19,51 +19,106 @@ from czsl_train.run import Run
 
 
 class TorchBackend(Backend):
+    """Embeds photos in PyTorch, and scores them in numpy.
+
+    Args:
+        model: A model that is ready for inference, on its device.
+        scorer: The scorer of its candidate pairs.
+    """
+
     name = "torch"
     top_k = GRAPH_TOP_K
 
     def __init__(self, model: Model, scorer: Scorer) -> None:
-        self.model, self._scorer, self._offsets = model, scorer, scorer.offsets()
+        self.model = model
+        self._scorer = scorer
+        self._offsets = scorer.offsets()
 
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
+        """Embed and rank one batch."""
         queries = self.model.encode(np.asarray(frames))
-        return Outputs(*self._scorer.rank(queries, self.top_k, self._offsets), queries if with_queries else None)
+        scores, columns = self._scorer.rank(queries, self.top_k, self._offsets)
+        return Outputs(scores, columns, queries if with_queries else None)
 
     def set_offsets(self, offsets: Array) -> None:
+        """Replace the offsets that are added to the pairs' scores."""
         self._offsets = offsets
 
     def close(self) -> None:
-        """torch frees the model along with this object."""
+        """Do nothing, since torch frees the model along with this object."""
 
 
 def load_run(
     run: Run, world: World, extra_pairs: Array | None = None, device: str = "auto", feasible: bool = False
 ) -> Session:
-    """As a bundle exported for `world` would be, with `extra_pairs` [N, 2] among the candidates."""
+    """Load a run so that it predicts as a bundle exported from it would.
+
+    Args:
+        run: The trained run.
+        world: "closed" for the pairs of its data set, or "open" for every state with every object.
+        extra_pairs: [N, 2] further pairs to choose among.
+        device: A torch device, or "auto".
+        feasible: Whether to drop implausible pairs.
+
+    Returns:
+        A session with a calibrated scorer.
+
+    Raises:
+        CzslError: If the run cannot be loaded on that device, or no feasibility threshold can be chosen.
+    """
     model = Model.load(run)
     model.place(choose_device(device))
     pairs = model.candidates(world)
-    scorer, _ = deployed_scorer(
-        run, model.build_scorer(pairs if extra_pairs is None else union(pairs, extra_pairs)), feasible
-    )
+    if extra_pairs is not None:
+        pairs = union(pairs, extra_pairs)
+    scorer, _ = deployed_scorer(run, model.build_scorer(pairs), feasible)
     return Session(run.record.framing, scorer, TorchBackend(model, scorer))
 
 
 def load_relabelled(run: Run, bundle: Bundle) -> Session:
-    """Over the labels of a relabelled bundle, and with its calibration, which may come from other photos."""
-    like, added = bundle.scorer, bundle.manifest.added_words
-    model = load_with_vocabulary(
-        run, run.record.vocabulary.joined(like.vocabulary), added.descriptions if added else None
-    )
+    """Load a run so that it predicts as a relabelled bundle does.
+
+    Args:
+        run: The run that the bundle was exported from.
+        bundle: The relabelled bundle.
+
+    Returns:
+        A session with the bundle's labels. Its biases and confidence calibration are copied from the bundle, since
+        they may have been fitted on other photos than the run's.
+
+    Raises:
+        CzslError: If the run cannot be loaded with the bundle's words.
+    """
+    bundle_scorer = bundle.scorer
+    added_words = bundle.manifest.added_words
+    descriptions = added_words.descriptions if added_words else None
+    vocabulary = run.record.vocabulary.joined(bundle_scorer.vocabulary)
+    model = load_with_vocabulary(run, vocabulary, descriptions)
     model.place(choose_device())
-    scorer = build_extended_scorer(model, like.vocabulary, like.pairs)
-    scorer = dataclasses.replace(scorer, bias=like.bias, confidence=like.confidence, word_biases=like.word_biases)
+
+    scorer = build_extended_scorer(model, bundle_scorer.vocabulary, bundle_scorer.pairs)
+    scorer = dataclasses.replace(
+        scorer, bias=bundle_scorer.bias, confidence=bundle_scorer.confidence, word_biases=bundle_scorer.word_biases
+    )
     return Session(run.record.framing, scorer, TorchBackend(model, scorer))
 
 
 def deployed_scorer(run: Run, scorer: Scorer, feasible: bool) -> tuple[Scorer, Calibration]:
-    """Make the choices that the run's validation queries are kept for: the feasible pairs, and then the bias."""
-    task, validation = run.task(), run.validation()
+    """Fit a scorer on the run's stored validation queries: first the feasible pairs, then the bias and confidence.
+
+    Args:
+        run: The trained run.
+        scorer: A scorer from `Model.build_scorer`.
+        feasible: Whether to drop implausible pairs.
+
+    Returns:
+        The calibrated scorer, and the record of its calibration.
+
+    Raises:
+        CzslError: If `feasible` is set, and the validation photos lack either seen or unseen pairs.
+    """
+    task = run.task()
+    validation = run.validation()
     if feasible:
         table = feasibility(task.seen_pairs, task.state_similarity, task.object_similarity)
         scorer = keep_feasible(scorer, table, validation.queries, validation.labels)
