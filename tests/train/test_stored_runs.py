@@ -1,4 +1,4 @@
-"""A run of format 1, which every later release must open. Its towers lie in a Hugging Face cache of their own."""
+"""A run of format 1, which every later release must open. Its backbones are in a Hugging Face cache of their own."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 
 @pytest.fixture
 def moved_run(tmp_path, monkeypatch):
-    """With no network."""
+    """A copy of the run, with the network turned off."""
 
     def refuse(*_):
         raise OSError("The network is off")
@@ -39,20 +39,25 @@ def moved_run(tmp_path, monkeypatch):
 def test_it_gives_the_queries_that_it_stored(moved_run):
     run = Run.open(moved_run)
     validation = run.validation()
-    distances = np.abs(Model.load(run).encode(validation.pixels)[:, None] - validation.queries).max(axis=(2, 3))
+    queries = Model.load(run).encode(validation.pixels)
+    # From each kept photo to each stored query. One of those is its own, and the others are far.
+    distances = np.abs(queries[:, None] - validation.queries).max(axis=(2, 3))
     assert len(distances) == 4
-    assert distances.min(axis=1).max() < 0.1 < np.median(distances)
+    assert distances.min(axis=1).max() < 0.1
+    assert np.median(distances) > 0.1
 
 
 def test_offline_and_moved_it_resumes_and_exports(moved_run, shapes, tmp_path):
     before = Run.open(moved_run).record
     train(shapes, moved_run, resume=True)
     after = Run.open(moved_run).record
-    assert (before.finished, after.finished, after.history[:2]) == (False, True, before.history)
+    assert not before.finished
+    assert after.finished
+    assert after.history[:2] == before.history
     assert export(moved_run, tmp_path / "bundle").parity.top1_agreement == 1
 
 
-def test_offline_a_missing_tower_is_named(moved_run, shapes, tmp_path, monkeypatch):
+def test_offline_a_missing_backbone_is_named(moved_run, shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
     for job in (lambda: train(shapes, moved_run, resume=True), lambda: export(moved_run, tmp_path / "bundle")):
         start = time.monotonic()
@@ -75,8 +80,12 @@ def test_a_hub_that_never_answers_is_given_up_on(tmp_path):
 
 def test_a_run_without_the_later_settings_keeps_the_behaviour_that_it_had(moved_run):
     config = Run.open(moved_run).record.config
-    assert (config.text_tuning, config.zero_shot_start, config.tidy_labels) == ("soft", False, False)
-    assert (config.word_dropout, config.min_epoch_steps, config.token_grid) == (0, 0, None)
+    assert config.text_tuning == "soft"
+    assert config.zero_shot_start is False
+    assert config.tidy_labels is False
+    assert config.word_dropout == 0
+    assert config.min_epoch_steps == 0
+    assert config.token_grid is None
 
 
 def test_it_resumes_with_the_config_that_started_it(moved_run, shapes):

@@ -1,4 +1,7 @@
-"""Trains a method on labelled photos and stores the result as a run."""
+"""Trains a method on labelled photos and stores the result as a run.
+
+Importing this package does not import torch. `train` and `distill` do so when they are called.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,6 +10,7 @@ from typing import Any
 from czsl_core.data import load_dataset
 from czsl_core.data.splitting import Holdout
 from czsl_core.errors import require_training
+from czsl_core.images.checksum import memoize_photo_checksums
 from czsl_core.types import StrPath
 from czsl_train.config import TrainConfig
 from czsl_train.run import Epoch, Run
@@ -23,15 +27,30 @@ def train(
     resume: bool = False,
     force: bool = False,
 ) -> Epoch:
-    """Train on the data set `data`, write the run to `out`, and return its best epoch.
+    """Train a model on a data set and write it as a run.
 
-    Data without validation photos is split, by holding out `pairs` or `photos`, and that split is saved beside it.
-    `resume` continues the run in `out` with its own settings, and `force` replaces it.
+    Data without validation photos is split first, and that split is saved beside it.
+
+    Args:
+        data: A CSV file or a folder of photos.
+        out: The run's folder, which is rewritten after every epoch.
+        config: The settings. None means the defaults, or the run's own settings when resuming.
+        holdout: What a new split holds out: whole "pairs" (the default) or "photos" of every pair.
+        resume: Continue the run in `out`, or start one if there is none.
+        force: Replace the run in `out`.
+
+    Returns:
+        The epoch that did best on validation, whose weights the run keeps.
+
+    Raises:
+        CzslError: If the data, the settings or `out` cannot be used, or if the loss stops being finite.
+        KeyboardInterrupt: After Ctrl-C or SIGTERM. The message says what was saved.
     """
     require_training()
     from czsl_train.training.main import train_run
 
-    return train_run(data, out, config, holdout, resume, force)
+    with memoize_photo_checksums():
+        return train_run(data, Path(out), config, holdout, resume, force)
 
 
 def distill(
@@ -44,13 +63,27 @@ def distill(
     resume: bool = False,
     force: bool = False,
 ) -> Epoch:
-    """Train a student of the run `teacher`, write it as the run `out`, and return its last epoch.
+    """Distill a run into a student that has a cheaper image encoder and the same text embeddings.
 
-    `settings` say how the student differs, such as its `backbone` and `image_size`. `unlabelled` are folders of photos.
+    Args:
+        teacher: The folder of the run to learn from.
+        data: A CSV file or a folder of photos, with training and validation splits.
+        out: The folder of the student's run.
+        settings: How the student differs from the teacher, such as its `backbone` and `image_size`.
+        unlabelled: Folders of further photos, on which the student learns from the teacher alone.
+        resume: Continue the run in `out`, or start one if there is none.
+        force: Replace the run in `out`.
+
+    Returns:
+        The last epoch, whose weights the run keeps.
+
+    Raises:
+        CzslError: If the teacher, the data or `out` cannot be used, or if `settings` change the text embeddings.
+        KeyboardInterrupt: After Ctrl-C or SIGTERM. The message says what was saved.
     """
     require_training()
     from czsl_train.training.distillation import Teacher, distill_run
 
-    return distill_run(
-        Teacher(Run.open(teacher), load_dataset(data), unlabelled), Path(out), settings or {}, resume, force
-    )
+    with memoize_photo_checksums():
+        source = Teacher(Run.open(teacher), load_dataset(data), unlabelled)
+        return distill_run(source, Path(out), settings or {}, resume, force)

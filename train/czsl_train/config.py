@@ -1,4 +1,4 @@
-"""Every training setting. docs/settings.md describes them."""
+"""The training settings, and how they are read from TOML files and the command line."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -15,23 +15,53 @@ from czsl_core.limits import MAX_IMAGE_SIZE
 from czsl_core.types import StrPath
 from czsl_train.presets import preset_settings
 
+# The settings whose range is checked.
 _POSITIVE = (
-    *("text_layers", "token_grid", "width", "temperature", "epochs", "batch_size", "learning_rate"),
-    *("state_groups", "object_groups", "experts_per_image", "attention_heads", "image_size"),
-    *("accumulate", "adapt_learning_rate", "lora_rank", "text_chunk", "blocks", "head_width"),
+    "text_layers",
+    "token_grid",
+    "width",
+    "temperature",
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "state_groups",
+    "object_groups",
+    "experts_per_image",
+    "attention_heads",
+    "image_size",
+    "accumulate",
+    "adapt_learning_rate",
+    "lora_rank",
+    "text_chunk",
+    "blocks",
+    "head_width",
     "text_learning_rate",
 )
 _NOT_NEGATIVE = (
-    *("seed", "depth_balance", "weight_decay", "loss_weight", "cache_gb", "keep_photos", "adapt_layers"),
-    *("min_epoch_steps", "head_weight"),
+    "seed",
+    "depth_balance",
+    "weight_decay",
+    "loss_weight",
+    "cache_gb",
+    "keep_photos",
+    "adapt_layers",
+    "min_epoch_steps",
+    "head_weight",
 )
 _FRACTIONS = ("dropout", "word_dropout", "zeta", "graph_density", "pair_zeta", "mix_share", "enhance_share", "alpha")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """None means the backbone's or the method's own choice, which the run then records."""
+    """Every training setting. docs/settings.md describes each one.
 
+    None leaves the choice to the backbone or the method, and the run then records the value that was used.
+
+    Raises:
+        CzslError: If a setting is out of range.
+    """
+
+    # Model
     method: str = "hgrl"
     backbone: str = "google/siglip-base-patch16-224"
     text_tower: str | None = None
@@ -48,12 +78,14 @@ class TrainConfig:
     temperature: float | None = None
     word_vectors: str | None = None
 
+    # Text
     text_tuning: Literal["soft", "residual"] | None = None
     zero_shot_start: bool | None = None
     tidy_labels: bool | None = None
     state_descriptions: dict[str, str] = field(default_factory=dict, hash=False)
     object_descriptions: dict[str, str] = field(default_factory=dict, hash=False)
 
+    # Optimisation
     epochs: int = 10
     min_epoch_steps: int | None = None
     batch_size: int = 64
@@ -66,12 +98,14 @@ class TrainConfig:
     word_dropout: float | None = None
     seed: int = 0
 
+    # Fine-tuning the image encoder
     augment: bool = False
     adapt: Literal["none", "lora", "unfreeze"] = "none"
     adapt_layers: int = 2
     adapt_learning_rate: float = 1e-4
     lora_rank: int = 8
 
+    # HGRL
     gavr: bool = True
     word_graph: bool = True
     dgp: bool = True
@@ -92,11 +126,13 @@ class TrainConfig:
     enhance_share: float = 1.0
     fusion: Literal["probability", "log"] = "log"
 
+    # HPL
     prompts: tuple[Literal["state", "object", "pair"], ...] = ("state", "object", "pair")
     alpha: float | None = None
     thing_word: str = "thing"
     the_word: str = "the"
 
+    # Resources
     device: str = "auto"
     cache_gb: float = 20.0
     text_chunk: int = 1024
@@ -105,7 +141,7 @@ class TrainConfig:
     def __post_init__(self) -> None:
         if not self.prompts:
             raise CzslError("The setting prompts must list at least one of state, object and pair.")
-        if (self.image_size or 0) > MAX_IMAGE_SIZE:
+        if self.image_size is not None and self.image_size > MAX_IMAGE_SIZE:
             raise CzslError(f"The setting image_size is {self.image_size}, and the limit is {MAX_IMAGE_SIZE}.")
         for name, value in vars(self).items():
             if value is None:
@@ -119,21 +155,76 @@ class TrainConfig:
 
     @classmethod
     def from_preset(cls, name: str, method: str = "hgrl") -> "TrainConfig":
-        """A paper's settings for `ut-zappos`, `mit-states` or `c-gqa`."""
+        """Make a config with a paper's settings for a benchmark.
+
+        Args:
+            name: "ut-zappos", "mit-states" or "c-gqa".
+            method: The method to train, which decides whose paper is followed.
+
+        Returns:
+            The config.
+
+        Raises:
+            CzslError: If there is no such preset.
+        """
         return cls(method=method, **preset_settings(name, method))
 
     def updated(self, settings: Mapping[str, Any], source: str = "Settings") -> "TrainConfig":
-        """A copy with `settings` applied, after checking their names and types."""
+        """Copy this config with some settings changed, and check the names and types of all.
+
+        Args:
+            settings: New values by name.
+            source: Where they came from, for error messages.
+
+        Returns:
+            The changed copy.
+
+        Raises:
+            CzslError: If a name is unknown, or a value has the wrong type or is out of range.
+        """
         return read_record(TrainConfig, {**dataclasses.asdict(self), **settings}, source)
 
 
 def default_config(data: StrPath) -> TrainConfig:
-    """A CSV of pairs alone has nothing to train on, and gives the zero-shot model."""
-    return TrainConfig(method="zero-shot") if lists_only_pairs(Path(data)) else TrainConfig()
+    """Choose the settings for a user who gave none.
+
+    Args:
+        data: The data set's CSV file or folder.
+
+    Returns:
+        The defaults. For a CSV of pairs alone, which has nothing to train on, the method is zero-shot.
+    """
+    if lists_only_pairs(Path(data)):
+        return TrainConfig(method="zero-shot")
+    return TrainConfig()
+
+
+def unset_settings(config: TrainConfig, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the fallback values that a config needs.
+
+    Args:
+        config: Settings, some of which may be None.
+        values: Fallback values by name.
+
+    Returns:
+        Those of `values` whose setting is None in `config`.
+    """
+    return {name: value for name, value in values.items() if getattr(config, name) is None}
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    import tomllib
+    """Read settings from a file.
+
+    Args:
+        path: A TOML file.
+
+    Returns:
+        Values by name, not yet checked.
+
+    Raises:
+        CzslError: If the file cannot be read or parsed.
+    """
+    import tomllib  # not at the top, since Python 3.10 lacks it and must still import this module
 
     try:
         return tomllib.loads(read_text(path))
@@ -142,7 +233,17 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """`key=value` strings, whose values are TOML or else bare text."""
+    """Parse the arguments of `--set`.
+
+    Args:
+        assignments: `key=value` strings. A value that is not valid TOML is taken as plain text.
+
+    Returns:
+        Values by name, not yet checked. Hyphens in names become underscores.
+
+    Raises:
+        CzslError: If a string has no equals sign.
+    """
     import tomllib
 
     settings = {}
@@ -154,5 +255,6 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             value = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
             value = text
-        settings[key.strip().replace("-", "_")] = value
+        name = key.strip().replace("-", "_")
+        settings[name] = value
     return settings

@@ -1,4 +1,4 @@
-"""Where torch computes, and in what precision."""
+"""Chooses the torch device, and the precision to compute in there."""
 
 import torch
 
@@ -6,6 +6,18 @@ from czsl_core.errors import CzslError, first_line
 
 
 def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
+    """Resolve the setting `device`, and check that the device works.
+
+    Args:
+        name: A torch device, or "auto" for a GPU if there is one.
+        local_rank: This process's rank on its machine, which picks the GPU if `name` does not.
+
+    Returns:
+        The device, with its index if it is a GPU.
+
+    Raises:
+        CzslError: If torch cannot allocate on it.
+    """
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda":
@@ -16,13 +28,28 @@ def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
         raise CzslError(f"The device '{name}' cannot be used: {first_line(error)}. Try cpu or auto.") from error
 
 
-def half_type(device: torch.device) -> torch.dtype | None:
-    """bf16 where the GPU has it, since it needs no loss scaling."""
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Choose the 16-bit type for mixed precision.
+
+    Args:
+        device: Where the model runs.
+
+    Returns:
+        bf16 if the GPU has it, since it needs no loss scaling, and fp16 on other GPUs. None on anything else.
+    """
     if device.type != "cuda":
         return None
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:
-    dtype = half_type(device)
+    """Make the autocast context for a forward pass.
+
+    Args:
+        device: Where the model runs.
+
+    Returns:
+        A context manager, which has no effect unless the device is a GPU.
+    """
+    dtype = autocast_dtype(device)
     return torch.autocast(device.type, dtype, enabled=dtype is not None)

@@ -1,4 +1,4 @@
-"""A tower and a method put together, and frozen for use."""
+"""The model: a backbone's image encoder, feature standardisation, and a method's heads and text embeddings."""
 
 from collections.abc import Iterable, Mapping
 
@@ -14,16 +14,23 @@ from czsl_train.backbones import load_backbone
 from czsl_train.backbones.base import Backbone, Features
 from czsl_train.backbones.finetuning import adapt, merge
 from czsl_train.backbones.text_cache import TextEmbeddings
-from czsl_train.label_text import phrases_of
 from czsl_train.methods.base import Setup
 from czsl_train.methods.registry import find_method
 from czsl_train.run import Run, RunRecord, Task
 
-_FREEZE_CHUNK = 256
+# How the names of the image encoder's weights start.
+IMAGE_ENCODER_PREFIX = "tower."
+_PAIRS_PER_CHUNK = 256
 
 
 class Standardiser(nn.Module):
-    """Gives each channel zero mean and a chosen spread, since depths differ greatly in scale."""
+    """Gives each channel zero mean and a chosen standard deviation, since layers differ greatly in scale.
+
+    It is the identity until it has been fitted.
+
+    Args:
+        width: The number of channels, C.
+    """
 
     scale: Tensor
     shift: Tensor
@@ -33,59 +40,113 @@ class Standardiser(nn.Module):
         self.register_buffer("scale", torch.ones(width))
         self.register_buffer("shift", torch.zeros(width))
 
-    def fit(self, moments: Tensor, emphasis: Tensor) -> None:
-        """`moments` [2, C] are the means and mean squares, and `emphasis` [C] is the spread to give."""
+    def fit(self, moments: Tensor, target_std: Tensor) -> None:
+        """Set the scale and the shift from the statistics of the training features.
+
+        Args:
+            moments: [2, C] each channel's mean and mean square.
+            target_std: [C] the standard deviation to give each channel.
+        """
         means, mean_squares = moments
         variance = (mean_squares - means**2).clamp(min=0)
         # The floor keeps a channel that is nearly dead in training from exploding on another photo.
-        self.scale.copy_(emphasis * (variance + 1e-3 * variance.mean() + 1e-12).rsqrt())
+        floored_variance = variance + 1e-3 * variance.mean() + 1e-12
+        self.scale.copy_(target_std * floored_variance.rsqrt())
         self.shift.copy_(-means * self.scale)
 
     def forward(self, values: Tensor) -> Tensor:
+        """Standardise `values` [..., C] along the last axis."""
         return torch.addcmul(self.shift, values, self.scale)
 
 
 class Model(nn.Module):
-    """Called on uint8 pixels [B, H, W, 3], it is the encoder, and gives queries [B, Q, D]."""
+    """A backbone and a method, which together embed photos and pairs.
+
+    Called on pixels, it is the encoder that gets exported. `build_scorer` gives the other half of a bundle.
+
+    Args:
+        backbone: The pretrained image encoder and text encoder.
+        record: The run's settings and vocabulary, with the backbone's choices filled in.
+        task: The data set's pairs and word similarities.
+
+    Attributes:
+        tower: The backbone's image encoder. The text encoder is not a submodule, so it is in no state dict.
+        example: The features of one black image, on the CPU, which give the shapes of all features.
+        method: The heads and the text embeddings that are trained.
+
+    Raises:
+        CzslError: If the settings do not suit the backbone or the method.
+    """
 
     def __init__(self, backbone: Backbone, record: RunRecord, task: Task) -> None:
         super().__init__()
-        config, vocabulary = record.config, record.vocabulary
+        config = record.config
         assert config.width and config.temperature, "load_backbone fills these in"
-        self.backbone, self.vocabulary, self.task, self.tower = backbone, vocabulary, task, backbone.vision
+        self.backbone = backbone
+        self.vocabulary = record.vocabulary
+        self.task = task
+        self.tower = backbone.vision
         self.example = _example_features(backbone)
-        widths = self.example.pooled.shape[1], self.example.tokens.shape[2]
-        self.pooled_standardiser, self.token_standardiser = map(Standardiser, widths)
+
+        pooled_width = self.example.pooled.shape[1]
+        token_width = self.example.tokens.shape[2]
+        self.pooled_standardiser = Standardiser(pooled_width)
+        self.token_standardiser = Standardiser(token_width)
+
         setup = Setup(
-            config,
-            vocabulary,
-            task,
-            backbone.text,
-            backbone.aligned,
-            *widths,
-            config.width,
-            config.temperature,
-            phrases_of(vocabulary, config),
-            TextEmbeddings(backbone, config),
+            config=config,
+            vocabulary=record.vocabulary,
+            task=task,
+            text=backbone.text,
+            aligned=backbone.aligned,
+            pooled_width=pooled_width,
+            token_width=token_width,
+            width=config.width,
+            temperature=config.temperature,
             distilled=record.teacher is not None,
+            text_cache=TextEmbeddings(backbone, config),
         )
-        self.method = find_method(config.method, record.method_code)(setup)
+        method_class = find_method(config.method, record.method_code)
+        self.method = method_class(setup)
+
         if config.adapt != "none" and not self.method.trains and not setup.distilled:
-            raise CzslError(f"{config.method} trains nothing, so it cannot adapt the tower. Remove the setting adapt.")
+            raise CzslError(
+                f"{config.method} trains nothing, so it cannot fine-tune the image encoder. Remove the setting adapt."
+            )
         adapt(self.tower, config)
 
     @classmethod
     def load(cls, run: Run) -> "Model":
-        """The run's best epoch, on the CPU, for inference."""
+        """Load a run's best epoch for inference.
+
+        Args:
+            run: The run. If it holds a method from a user's file, that code is executed.
+
+        Returns:
+            The model, on the CPU and in evaluation mode.
+
+        Raises:
+            CzslError: If the run's backbone is not available, or its weights do not fit its method.
+        """
         backbone, _ = load_backbone(run.record.config, run.record.towers)
         if run.record.method_code is not None:
             log.info("Running the code of %s, which %s holds", run.record.config.method, run.folder)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):  # initialising the heads must not use up the caller's random numbers
             model = cls(backbone, run.record, run.task())
         return model.for_inference(run.weights())
 
     def for_inference(self, weights: Mapping[str, Array]) -> "Model":
-        """Take trained weights, for inference only."""
+        """Load trained weights, and fold away what only training needs. The model cannot be trained afterwards.
+
+        Args:
+            weights: As `weights` returns them.
+
+        Returns:
+            This model, in evaluation mode.
+
+        Raises:
+            CzslError: If the names or shapes of the weights differ from the model's.
+        """
         self.set_weights(weights)
         self.tower.fold_branches()
         merge(self.tower)
@@ -94,105 +155,215 @@ class Model(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Where the model is."""
         return self.token_standardiser.scale.device
 
     def place(self, device: torch.device) -> None:
+        """Move the model together with its text encoder, which `to` would leave behind.
+
+        Args:
+            device: Where to compute from now on.
+        """
         self.to(device)
         self.backbone.text.network.to(device)
 
     def train(self, mode: bool = True) -> "Model":
+        """Set the training mode of all but the image encoder, whose batch norms keep their pretrained statistics."""
         super().train(mode)
-        self.tower.eval()  # its batch norms keep their pretrained statistics
+        self.tower.eval()
         return self
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """Embed a batch of photos.
+
+        Args:
+            pixels: [B, H, W, 3] preprocessed photos, as uint8.
+
+        Returns:
+            [B, Q, D] queries.
+        """
         return self.heads(self.tower(pixels))
 
     def heads(self, features: Features) -> Tensor:
+        """Run everything that comes after the image encoder.
+
+        Args:
+            features: The image encoder's output, not yet standardised.
+
+        Returns:
+            [B, Q, D] queries.
+        """
         return self.method.queries(self.standardise(features))
 
     def standardise(self, features: Features) -> Features:
+        """Standardise the image encoder's output for the method.
+
+        Args:
+            features: Pooled vectors [B, P] and tokens [B, N, C].
+
+        Returns:
+            Features of the same shapes.
+        """
         return Features(self.pooled_standardiser(features.pooled), self.token_standardiser(features.tokens))
 
     def fit_standardisers(self, batches: Iterable[Features]) -> None:
-        pooled, tokens = [], []
-        for batch in batches:
-            pooled.append(torch.stack([batch.pooled, batch.pooled**2], dim=1))
-            tokens.append(torch.stack([batch.tokens.mean(dim=1), (batch.tokens**2).mean(dim=1)], dim=1))
-        # Late stages have the most channels, and would drown out the early ones in which many states live.
+        """Fit both standardisers, before training starts.
+
+        Args:
+            batches: The image encoder's output for a sample of the training photos.
+        """
+        pooled_moments = []
+        token_moments = []
+        for pooled, tokens in batches:
+            pooled_moments.append(torch.stack([pooled, pooled**2], dim=1))
+            token_moments.append(torch.stack([tokens.mean(dim=1), (tokens**2).mean(dim=1)], dim=1))
+
+        target_std = self._depth_balanced_std()
+        self.token_standardiser.fit(torch.cat(token_moments).mean(dim=0), target_std)
+
+        if self.backbone.aligned:
+            return  # the pooled vector is already in the text encoder's space, and must stay there
+        moments = torch.cat(pooled_moments).mean(dim=0)
+        if moments.shape[1] != len(target_std):
+            # This is the embedding of a truncated image-text model, and not one summary of each layer.
+            target_std = torch.ones_like(moments[0])
+        self.pooled_standardiser.fit(moments, target_std)
+
+    def _depth_balanced_std(self) -> Tensor:
+        """Give each of the C token channels a scale of (its layer's width) ** -depth_balance, with a mean square of 1.
+
+        Late stages have the most channels, and would otherwise drown out the early ones, where many states show.
+        """
+        balance = self.method.setup.config.depth_balance
         widths = self.tower.depth_widths(self.backbone.preprocessing.size)
-        emphasis = torch.cat([torch.full((n,), n**-self.method.setup.config.depth_balance) for n in widths])
-        emphasis = (emphasis / emphasis.square().mean().sqrt()).to(self.device)
-        self.token_standardiser.fit(torch.cat(tokens).mean(dim=0), emphasis)
-        if not self.backbone.aligned:  # an aligned embedding meets the text as it is
-            moments = torch.cat(pooled).mean(dim=0)
-            is_by_depth = moments.shape[1] == len(
-                emphasis
-            )  # or else it is the embedding of a shortened image-text model
-            self.pooled_standardiser.fit(moments, emphasis if is_by_depth else torch.ones_like(moments[0]))
+        std = torch.cat([torch.full((width,), width**-balance) for width in widths])
+        root_mean_square = std.square().mean().sqrt()
+        return (std / root_mean_square).to(self.device)
 
     def text_parameters(self) -> set[str]:
-        """The method's parameters that its text matrices depend on. Gradients tell, so that a method need not."""
+        """Find the method's trainable parameters that its text embeddings depend on.
+
+        Gradients reveal them, so a method does not have to list them.
+
+        Returns:
+            Their names within `method`.
+        """
         method = self.method
         parameters = {name: parameter for name, parameter in method.named_parameters() if parameter.requires_grad}
+        embeddings: list[Tensor] = []
         with torch.enable_grad():
-            vectors = list(method.primitive_vectors()) if method.fusion.primitives else []
+            if method.fusion.primitives:
+                embeddings.extend(method.primitive_vectors())
             if method.fusion.pair_queries:
-                vectors.append(method.pair_vectors(torch.tensor(self.task.known_pairs[:2], device=self.device).long()))
-            total = torch.stack([vector.sum() for vector in vectors]).sum()
+                some_pairs = torch.tensor(self.task.known_pairs[:2], device=self.device).long()
+                embeddings.append(method.pair_vectors(some_pairs))
+            total = torch.stack([embedding.sum() for embedding in embeddings]).sum()
         if not total.requires_grad:
             return set()
         gradients = torch.autograd.grad(total, list(parameters.values()), allow_unused=True)
         return {name for name, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
 
     def weights(self) -> dict[str, Array]:
-        """A copy of all but the frozen parts of the towers."""
-        return {name: value.detach().cpu().numpy().copy() for name, value in self._own_state().items()}
+        """Copy the weights that a run stores.
+
+        Returns:
+            The state dict as numpy arrays, without the frozen parts of the backbone.
+        """
+        return {name: value.detach().cpu().numpy().copy() for name, value in self._stored_state().items()}
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
-        own = self._own_state()
-        if {name: tuple(v.shape) for name, v in own.items()} != {name: v.shape for name, v in weights.items()}:
+        """Overwrite the weights that a run stores.
+
+        Args:
+            weights: As `weights` returns them.
+
+        Raises:
+            CzslError: If their names or shapes differ from the model's.
+        """
+        state = self._stored_state()
+        expected_shapes = {name: tuple(value.shape) for name, value in state.items()}
+        given_shapes = {name: value.shape for name, value in weights.items()}
+        if given_shapes != expected_shapes:
             raise CzslError("The run's weights do not fit its method. If the method's code changed, train again.")
-        for name, value in own.items():
+        for name, value in state.items():
             value.copy_(torch.from_numpy(weights[name]))
 
-    def _own_state(self) -> dict[str, Tensor]:
-        adapted = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
-        return {name: v for name, v in self.state_dict().items() if name in adapted or not name.startswith("tower.")}
+    def _stored_state(self) -> dict[str, Tensor]:
+        trainable = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
+        return {
+            name: value
+            for name, value in self.state_dict().items()
+            if name in trainable or not name.startswith(IMAGE_ENCODER_PREFIX)
+        }
 
     @torch.no_grad()
     def encode(self, pixels: Array) -> Array:
-        # This is what bundles are held to, so a GPU's convolutions may not round to TF32.
+        """Embed a batch of photos in full fp32, from numpy to numpy.
+
+        Args:
+            pixels: [B, H, W, 3] preprocessed photos, as uint8.
+
+        Returns:
+            [B, Q, D] queries.
+        """
+        # Bundles are checked against this output, so a GPU's convolutions may not round to TF32.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return self(torch.tensor(pixels, device=self.device)).cpu().numpy()
+            queries = self(torch.tensor(pixels, device=self.device))
+        return queries.cpu().numpy()
 
     @torch.no_grad()
     def build_scorer(self, pairs: Array) -> Scorer:
-        """Encode the text of the candidates `pairs` [C, 2] once. The bias is left at 0."""
-        method, matrices = self.method, {}
-        if method.fusion.pair_queries:
-            starts = range(0, len(pairs), _FREEZE_CHUNK)
-            timed = log_time_estimate(starts, len(starts), f"Encoding the text of {len(pairs):,} pairs")
-            for start in track(timed, "Encoding pairs", len(starts)):
-                chunk = torch.tensor(pairs[start : start + _FREEZE_CHUNK], device=self.device).long()
-                vectors = method.pair_vectors(chunk).cpu().numpy()
-                if not start:
-                    matrices["pairs"] = np.empty((len(pairs), vectors.shape[1]), dtype=np.float32)
-                matrices["pairs"][start : start + len(vectors)] = vectors
-        if method.fusion.primitives:
-            matrices["states"], matrices["objects"] = (v.cpu().numpy().copy() for v in method.primitive_vectors())
-        seen = self.vocabulary.locate(pairs, self.task.seen_pairs) >= 0
-        return Scorer(method.fusion, self.vocabulary, pairs, seen, matrices)
+        """Encode the text of the candidate pairs once, so that scoring photos needs no text encoder.
+
+        Args:
+            pairs: [C, 2] state and object indices.
+
+        Returns:
+            A scorer that is not yet calibrated: its unseen bias is 0.
+        """
+        fusion = self.method.fusion
+        matrices = {}
+        if fusion.pair_queries and len(pairs):
+            matrices["pairs"] = self._encode_pairs(pairs)
+        if fusion.primitives:
+            states, objects = self.method.primitive_vectors()
+            matrices["states"] = states.cpu().numpy().copy()
+            matrices["objects"] = objects.cpu().numpy().copy()
+        is_seen = self.vocabulary.locate(pairs, self.task.seen_pairs) >= 0
+        return Scorer(fusion, self.vocabulary, pairs, is_seen, matrices)
+
+    def _encode_pairs(self, pairs: Array) -> Array:
+        """Embed pairs [C, 2] as [C, D], in chunks. They fill one array, so a large open world is in memory once."""
+        starts = range(0, len(pairs), _PAIRS_PER_CHUNK)
+        timed_starts = log_time_estimate(starts, len(starts), f"Encoding the text of {len(pairs):,} pairs")
+        for start in track(timed_starts, "Encoding pairs", len(starts)):
+            rows = slice(start, start + _PAIRS_PER_CHUNK)
+            chunk = torch.tensor(pairs[rows], device=self.device).long()
+            embeddings = self.method.pair_vectors(chunk).cpu().numpy()
+            if start == 0:  # only the first chunk tells D
+                matrix = np.empty((len(pairs), embeddings.shape[1]), dtype=np.float32)
+            matrix[rows] = embeddings
+        return matrix
 
     def candidates(self, world: World) -> Array:
-        """What a bundle holds: every pair of the data set, or all states times all objects."""
+        """List the pairs that a bundle chooses among.
+
+        Args:
+            world: "closed" for the pairs of the data set, or "open" for every state with every object.
+
+        Returns:
+            [C, 2] state and object indices.
+        """
         return self.task.known_pairs if world == "closed" else self.vocabulary.all_pairs()
 
 
 def _example_features(backbone: Backbone) -> Features:
+    """Run the image encoder on one black image, which also shows whether it accepts the image size."""
     size = backbone.preprocessing.size
     try:
         with torch.no_grad():
             return backbone.vision(torch.zeros(1, size, size, 3, dtype=torch.uint8))
     except (RuntimeError, ValueError, AssertionError) as error:
-        raise CzslError(f"The tower cannot take {size} pixels: {first_line(error)}. Change --image-size.") from error
+        raise CzslError(
+            f"The image encoder cannot take {size} pixels: {first_line(error)}. Change --image-size."
+        ) from error

@@ -1,4 +1,7 @@
-"""The papers' settings. A preset pins everything that is learned, so that no change of default can move it."""
+"""The papers' settings for the public benchmarks.
+
+A preset pins every setting that affects what is learned, so that no change of a default can alter its results.
+"""
 
 from typing import Any
 
@@ -7,7 +10,7 @@ from czsl_core.errors import CzslError
 PRESETS = ("ut-zappos", "mit-states", "c-gqa")
 
 # From HGRL's paper. Mixing and fusion are its Eq. 5, 15 and 22 as printed.
-_PAPERS_HGRL: dict[str, Any] = {
+_HGRL_PAPER: dict[str, Any] = {
     "backbone": "ViT-L-14:openai",
     "adapt": "none",
     "text_tuning": "soft",
@@ -23,22 +26,22 @@ _PAPERS_HGRL: dict[str, Any] = {
     "dgp": True,
     "gape": True,
 }
-_PAPERS_HGRL_BY_SET: dict[str, dict[str, Any]] = {
+_HGRL_PAPER_BY_DATASET: dict[str, dict[str, Any]] = {
     "ut-zappos": {"learning_rate": 5e-4, "batch_size": 180, "state_groups": 3, "object_groups": 3, "loss_weight": 1.0},
     "mit-states": {"learning_rate": 5e-5, "batch_size": 32, "state_groups": 5, "object_groups": 5, "loss_weight": 0.1},
     "c-gqa": {"learning_rate": 5e-5, "batch_size": 32, "state_groups": 5, "object_groups": 5, "loss_weight": 0.1},
 }
 
 # From HPL's paper. Its learning rates are HGRL's. The baselines take these settings too, which is our choice.
-_PAPERS_HPL: dict[str, Any] = {"prompts": ("state", "object", "pair"), "thing_word": "thing", "the_word": "the"}
-_PAPERS_HPL_BY_SET: dict[str, dict[str, Any]] = {
+_HPL_PAPER: dict[str, Any] = {"prompts": ("state", "object", "pair"), "thing_word": "thing", "the_word": "the"}
+_HPL_PAPER_BY_DATASET: dict[str, dict[str, Any]] = {
     "ut-zappos": {"batch_size": 128, "weight_decay": 1e-5, "alpha": 0.5},
     "mit-states": {"batch_size": 128, "weight_decay": 1e-5, "alpha": 0.2},
     "c-gqa": {"batch_size": 128, "weight_decay": 5e-5, "alpha": 0.3},
 }
 
-# Ours, where the papers are silent. None is the backbone's own value, which its weights fix.
-_OURS: dict[str, Any] = {
+# For the settings that the papers do not give. None is the backbone's own value, which its weights fix.
+_OUR_CHOICES: dict[str, Any] = {
     "text_tower": None,
     "text_layers": None,
     "image_size": 224,
@@ -75,11 +78,25 @@ _OURS: dict[str, Any] = {
 
 
 def preset_settings(name: str, method: str) -> dict[str, Any]:
+    """Collect the settings of a preset.
+
+    Args:
+        name: One of `PRESETS`.
+        method: The method to train. HGRL follows its own paper, and all others follow HPL's.
+
+    Returns:
+        Values by name, without the method itself.
+
+    Raises:
+        CzslError: If there is no such preset.
+    """
     if name not in PRESETS:
         raise CzslError(f"There is no preset '{name}'. Use one of {', '.join(PRESETS)}.")
-    is_hgrl = method == "hgrl"
-    # The paper names GloVe but not which. Only HGRL trains on word vectors.
-    settings = {**_OURS, "word_vectors": "glove-wiki-gigaword-300" if is_hgrl else "text-tower"}
+    settings = _OUR_CHOICES | _HGRL_PAPER | _HGRL_PAPER_BY_DATASET[name] | _HPL_PAPER
+    if method == "hgrl":
+        settings["word_vectors"] = "glove-wiki-gigaword-300"  # the paper names GloVe, but not which one
+    else:
+        settings["word_vectors"] = "text-tower"  # only HGRL trains on word vectors
+        settings |= _HPL_PAPER_BY_DATASET[name]
     settings["word_dropout"] = 0.3 if method == "csp" else 0.0  # from CSP's reference code
-    settings |= {**_PAPERS_HGRL, **_PAPERS_HGRL_BY_SET[name], **_PAPERS_HPL}
-    return settings if is_hgrl else settings | _PAPERS_HPL_BY_SET[name]
+    return settings

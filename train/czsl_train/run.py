@@ -1,4 +1,11 @@
-"""A run on disk. Reading one needs no torch."""
+"""Reads and writes a run: the folder that training produces. Reading one needs no torch.
+
+run.json                 `RunRecord`, and a checksum of each file
+weights.safetensors      The trained weights of the best epoch
+task.safetensors         `Task`
+validation.safetensors   `Validation`
+resume.safetensors       The latest weights and the optimiser's state, until training has finished
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,18 +16,24 @@ from safetensors.numpy import load_file
 
 from czsl_core.data.dataset import Dataset, Split
 from czsl_core.errors import CzslError
+from czsl_core.images.checksum import photo_checksum
 from czsl_core.images.preprocess import Preprocessing
-from czsl_core.io.files import sha256
 from czsl_core.io.folder_format import FolderFormat
 from czsl_core.io.tensors import save_arrays
 from czsl_core.log import log
 from czsl_core.metrics import Metrics
 from czsl_core.types import Array, StrPath
 from czsl_core.vocabulary import Vocabulary
-from czsl_train.config import TrainConfig
+from czsl_train.config import TrainConfig, unset_settings
 
-_WEIGHTS, _TASK, _VALIDATION, _RESUME = (f"{n}.safetensors" for n in ("weights", "task", "validation", "resume"))
-RUN_FORMAT = FolderFormat("run", 2, "run.json", (_WEIGHTS, _TASK, _VALIDATION), (_RESUME,))
+_WEIGHTS = "weights.safetensors"
+_TASK = "task.safetensors"
+_VALIDATION = "validation.safetensors"
+_RESUME = "resume.safetensors"
+RUN_FORMAT = FolderFormat(
+    kind="run", version=2, index="run.json", files=(_WEIGHTS, _TASK, _VALIDATION), optional_files=(_RESUME,)
+)
+
 # How a run of format 1, which lacks these settings, was trained.
 _FORMAT_1_SETTINGS = {
     "text_tuning": "soft",
@@ -33,7 +46,14 @@ _FORMAT_1_SETTINGS = {
 
 @dataclass(frozen=True)
 class WeightsSource:
-    """Pretrained weights, which a run refers to and does not copy. `config_file` tells which library's they are."""
+    """Identifies pretrained weights, which a run refers to and does not copy.
+
+    Attributes:
+        name: The hub id or the folder that they were loaded from.
+        revision: The hub's commit, if they came from the hub.
+        checksum: The SHA-256 by which any other weights are refused.
+        config_file: The name of their config file, which tells which library loads them.
+    """
 
     name: str
     revision: str | None
@@ -43,7 +63,19 @@ class WeightsSource:
 
 @dataclass(frozen=True)
 class Epoch:
-    """Mean training losses, and closed-world validation metrics as fractions."""
+    """The results of one epoch.
+
+    The metrics are those of closed-world validation, as fractions. One that the photos cannot give is None.
+
+    Attributes:
+        epoch: Counts from 1. Epoch 0 is the model before training.
+        losses: The mean of each training loss, by name.
+        auc: The area under the curve of seen against unseen accuracy, as the published protocol samples it.
+        exact_auc: The same area, over every value of the unseen bias.
+        best_hm: The best harmonic mean of seen and unseen accuracy.
+        pair_accuracy: The share of photos whose state and object are both right.
+        seconds: The time taken by training and validation together.
+    """
 
     epoch: int
     losses: dict[str, float]
@@ -55,21 +87,43 @@ class Epoch:
 
     @classmethod
     def of(cls, epoch: int, losses: dict[str, float], metrics: Metrics | None, seconds: float) -> "Epoch":
+        """Record an epoch with the few validation metrics that a run stores.
+
+        Args:
+            epoch: Its number.
+            losses: The mean of each training loss.
+            metrics: None if there are no validation photos.
+            seconds: How long it took.
+
+        Returns:
+            The epoch's results.
+        """
         if metrics is None:
             return cls(epoch, losses, None, None, None, None, seconds)
         return cls(epoch, losses, metrics.auc, metrics.exact_auc, metrics.best_hm, metrics.pair_accuracy, seconds)
 
     @property
     def merit(self) -> float:
-        """What the best epoch is chosen by."""
-        return (self.pair_accuracy or 0.0) if self.exact_auc is None else self.exact_auc
+        """The metric that selects the best epoch: the exact AUC, or the pair accuracy where there is no AUC."""
+        if self.exact_auc is not None:
+            return self.exact_auc
+        return self.pair_accuracy or 0.0
 
 
 @dataclass(frozen=True)
 class RunRecord:
-    """`method_code` is the source of a method from the user's own file, so that the run stands alone.
+    """The contents of run.json: how the run was trained, and how each epoch went.
 
-    `teacher` identifies what a distilled run learned from. `untrained` is the zero-shot start, as epoch 0.
+    Attributes:
+        config: The settings, with the backbone's and the method's choices filled in.
+        vocabulary: The names of the states and objects.
+        framing: The preprocessing of photos.
+        towers: The pretrained weights of the image encoder and the text encoder.
+        method_code: The source of a method from the user's own file, so that the run stands alone.
+        data_fingerprint: Identifies the data set, so that training resumes only on the same one.
+        history: The finished epochs, in order.
+        teacher: Identifies the run and the unlabelled photos that a student was distilled from.
+        untrained: Epoch 0, if the zero-shot model was validated before training.
     """
 
     config: TrainConfig
@@ -84,21 +138,29 @@ class RunRecord:
 
     @property
     def best(self) -> Epoch:
-        """A student keeps its last epoch, so that validation stays a fair judge of what distilling cost."""
+        """The epoch whose weights the run keeps."""
+        # A student keeps its last epoch, so that validation stays an unbiased measure of what distillation cost.
         if self.teacher:
             return self.history[-1]
-        return max(filter(None, (self.untrained, *self.history)), key=lambda epoch: epoch.merit)
+        epochs = self.history if self.untrained is None else (self.untrained, *self.history)
+        return max(epochs, key=lambda epoch: epoch.merit)
 
     @property
     def finished(self) -> bool:
+        """Whether all epochs have been trained."""
         return len(self.history) >= self.config.epochs
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """The training pairs and all pairs of the data set, each [N, 2], and word cosines [S, S] and [O, O].
+    """What a run keeps of its data set, so that it can be loaded and exported without it.
 
-    `training_photos` [n] are short checksums, by which a later split is seen to test on them.
+    Attributes:
+        seen_pairs: [N, 2] state and object indices of the training pairs.
+        known_pairs: [M, 2] the pairs of all splits.
+        state_similarity: [S, S] cosines between the states' word vectors.
+        object_similarity: [O, O] the same for objects.
+        training_photos: [n] short checksums, which reveal a later split that tests on training photos.
     """
 
     seen_pairs: Array
@@ -110,7 +172,13 @@ class Task:
 
 @dataclass(frozen=True, eq=False)
 class Validation:
-    """The best epoch's queries [N, Q, D], their labels [N, 2], and a few photos [n, H, W, 3] for export."""
+    """What a run keeps of its validation split, so that export can calibrate and check without the data.
+
+    Attributes:
+        queries: [N, Q, D] the best epoch's embeddings of the validation photos.
+        labels: [N, 2] their state and object indices.
+        pixels: [n, H, W, 3] a few of the photos, preprocessed, as uint8.
+    """
 
     queries: Array
     labels: Array
@@ -119,56 +187,139 @@ class Validation:
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """A run on disk whose checksums have been verified. Its arrays are read on demand.
+
+    Attributes:
+        folder: Where it is stored.
+        record: The contents of its run.json.
+        weights_checksum: The SHA-256 of its weights file, which identifies the trained model.
+    """
+
     folder: Path
     record: RunRecord
     weights_checksum: str
 
     @classmethod
     def open(cls, folder: StrPath) -> "Run":
+        """Open a run for inference.
+
+        Args:
+            folder: The run's folder.
+
+        Returns:
+            The run, which has at least one finished epoch.
+
+        Raises:
+            CzslError: If the folder is not a run, is damaged, or has no finished epoch.
+        """
         run = cls._read(Path(folder))
         if not run.record.history:
-            raise CzslError(f"{folder} was stopped before its first epoch ended. Go on with --resume.")
+            raise CzslError(f"{folder} was stopped before its first epoch ended. Continue it with --resume.")
         return run
 
     @classmethod
     def to_resume(cls, folder: Path) -> "Run | None":
-        """None if training never got as far as writing it."""
+        """Open a run to continue its training, even if no epoch has finished.
+
+        Args:
+            folder: The run's folder.
+
+        Returns:
+            The run, or None if training never got as far as writing it.
+
+        Raises:
+            CzslError: If the run is damaged.
+        """
         return cls._read(folder) if RUN_FORMAT.matches(folder) else None
 
     @classmethod
     def _read(cls, folder: Path) -> "Run":
         record, checksums = RUN_FORMAT.open(folder, RunRecord)
-        lacking = {name: value for name, value in _FORMAT_1_SETTINGS.items() if getattr(record.config, name) is None}
-        return cls(folder, replace(record, config=record.config.updated(lacking)), checksums[_WEIGHTS])
+        config = record.config.updated(unset_settings(record.config, _FORMAT_1_SETTINGS))
+        return cls(folder, replace(record, config=config), checksums[_WEIGHTS])
 
     def held_out(self, dataset: Dataset, name: str) -> Split:
-        """A split in this run's vocabulary, with a warning if it is meant to be held out and is not."""
+        """Take a split of a data set, and warn if it should be held out but has photos that this run trained on.
+
+        Args:
+            dataset: Any data set whose states and objects this run knows.
+            name: "train", "val" or "test".
+
+        Returns:
+            The split, with its labels in this run's vocabulary.
+
+        Raises:
+            CzslError: If the split is empty, a photo is missing or a label is unknown.
+        """
         return self.checked(dataset.split(name, self.record.vocabulary), name)
 
     def checked(self, split: Split, name: str) -> Split:
-        if name != "train" and (known := np.isin(short_checksums(split.paths), self.task().training_photos).sum()):
+        """Warn if a validation or test split has photos that this run trained on.
+
+        Args:
+            split: The photos to check.
+            name: "train", "val" or "test". The training split is not checked.
+
+        Returns:
+            `split`, unchanged.
+        """
+        if name == "train":
+            return split
+        leaked = np.isin(short_checksums(split.paths), self.task().training_photos).sum()
+        if leaked:
             log.warning(
-                "%s was trained on %d of these %d %s photos, so their figures flatter it. Use the split that it "
-                "was trained with, and run czsl-export check.",
-                *(self.folder, known, len(split.paths), name),
+                "%s was trained on %d of these %d %s photos, so its metrics on them are too high. Use the split "
+                "that it was trained with, and run czsl-export check.",
+                self.folder,
+                leaked,
+                len(split.paths),
+                name,
             )
         return split
 
     def weights(self) -> dict[str, Array]:
+        """Read the weights of the best epoch.
+
+        Returns:
+            Arrays by name, as `Model.weights` gave them.
+        """
         return load_file(self.folder / _WEIGHTS)
 
     def task(self) -> Task:
+        """Read what the run keeps of its data set.
+
+        Returns:
+            Its pairs, word similarities and photo checksums.
+        """
         return Task(**load_file(self.folder / _TASK))
 
     def validation(self) -> Validation:
+        """Read what the run keeps of its validation split.
+
+        Returns:
+            The best epoch's queries, their labels and a few photos.
+        """
         return Validation(**load_file(self.folder / _VALIDATION))
 
     def resume_state(self) -> dict[str, Array]:
+        """Read the checkpoint of an unfinished run.
+
+        Returns:
+            Arrays by name, as `Trainer.state` gave them.
+        """
         return load_file(self.folder / _RESUME)
 
 
 def short_checksums(photos: Sequence[Path]) -> Array:
-    return np.array([int(sha256(photo)[:15], 16) for photo in photos], dtype=np.int64)
+    """Identify photos by their content, in a form that can be stored as a tensor.
+
+    Args:
+        photos: N files.
+
+    Returns:
+        [N] the first 60 bits of each file's SHA-256, as int64.
+    """
+    return np.array([int(photo_checksum(photo)[:15], 16) for photo in photos], dtype=np.int64)
 
 
 def write_run(
@@ -179,7 +330,16 @@ def write_run(
     validation: Validation,
     resume_state: Mapping[str, Array],
 ) -> None:
-    """Replace the run in `folder` in one step."""
+    """Write a run, atomically replacing the one that is there.
+
+    Args:
+        folder: The run's folder.
+        record: The contents of run.json.
+        weights: The best epoch's weights.
+        task: What to keep of the data set.
+        validation: What to keep of the validation split.
+        resume_state: The trainer's checkpoint, which is left out once the run has finished.
+    """
     files = {_WEIGHTS: weights, _TASK: vars(task), _VALIDATION: vars(validation)}
     if not record.finished:
         files[_RESUME] = resume_state

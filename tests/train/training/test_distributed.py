@@ -37,9 +37,13 @@ LAUNCHERS = {
 
 
 def launch(launcher, folder, config, *arguments):
-    settings = [f"--set={k}={json.dumps(v)}" for k, v in dataclasses.asdict(config).items() if v is not None]
+    settings = []
+    for name, value in dataclasses.asdict(config).items():
+        if value is not None:
+            settings.append(f"--set={name}={json.dumps(value)}")
     with socket.create_server(("127.0.0.1", 0)) as server:
-        start = LAUNCHERS[launcher].format(port=server.getsockname()[1]).split()
+        _, free_port = server.getsockname()
+    start = LAUNCHERS[launcher].format(port=free_port).split()
     (folder / "spy.py").write_text(SPY)
     command = [sys.executable, "-m", *start, "spy.py", *arguments, "--json", *settings]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
@@ -48,13 +52,16 @@ def launch(launcher, folder, config, *arguments):
 def test_reproduce_trains_several_runs_under_one_launch(shapes, config, tmp_path):
     result = launch("torchrun", tmp_path, config, "reproduce", shapes, "--out", "runs", "--method", "csp")
     assert result.returncode == 0, result.stderr
-    assert [(row["name"], row["seeds"]) for row in json.loads(result.stdout)["rows"]] == [("csp", 3)]
+    (row,) = json.loads(result.stdout)["rows"]
+    assert row["name"] == "csp"
+    assert row["seeds"] == 3
 
 
 def test_a_signal_to_one_process_saves_the_step_of_all(shapes, config, tmp_path, monkeypatch):
     config = config.updated({"batch_size": 16, "epochs": 1})
     monkeypatch.setenv("STOPPED_RANK", "1")
-    assert "Stopped in epoch 1" in launch("torchrun", tmp_path, config, "train", shapes, "--out", "run").stderr
+    result = launch("torchrun", tmp_path, config, "train", shapes, "--out", "run")
+    assert "Stopped in epoch 1" in result.stderr
     assert Run.to_resume(tmp_path / "run").resume_state()["steps"] == 1
 
 
@@ -67,10 +74,12 @@ def test_two_processes_end_with_identical_weights_and_write_one_run(shapes, conf
     assert json.loads(result.stdout)["run"] == "run"
     assert result.stderr.count("Epoch 2/2") == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "spy.py", "weights-0.npz", "weights-1.npz"]
-    first, second = (np.load(tmp_path / f"weights-{rank}.npz") for rank in (0, 1))
+    first = np.load(tmp_path / "weights-0.npz")
+    second = np.load(tmp_path / "weights-1.npz")
     assert all(np.array_equal(first[name], second[name]) for name in first.files)
 
     train(shapes, tmp_path / "alone", config.updated({"accumulate": 2}))
-    together, alone = (Run.open(tmp_path / name).record.history for name in ("run", "alone"))
-    for ours, theirs in zip(together, alone, strict=True):
-        assert ours.losses == pytest.approx(theirs.losses, rel=2e-3)
+    together = Run.open(tmp_path / "run").record.history
+    alone = Run.open(tmp_path / "alone").record.history
+    for epoch, expected in zip(together, alone, strict=True):
+        assert epoch.losses == pytest.approx(expected.losses, rel=2e-3)

@@ -1,5 +1,6 @@
 import dataclasses
 import shutil
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -10,56 +11,70 @@ from czsl_train.training.feature_cache import FeatureCache
 from tests.support.towers import save_hugging_face_vit
 
 
+class Reading(NamedTuple):
+    tokens: torch.Tensor
+    computed: int  # how many photos went through the image encoder, not counting padding
+
+
 def read_twice(config, photos, limit_gb=1):
-    """The tokens, and how many different photos went through the tower to fill the cache and give two epochs."""
-    backbone = load_backbone(config)[0]
-    example = backbone.vision(torch.tensor(backbone.preprocessing.load(photos[0])[None]))
+    """Fill the cache, and read two epochs from it."""
+    backbone, _ = load_backbone(config)
+    pixels = backbone.preprocessing.load(photos[0])
+    example = backbone.vision(torch.tensor(pixels[None]))
     counts = []
     backbone.vision.register_forward_hook(lambda _, inputs, __: counts.append(len(inputs[0].unique(dim=0))))
+
     cache = FeatureCache(backbone, example, limit_gb, torch.device("cpu"))
     cache.fill(photos)
-    epochs = [torch.cat([batch.tokens for batch in cache.batches(list(batched(photos, 4)))]) for _ in range(2)]
-    return epochs[1], sum(counts)
+    batches = list(batched(photos, 4))
+    for _ in range(2):
+        tokens = torch.cat([features.tokens for features in cache.batches(batches)])
+    return Reading(tokens, computed=sum(counts))
 
 
 def test_tokens_are_computed_once_across_runs(config, pictures, empty_cache):
-    (first, computed), (second, recomputed) = read_twice(config, pictures[:10]), read_twice(config, pictures[:10])
-    assert (computed, recomputed) == (10, 0)
-    assert torch.equal(first, second)
+    first = read_twice(config, pictures[:10])
+    second = read_twice(config, pictures[:10])
+    assert first.computed == 10
+    assert second.computed == 0
+    assert torch.equal(first.tokens, second.tokens)
 
 
-def test_past_the_limit_training_goes_on_with_the_same_tokens(config, pictures, empty_cache, caplog):
-    tokens, computed = read_twice(config, pictures[:10], limit_gb=2000e-9)
+def test_past_the_limit_training_continues_with_the_same_tokens(config, pictures, empty_cache, caplog):
+    limited = read_twice(config, pictures[:10], limit_gb=2000e-9)
     sizes = [path.stat().st_size for path in empty_cache.glob("tokens/*/*")]
     assert len(sizes) == 4
     assert sum(sizes) <= 2000
-    assert computed == 4 + 2 * 6
-    assert "6 photos go through the tower" in caplog.text
-    torch.testing.assert_close(tokens, read_twice(config, pictures[:10])[0], rtol=2e-3, atol=1e-4)
+    assert limited.computed == 4 + 2 * 6
+    assert "6 photos go through the image encoder" in caplog.text
+    unlimited = read_twice(config, pictures[:10])
+    torch.testing.assert_close(limited.tokens, unlimited.tokens, rtol=2e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(
     "change", [{"resize": "pad"}, {"layers": (0, 4)}, {"token_grid": 1}, {"image_size": 48}, {"fast_decode": False}]
 )
-def test_other_settings_never_meet_old_tokens(config, pictures, empty_cache, change):
+def test_other_settings_never_reuse_old_tokens(config, pictures, empty_cache, change):
     read_twice(config, pictures[:2])
-    assert read_twice(dataclasses.replace(config, **change), pictures[:2])[1] == 2
+    assert read_twice(dataclasses.replace(config, **change), pictures[:2]).computed == 2
 
 
 def test_a_changed_photo_or_a_damaged_entry_is_computed_again(config, pictures, empty_cache, tmp_path):
     photo = tmp_path / "photo.jpg"
     shutil.copy(pictures[0], photo)
-    before, _ = read_twice(config, [photo])
+    before = read_twice(config, [photo]).tokens
     (entry,) = empty_cache.glob("tokens/*/*")
     entry.write_bytes(bytes(entry.stat().st_size))
-    assert torch.equal(read_twice(config, [photo])[0], before)
+    assert torch.equal(read_twice(config, [photo]).tokens, before)
     shutil.copy(pictures[-1], photo)
-    assert not torch.equal(read_twice(config, [photo])[0], before)
+    assert not torch.equal(read_twice(config, [photo]).tokens, before)
 
 
-def test_other_weights_or_colour_scaling_never_meet_old_tokens(config, pictures, empty_cache, tmp_path):
+def test_other_weights_or_normalisation_never_reuse_old_tokens(config, pictures, empty_cache, tmp_path):
     config = dataclasses.replace(config, backbone=str(save_hugging_face_vit(tmp_path / "vit")), image_size=32)
     read_twice(config, pictures[:2])
-    for name, old, new in (("preprocessor_config.json", b"0.5", b"0.4"), ("model.safetensors", b"\x80?", b"\x81?")):
-        (tmp_path / "vit" / name).write_bytes((tmp_path / "vit" / name).read_bytes().replace(old, new))
-        assert read_twice(config, pictures[:2])[1] == 2
+    edits = [("preprocessor_config.json", b"0.5", b"0.4"), ("model.safetensors", b"\x80?", b"\x81?")]
+    for name, old, new in edits:
+        file = tmp_path / "vit" / name
+        file.write_bytes(file.read_bytes().replace(old, new))
+        assert read_twice(config, pictures[:2]).computed == 2

@@ -31,8 +31,9 @@ def _ctrl_c_works():
 
 
 def on_step(patch, number, action):
-    """An epoch of the tiny run has three steps."""
-    original, steps = Trainer._step, []
+    """Call `action` after the `number`-th optimiser step. An epoch of the tiny run has three."""
+    original = Trainer._step
+    steps = []
 
     def step(self):
         original(self)
@@ -74,26 +75,31 @@ def test_killed_at_any_moment_training_resumes_to_the_same_weights(shapes, confi
 
 @pytest.mark.parametrize(("number", "step"), [(signal.SIGINT, 1), (signal.SIGINT, 3), (signal.SIGTERM, 5)])
 def test_ctrl_c_saves_the_very_step(shapes, config, runs, tmp_path, number, step):
-    unbroken, usual = outcome(runs("resnet")), signal.getsignal(number)
+    unbroken = outcome(runs("resnet"))
+    original_handler = signal.getsignal(number)
     with pytest.MonkeyPatch.context() as patch:
         steps = on_step(patch, step, lambda: signal.raise_signal(number))
         with pytest.raises(Interrupted, match="--resume"):
             train(shapes, tmp_path / "run", config)
-        assert (len(steps), signal.getsignal(number)) == (step, usual)
+        assert len(steps) == step
+        assert signal.getsignal(number) == original_handler
         train(shapes, tmp_path / "run", resume=True)
-    assert (len(steps), outcome(tmp_path / "run")) == (9, unbroken)
+    assert len(steps) == 9
+    assert outcome(tmp_path / "run") == unbroken
 
 
 def test_a_run_stopped_in_its_first_epoch_says_so(shapes, config, tmp_path, cli, monkeypatch):
     on_step(monkeypatch, 1, lambda: signal.raise_signal(signal.SIGINT))
     flags = ["--backbone", config.backbone, "--set", f"text_tower={config.text_tower}", "--word-vectors", "text-tower"]
     stopped = cli("train", shapes, "--out", tmp_path / "run", "--image-size", 32, *flags)
-    assert (stopped.status, "Stopped in epoch 1, and saved" in stopped.err) == (130, True)
-    assert "Go on with --resume" in cli("export", tmp_path / "run", "--out", tmp_path / "bundle").err
+    assert stopped.status == 130
+    assert "Stopped in epoch 1, and saved" in stopped.err
+    assert "Continue it with --resume" in cli("export", tmp_path / "run", "--out", tmp_path / "bundle").err
 
 
 def test_ctrl_c_in_the_first_epoch_spares_the_run_that_force_would_replace(shapes, config, runs, tmp_path, monkeypatch):
-    before = contents(shutil.copytree(runs("resnet"), tmp_path / "run"))
+    shutil.copytree(runs("resnet"), tmp_path / "run")
+    before = contents(tmp_path / "run")
     on_step(monkeypatch, 1, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(Interrupted, match="still holds"):
         train(shapes, tmp_path / "run", config, force=True)
@@ -109,8 +115,11 @@ def test_a_second_ctrl_c_does_not_wait():
 
 
 def test_a_nan_loss_keeps_the_last_good_epoch(shapes, config, runs, tmp_path):
+    def nan_losses(*_):
+        return {"base": torch.tensor(torch.nan)}
+
     with pytest.MonkeyPatch.context() as patch, pytest.raises(CzslError, match=r"nan in epoch 2. The run keeps"):
-        on_step(patch, 4, lambda: patch.setattr(HGRL, "losses", lambda *_: {"base": torch.tensor(torch.nan)}))
+        on_step(patch, 4, lambda: patch.setattr(HGRL, "losses", nan_losses))
         train(shapes, tmp_path / "run", config)
     assert len(Run.open(tmp_path / "run").record.history) == 1
     train(shapes, tmp_path / "run", resume=True)
@@ -119,7 +128,8 @@ def test_a_nan_loss_keeps_the_last_good_epoch(shapes, config, runs, tmp_path):
 
 def test_a_full_disk_leaves_the_old_run_and_bundle_whole(shapes, config, runs, bundle_copy, tmp_path):
     train(shapes, tmp_path / "run", config.updated({"epochs": 1}))
-    before, source = contents(tmp_path), runs("resnet")
+    before = contents(tmp_path)
+    source = runs("resnet")
     with full_disk(20_000), pytest.raises((CzslError, OSError), match="too large"):
         train(shapes, tmp_path / "run", config, force=True)
     with full_disk(20_000), pytest.raises((CzslError, OSError), match="too large"):

@@ -14,9 +14,16 @@ from czsl_train.training import trainer
 from czsl_train.training.trainer import Trainer
 
 
-def same_weights(first, second):
-    first, second = Run.open(first).weights(), Run.open(second).weights()
-    return first.keys() == second.keys() and all(np.array_equal(first[name], second[name]) for name in first)
+def assert_same_weights(first_run, second_run):
+    first = Run.open(first_run).weights()
+    second = Run.open(second_run).weights()
+    assert first.keys() == second.keys()
+    for name in first:
+        assert np.array_equal(first[name], second[name])
+
+
+def losses_by_epoch(run):
+    return [epoch.losses for epoch in Run.open(run).record.history]
 
 
 def stop_in_epoch(patch, number):
@@ -38,7 +45,8 @@ def test_training_learns_unseen_pairs(shapes, config, tmp_path):
 
 
 def test_the_best_epoch_is_kept_with_its_own_queries(shapes, config, tmp_path, monkeypatch):
-    original, merits = Trainer.validate, iter([0.1, 0.5, 0.2])
+    original = Trainer.validate
+    merits = iter([0.1, 0.5, 0.2])
     queries = []
 
     def validate(self, tune):
@@ -50,8 +58,10 @@ def test_the_best_epoch_is_kept_with_its_own_queries(shapes, config, tmp_path, m
     assert train(shapes, tmp_path / "run", config).epoch == 2
     run = Run.open(tmp_path / "run")
     assert np.array_equal(run.validation().queries, queries[1])
-    pixels = np.stack([run.record.framing.load(path) for path in load_dataset(shapes).split("val").paths])
-    errors = [np.median(np.abs(Model.load(run).encode(pixels) - found)) for found in queries]
+    val = load_dataset(shapes).split("val")
+    pixels = np.stack([run.record.framing.load(path) for path in val.paths])
+    recomputed = Model.load(run).encode(pixels)
+    errors = [np.median(np.abs(recomputed - found)) for found in queries]
     assert errors[1] < 0.01 < min(errors[0], errors[2])
 
 
@@ -63,9 +73,23 @@ def test_resuming_reaches_the_weights_of_an_unbroken_run(shapes, config, runs, t
     with pytest.raises(CzslError, match="started with seed = 0, not 5"):
         train(shapes, moved, dataclasses.replace(config, seed=5), resume=True)
     train(shapes, moved, resume=True)
-    assert same_weights(moved, runs("resnet"))
-    histories = [[epoch.losses for epoch in Run.open(run).record.history] for run in (moved, runs("resnet"))]
-    assert histories[0] == histories[1]
+    assert_same_weights(moved, runs("resnet"))
+    assert losses_by_epoch(moved) == losses_by_epoch(runs("resnet"))
+
+
+@pytest.mark.parametrize(("min_epoch_steps", "passes"), [(0, 1), (8, 4), (10, 5), (11, 5), (40, 5)])
+def test_an_epoch_makes_at_most_five_passes(shapes, config, tmp_path, monkeypatch, min_epoch_steps, passes):
+    original = Trainer._backward
+    trained_rows = []
+
+    def backward(self, features, rows, *args):
+        trained_rows.extend(rows)
+        return original(self, features, rows, *args)
+
+    monkeypatch.setattr(Trainer, "_backward", backward)
+    # The 72 training photos make two steps in each pass.
+    train(shapes, tmp_path / "run", config.updated({"epochs": 1, "batch_size": 50, "min_epoch_steps": min_epoch_steps}))
+    assert np.bincount(trained_rows).tolist() == [passes] * 72
 
 
 def test_a_nan_loss_stops_and_leaves_no_run(shapes, config, tmp_path, monkeypatch):
@@ -75,13 +99,13 @@ def test_a_nan_loss_stops_and_leaves_no_run(shapes, config, tmp_path, monkeypatc
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("tower", ["resnet", "clip"])
-def test_the_losses_work_under_mixed_precision(shapes, config, clip_config, runs, tmp_path, monkeypatch, tower):
-    """bf16 autocast on the CPU meets the same clashes of types as on a GPU."""
-    expected = Run.open(runs(tower)).record.history[0].losses
+@pytest.mark.parametrize("backbone", ["resnet", "clip"])
+def test_the_losses_work_under_mixed_precision(shapes, config, clip_config, runs, tmp_path, monkeypatch, backbone):
+    """bf16 autocast on the CPU has the same dtype mismatches as on a GPU."""
+    expected = losses_by_epoch(runs(backbone))[0]
     monkeypatch.setattr(trainer, "mixed_precision", lambda device: torch.autocast("cpu", torch.bfloat16))
-    train(shapes, tmp_path / "run", config if tower == "resnet" else clip_config)
-    losses = Run.open(tmp_path / "run").record.history[0].losses
+    train(shapes, tmp_path / "run", config if backbone == "resnet" else clip_config)
+    losses = losses_by_epoch(tmp_path / "run")[0]
     assert losses != expected
     assert losses == pytest.approx(expected, rel=0.1)
 
@@ -115,8 +139,10 @@ def test_accumulation_equals_a_larger_batch_where_nothing_mixes(shapes, config, 
     config = config.updated({"method": "probe", "dropout": 0, "epochs": 1})
     train(shapes, tmp_path / "large", config.updated({"batch_size": 30}))
     train(shapes, tmp_path / "small", config.updated({"batch_size": 10, "accumulate": 3}))
-    large, small = (Run.open(tmp_path / name).weights()["method.states"] for name in ("large", "small"))
-    assert np.median(np.abs(large - small)) < 1e-6 < 1e-3 < np.median(np.abs(large))
+    large = Run.open(tmp_path / "large").weights()["method.states"]
+    small = Run.open(tmp_path / "small").weights()["method.states"]
+    assert np.median(np.abs(large - small)) < 1e-6
+    assert np.median(np.abs(large)) > 1e-3
 
 
 def test_running_out_of_gpu_memory_names_the_settings(shapes, config, tmp_path, monkeypatch):
@@ -128,10 +154,9 @@ def test_running_out_of_gpu_memory_names_the_settings(shapes, config, tmp_path, 
         train(shapes, tmp_path / "run", config)
 
 
-def test_narrow_depths_are_emphasised(shapes, config, runs, tmp_path):
+def test_narrow_layers_are_scaled_up(shapes, config, runs, tmp_path):
     train(shapes, tmp_path / "run", config.updated({"depth_balance": 0, "epochs": 1}))
-    balanced, plain = (
-        Run.open(run).weights()["token_standardiser.scale"] for run in (runs("resnet"), tmp_path / "run")
-    )
+    balanced = Run.open(runs("resnet")).weights()["token_standardiser.scale"]
+    plain = Run.open(tmp_path / "run").weights()["token_standardiser.scale"]
     # The tiny ResNet's stages are 8, 8, 16 and 16 wide, and the mean square stays 1.
     assert np.allclose(balanced / plain, np.repeat([2, 1], [16, 32]) / 2**0.5)

@@ -1,19 +1,36 @@
-"""Random views of a training photo. Colours are left alone, because states are often colours."""
+"""Data augmentation: random crops and flips. Colours are left alone, because states are often colours."""
 
 import math
 
 import numpy as np
 from PIL import Image
 
-_SMALLEST_AREA, _MOST_STRETCH = 0.7, 1.15
+_MIN_CROP_AREA = 0.7
+_MAX_ASPECT_CHANGE = 1.15
 
 
 def random_view(image: Image.Image, random: np.random.Generator) -> Image.Image:
-    """A crop of most of the image, mirrored half of the time."""
-    side = math.sqrt(random.uniform(_SMALLEST_AREA, 1))
-    stretch = math.sqrt(_MOST_STRETCH ** random.uniform(-1, 1))
-    width = min(max(round(image.width * side * stretch), 1), image.width)
-    height = min(max(round(image.height * side / stretch), 1), image.height)
-    left, top = int(random.integers(image.width - width + 1)), int(random.integers(image.height - height + 1))
+    """Crop a photo at random to most of its area, and flip it horizontally half of the time.
+
+    Args:
+        image: The decoded photo, before it is resized.
+        random: The source of all random choices.
+
+    Returns:
+        The crop, at the photo's own resolution.
+    """
+    scale = math.sqrt(random.uniform(_MIN_CROP_AREA, 1))
+    stretch = math.sqrt(_MAX_ASPECT_CHANGE ** random.uniform(-1, 1))
+    width = _whole_pixels(image.width * scale * stretch, image.width)
+    height = _whole_pixels(image.height * scale / stretch, image.height)
+    left = int(random.integers(image.width - width + 1))
+    top = int(random.integers(image.height - height + 1))
     view = image.crop((left, top, left + width, top + height))
-    return view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else view
+    if random.random() < 0.5:
+        view = view.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return view
+
+
+def _whole_pixels(length: float, limit: int) -> int:
+    """Round a length, and keep it from 1 to `limit`."""
+    return min(max(round(length), 1), limit)

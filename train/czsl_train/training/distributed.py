@@ -1,4 +1,4 @@
-"""The processes that torchrun or `accelerate launch` started. Without a launcher, a team of one."""
+"""Distributed training across the processes that torchrun or `accelerate launch` started."""
 
 import contextlib
 import datetime
@@ -8,76 +8,129 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, distributed
+import torch.distributed as dist
+from torch import Tensor
 
 T = TypeVar("T")
 
-# Some processes wait while others download a tower or fill the token cache.
-_PATIENCE = datetime.timedelta(hours=6)
+# Long, because some processes wait while others download a backbone or fill the feature cache.
+_TIMEOUT = datetime.timedelta(hours=6)
 
 
 @dataclass(frozen=True)
 class Distributed:
-    """The `local` fields count within this machine."""
+    """This process's place among all, and the collective operations between them.
+
+    The defaults describe a single process, for which no operation communicates.
+
+    Attributes:
+        rank: This process's index among all, from 0.
+        world_size: The number of processes on all machines.
+        local_rank: This process's index on its machine.
+        local_world_size: The number of processes on this machine.
+    """
 
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     local_rank: int = 0
-    local_size: int = 1
+    local_world_size: int = 1
 
     @classmethod
     def from_environment(cls) -> "Distributed":
-        names = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
-        return cls(*(int(os.environ.get(name, default)) for name, default in names.items()))
+        """Read the environment variables that a launcher sets.
 
-    def join(self, device: torch.device) -> None:
-        """Once for the life of the process.
-
-        A second group on the launcher's store can hang, and so can leaving NCCL's while others wait in it. So after
-        an error the process just exits, which the launcher answers by stopping the rest.
+        Returns:
+            This process's place, which without a launcher is that of a single process.
         """
-        if self.size > 1 and not distributed.is_initialized():
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+        return cls(
+            rank=int(os.environ.get("RANK", 0)),
+            world_size=int(os.environ.get("WORLD_SIZE", 1)),
+            local_rank=int(os.environ.get("LOCAL_RANK", 0)),
+            local_world_size=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+        )
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the process that writes the run."""
+        return self.rank == 0
+
+    def init_process_group(self, device: torch.device) -> None:
+        """Connect to the other processes, once for the life of this one.
+
+        A second group on the launcher's store can hang, and so can destroying an NCCL group while others wait in it.
+        So after an error the process just exits, and the launcher then stops the rest.
+
+        Args:
+            device: This process's device. GPUs communicate through NCCL, and anything else through Gloo.
+        """
+        if self.world_size == 1 or dist.is_initialized():
+            return
+        backend = "gloo"
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            backend = "nccl"
+        dist.init_process_group(backend, timeout=_TIMEOUT)
 
     @contextlib.contextmanager
     def main_process_first(self) -> Iterator[None]:
-        """One process of each machine runs the block before the others, which then find its downloads."""
-        if self.local_rank:
-            self.wait()
+        """Run the block in one process of each machine before the others, which then find its downloads cached."""
+        goes_first = self.local_rank == 0
+        if not goes_first:
+            self.barrier()
         yield
-        if not self.local_rank:
-            self.wait()
+        if goes_first:
+            self.barrier()
 
-    def wait(self) -> None:
-        if self.size > 1:
-            distributed.barrier()
+    def barrier(self) -> None:
+        """Wait until every process has called this."""
+        if self.world_size > 1:
+            dist.barrier()
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each tensor by its sum over the team, in one exchange."""
-        if self.size > 1:
-            flat = torch.cat([tensor.flatten() for tensor in tensors])
-            distributed.all_reduce(flat)
-            for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-                tensor.copy_(part.view_as(tensor))
+        """Sum tensors over all processes, in one exchange.
 
-    def gather(self, value: T) -> list[T]:
-        """Every process's value, by rank."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            distributed.all_gather_object(values, value)
+        Args:
+            tensors: Of the same shapes in every process. Each is overwritten with its sum.
+        """
+        if self.world_size == 1:
+            return
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        dist.all_reduce(flat)
+        sums = flat.split([tensor.numel() for tensor in tensors])
+        for tensor, summed in zip(tensors, sums, strict=True):
+            tensor.copy_(summed.view_as(tensor))
+
+    def all_gather(self, value: T) -> list[T]:
+        """Collect a value from every process.
+
+        Args:
+            value: This process's value, which must be picklable.
+
+        Returns:
+            Every process's value, by rank.
+        """
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
         return values
 
     def broadcast(self, value: T) -> T:
+        """Send the main process's value to all.
+
+        Args:
+            value: A picklable value, which is ignored in every process but the main one.
+
+        Returns:
+            The main process's value.
+        """
         values = [value]
-        if self.size > 1:
-            distributed.broadcast_object_list(values)
+        if self.world_size > 1:
+            dist.broadcast_object_list(values)
         return values[0]
 
 
 def leave() -> None:
-    """For a program whose processes have all finished their work."""
-    if distributed.is_initialized():
-        distributed.barrier()
-        distributed.destroy_process_group()
+    """Destroy the process group, if there is one. Call it only when all processes have finished without an error."""
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""A frozen tower's output for each photo, cached on disk by content."""
+"""The feature cache: a frozen image encoder's output for each photo, stored on disk under the photo's checksum."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,95 +8,156 @@ import PIL
 import torch
 
 from czsl_core.errors import CzslError
+from czsl_core.images.checksum import photo_checksum
 from czsl_core.images.prefetch import batched, prefetch_map_batches
-from czsl_core.io.files import read_checked, sha256, write_checked
+from czsl_core.io.files import read_checked, write_checked
 from czsl_core.log import log, log_time_estimate, track
 from czsl_core.types import Array
 from czsl_train.backbones.base import Backbone, Features
 from czsl_train.cache_dir import cache_room, cache_root, cache_subfolder
 from czsl_train.devices import mixed_precision
 
-# Part of the key: raise it whenever the same photo, tower and preprocessing would give other tokens.
-_RECIPE = 1
-_TOWER_BATCH = 16
+# Part of the key: raise it whenever the same photo, image encoder and preprocessing would give other features.
+_CACHE_VERSION = 1
+_ENCODER_BATCH = 16
+_FP16_BYTES = 2
+_CRC_BYTES = 4
 
 
 class FeatureCache:
-    """Holds one fp16 file for each photo, until all towers' files together reach `limit_gb`.
+    """Gives the features of photos, from disk where possible.
 
-    Photos past the limit are computed whenever they are needed, and rounded alike.
+    Each photo has one file, which holds one fp16 row: its pooled vector and then its tokens. Photos that are not
+    cached are computed whenever they are needed, and rounded in the same way.
+
+    Args:
+        backbone: Its image encoder must be frozen, and on `device`.
+        example: Features of any batch, which give the shapes.
+        limit_gb: The limit for the files of all backbones together. 0 turns the cache off.
+        device: Where features are computed and returned.
     """
 
-    def __init__(self, backbone: Backbone, shapes: Features, limit_gb: float, device: torch.device) -> None:
-        self._backbone, self._device, self._limit_gb = backbone, device, limit_gb
-        self._pooled_size, self._token_shape = shapes.pooled.shape[1], shapes.tokens.shape[1:]
-        self._file_size = 2 * (self._pooled_size + self._token_shape.numel()) + 4
-        # The device is in the key because a GPU computes tokens in half precision.
-        tower = backbone.vision
-        work = (tower.layers, len(tower.blocks()), tower.merge_before)
-        pixels = (backbone.preprocessing, tower.mean.tolist(), tower.inverse_std.tolist(), PIL.__version__)
-        key = (_RECIPE, backbone.sources[0].checksum, pixels, work, device.type)
-        # Existing caches spell the class so, and would otherwise fill the limit without being read.
-        self._folder = cache_subfolder(repr((key, self._token_shape)).replace("Preprocessing(", "Framing("))
-        self._files: dict[Path, Path] = {}
+    def __init__(self, backbone: Backbone, example: Features, limit_gb: float, device: torch.device) -> None:
+        self._backbone = backbone
+        self._device = device
+        self._limit_gb = limit_gb
+        self._pooled_width = example.pooled.shape[1]
+        self._token_shape = example.tokens.shape[1:]
+        self._folder = cache_subfolder(_cache_key(backbone, self._token_shape, device))
+        self._file_by_photo: dict[Path, Path] = {}
 
-    def fill(self, photos: Sequence[Path], share: tuple[int, int] = (0, 1), advice: str = "") -> None:
-        """Cache as many of `photos` as fit. With `share` (i, n), this is the i-th of n processes that do so.
+    def fill(self, photos: Sequence[Path], shard: int = 0, shard_count: int = 1, advice: str = "") -> None:
+        """Cache as many photos as fit. Only photos that were given here are later looked up on disk.
 
-        `advice` is given if that will take long.
+        Args:
+            photos: The same list in every process that shares the work.
+            shard: Which of those processes this is, from 0.
+            shard_count: How many processes share the work.
+            advice: What to tell the user if this will take long.
+
+        Raises:
+            CzslError: If a photo cannot be decoded, or its features overflow fp16.
         """
         if not self._limit_gb:
             return
-        self._files.update((photo, self._folder / sha256(photo)) for photo in photos)
-        missing = list({self._files[p]: p for p in photos[share[0] :: share[1]] if self._read(p) is None}.values())
-        room = cache_room(self._limit_gb) // (self._file_size * share[1]) if missing else 0
+        for photo in photos:
+            self._file_by_photo[photo] = self._folder / photo_checksum(photo)
+        missing = self._uncached(photos[shard::shard_count])
+        if not missing:
+            return
+
+        row_width = self._pooled_width + self._token_shape.numel()
+        file_bytes = _FP16_BYTES * row_width + _CRC_BYTES
+        room = cache_room(self._limit_gb) // (file_bytes * shard_count)
         if room < len(missing):
             log.warning(
-                "The token cache in %s has reached its limit of %g GB, so %d photos go through the tower "
+                "The feature cache in %s has reached its limit of %g GB, so %d photos go through the image encoder "
                 "in every epoch. Raise the setting cache_gb, or empty that folder.",
-                *(cache_root(), self._limit_gb, len(missing) - room),
+                cache_root(),
+                self._limit_gb,
+                len(missing) - room,
             )
-        if missing := missing[:room]:
-            log.info("Caching the tokens of %d photos in %s", len(missing), self._folder)
-            batches = list(batched(missing, _TOWER_BATCH))
-            timed = log_time_estimate(self._rows(batches), len(batches), "This pass over the photos", advice)
-            rows = (row for batch in timed for row in batch)
-            for photo, row in zip(track(missing, "Caching tokens", len(missing)), rows, strict=True):
-                try:
-                    write_checked(self._files[photo], row.tobytes())
-                except OSError as error:
-                    log.warning("%s cannot be written (%s). Going on uncached.", self._folder, error.strerror)
-                    return
+        if room:
+            self._compute_and_write(missing[:room], advice)
 
     def batches(self, batches: Sequence[Sequence[Path]]) -> Iterator[Features]:
+        """Read or compute the features of batches of photos.
+
+        Args:
+            batches: The photos of each batch.
+
+        Yields:
+            Each batch's features, as fp32 on the device.
+
+        Raises:
+            CzslError: If an uncached photo cannot be decoded, or its features overflow fp16.
+        """
         for rows in self._rows(batches):
             flat = torch.from_numpy(rows).to(self._device)
-            pooled, tokens = flat[:, : self._pooled_size], flat[:, self._pooled_size :]
-            yield Features(pooled.float(), tokens.float().unflatten(1, self._token_shape))
+            pooled = flat[:, : self._pooled_width].float()
+            tokens = flat[:, self._pooled_width :].float()
+            yield Features(pooled, tokens.unflatten(1, self._token_shape))
+
+    def _uncached(self, photos: Sequence[Path]) -> list[Path]:
+        """List one photo for each file that is missing or damaged. Copies of a photo share a file."""
+        photo_by_file = {self._file_by_photo[photo]: photo for photo in photos if self._read(photo) is None}
+        return list(photo_by_file.values())
+
+    def _compute_and_write(self, photos: Sequence[Path], advice: str) -> None:
+        log.info("Caching the features of %d photos in %s", len(photos), self._folder)
+        batches = list(batched(photos, _ENCODER_BATCH))
+        timed_batches = log_time_estimate(self._rows(batches), len(batches), "This pass over the photos", advice)
+        rows = (row for batch in timed_batches for row in batch)
+        for photo, row in zip(track(photos, "Caching features", len(photos)), rows, strict=True):
+            try:
+                write_checked(self._file_by_photo[photo], row.tobytes())
+            except OSError as error:
+                log.warning("%s cannot be written (%s). Continuing without the cache.", self._folder, error.strerror)
+                return
 
     def _rows(self, batches: Sequence[Sequence[Path]]) -> Iterator[Array]:
-        """Batches of fp16 rows, each a photo's pooled vector and then its tokens."""
-        for batch in prefetch_map_batches(self._row_or_pixels, batches):
-            uncached = [i for i, item in enumerate(batch) if item.dtype == np.uint8]
-            for chunk in batched(uncached, _TOWER_BATCH):
-                for i, row in zip(chunk, self._compute(np.stack([batch[i] for i in chunk])), strict=True):
-                    batch[i] = row
-            yield np.stack(batch)
+        """Yield each batch as fp16 rows [B, P + N * C]."""
+        for items in prefetch_map_batches(self._row_or_pixels, batches):
+            uncached = [index for index, item in enumerate(items) if item.dtype == np.uint8]
+            for chunk in batched(uncached, _ENCODER_BATCH):
+                pixels = np.stack([items[index] for index in chunk])
+                for index, row in zip(chunk, self._compute(pixels), strict=True):
+                    items[index] = row
+            yield np.stack(items)
 
     def _row_or_pixels(self, photo: Path) -> Array:
+        """Read a photo's fp16 row if it is cached, and otherwise its uint8 pixels. This runs on a worker thread."""
         row = self._read(photo)
         return self._backbone.preprocessing.load(photo) if row is None else row
 
     def _read(self, photo: Path) -> Array | None:
-        data = read_checked(self._files[photo]) if photo in self._files else None
+        if photo not in self._file_by_photo:
+            return None
+        data = read_checked(self._file_by_photo[photo])
         return None if data is None else np.frombuffer(data, dtype=np.float16)
 
     def _compute(self, pixels: Array) -> Array:
-        # Kernels differ by batch size. With one size, a cache that was filled in two goes holds the same numbers.
-        padded = pixels[np.arange(_TOWER_BATCH) % len(pixels)]
+        """Run the image encoder on at most `_ENCODER_BATCH` photos, and return their rows."""
+        # Kernels differ by batch size. With one size, a cache that was filled in two runs holds the same numbers.
+        padded = pixels[np.arange(_ENCODER_BATCH) % len(pixels)]
         with torch.no_grad(), mixed_precision(self._device):
             pooled, tokens = self._backbone.vision(torch.from_numpy(padded).to(self._device))
-        rows = torch.cat([pooled.half(), tokens.flatten(1).half()], dim=1)[: len(pixels)]
+        padded_rows = torch.cat([pooled.half(), tokens.flatten(1).half()], dim=1)
+        rows = padded_rows[: len(pixels)]
         if not rows.isfinite().all():
-            raise CzslError("The tower's tokens are not finite in fp16. Choose other layers, or another backbone.")
+            raise CzslError(
+                "The image encoder's features are not finite in fp16. Choose other layers, or another backbone."
+            )
         return rows.cpu().numpy()
+
+
+def _cache_key(backbone: Backbone, token_shape: torch.Size, device: torch.device) -> str:
+    """Describe everything but the photo that its features depend on."""
+    encoder = backbone.vision
+    weights_checksum = backbone.sources[0].checksum
+    preprocessing = (backbone.preprocessing, encoder.mean.tolist(), encoder.inverse_std.tolist(), PIL.__version__)
+    architecture = (encoder.layers, len(encoder.blocks()), encoder.merge_before)
+    # The device is in the key because a GPU computes features in mixed precision.
+    key = (_CACHE_VERSION, weights_checksum, preprocessing, architecture, device.type)
+    # Existing caches have this name for the class, and would otherwise fill the limit without being read.
+    return repr((key, token_shape)).replace("Preprocessing(", "Framing(")

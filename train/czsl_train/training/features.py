@@ -1,4 +1,4 @@
-"""Photos to the tower's features: from the cache while nothing changes them, and otherwise afresh."""
+"""Supplies the image encoder's features of photos: from the cache if they cannot change, and otherwise computed."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,53 +13,116 @@ from czsl_train.config import TrainConfig
 from czsl_train.devices import mixed_precision
 from czsl_train.model import Model
 from czsl_train.training.augmentation import random_view
+from czsl_train.training.distributed import Distributed
 from czsl_train.training.feature_cache import FeatureCache
 
 _EVALUATION_BATCH = 32
-_QUICK_WAY = "Later runs reuse it. For a quick first try, at some cost in accuracy, add --backbone small."
+_SLOW_PASS_ADVICE = "Later runs reuse it. For a quick first try, at some cost in accuracy, add --backbone small."
+_SINGLE_PROCESS = Distributed()
 
 
 class FeatureSource:
+    """Turns photos into a model's image features.
+
+    Fine-tuning the image encoder rules out the cache for all photos, and augmentation for the training photos.
+
+    Args:
+        model: The model, already on its device.
+        config: Its settings.
+    """
+
     def __init__(self, model: Model, config: TrainConfig) -> None:
-        self._model, self._augment, self._is_frozen = model, config.augment, config.adapt == "none"
+        self._model = model
+        self._augment = config.augment
+        self._is_frozen = config.adapt == "none"
         self._cache = FeatureCache(model.backbone, model.example, config.cache_gb, model.device)
 
-    def prepare(self, training: Sequence[Path], others: Sequence[Path], share: tuple[int, int] = (0, 1)) -> None:
-        """Cache whatever will be read unchanged. `share` is this process's place among those of its machine."""
-        if self._is_frozen:
-            setup = self._model.method.setup
-            advice = _QUICK_WAY if training and setup.aligned and not setup.distilled else ""
-            self._cache.fill([*(() if self._augment else training), *others], share, advice)
+    def prepare(
+        self, training: Sequence[Path], others: Sequence[Path], distributed: Distributed = _SINGLE_PROCESS
+    ) -> None:
+        """Fill the feature cache with the photos whose features will not change.
+
+        Args:
+            training: The photos that will be trained on.
+            others: The photos that will only be evaluated.
+            distributed: The processes of each machine share the work.
+
+        Raises:
+            CzslError: If a photo cannot be decoded, or its features overflow fp16.
+        """
+        if not self._is_frozen:
+            return
+        photos = others if self._augment else [*training, *others]
+        setup = self._model.method.setup
+        advice = _SLOW_PASS_ADVICE if training and setup.aligned and not setup.distilled else ""
+        self._cache.fill(photos, distributed.local_rank, distributed.local_world_size, advice)
 
     def for_training(self, batches: Sequence[Sequence[Path]], seeds: Sequence[Sequence[int]]) -> Iterator[Features]:
-        """`seeds` has one for each photo's augmentation."""
-        if self._is_frozen and not self._augment:
+        """Stream the features of training batches, augmented if the settings say so.
+
+        Args:
+            batches: The photos of each batch.
+            seeds: A seed for each photo's augmentation, in the same layout.
+
+        Returns:
+            A lazy iterator of each batch's features, which carry gradients if the image encoder is fine-tuned.
+        """
+        if self._augment:
+            return self._compute(batches, seeds)
+        if self._is_frozen:
             return self._cache.batches(batches)
-        return self._afresh(batches, seeds if self._augment else None)
+        return self._compute(batches)
 
     def for_evaluation(self, photos: Sequence[Path]) -> Iterator[Features]:
+        """Stream the features of photos, without augmentation.
+
+        Args:
+            photos: Any number of photos.
+
+        Returns:
+            A lazy iterator of their features, in batches and in order.
+        """
         batches = list(batched(photos, _EVALUATION_BATCH))
-        return self._cache.batches(batches) if self._is_frozen else self._afresh(batches, None)
+        if self._is_frozen:
+            return self._cache.batches(batches)
+        return self._compute(batches)
 
     @torch.no_grad()
     def queries(self, photos: Sequence[Path]) -> Array:
-        """[N, Q, D], also for no photos."""
+        """Embed photos with the whole model, which this puts in evaluation mode.
+
+        Args:
+            photos: N photos. N may be 0.
+
+        Returns:
+            [N, Q, D] queries.
+        """
         model = self._model.eval()
-        empty = Features(*(part.to(model.device) for part in model.example))
-        found = [model.heads(features).cpu().numpy() for features in self.for_evaluation(photos)]
-        return np.concatenate(found) if found else model.heads(empty).cpu().numpy()[:0]
+        if not photos:  # only a forward pass tells Q and D
+            example = Features(model.example.pooled.to(model.device), model.example.tokens.to(model.device))
+            return model.heads(example).cpu().numpy()[:0]
+        batches = [model.heads(features).cpu().numpy() for features in self.for_evaluation(photos)]
+        return np.concatenate(batches)
 
-    def _afresh(self, batches: Sequence[Sequence[Path]], seeds: Sequence[Sequence[int]] | None) -> Iterator[Features]:
+    def _compute(
+        self, batches: Sequence[Sequence[Path]], seeds: Sequence[Sequence[int]] | None = None
+    ) -> Iterator[Features]:
+        """Run the image encoder on each batch, while the next one is decoded. Photos are augmented if given seeds."""
         model = self._model
+        preprocessing = model.backbone.preprocessing
 
-        def load(place: tuple[int, int]) -> Array:
-            batch, row = place
-            image = model.backbone.preprocessing.decode(batches[batch][row])
-            view = image if seeds is None else random_view(image, np.random.default_rng(seeds[batch][row]))
-            return model.backbone.preprocessing.apply(view)
+        def load_pixels(position: tuple[int, int]) -> Array:
+            batch, row = position
+            image = preprocessing.decode(batches[batch][row])
+            if seeds is not None:
+                image = random_view(image, np.random.default_rng(seeds[batch][row]))
+            return preprocessing.apply(image)
 
-        places = [[(number, row) for row in range(len(batch))] for number, batch in enumerate(batches)]
-        for pixels in prefetch_map_batches(load, places):
+        positions = []
+        for batch, photos in enumerate(batches):
+            positions.append([(batch, row) for row in range(len(photos))])
+        for images in prefetch_map_batches(load_pixels, positions):
+            pixels = torch.from_numpy(np.stack(images)).to(model.device)
             with mixed_precision(model.device):
-                pooled, tokens = model.tower(torch.from_numpy(np.stack(pixels)).to(model.device))
+                pooled, tokens = model.tower(pixels)
             yield Features(pooled.float(), tokens.float())

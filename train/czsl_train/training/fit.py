@@ -1,9 +1,10 @@
-"""Takes a model through its epochs, and writes the run after each."""
+"""The loop over epochs: trains, validates, keeps the best weights, and writes a checkpoint after each epoch."""
 
 import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -11,7 +12,6 @@ import torch
 from czsl_core.data.dataset import Split
 from czsl_core.errors import CzslError
 from czsl_core.formatting import percent
-from czsl_core.images.preprocess import Preprocessing
 from czsl_core.log import log
 from czsl_core.types import Array
 from czsl_core.vocabulary import union
@@ -23,141 +23,197 @@ from czsl_train.training.losses import Objective
 from czsl_train.training.signals import Interrupted, deferred_signals
 from czsl_train.training.trainer import Trainer
 
-# These say where and how fast, and not what is learned.
-_FREE_ON_RESUME = ("device", "cache_gb", "text_chunk")
 
-
-def run_epochs(
+def fit_model(
     folder: Path,
     model: Model,
     record: RunRecord,
-    objective: Callable[[], Objective] | None,
+    make_objective: Callable[[], Objective] | None,
     val: Split,
     previous: Run | None,
-    team: Distributed,
+    distributed: Distributed,
     device: torch.device,
 ) -> Epoch:
-    """Return the best epoch. `objective` is made once the model is on its device. Without one, nothing is trained."""
-    if len(set(team.gather(len(record.history)))) > 1:
+    """Train a model for the epochs that its run still lacks. Every process calls this, and the main one writes.
+
+    Args:
+        folder: Where to write the run.
+        model: The model with its initial weights.
+        record: The run's record, with the epochs that have been trained so far.
+        make_objective: Builds the loss, once the model is on its device. With None, the model is stored untrained.
+        val: The validation photos.
+        previous: The run whose checkpoint to continue from, if any.
+        distributed: This process's place among all.
+        device: Where to train.
+
+    Returns:
+        The epoch whose weights the run keeps.
+
+    Raises:
+        CzslError: If the machines see different runs, a loss is not finite, or the GPU runs out of memory.
+        Interrupted: After Ctrl-C or SIGTERM.
+    """
+    epochs_done = distributed.all_gather(len(record.history))
+    if len(set(epochs_done)) > 1:
         raise CzslError(f"The machines see different runs in {folder}. Resume from a folder that all share.")
     if record.finished:
         log.info("%s has already finished its %d epochs", folder, record.config.epochs)
         return record.best
     try:
         model.place(device)
-        if objective is not None:
-            return _train(folder, model, record, objective(), val, previous, team)
-        if team.rank == 0:
-            record = _store_untrained(folder, model, record, val)
-        return team.broadcast(record).best
+        if make_objective is None:
+            if distributed.is_main:
+                record = _write_untrained_run(folder, model, record, val)
+            return distributed.broadcast(record).best
+        loop = _EpochLoop(folder, model, record, make_objective(), val, previous, distributed)
+        return loop.run()
     except torch.OutOfMemoryError as error:
         raise CzslError(
             f"{device} ran out of memory. Lower the setting text_chunk, or lower batch_size and raise accumulate."
         ) from error
 
 
-def check_resumable(record: RunRecord, previous: Run) -> RunRecord:
-    """`record` with the history of the run that it continues."""
-    if record.teacher != previous.record.teacher:
-        how = "train" if previous.record.teacher is None else "distill, with the same teacher and unlabelled photos"
-        raise CzslError(f"{previous.folder} was started in another way. Resume it with {how}.")
-    if record.data_fingerprint != previous.record.data_fingerprint:
-        raise CzslError(f"{previous.folder} was trained on other photos or labels. Resume it with those.")
-    for name, value in vars(record.config).items():
-        before = getattr(previous.record.config, name)
-        if value != before and name not in _FREE_ON_RESUME:
-            raise CzslError(
-                f"{previous.folder} was started with {name} = {before}, not {value}. "
-                "Resume it with the same settings, or train a new run."
-            )
-    return dataclasses.replace(record, history=previous.record.history, untrained=previous.record.untrained)
+class _EpochLoop:
+    """Drives a `Trainer`, and holds what the run's folder is written from: the record and the best epoch so far."""
+
+    def __init__(
+        self,
+        folder: Path,
+        model: Model,
+        record: RunRecord,
+        objective: Objective,
+        val: Split,
+        previous: Run | None,
+        distributed: Distributed,
+    ) -> None:
+        self._folder = folder
+        self._model = model
+        self._record = record
+        self._val = val
+        self._distributed = distributed
+        self._is_student = record.teacher is not None
+        self._replaces_old_run = distributed.broadcast(previous is None and RUN_FORMAT.matches(folder))
+
+        _log_start(model, objective, distributed)
+        if not self._is_student:
+            model.method.announce()
+        self._trainer = Trainer(model, record.config, objective, val, distributed)
+
+        if previous:
+            self._trainer.restore(previous.resume_state())
+            self._best_weights = previous.weights()
+            self._best_validation = previous.validation()
+        else:
+            self._start_new_run()
+
+    def run(self) -> Epoch:
+        """Train the remaining epochs, and return the best one."""
+        first_epoch = len(self._record.history) + 1
+        with deferred_signals() as stop:
+            for number in range(first_epoch, self._record.config.epochs + 1):
+                start = time.perf_counter()
+                losses = self._trainer.train_epoch(number, stop)
+                if losses is None:
+                    self._stop_early(number)
+                epoch = self._validate(number, losses, start)
+                self._save_checkpoint()
+                _log_epoch(epoch, self._record)
+            if any(self._distributed.all_gather(stop.is_set())):
+                raise Interrupted(f"Stopped just as {self._folder} was finished.")
+        self._distributed.barrier()  # no process returns before the run is written
+        return self._record.best
+
+    def _start_new_run(self) -> None:
+        """Fit the standardisers, and let a zero-shot start compete for the best epoch as epoch 0."""
+        self._trainer.fit_standardisers()
+        self._best_weights = self._model.weights()
+        self._best_validation = Validation(
+            queries=np.empty(0, np.float32), labels=self._val.labels[:0], pixels=_sample_photos(self._val, self._record)
+        )
+        if self._record.config.zero_shot_start and not self._is_student:
+            untrained = self._validate(0, losses={}, start=time.perf_counter())
+            log.info("Before training: validation %s", _format_metric(untrained))
+
+    def _validate(self, number: int, losses: dict[str, float], start: float) -> Epoch:
+        """Validate the epoch that began at time `start`, record it, and keep its weights if it is the best."""
+        queries, metrics = self._trainer.validate(tune=not self._is_student)
+        epoch = Epoch.of(number, losses, metrics, seconds=time.perf_counter() - start)
+        epoch = self._distributed.broadcast(epoch)  # so that all processes agree on the best one
+
+        if number == 0:
+            self._record = dataclasses.replace(self._record, untrained=epoch)
+        else:
+            self._record = dataclasses.replace(self._record, history=(*self._record.history, epoch))
+        if self._record.best is epoch:
+            self._best_weights = self._model.weights()
+            self._best_validation = Validation(queries, self._val.labels, self._best_validation.pixels)
+
+        if number == 1 and metrics.reason:
+            log.warning("In validation %s, so the best epoch is chosen by pair accuracy.", metrics.reason)
+        return epoch
+
+    def _save_checkpoint(self) -> None:
+        if self._distributed.is_main:
+            state = self._trainer.state()
+            write_run(self._folder, self._record, self._best_weights, self._model.task, self._best_validation, state)
+
+    def _stop_early(self, number: int) -> NoReturn:
+        """Save the unfinished epoch, unless that would replace an old run by one that has no epoch yet."""
+        if self._replaces_old_run and not self._record.history:
+            raise Interrupted(f"Stopped in the first epoch, so {self._folder} still holds the run that it had.")
+        self._save_checkpoint()
+        self._distributed.barrier()
+        raise Interrupted(f"Stopped in epoch {number}, and saved {self._folder}. Add --resume to continue.")
 
 
-def _train(
-    folder: Path,
-    model: Model,
-    record: RunRecord,
-    objective: Objective,
-    val: Split,
-    previous: Run | None,
-    team: Distributed,
-) -> Epoch:
-    config, is_replacing = record.config, team.broadcast(previous is None and RUN_FORMAT.matches(folder))
-    where = f"{team.size} {model.device.type} processes" if team.size > 1 else model.device
-    log.info("Training on %s: %d photos of %d pairs", where, len(objective.paths), len(model.task.seen_pairs))
-    if record.teacher is None:
-        model.method.announce()
-    trainer = Trainer(model, config, objective, val, team)
-    if previous:
-        trainer.restore(previous.resume_state())
-        weights, validation = previous.weights(), previous.validation()
-    else:
-        trainer.fit_standardisers()
-        pixels = _sample_photos(val, record.framing, config.keep_photos)
-        weights, validation = model.weights(), Validation(np.empty(0, np.float32), val.labels[:0], pixels)
-        if config.zero_shot_start and record.teacher is None:
-            start = time.perf_counter()
-            queries, metrics = trainer.validate(tune=True)
-            untrained = team.broadcast(Epoch.of(0, {}, metrics, time.perf_counter() - start))
-            record = dataclasses.replace(record, untrained=untrained)
-            weights, validation = model.weights(), Validation(queries, val.labels, pixels)
-            log.info("Before training: validation %s", _merit(untrained))
-
-    def save() -> None:
-        if team.rank == 0:
-            write_run(folder, record, weights, model.task, validation, trainer.state())
-
-    with deferred_signals() as stop:
-        for number in range(len(record.history) + 1, config.epochs + 1):
-            start = time.perf_counter()
-            losses = trainer.train_epoch(number, stop)
-            if losses is None and not record.history and is_replacing:
-                raise Interrupted(f"Stopped in the first epoch, so {folder} still holds the run that it had.")
-            if losses is None:
-                save()
-                team.wait()
-                raise Interrupted(f"Stopped in epoch {number}, and saved {folder}. Add --resume to go on.")
-            queries, metrics = trainer.validate(tune=record.teacher is None)
-            epoch = team.broadcast(Epoch.of(number, losses, metrics, time.perf_counter() - start))
-            record = dataclasses.replace(record, history=(*record.history, epoch))
-            if record.best is epoch:
-                weights, validation = model.weights(), Validation(queries, val.labels, validation.pixels)
-            if metrics.reason and number == 1:
-                log.warning("In validation %s, so the best epoch is chosen by pair accuracy.", metrics.reason)
-            save()
-            _log_epoch(epoch, record)
-        if any(team.gather(stop.is_set())):
-            raise Interrupted(f"Stopped just as {folder} was finished.")
-    team.wait()
-    return record.best
-
-
-def _store_untrained(folder: Path, model: Model, record: RunRecord, val: Split) -> RunRecord:
-    """Validation photos, if there are any, serve only to calibrate the bias."""
-    features, start, metrics = FeatureSource(model, record.config), time.perf_counter(), None
+def _write_untrained_run(folder: Path, model: Model, record: RunRecord, val: Split) -> RunRecord:
+    """Store a model that trains nothing as a run of one epoch. Validation photos serve only to calibrate it."""
+    features = FeatureSource(model, record.config)
+    start = time.perf_counter()
     features.prepare((), val.paths)
     queries = features.queries(val.paths)
+    metrics = None
     if val.paths:
-        metrics = model.build_scorer(union(model.task.seen_pairs, val.pairs)).sweep(queries, val.labels).metrics()
-    record = dataclasses.replace(record, history=(Epoch.of(1, {}, metrics, time.perf_counter() - start),))
-    validation = Validation(queries, val.labels, _sample_photos(val, record.framing, record.config.keep_photos))
-    write_run(folder, record, model.weights(), model.task, validation, {})
+        scorer = model.build_scorer(union(model.task.seen_pairs, val.pairs))
+        metrics = scorer.sweep(queries, val.labels).metrics()
+    epoch = Epoch.of(1, losses={}, metrics=metrics, seconds=time.perf_counter() - start)
+
+    record = dataclasses.replace(record, history=(epoch,))
+    validation = Validation(queries, val.labels, _sample_photos(val, record))
+    write_run(folder, record, model.weights(), model.task, validation, resume_state={})
     return record
 
 
-def _sample_photos(split: Split, preprocessing: Preprocessing, count: int) -> Array:
-    chosen = np.random.default_rng(0).permutation(len(split.paths))[:count]
-    pixels = np.array([preprocessing.load(split.paths[i]) for i in chosen], dtype=np.uint8)
-    return pixels.reshape(-1, preprocessing.size, preprocessing.size, 3)
+def _sample_photos(split: Split, record: RunRecord) -> Array:
+    """Preprocess the few photos [n, H, W, 3] that the run keeps for export."""
+    preprocessing = record.framing
+    order = np.random.default_rng(0).permutation(len(split.paths))
+    chosen = [split.paths[index] for index in order[: record.config.keep_photos]]
+    pixels = np.array([preprocessing.load(path) for path in chosen], dtype=np.uint8)
+    return pixels.reshape(-1, preprocessing.size, preprocessing.size, 3)  # four axes even with no photos
+
+
+def _log_start(model: Model, objective: Objective, distributed: Distributed) -> None:
+    where = str(model.device)
+    if distributed.world_size > 1:
+        where = f"{distributed.world_size} {model.device.type} processes"
+    log.info("Training on %s: %d photos of %d pairs", where, len(objective.paths), len(model.task.seen_pairs))
 
 
 def _log_epoch(epoch: Epoch, record: RunRecord) -> None:
+    is_new_best = record.best is epoch and record.teacher is None
     log.info(
         "Epoch %d/%d: loss %.3f, validation %s, %.0f s%s",
-        *(epoch.epoch, record.config.epochs, sum(epoch.losses.values()), _merit(epoch), epoch.seconds),
-        " (best so far)" if record.best is epoch and record.teacher is None else "",
+        epoch.epoch,
+        record.config.epochs,
+        sum(epoch.losses.values()),
+        _format_metric(epoch),
+        epoch.seconds,
+        " (best so far)" if is_new_best else "",
     )
 
 
-def _merit(epoch: Epoch) -> str:
-    return f"accuracy {percent(epoch.merit)}" if epoch.auc is None else f"AUC {percent(epoch.auc)}"
+def _format_metric(epoch: Epoch) -> str:
+    if epoch.auc is None:
+        return f"accuracy {percent(epoch.merit)}"
+    return f"AUC {percent(epoch.auc)}"

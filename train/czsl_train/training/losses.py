@@ -1,9 +1,9 @@
-"""What training minimises: a method's own losses, or the distance from a teacher."""
+"""What training minimises: a method's own supervised losses, or a distillation loss against a teacher."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -18,95 +18,202 @@ from czsl_train.methods.base import Labels
 from czsl_train.methods.layers import logits
 from czsl_train.model import Model
 
-_SOFTENING = 2.0
-# Under a half, so that a photo keeps its own label.
-_MOST_BLEND, _BLENDED_SHARE = 0.4, 0.75
-# A larger open world is sampled. Matching the queries themselves takes care of the other pairs.
-_MOST_UNSEEN_PAIRS = 2048
 UNLABELLED = -1
+
+_DISTILLATION_TEMPERATURE = 2.0
+_MIXUP_PROBABILITY = 0.75
+# Under a half, so that a photo keeps its own label.
+_MAX_MIXUP_WEIGHT = 0.4
+# A larger open world is sampled. The loss on the queries themselves takes care of the other pairs.
+_MAX_UNSEEN_PAIRS = 2048
 
 
 class Objective(Protocol):
+    """The training photos, and the loss on a batch of them.
+
+    Attributes:
+        paths: The photos that an epoch goes through.
+    """
+
     paths: Sequence[Path]
 
     def losses(self, features: Features, rows: list[int]) -> dict[str, Tensor]:
-        """For the standardised `features` of the photos `rows`."""
+        """Compute the losses of one batch.
+
+        Args:
+            features: The batch's standardised image features.
+            rows: The index in `paths` of each of its photos.
+
+        Returns:
+            Scalar terms by name, already weighted. Training minimises their sum.
+        """
 
 
-class Supervised:
+class SupervisedLoss:
+    """The `Objective` of ordinary training, which leaves the losses to the method.
+
+    Args:
+        model: The model, already on its device.
+        train: The labelled training photos.
+    """
+
     def __init__(self, model: Model, train: Split) -> None:
         self.paths: Sequence[Path] = train.paths
-        self._method, self._labels = model.method, _indices(model, train.labels)
+        self._method = model.method
+        self._labels = _label_indices(model, train.labels)
 
     def losses(self, features: Features, rows: list[int]) -> dict[str, Tensor]:
-        return self._method.losses(features, Labels(*self._labels[rows].T))
+        """Compute the method's own losses."""
+        return self._method.losses(features, _batch_labels(self._labels, rows))
 
 
 @dataclass(frozen=True, eq=False)
 class TeacherTargets:
-    """Photos, a teacher's `queries` [N, Q, D] for them, and `labels` [N, 2], which may be UNLABELLED."""
+    """What a student is trained to reproduce.
+
+    Attributes:
+        paths: N photos.
+        queries: [N, Q, D] the teacher's embeddings of them.
+        labels: [N, 2] their state and object indices, or `UNLABELLED` twice.
+    """
 
     paths: Sequence[Path]
     queries: Array
     labels: Array
 
 
-class DistillationLoss:
-    """Works on the frozen form alone, so it suits every method and never runs the text tower."""
+class _Logits(NamedTuple):
+    """[B, C] for each pair query, and [B, S] and [B, O] if the method scores states and objects."""
 
-    def __init__(self, student: Model, lesson: TeacherTargets) -> None:
-        self.paths, self._method = lesson.paths, student.method
-        self._queries = torch.from_numpy(lesson.queries).to(student.device)
-        self._labels = _indices(student, lesson.labels)
-        seen, every = student.task.seen_pairs, student.vocabulary.all_pairs()
-        unseen = np.random.default_rng(0).permutation(every[student.vocabulary.locate(every, seen) < 0])
-        self._seen_count, pairs = len(seen), np.concatenate([seen, union(unseen[:_MOST_UNSEEN_PAIRS])])
-        matrices = student.eval().build_scorer(pairs).matrices
-        self._matrices = {name: torch.from_numpy(matrix).to(student.device) for name, matrix in matrices.items()}
+    pairs: list[Tensor]
+    primitives: list[Tensor]
+
+
+class DistillationLoss:
+    """The `Objective` of distillation.
+
+    It needs only queries and text embeddings that are computed once, so it suits every method, and no step runs the
+    text encoder.
+
+    Args:
+        student: The model to train, already on its device, with its teacher's text embeddings.
+        targets: The photos and the teacher's queries for them.
+    """
+
+    def __init__(self, student: Model, targets: TeacherTargets) -> None:
+        self.paths = targets.paths
+        self._method = student.method
+        self._teacher_queries = torch.from_numpy(targets.queries).to(student.device)
+        self._labels = _label_indices(student, targets.labels)
+
+        # The seen pairs come first, so that a photo's pair label is also its column in the logits.
+        seen_pairs = student.task.seen_pairs
+        self._seen_count = len(seen_pairs)
+        pairs = np.concatenate([seen_pairs, _sample_unseen_pairs(student)])
+        scorer = student.eval().build_scorer(pairs)
+        self._matrices = {name: torch.from_numpy(matrix).to(student.device) for name, matrix in scorer.matrices.items()}
 
     def losses(self, features: Features, rows: list[int]) -> dict[str, Tensor]:
-        *blended, theirs = _blend([*features, self._queries[rows]])
-        ours = self._method.queries(Features(*blended)).float()
-        state, obj, pair = self._labels[rows].T
-        our_pairs, our_primitives = self._logits(ours)
-        their_pairs, their_primitives = self._logits(theirs)
-        labelled = [(found[:, : self._seen_count], pair) for found in our_pairs if self._seen_count]
-        labelled += zip(our_primitives, (state, obj), strict=False)
-        errors = [functional.cross_entropy(*both, ignore_index=UNLABELLED, reduction="sum") for both in labelled]
-        divergences = map(_divergence, [*our_pairs, *our_primitives], [*their_pairs, *their_primitives])
+        """Compute the cross-entropy on the labels, and the distances from the teacher's scores and queries."""
+        pooled, tokens, teacher_queries = _mixup([features.pooled, features.tokens, self._teacher_queries[rows]])
+        student_queries = self._method.queries(Features(pooled, tokens)).float()
+        student_logits = self._logits(student_queries)
+        teacher_logits = self._logits(teacher_queries)
         return {
-            "labels": sum(errors, ours.new_zeros(())) / len(rows),
-            "scores": torch.stack(list(divergences)).sum(),
-            "queries": ((ours - theirs).square().sum(dim=2) / theirs.square().sum(dim=2)).sum(dim=1).mean(),
+            "labels": self._label_loss(student_logits, _batch_labels(self._labels, rows)),
+            "scores": _score_loss(student_logits, teacher_logits),
+            "queries": _query_loss(student_queries, teacher_queries),
         }
 
-    def _logits(self, queries: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """[B, C] for each pair query, and then [B, S] and [B, O] if the method has them."""
+    def _logits(self, queries: Tensor) -> _Logits:
+        """Score queries [B, Q, D], of which the pair queries come first and the state's and the object's last."""
         fusion = self._method.fusion
         pairs = [logits(queries[:, index], self._matrices["pairs"]) for index in range(fusion.pair_queries)]
-        primitives = []
-        for index, name in ((-2, "states"), (-1, "objects")) if fusion.primitives else ():
-            matrix = self._matrices[name]
-            primitives.append(logits(queries[:, index], matrix.flatten(0, 1)).unflatten(1, matrix.shape[:2]))
-        return pairs, [grouped.logsumexp(dim=2) for grouped in primitives]
+        if not fusion.primitives:
+            return _Logits(pairs, primitives=[])
+        states = _primitive_logits(queries[:, -2], self._matrices["states"])
+        objects = _primitive_logits(queries[:, -1], self._matrices["objects"])
+        return _Logits(pairs, primitives=[states, objects])
+
+    def _label_loss(self, student: _Logits, labels: Labels) -> Tensor:
+        """Sum the cross-entropies over seen pairs, states and objects. An unlabelled photo counts as 0 in the mean."""
+        tasks = []
+        if self._seen_count:
+            for pair_logits in student.pairs:
+                tasks.append((pair_logits[:, : self._seen_count], labels.pair))
+        if student.primitives:
+            state_logits, object_logits = student.primitives
+            tasks.append((state_logits, labels.state))
+            tasks.append((object_logits, labels.object))
+
+        total = torch.zeros((), device=labels.pair.device)
+        for task_logits, target in tasks:
+            total = total + functional.cross_entropy(task_logits, target, ignore_index=UNLABELLED, reduction="sum")
+        return total / len(labels.pair)
 
 
-def _blend(batches: list[Tensor]) -> list[Tensor]:
-    """Move most photos part of the way to another, as mixup does, so that the teacher is asked between them too."""
-    count, device = len(batches[0]), batches[0].device
+def _sample_unseen_pairs(model: Model) -> Array:
+    """Pick at most `_MAX_UNSEEN_PAIRS` pairs [U, 2] that have no training photo, the same ones every time."""
+    all_pairs = model.vocabulary.all_pairs()
+    is_unseen = model.vocabulary.locate(all_pairs, model.task.seen_pairs) < 0
+    shuffled = np.random.default_rng(0).permutation(all_pairs[is_unseen])
+    return union(shuffled[:_MAX_UNSEEN_PAIRS])
+
+
+def _mixup(tensors: list[Tensor]) -> list[Tensor]:
+    """Move most photos part of the way to another of the batch, so that the student also learns between them.
+
+    All tensors [B, ...] are mixed with the same partners and weights.
+    """
+    count = len(tensors[0])
+    device = tensors[0].device
     partners = torch.randperm(count, device=device)
-    shares = _MOST_BLEND * torch.rand(count, device=device) * (torch.rand(count, device=device) < _BLENDED_SHARE)
-    return [x.lerp(x[partners], shares.to(x.dtype).view(-1, *[1] * (x.ndim - 1))) for x in batches]
+    weights = _MAX_MIXUP_WEIGHT * torch.rand(count, device=device)
+    is_mixed = torch.rand(count, device=device) < _MIXUP_PROBABILITY
+    weights = torch.where(is_mixed, weights, 0.0)
+
+    mixed = []
+    for tensor in tensors:
+        broadcast_shape = [count] + [1] * (tensor.ndim - 1)
+        mixed.append(tensor.lerp(tensor[partners], weights.to(tensor.dtype).view(broadcast_shape)))
+    return mixed
 
 
-def _divergence(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Hinton et al. (2015)."""
-    softened = (ours / _SOFTENING).log_softmax(dim=1), (theirs / _SOFTENING).softmax(dim=1)
-    return _SOFTENING**2 * functional.kl_div(*softened, reduction="batchmean")
+def _primitive_logits(queries: Tensor, embeddings: Tensor) -> Tensor:
+    """Score queries [B, D] against the embeddings [N, groups, D] of states or objects, and pool groups to [B, N]."""
+    flat_logits = logits(queries, embeddings.flatten(0, 1))
+    return flat_logits.unflatten(1, embeddings.shape[:2]).logsumexp(dim=2)
 
 
-def _indices(model: Model, labels: Array) -> Tensor:
-    """[N, 3]: the state, the object and the row among the seen pairs. A photo of any other pair is unlabelled."""
-    rows = np.where(labels[:, 0] == UNLABELLED, -1, model.vocabulary.locate(labels, model.task.seen_pairs))
-    indices = np.where(rows[:, None] < 0, UNLABELLED, np.column_stack([labels, rows]))
+def _score_loss(student: _Logits, teacher: _Logits) -> Tensor:
+    """Sum the KL divergences between softened predictions (Hinton et al., 2015)."""
+    divergences = []
+    both = zip(student.pairs + student.primitives, teacher.pairs + teacher.primitives, strict=True)
+    for student_logits, teacher_logits in both:
+        log_probabilities = (student_logits / _DISTILLATION_TEMPERATURE).log_softmax(dim=1)
+        targets = (teacher_logits / _DISTILLATION_TEMPERATURE).softmax(dim=1)
+        divergence = functional.kl_div(log_probabilities, targets, reduction="batchmean")
+        divergences.append(_DISTILLATION_TEMPERATURE**2 * divergence)
+    return torch.stack(divergences).sum()
+
+
+def _query_loss(student: Tensor, teacher: Tensor) -> Tensor:
+    """Take the relative squared error of queries [B, Q, D], summed over Q and averaged over B."""
+    squared_errors = (student - teacher).square().sum(dim=2)
+    squared_norms = teacher.square().sum(dim=2)
+    return (squared_errors / squared_norms).sum(dim=1).mean()
+
+
+def _label_indices(model: Model, labels: Array) -> Tensor:
+    """Add to labels [N, 2] each pair's row among the seen pairs. A photo of any other pair becomes unlabelled."""
+    pair_rows = model.vocabulary.locate(labels, model.task.seen_pairs)
+    is_unlabelled = (labels[:, 0] == UNLABELLED) | (pair_rows < 0)
+    indices = np.column_stack([labels, pair_rows])
+    indices[is_unlabelled] = UNLABELLED
     return torch.from_numpy(indices).long().to(model.device)
+
+
+def _batch_labels(indices: Tensor, rows: list[int]) -> Labels:
+    """Take one batch from the result [N, 3] of `_label_indices`."""
+    states, objects, pairs = indices[rows].T
+    return Labels(states, objects, pairs)

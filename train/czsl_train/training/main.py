@@ -1,98 +1,152 @@
-"""Sets training up, from the start or from a run."""
+"""Sets up supervised training: settles the config, loads the data, builds the model, and hands it to `fit`."""
 
-from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from czsl_core.data import load_for_training
 from czsl_core.data.dataset import Dataset
 from czsl_core.data.splitting import Holdout
-from czsl_core.errors import CzslError
 from czsl_core.log import log
 from czsl_core.types import StrPath
 from czsl_core.vocabulary import union
 from czsl_train.backbones import load_backbone
+from czsl_train.backbones.base import Backbone
 from czsl_train.backbones.text_cache import TextEmbeddings
-from czsl_train.config import TrainConfig, default_config
+from czsl_train.config import TrainConfig, default_config, unset_settings
 from czsl_train.devices import choose_device
 from czsl_train.label_text import check_descriptions, descriptions_in, phrases_of, with_descriptions
 from czsl_train.methods.base import Method
 from czsl_train.methods.registry import find_method, read_code
 from czsl_train.model import Model
-from czsl_train.run import RUN_FORMAT, Epoch, Run, RunRecord, Task, short_checksums
+from czsl_train.run import Epoch, Run, RunRecord, Task, short_checksums
 from czsl_train.training.distributed import Distributed
-from czsl_train.training.fit import check_resumable, run_epochs
-from czsl_train.training.losses import Supervised
+from czsl_train.training.fit import fit_model
+from czsl_train.training.losses import SupervisedLoss
+from czsl_train.training.resume import find_previous_run, resumed_method_code, resumed_record
 from czsl_train.word_vectors import word_similarities
+
+_MAX_NAMES_IN_WARNING = 10
 
 
 def train_run(
-    data: StrPath, out: StrPath, config: TrainConfig | None, holdout: Holdout | None, resume: bool, force: bool
+    data: StrPath, folder: Path, config: TrainConfig | None, holdout: Holdout | None, resume: bool, force: bool
 ) -> Epoch:
-    folder, team = Path(out), Distributed.from_environment()
-    previous = Run.to_resume(folder) if resume else None
-    if previous is None:
-        RUN_FORMAT.check_target(folder, force)
-    # `updated` also checks the types of a config made in Python.
-    config = (config or (previous.record.config if previous else default_config(data))).updated({})
-    code = previous.record.method_code if previous else read_code(config.method)
-    if previous and code and Path(config.method.rpartition(":")[0]).is_file() and read_code(config.method) != code:
-        raise CzslError(f"{folder} was started with other code for {config.method}. Restore it, or train a new run.")
-    method, device = find_method(config.method, code), choose_device(config.device, team.local_rank)
+    """Train a model and write it as a run. This is the body of `czsl_train.train`.
+
+    Args:
+        data: A CSV file or a folder of photos.
+        folder: Where to write the run.
+        config: The settings. None means the defaults, or the run's own settings when resuming.
+        holdout: What a new split holds out.
+        resume: Whether to continue a run in `folder`.
+        force: Whether to replace a run in `folder`.
+
+    Returns:
+        The best epoch.
+
+    Raises:
+        CzslError: If the data, the settings or the folder cannot be used, or training fails.
+        Interrupted: After Ctrl-C or SIGTERM.
+    """
+    distributed = Distributed.from_environment()
+    previous = find_previous_run(folder, resume, force)
+
+    # The settings and the method.
+    if config is None:
+        config = previous.record.config if previous else default_config(data)
+    config = config.updated({})  # checks the types of a config that was made in Python
+    method_code = resumed_method_code(config, previous) if previous else read_code(config.method)
+    method = find_method(config.method, method_code)
+    device = choose_device(config.device, distributed.local_rank)
+
+    # The data, which is checked before anything is downloaded.
     dataset = load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains)
     config = with_descriptions(config, dataset.descriptions)
     check_descriptions(dataset.vocabulary, descriptions_in(config))
     if method.trains:
-        dataset.split("train"), dataset.split("val")  # before any download, see that the photos are there
-        _warn_of_faults(dataset)
+        _check_training_data(dataset)
 
-    team.join(device)
-    with team.main_process_first():
-        model, record = _prepare(dataset, config, method, code, previous)
-    objective = (lambda: Supervised(model, dataset.splits["train"])) if method.trains else None
+    # The model.
+    distributed.init_process_group(device)
+    with distributed.main_process_first():
+        model, record = _build_model(dataset, config, method, method_code, previous)
+
+    # The epochs. A method that trains nothing has no loss, and can do without validation photos.
+    make_objective = partial(SupervisedLoss, model, dataset.splits["train"]) if method.trains else None
     val = dataset.split("val") if dataset.splits["val"].paths else dataset.splits["val"]
-    return run_epochs(folder, model, record, objective, val, previous, team, device)
+    return fit_model(folder, model, record, make_objective, val, previous, distributed, device)
 
 
-def _warn_of_faults(dataset: Dataset) -> None:
-    """Those that show without reading a photo."""
-    if untrained := [name for _, name in dataset.untrained_names()]:
-        log.warning("No training photo has %s, so little can be learned of it.", ", ".join(map(repr, untrained[:10])))
+def _check_training_data(dataset: Dataset) -> None:
+    """Refuse missing photos, and warn of the faults that show without reading any."""
+    for name in ("train", "val"):
+        dataset.split(name)  # raises if the split is empty or a file is missing
+
+    untrained = [repr(name) for _, name in dataset.untrained_names()]
+    if untrained:
+        names = ", ".join(untrained[:_MAX_NAMES_IN_WARNING])
+        log.warning("No training photo has %s, so little can be learned of it.", names)
+
     paths = [path for split in dataset.splits.values() for path in split.paths]
-    if repeats := len(paths) - len(set(paths)):
-        log.warning("%d photos are listed again with another label or split. czsl-export check names them.", repeats)
+    repeats = len(paths) - len(set(paths))
+    if repeats:
+        log.warning("%d photos are listed again with another label or split. czsl-export check lists them.", repeats)
 
 
-def _prepare(
-    dataset: Dataset, config: TrainConfig, method: type[Method], code: str | None, previous: Run | None
+def _build_model(
+    dataset: Dataset, config: TrainConfig, method: type[Method], method_code: str | None, previous: Run | None
 ) -> tuple[Model, RunRecord]:
-    if previous:  # its own choices stand, whatever the defaults have become since
-        config = config.updated(_for_unset(config, vars(previous.record.config)))
-        backbone, config = load_backbone(config, previous.record.towers)
-    else:
-        backbone, loaded = load_backbone(config)
-        defaults = Method.defaults(backbone.aligned) | method.defaults(backbone.aligned)
-        config = loaded.updated(_for_unset(config, defaults))
-        backbone.vision.token_grid = config.token_grid
-    if not method.trains:
-        config = config.updated({"epochs": 1})
+    """Build the model with its initial weights, and the record of its run."""
+    backbone, config = _load_backbone_and_defaults(config, method, previous)
     record = RunRecord(
-        config, dataset.vocabulary, backbone.preprocessing, backbone.sources, code, dataset.fingerprint(), ()
+        config=config,
+        vocabulary=dataset.vocabulary,
+        framing=backbone.preprocessing,
+        towers=backbone.sources,
+        method_code=method_code,
+        data_fingerprint=dataset.fingerprint(),
+        history=(),
     )
     if previous:
-        record, task = check_resumable(record, previous), previous.task()
+        record = resumed_record(record, previous)
+        task = previous.task()
     else:
-        known = union(*(split.pairs for split in dataset.splits.values()))
-        phrases, embeddings = phrases_of(dataset.vocabulary, config), TextEmbeddings(backbone, config)
-        similarities = word_similarities(str(config.word_vectors), phrases, embeddings)
-        train = dataset.splits["train"]
-        task = Task(train.pairs, known, *similarities, short_checksums(train.paths if method.trains else ()))
+        task = _build_task(dataset, config, method, backbone)
     torch.manual_seed(config.seed)
     return Model(backbone, record, task), record
 
 
-def _for_unset(config: TrainConfig, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `values` whose settings are None."""
-    return {name: value for name, value in values.items() if getattr(config, name) is None}
+def _load_backbone_and_defaults(
+    config: TrainConfig, method: type[Method], previous: Run | None
+) -> tuple[Backbone, TrainConfig]:
+    """Load the backbone, and fill in the settings that were left as None, whose defaults depend on it."""
+    if previous:
+        # The run's own choices stand, whatever the defaults have become since.
+        config = config.updated(unset_settings(config, vars(previous.record.config)))
+        backbone, config = load_backbone(config, previous.record.towers)
+    else:
+        backbone, with_backbone_defaults = load_backbone(config)
+        # The method's defaults override the backbone's, but never the user's own settings.
+        method_defaults = Method.defaults(backbone.aligned) | method.defaults(backbone.aligned)
+        config = with_backbone_defaults.updated(unset_settings(config, method_defaults))
+        backbone.vision.token_grid = config.token_grid
+    if not method.trains:
+        config = config.updated({"epochs": 1})
+    return backbone, config
+
+
+def _build_task(dataset: Dataset, config: TrainConfig, method: type[Method], backbone: Backbone) -> Task:
+    """Collect what the run keeps of its data set."""
+    train = dataset.splits["train"]
+    phrases = phrases_of(dataset.vocabulary, config)
+    embeddings = TextEmbeddings(backbone, config)
+    state_similarity, object_similarity = word_similarities(str(config.word_vectors), phrases, embeddings)
+    return Task(
+        seen_pairs=train.pairs,
+        known_pairs=union(*(split.pairs for split in dataset.splits.values())),
+        state_similarity=state_similarity,
+        object_similarity=object_similarity,
+        training_photos=short_checksums(train.paths if method.trains else ()),
+    )

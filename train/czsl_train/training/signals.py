@@ -1,4 +1,4 @@
-"""Lets Ctrl-C, or a scheduler's SIGTERM, wait until training has reached a point at which it can save."""
+"""Defers Ctrl-C, or a scheduler's SIGTERM, until training reaches a point at which it can write a checkpoint."""
 
 import contextlib
 import signal
@@ -9,28 +9,36 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupted(KeyboardInterrupt):
-    """Training stopped on request, after saving."""
+    """Training stopped on request. The message says what was saved."""
 
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[threading.Event]:
-    """The first signal sets the event. A second has its usual effect."""
-    requested = threading.Event()
-    is_main = threading.current_thread() is threading.main_thread()
-    usual = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
-    usual = {number: handler for number, handler in usual.items() if handler not in (None, signal.SIG_IGN)}
+    """Turn the first SIGINT or SIGTERM into a request to stop. A second signal has its usual effect.
 
-    def restore() -> None:
-        for number, handler in usual.items():
+    Yields:
+        An event that the first signal sets. Outside the main thread, where Python allows no handlers, it stays clear.
+    """
+    stop_requested = threading.Event()
+    original_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            handler = signal.getsignal(number)
+            # An ignored signal stays ignored. None is a handler from outside Python, which could not be restored.
+            if handler not in (None, signal.SIG_IGN):
+                original_handlers[number] = handler
+
+    def restore_handlers() -> None:
+        for number, handler in original_handlers.items():
             signal.signal(number, handler)
 
-    def note(*_: object) -> None:
-        requested.set()
-        restore()
+    def request_stop(*_: object) -> None:
+        stop_requested.set()
+        restore_handlers()
 
-    for number in usual:
-        signal.signal(number, note)
+    for number in original_handlers:
+        signal.signal(number, request_stop)
     try:
-        yield requested
+        yield stop_requested
     finally:
-        restore()
+        restore_handlers()

@@ -1,4 +1,4 @@
-"""One epoch of optimisation, and one of validation."""
+"""Runs one epoch: its batches, backward passes and optimiser steps, and the validation that follows."""
 
 import math
 import threading
@@ -19,181 +19,293 @@ from czsl_core.vocabulary import union
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_train.backbones.base import Features
 from czsl_train.config import TrainConfig
-from czsl_train.devices import half_type, mixed_precision
+from czsl_train.devices import autocast_dtype, mixed_precision
 from czsl_train.model import Model
 from czsl_train.training.distributed import Distributed
 from czsl_train.training.features import FeatureSource
 from czsl_train.training.losses import Objective
 
+# How many training photos the standardisers are fitted on, at most.
 _STATISTICS_PHOTOS = 1024
+# With more passes between two validations, a handful of photos is memorised before any epoch can be kept.
+_MAX_PASSES_PER_EPOCH = 5
 
 
 class _Batch(NamedTuple):
-    """Rows of the training photos, and a seed for each."""
+    """Indices into the training photos, and a random seed for each photo."""
 
     rows: list[int]
     seeds: list[int]
 
 
-class Trainer:
-    """A step adds up the gradients of `accumulate` batches in each process.
+# The batches of all processes whose gradients add up to one optimiser step.
+_Step = list[_Batch]
 
-    All randomness follows from the seed, the epoch and the batch. So resuming is exact, and two processes
-    compute what one would with twice the accumulation.
+
+class Trainer:
+    """Trains and validates a model one epoch at a time, in one process or several.
+
+    An optimiser step sums the gradients of `accumulate` batches from each process. All randomness follows from the
+    seed, the epoch and the batch. So resuming is exact, and two processes compute what one would with twice the
+    accumulation.
+
+    Every process must call the same methods in the same order, apart from `state` and `restore`, which do not
+    communicate. Constructing a trainer fills the feature cache, which can take long.
+
+    Args:
+        model: The model, already on its device.
+        config: The settings, with all defaults filled in.
+        objective: The training photos and the loss on them.
+        val: The validation photos.
+        distributed: This process's place among all.
     """
 
-    def __init__(self, model: Model, config: TrainConfig, objective: Objective, val: Split, team: Distributed) -> None:
-        self._model, self._config, self._objective, self._val, self._team = model, config, objective, val, team
+    def __init__(
+        self, model: Model, config: TrainConfig, objective: Objective, val: Split, distributed: Distributed
+    ) -> None:
+        self._model = model
+        self._config = config
+        self._objective = objective
+        self._val = val
+        self._distributed = distributed
+
         self._features = FeatureSource(model, config)
-        self._features.prepare(objective.paths, val.paths, (team.local_rank, team.local_size))
-        team.wait()
+        self._features.prepare(objective.paths, val.paths, distributed)
+        distributed.barrier()
+
         groups = _parameter_groups(model, config)
         self._parameters = [parameter for group in groups for parameter in group]
         self._optimiser = torch.optim.Adam(
             [{"params": group} for group in groups], weight_decay=config.weight_decay, fused=True
         )
-        self._steps_done, self._totals = 0, defaultdict[str, float](float)  # within the epoch under way
-        self._scaler = torch.GradScaler(model.device.type, enabled=half_type(model.device) == torch.float16)
+        needs_loss_scaling = autocast_dtype(model.device) == torch.float16
+        self._scaler = torch.GradScaler(model.device.type, enabled=needs_loss_scaling)
+
+        # Progress within the current epoch. The totals are this process's part of each loss's mean.
+        self._steps_done = 0
+        self._loss_totals = defaultdict[str, float](float)
 
     @torch.no_grad()
     def fit_standardisers(self) -> None:
-        chosen = np.random.default_rng(0).permutation(len(self._objective.paths))[:_STATISTICS_PHOTOS]
-        self._model.fit_standardisers(self._features.for_evaluation([self._objective.paths[i] for i in chosen]))
-        self._model.set_weights(self._team.broadcast(self._model.weights()))
+        """Fit the model's standardisers on a sample of the training photos, and give all processes the same weights."""
+        paths = self._objective.paths
+        order = np.random.default_rng(0).permutation(len(paths))
+        sample = [paths[index] for index in order[:_STATISTICS_PHOTOS]]
+        self._model.fit_standardisers(self._features.for_evaluation(sample))
+        self._model.set_weights(self._distributed.broadcast(self._model.weights()))
 
     def train_epoch(self, epoch: int, stop: threading.Event) -> dict[str, float] | None:
-        """Return each loss's mean, or None if `stop` cut the epoch short. `state` then holds how far it came."""
-        config, team = self._config, self._team
+        """Train one epoch, or the rest of one that was interrupted.
+
+        Args:
+            epoch: Its number, from 1.
+            stop: Once it is set in any process, all stop before their next step.
+
+        Returns:
+            The mean of each loss, or None if the epoch was cut short. `state` then holds how far it came.
+
+        Raises:
+            CzslError: If a loss is not finite.
+        """
         self._model.train()
         steps = self._plan_steps(epoch)
-        count = sum(len(batch.rows) for step in steps for batch in step)
-        left = steps[self._steps_done :]
-        mine = [batch for step in left for batch in step[team.rank :: team.size]]
-        features = self._features.for_training(
-            [[self._objective.paths[row] for row in batch.rows] for batch in mine], [batch.seeds for batch in mine]
-        )
-        for step in track(left, f"Epoch {epoch}", len(left)):
-            if any(team.gather(stop.is_set())):
-                totals = self._team_totals()
-                self._totals = defaultdict(float, totals if team.rank == 0 else {})
+        epoch_photos = sum(_count_photos(step) for step in steps)
+        remaining_steps = steps[self._steps_done :]
+        features = self._load_features(remaining_steps)
+
+        for step in track(remaining_steps, f"Epoch {epoch}", len(remaining_steps)):
+            if any(self._distributed.all_gather(stop.is_set())):
+                self._move_loss_totals_to_main_process()
                 return None
-            self._set_learning_rates((epoch - 1 + self._steps_done / len(steps)) / config.epochs)
-            photos = sum(len(batch.rows) for batch in step)
-            for rows, seeds in step[team.rank :: team.size]:
-                torch.manual_seed(seeds[0])
-                for name, value in self._backward(features, rows, len(rows) / photos, epoch).items():
-                    self._totals[name] += value * len(rows) / count
+            epochs_done = epoch - 1 + self._steps_done / len(steps)
+            self._set_learning_rates(progress=epochs_done / self._config.epochs)
+            for batch in self._own_batches(step):
+                torch.manual_seed(batch.seeds[0])
+                share_of_step = len(batch.rows) / _count_photos(step)
+                losses = self._backward(features, batch.rows, share_of_step, epoch)
+                for name, value in losses.items():
+                    self._loss_totals[name] += value * len(batch.rows) / epoch_photos
             if self._parameters:
                 self._step()
             self._steps_done += 1
-        totals = self._team_totals()
-        self._steps_done, self._totals = 0, defaultdict(float)
-        return totals
+
+        mean_losses = self._sum_loss_totals()
+        self._steps_done = 0
+        self._loss_totals = defaultdict(float)
+        return mean_losses
 
     def validate(self, tune: bool) -> tuple[Array, Metrics]:
-        """The validation queries [N, Q, D] and their closed-world metrics, after the method may `tune` itself."""
-        model, val, team = self._model.eval(), self._val, self._team
-        mine = [val.paths[i] for i in np.array_split(np.arange(len(val.paths)), team.size)[team.rank]]
-        candidates = union(model.task.seen_pairs, val.pairs)
+        """Evaluate the model on the validation photos, in the closed world.
 
-        def all_queries() -> Array:
-            return np.concatenate(team.gather(self._features.queries(mine)))
+        Args:
+            tune: Whether the method may first choose its hyperparameters on these photos.
 
-        def metrics(scorer: Scorer, queries: Array) -> Metrics:
-            return scorer.sweep(queries, val.labels).metrics()
-
-        # Only the side that is being tuned is computed again.
+        Returns:
+            The queries [N, Q, D] of all validation photos, and their metrics.
+        """
+        model = self._model.eval()
+        candidates = union(model.task.seen_pairs, self._val.pairs)
+        # Each trial of the tuning recomputes only the side that is being tuned: the image side or the text side.
         if model.method.tunes_queries:
             scorer = model.build_scorer(candidates)
             if tune:
-                model.method.tune(lambda: metrics(scorer, all_queries()).merit)
-            queries = all_queries()
+                model.method.tune(lambda: self._metrics(scorer, self._validation_queries()).merit)
+            queries = self._validation_queries()
         else:
-            queries = all_queries()
+            queries = self._validation_queries()
             if tune:
-                model.method.tune(lambda: metrics(model.build_scorer(candidates), queries).merit)
+                model.method.tune(lambda: self._metrics(model.build_scorer(candidates), queries).merit)
             scorer = model.build_scorer(candidates)
-        return queries, metrics(scorer, queries)
+        return queries, self._metrics(scorer, queries)
 
     def state(self) -> dict[str, Array]:
-        """The latest weights, the optimiser's moments, and how far the epoch has come."""
+        """Take a checkpoint, from which `restore` continues exactly.
+
+        Returns:
+            The latest weights, the optimiser's moments, and the steps and losses of the current epoch, by name.
+        """
         state = {f"weights/{name}": value for name, value in self._model.weights().items()}
         state["steps"] = np.array(self._steps_done)
-        state |= {f"loss/{i:03}/{name}": np.array(value) for i, (name, value) in enumerate(self._totals.items())}
+        for position, (name, total) in enumerate(self._loss_totals.items()):
+            state[f"loss/{position:03}/{name}"] = np.array(total)  # the position keeps the losses in order
         for index, moments in self._optimiser.state_dict()["state"].items():
-            state.update({f"adam/{index}/{key}": value.cpu().numpy() for key, value in moments.items()})
+            for name, value in moments.items():
+                state[f"adam/{index}/{name}"] = value.cpu().numpy()
         return state
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        weights, moments = {}, defaultdict[int, dict[str, torch.Tensor]](dict)
-        for name, value in sorted(state.items()):
-            match name.split("/", 2):
+        """Continue from a checkpoint.
+
+        Args:
+            state: What `state` returned, possibly with another number of processes.
+
+        Raises:
+            CzslError: If its weights do not fit the model.
+        """
+        weights = {}
+        moments = defaultdict[int, dict[str, torch.Tensor]](dict)
+        for key, value in sorted(state.items()):
+            match key.split("/", 2):
                 case ["steps"]:
                     self._steps_done = int(value)
-                case ["loss", _, key] if self._team.rank == 0:
-                    self._totals[key] = float(value)
-                case ["weights", key]:
-                    weights[key] = value
-                case ["adam", index, key]:
-                    moments[int(index)][key] = torch.tensor(value)
+                case ["loss", _, name] if self._distributed.is_main:
+                    self._loss_totals[name] = float(value)
+                case ["weights", name]:
+                    weights[name] = value
+                case ["adam", index, name]:
+                    moments[int(index)][name] = torch.tensor(value)
         self._model.set_weights(weights)
         self._optimiser.load_state_dict({**self._optimiser.state_dict(), "state": moments})
 
-    def _plan_steps(self, epoch: int) -> list[list[_Batch]]:
-        """Each step's batches, for all processes. A small set is gone through until there are `min_epoch_steps`."""
-        config, count = self._config, len(self._objective.paths)
+    def _plan_steps(self, epoch: int) -> list[_Step]:
+        """Shuffle the photos into the epoch's steps. A small data set is repeated, towards `min_epoch_steps`."""
+        config = self._config
+        photo_count = len(self._objective.paths)
+        batches_per_step = config.accumulate * self._distributed.world_size
         random = np.random.default_rng([config.seed, epoch])
-        steps: list[list[_Batch]] = []
-        while len(steps) < (config.min_epoch_steps or 1):
-            order = random.permutation(count).tolist()
-            seeds = random.integers(2**63, size=count).tolist()
-            batches = (_Batch(rows, [seeds[row] for row in rows]) for rows in batched(order, config.batch_size))
-            steps += batched(batches, config.accumulate * self._team.size)
+        steps: list[_Step] = []
+        for _ in range(_MAX_PASSES_PER_EPOCH):
+            order = random.permutation(photo_count).tolist()
+            seeds = random.integers(2**63, size=photo_count).tolist()
+            batches = []
+            for rows in batched(order, config.batch_size):
+                batches.append(_Batch(rows, [seeds[row] for row in rows]))
+            steps.extend(batched(batches, batches_per_step))
+            if len(steps) >= (config.min_epoch_steps or 1):
+                break
         return steps
 
-    def _team_totals(self) -> dict[str, float]:
-        shares = self._team.gather(self._totals)
-        return {name: sum(share[name] for share in shares) for name in shares[0]}
+    def _own_batches(self, step: _Step) -> list[_Batch]:
+        """Pick this process's batches. In an epoch's last step there may be none."""
+        return step[self._distributed.rank :: self._distributed.world_size]
+
+    def _load_features(self, steps: list[_Step]) -> Iterator[Features]:
+        """Start a lazy stream of the image features of this process's batches."""
+        photos = []
+        seeds = []
+        for step in steps:
+            for batch in self._own_batches(step):
+                photos.append([self._objective.paths[row] for row in batch.rows])
+                seeds.append(batch.seeds)
+        return self._features.for_training(photos, seeds)
 
     def _backward(self, features: Iterator[Features], rows: list[int], weight: float, epoch: int) -> dict[str, float]:
-        model, batch = self._model, next(features)
+        """Run the next batch of `features` forward, add its gradients times `weight`, and return its losses."""
+        model = self._model
+        batch = next(features)
         with mixed_precision(model.device):
             losses = self._objective.losses(model.standardise(batch), rows)
         terms = torch.stack(list(losses.values()))
         values = dict(zip(losses, terms.tolist(), strict=True))
-        for name, value in values.items():
-            if not math.isfinite(value):
-                kept = f"The run keeps its best epoch up to {epoch - 1}." if epoch > 1 else "No run was written."
-                raise CzslError(f"The {name} loss became {value} in epoch {epoch}. {kept} Lower learning_rate.")
+        _check_finite(values, epoch)
         if self._parameters:  # a student may have only its standardisers to fit
             self._scaler.scale(weight * terms.sum()).backward()
         return values
 
     def _step(self) -> None:
-        for parameter in self._parameters:  # a process may have had no batch in an epoch's last step
+        """Sum the gradients over all processes, and take one optimiser step."""
+        # A process that had no batch in this step has no gradients, and has not yet initialised its loss scaler.
+        gradients = []
+        for parameter in self._parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        self._team.all_reduce([parameter.grad for parameter in self._parameters if parameter.grad is not None])
-        self._scaler.scale(torch.zeros((), device=self._model.device))  # which sets the scaler up in such a process
+            gradients.append(parameter.grad)
+        self._scaler.scale(torch.zeros((), device=self._model.device))
+
+        self._distributed.all_reduce(gradients)
         self._scaler.step(self._optimiser)
         self._scaler.update()
         self._optimiser.zero_grad()
 
     def _set_learning_rates(self, progress: float) -> None:
+        """Apply the schedule, where `progress` goes from 0 to 1 over the whole of training."""
         config = self._config
-        factor = (1 + math.cos(math.pi * progress)) / 2 if config.schedule == "cosine" else 1.0
+        factor = 1.0
+        if config.schedule == "cosine":
+            factor = (1 + math.cos(math.pi * progress)) / 2
         rates = (config.learning_rate, config.adapt_learning_rate, config.text_learning_rate or config.learning_rate)
         for group, rate in zip(self._optimiser.param_groups, rates, strict=True):
             assert rate is not None, "the method's defaults fill this in"
             group["lr"] = rate * factor
 
+    def _sum_loss_totals(self) -> dict[str, float]:
+        """Add up each loss over all processes."""
+        by_process = self._distributed.all_gather(self._loss_totals)
+        return {name: sum(totals[name] for totals in by_process) for name in by_process[0]}
+
+    def _move_loss_totals_to_main_process(self) -> None:
+        """Prepare for a checkpoint within an epoch, which only the main process writes."""
+        totals = self._sum_loss_totals()
+        self._loss_totals = defaultdict(float, totals if self._distributed.is_main else {})
+
+    def _validation_queries(self) -> Array:
+        """Embed this process's shard of the validation photos, and gather all shards as [N, Q, D]."""
+        paths = self._val.paths
+        shards = np.array_split(np.arange(len(paths)), self._distributed.world_size)
+        own_paths = [paths[index] for index in shards[self._distributed.rank]]
+        own_queries = self._features.queries(own_paths)
+        return np.concatenate(self._distributed.all_gather(own_queries))
+
+    def _metrics(self, scorer: Scorer, queries: Array) -> Metrics:
+        return scorer.sweep(queries, self._val.labels).metrics()
+
+
+def _count_photos(step: _Step) -> int:
+    return sum(len(batch.rows) for batch in step)
+
+
+def _check_finite(losses: Mapping[str, float], epoch: int) -> None:
+    for name, value in losses.items():
+        if not math.isfinite(value):
+            kept = f"The run keeps its best epoch up to {epoch - 1}." if epoch > 1 else "No run was written."
+            raise CzslError(f"The {name} loss became {value} in epoch {epoch}. {kept} Lower learning_rate.")
+
 
 def _parameter_groups(model: Model, config: TrainConfig) -> list[list[torch.nn.Parameter]]:
-    """What learns at `learning_rate`, at `adapt_learning_rate`, and at `text_learning_rate`."""
-    text = model.text_parameters() if config.text_learning_rate else set()
-    method = {name: parameter for name, parameter in model.method.named_parameters() if parameter.requires_grad}
-    return [
-        [parameter for name, parameter in method.items() if name not in text],
-        [parameter for parameter in model.tower.parameters() if parameter.requires_grad],
-        [parameter for name, parameter in method.items() if name in text],
-    ]
+    """Group the trainable parameters by their rate: `learning_rate`, `adapt_learning_rate`, `text_learning_rate`."""
+    text_names = model.text_parameters() if config.text_learning_rate else set()
+    trainable = {name: parameter for name, parameter in model.method.named_parameters() if parameter.requires_grad}
+    heads = [parameter for name, parameter in trainable.items() if name not in text_names]
+    image_encoder = [parameter for parameter in model.tower.parameters() if parameter.requires_grad]
+    text = [parameter for name, parameter in trainable.items() if name in text_names]
+    return [heads, image_encoder, text]
