@@ -1,4 +1,4 @@
-"""Turns labels into the words that a text tower was trained on."""
+"""Turns labels such as `Late_blight` into the plain text that a text encoder was trained on."""
 
 import dataclasses
 import re
@@ -19,50 +19,106 @@ _WORD_BREAK = re.compile(
 
 
 def tidy(label: str) -> str:
-    """In lower case, with spaces between its words."""
-    return " ".join(_WORD_BREAK.sub(" ", label).lower().split()) or label
+    """Normalise a label's spelling.
+
+    Args:
+        label: A state or an object, as the data names it.
+
+    Returns:
+        The label in lower case, with single spaces between its words. If that would be empty, the label itself.
+    """
+    words = _WORD_BREAK.sub(" ", label).lower().split()
+    return " ".join(words) or label
 
 
 def phrases_of(vocabulary: Vocabulary, config: TrainConfig) -> Vocabulary:
-    """What the text tower reads for each name: its description if it has one, and else the name."""
+    """Choose the text that the text encoder reads for each label.
 
-    def phrases(names: Sequence[str], descriptions: Mapping[str, str]) -> tuple[str, ...]:
-        described = {label_key(name): " ".join(text.lower().split()) for name, text in descriptions.items()}
-        return tuple(described.get(label_key(name)) or (tidy(name) if config.tidy_labels else name) for name in names)
+    Args:
+        vocabulary: The states and objects.
+        config: The settings `state_descriptions`, `object_descriptions` and `tidy_labels` apply.
 
-    return Vocabulary(
-        phrases(vocabulary.states, config.state_descriptions), phrases(vocabulary.objects, config.object_descriptions)
-    )
+    Returns:
+        For each label, in the same order, its description if it has one, and else its name.
+    """
+    states = _phrases(vocabulary.states, config.state_descriptions, config.tidy_labels)
+    objects = _phrases(vocabulary.objects, config.object_descriptions, config.tidy_labels)
+    return Vocabulary(states, objects)
 
 
 def with_descriptions(config: TrainConfig, more: Descriptions) -> TrainConfig:
-    """A name that `config` describes already may be described again only in the same words."""
+    """Add descriptions of labels to the settings.
 
-    def joined(own: Mapping[str, str], others: Mapping[str, str]) -> dict[str, str]:
-        described = {label_key(name): text for name, text in own.items()}
-        for name, text in others.items():
-            if label_key(described.setdefault(label_key(name), text)) != label_key(text):
-                raise CzslError(f"{name!r} is already described as {described[label_key(name)]!r}. Keep that one.")
-        return described
+    Args:
+        config: The settings.
+        more: Further descriptions, such as those in a data set's CSV file.
 
+    Returns:
+        A copy of `config` that holds both.
+
+    Raises:
+        CzslError: If a label is already described in other words.
+    """
     return dataclasses.replace(
         config,
-        state_descriptions=joined(config.state_descriptions, more.states),
-        object_descriptions=joined(config.object_descriptions, more.objects),
+        state_descriptions=_merge_descriptions(config.state_descriptions, more.states),
+        object_descriptions=_merge_descriptions(config.object_descriptions, more.objects),
     )
 
 
 def descriptions_in(config: TrainConfig) -> Descriptions:
+    """Collect the descriptions of labels from the settings.
+
+    Args:
+        config: The settings.
+
+    Returns:
+        Their `state_descriptions` and `object_descriptions`.
+    """
     return Descriptions(config.state_descriptions, config.object_descriptions)
 
 
 def check_descriptions(vocabulary: Vocabulary, descriptions: Descriptions) -> None:
-    """A misspelt name would otherwise leave its description unused."""
-    kinds = (("state", vocabulary.states, descriptions.states), ("object", vocabulary.objects, descriptions.objects))
-    for kind, names, described in kinds:
-        known = set(map(label_key, names))
-        for name, text in described.items():
-            if label_key(name) not in known:
-                raise CzslError(f"There is a description for the {kind} {name!r}, which no pair has. Correct its name.")
-            if not text.strip():
-                raise CzslError(f"The description of the {kind} {name!r} is empty. Write one, or remove it.")
+    """Check that every description will be used. A misspelt name would otherwise go unnoticed.
+
+    Args:
+        vocabulary: The states and objects.
+        descriptions: Descriptions of some of them.
+
+    Raises:
+        CzslError: If a description is empty, or is for a label that `vocabulary` lacks.
+    """
+    _check_descriptions("state", vocabulary.states, descriptions.states)
+    _check_descriptions("object", vocabulary.objects, descriptions.objects)
+
+
+def _phrases(names: Sequence[str], descriptions: Mapping[str, str], tidy_labels: bool | None) -> tuple[str, ...]:
+    described = {label_key(name): text for name, text in descriptions.items()}
+    phrases = []
+    for name in names:
+        description_words = described.get(label_key(name), "").lower().split()
+        if description_words:
+            phrases.append(" ".join(description_words))
+        elif tidy_labels:
+            phrases.append(tidy(name))
+        else:
+            phrases.append(name)
+    return tuple(phrases)
+
+
+def _merge_descriptions(existing: Mapping[str, str], added: Mapping[str, str]) -> dict[str, str]:
+    merged = {label_key(name): text for name, text in existing.items()}
+    for name, text in added.items():
+        kept = merged.setdefault(label_key(name), text)
+        if label_key(kept) != label_key(text):
+            raise CzslError(f"{name!r} is already described as {kept!r}. Keep that one.")
+    return merged
+
+
+def _check_descriptions(kind: str, names: Sequence[str], descriptions: Mapping[str, str]) -> None:
+    known = {label_key(name) for name in names}
+    for name, text in descriptions.items():
+        if label_key(name) not in known:
+            raise CzslError(f"There is a description for the {kind} {name!r}, which no pair has. Correct its name.")
+        if not text.strip():
+            raise CzslError(f"The description of the {kind} {name!r} is empty. Write one, or remove it.")

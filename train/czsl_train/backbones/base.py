@@ -1,4 +1,8 @@
-"""What a method may expect of a vision tower and a text tower."""
+"""The interfaces of an image encoder and a text encoder, which every family of backbones implements.
+
+Shapes use B for the batch, N for tokens or prompts, C for channels, P for the pooled vector's width, L for a prompt's
+length, and W for the width of a token embedding.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,14 +20,33 @@ from czsl_train.run import WeightsSource
 
 
 class Features(NamedTuple):
-    """`pooled` [B, P] and `tokens` [B, N, C]. Tokens from several depths are joined along C."""
+    """An image encoder's output for a batch.
+
+    Attributes:
+        pooled: [B, P] the model's own image embedding. If it has none, each chosen layer's class token or mean token,
+            concatenated.
+        tokens: [B, N, C] a square grid of patch tokens. Those of several layers are concatenated along C.
+    """
 
     pooled: Tensor
     tokens: Tensor
 
 
 class ImageEncoder(nn.Module, ABC):
-    """Turns uint8 pixels [B, H, W, 3] into Features, reading the depths in `layers`."""
+    """A pretrained vision network, frozen, that turns pixels into `Features`.
+
+    A subclass defines `read`, `bare` and `blocks`. Normalising the pixels and pooling the tokens are done here.
+
+    Args:
+        network: The library's own model.
+        mean: What it subtracts from each RGB channel, for pixels from 0 to 1.
+        std: What it then divides by.
+        layers: The blocks, or a CNN's stages, whose outputs give the tokens. They are ascending and count from 0.
+
+    Attributes:
+        token_grid: The largest side of the grid of tokens. None keeps that of the coarsest chosen layer.
+        merge_before: The blocks before which tokens are merged.
+    """
 
     mean: Tensor
     inverse_std: Tensor
@@ -41,43 +64,103 @@ class ImageEncoder(nn.Module, ABC):
 
     @abstractmethod
     def read(self, images: Tensor) -> tuple[Tensor | None, list[Tensor]]:
-        """The tower's own embedding, if it has one, and each depth as [B, C, H, W] or [B, N, C]."""
+        """Run the network and collect the outputs of `layers`.
+
+        Args:
+            images: [B, 3, height, width] normalised images.
+
+        Returns:
+            The model's own image embedding [B, P], or None if it has none, and the output of each of `layers`. That is
+            a square feature map [B, C, side, side], or a sequence [B, N, C] with any class token first.
+        """
 
     @abstractmethod
     def bare(self, images: Tensor) -> Tensor:
-        """The pretrained network as it is usually run, which speed is compared with."""
+        """Run the pretrained network as its library would, as the baseline for latency.
+
+        Args:
+            images: [B, 3, height, width] normalised images.
+
+        Returns:
+            The network's usual output.
+        """
 
     @abstractmethod
     def blocks(self) -> list[nn.Module]:
-        """The module behind each depth, up to the last one that the output depends on."""
+        """List the blocks that can be fine-tuned, or have tokens merged before them.
+
+        Returns:
+            The module behind each layer, up to the last one that the output depends on.
+        """
 
     def fold_branches(self) -> None:
         """Fold the parallel branches that only training needs, as MobileOne's and FastViT's, into one layer each."""
 
     def normalise(self, pixels: Tensor) -> Tensor:
+        """Convert pixels to the network's input.
+
+        Args:
+            pixels: [B, height, width, 3] as uint8.
+
+        Returns:
+            [B, 3, height, width] normalised images.
+        """
         # TensorRT cannot transpose uint8, so the cast comes first.
         images = pixels.to(self.mean.dtype).permute(0, 3, 1, 2)
         # As whole rows, since ONNX Runtime broadcasts three channels-last values a pixel at a time.
-        mean, inverse_std = (values.repeat(1, 1, 1, images.shape[3]) for values in (self.mean, self.inverse_std))
+        row_length = images.shape[3]
+        mean = self.mean.repeat(1, 1, 1, row_length)
+        inverse_std = self.inverse_std.repeat(1, 1, 1, row_length)
         return (images - mean) * inverse_std
 
     def depth_widths(self, size: int) -> list[int]:
-        """How many of the tokens' channels each depth gives."""
-        depths = self.read(torch.zeros(1, 3, size, size, device=self.mean.device))[1]
-        return [depth.shape[1 if depth.ndim == 4 else 2] for depth in depths]
+        """Count the channels that each of `layers` adds to the tokens, by running one blank image.
+
+        Args:
+            size: The image's side in pixels.
+
+        Returns:
+            One count for each layer. They add up to C.
+        """
+        _, outputs = self.read(torch.zeros(1, 3, size, size, device=self.mean.device))
+        return [output.shape[1] if output.ndim == 4 else output.shape[2] for output in outputs]
 
     def forward(self, pixels: Tensor) -> Features:
-        embedding, depths = self.read(self.normalise(pixels))
-        grid = min(self.token_grid or _side(depths[-1]), *map(_side, depths))
-        summaries, tokens = zip(*(_summary_and_tokens(depth, grid) for depth in depths), strict=True)
+        """Encode a batch of photos.
+
+        Args:
+            pixels: [B, height, width, 3] preprocessed photos, as uint8.
+
+        Returns:
+            Their features, with every layer's tokens pooled to one grid.
+        """
+        embedding, outputs = self.read(self.normalise(pixels))
+        grid = min(_grid_side(output) for output in outputs)
+        if self.token_grid:
+            grid = min(grid, self.token_grid)
+
+        summaries = []
+        tokens = []
+        for output in outputs:
+            summary, layer_tokens = _summary_and_tokens(output, grid)
+            summaries.append(summary)
+            tokens.append(layer_tokens)
         pooled = torch.cat(summaries, dim=1) if embedding is None else embedding
         return Features(pooled, torch.cat(tokens, dim=2))
 
 
 class TextEncoder(ABC):
-    """A frozen text encoder. It is no Module, so that a method's weights never include it.
+    """A pretrained text network, frozen, that takes token embeddings so that prompts can be learned.
 
-    `padded_length` is how many positions it computes for any prompt, or None if it computes only the prompt's.
+    It is not a Module, so that a method's weights never include it. A subclass defines `embed` and `encode`, and sets
+    `width`.
+
+    Args:
+        network: The library's own model.
+
+    Attributes:
+        width: The width of the vectors that `encode` returns.
+        padded_length: How many positions it computes for any prompt, or None if it computes only the prompt's.
     """
 
     width: int
@@ -88,24 +171,59 @@ class TextEncoder(ABC):
 
     @abstractmethod
     def embed(self, text: str) -> Tensor:
-        """Token embeddings [L, W], without the start and end tokens."""
+        """Tokenize a text and look up its token embeddings.
+
+        Args:
+            text: A word or a whole prompt.
+
+        Returns:
+            [L, W] token embeddings, without the start and end tokens.
+        """
 
     @abstractmethod
     def encode(self, prompts: Tensor) -> Tensor:
-        """Token embeddings [N, L, W] to vectors [N, width], not normalised."""
+        """Run the network on prompts of equal length. Gradients flow back to them.
+
+        Args:
+            prompts: [N, L, W] token embeddings, without the start and end tokens.
+
+        Returns:
+            [N, width] text embeddings, not normalised.
+        """
 
     def words(self, names: Sequence[str]) -> Tensor:
-        """One vector [W] for each name: the mean of its tokens."""
-        tokens = [self.embed(name) for name in names]
-        for name, found in zip(names, tokens, strict=True):
-            if not len(found):
-                raise CzslError(f"The text tower finds no word in the label {name!r}. Rename it.")
-        return torch.stack([found.mean(dim=0) for found in tokens])
+        """Represent each name by one token embedding, the mean of its tokens.
+
+        Args:
+            names: States or objects, each of one word or several.
+
+        Returns:
+            [N, W] token embeddings.
+
+        Raises:
+            CzslError: If a name has no tokens.
+        """
+        means = []
+        for name in names:
+            tokens = self.embed(name)
+            if not len(tokens):
+                raise CzslError(f"The text encoder finds no word in the label {name!r}. Rename it.")
+            means.append(tokens.mean(dim=0))
+        return torch.stack(means)
 
 
 @dataclass(frozen=True)
 class Backbone:
-    """`aligned` towers were trained together, so that their vectors can be compared as they are."""
+    """A pretrained image encoder and text encoder.
+
+    Attributes:
+        vision: The image encoder.
+        text: The text encoder.
+        preprocessing: How photos are resized for the image encoder.
+        aligned: Whether the two were trained together, so that their embeddings can be compared as they are.
+        temperature: The default divisor of cosine similarities.
+        sources: Where the weights came from. The text encoder's are the last.
+    """
 
     vision: ImageEncoder
     text: TextEncoder
@@ -116,46 +234,84 @@ class Backbone:
 
 
 def kept_depth(blocks: int | None, depth: int) -> int:
+    """Resolve the setting `blocks`, which truncates the image encoder.
+
+    Args:
+        blocks: The setting. None keeps all.
+        depth: How many blocks the pretrained network has.
+
+    Returns:
+        How many to keep.
+
+    Raises:
+        CzslError: If the network has too few.
+    """
     if blocks is not None and blocks > depth:
-        raise CzslError(f"blocks is {blocks}, but the tower has only {depth}.")
+        raise CzslError(f"blocks is {blocks}, but the image encoder has only {depth}.")
     return blocks or depth
 
 
-def choose_layers(asked: tuple[int, ...] | None, default: Sequence[int], depth: int) -> tuple[int, ...]:
-    layers = default if asked is None else asked
+def choose_layers(requested: tuple[int, ...] | None, default: Sequence[int], depth: int) -> tuple[int, ...]:
+    """Resolve the setting `layers`.
+
+    Args:
+        requested: The setting. Negative indices count from the end.
+        default: What to use if it is None.
+        depth: How many blocks the image encoder keeps.
+
+    Returns:
+        Distinct indices from 0, in ascending order.
+
+    Raises:
+        CzslError: If there are none, or one is out of range.
+    """
+    layers = default if requested is None else requested
     if not layers or not all(-depth <= layer < depth for layer in layers):
-        raise CzslError(f"layers must list depths from 0 to {depth - 1} for this tower, not {list(layers)}.")
+        raise CzslError(f"layers must list indices from 0 to {depth - 1} for this image encoder, not {list(layers)}.")
     return tuple(sorted({layer % depth for layer in layers}))
 
 
 def spread_layers(depth: int, has_stages: bool) -> list[int]:
-    """Four depths, because states such as colour live in early layers."""
+    """Pick default layers from all through the network, because states such as colour show in early ones.
+
+    Args:
+        depth: How many blocks or stages it has.
+        has_stages: Whether its resolution falls from one to the next, as in a CNN.
+
+    Returns:
+        Up to four indices: the last stages, or the last block of each quarter.
+    """
     if has_stages or depth < 4:
         return list(range(depth))[-4:]
     return [depth * quarter // 4 - 1 for quarter in (1, 2, 3, 4)]
 
 
-def between(start: Tensor, prompts: Tensor, end: Tensor) -> Tensor:
-    """Put the start and end tokens, each [W], around prompts [N, L, W]."""
-    count = len(prompts)
-    return torch.cat([start.expand(count, 1, -1), prompts, end.expand(count, 1, -1)], dim=1)
+def _grid_side(output: Tensor) -> int:
+    """Find the side of a layer's grid of patches. A few prefix tokens do not change the integer square root."""
+    if output.ndim == 4:
+        return int(output.shape[2])
+    return math.isqrt(output.shape[1])
 
 
-def _side(depth: Tensor) -> int:
-    return int(depth.shape[2]) if depth.ndim == 4 else math.isqrt(depth.shape[1])
-
-
-def _summary_and_tokens(depth: Tensor, grid: int) -> tuple[Tensor, Tensor]:
-    """The class token or else the mean [B, C], and the map averaged down to [B, grid * grid, C]."""
-    side, class_token = _side(depth), None
-    if depth.ndim == 3:
-        prefix = depth.shape[1] - side * side
-        class_token, depth = depth[:, 0] if prefix else None, depth[:, prefix:]
+def _summary_and_tokens(output: Tensor, grid: int) -> tuple[Tensor, Tensor]:
+    """Split a layer's output into its class token or else its mean [B, C], and its patches pooled to [B, grid², C]."""
+    side = _grid_side(output)
+    class_token = None
+    patches = output
+    if output.ndim == 3:
+        prefix_length = output.shape[1] - side * side
+        if prefix_length:
+            class_token = output[:, 0]
+        patches = output[:, prefix_length:]
         if side != grid:
-            depth = depth.transpose(1, 2).unflatten(2, (side, side))
+            patches = patches.transpose(1, 2).unflatten(2, (side, side))
+
     if side != grid:
         # ONNX has no adaptive pooling. These windows cover the map all the same.
         stride = side // grid
-        depth = functional.avg_pool2d(depth, side - (grid - 1) * stride, stride)
-    tokens = depth.flatten(2).transpose(1, 2) if depth.ndim == 4 else depth
-    return tokens.mean(dim=1) if class_token is None else class_token, tokens
+        window = side - (grid - 1) * stride
+        patches = functional.avg_pool2d(patches, window, stride)
+
+    tokens = patches.flatten(2).transpose(1, 2) if patches.ndim == 4 else patches
+    summary = tokens.mean(dim=1) if class_token is None else class_token
+    return summary, tokens

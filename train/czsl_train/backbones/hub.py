@@ -1,7 +1,7 @@
-"""Finds a tower's files: in a folder, in the Hugging Face cache, or else on the hub."""
+"""Finds a pretrained model's files: in a folder, in the Hugging Face cache, or else on the hub."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,24 +12,36 @@ from czsl_core.io.files import sha256
 from czsl_core.log import log
 from czsl_train.run import WeightsSource
 
-CLIP_CONFIG, CONFIG = "open_clip_config.json", "config.json"
-# For each kind of config, its weights in order of preference.
+CLIP_CONFIG = "open_clip_config.json"
+CONFIG = "config.json"
+# For each kind of config file, the names of its weights. Both are in order of preference.
 _WEIGHTS = {
     CLIP_CONFIG: ("open_clip_model.safetensors", "open_clip_pytorch_model.bin"),
     CONFIG: ("model.safetensors", "pytorch_model.bin"),
 }
+# How long the hub may take to list a repository.
 _ANSWER_SECONDS = 8
-_SMALL_FILES = (".json", ".txt", ".model")
+# Configs and tokenizers, which are all downloaded.
+_SMALL_FILE_SUFFIXES = (".json", ".txt", ".model")
 
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """A pretrained model on disk.
+
+    Attributes:
+        source: What a run records, to find the same weights again.
+        config: The config file, whose name tells which library loads the model.
+        weights: The weights file.
+    """
+
     source: WeightsSource
     config: Path
     weights: Path
 
     @property
     def folder(self) -> Path:
+        """The folder that holds all the model's files."""
         return self.config.parent
 
 
@@ -40,28 +52,43 @@ def fetch(
     only: str | None = None,
     check: Callable[[Path], None] = lambda config: None,
 ) -> ModelFiles:
-    """`name` is a folder or a hub id. If it is among `pinned`, only those very weights are accepted.
+    """Locate a model's files, and download them unless they are cached.
 
-    A repository may hold one model for two libraries, and `only` names the config file of the one to take.
-    `check` is given the config file before any weights are downloaded or read, and may refuse the model.
+    Args:
+        name: A folder or a hub id.
+        pinned: A stored run's weights. If `name` is among them, only that revision and checksum are accepted.
+        only: The name of the config file to take, since a repository may hold one model for two libraries.
+        check: Is given the config file before any weights are downloaded or read, and may raise to refuse the model.
+
+    Returns:
+        The files.
+
+    Raises:
+        CzslError: If there is no such model, the download fails, or the weights are not the pinned ones.
     """
     expected = next((source for source in pinned if source.name == name), None)
-    only = only or (expected.config_file if expected else None)
-    configs = [only] if only else list(_WEIGHTS)
-    revision = None
+    if not only and expected:
+        only = expected.config_file
+    config_names = [only] if only else list(_WEIGHTS)
+
     if Path(name).is_dir():
         folder = Path(name).resolve()
         name = str(folder)
-    elif name.count("/") == 1 and not name.startswith(("/", ".", "~")):
-        folder = _snapshot(name, expected.revision if expected else None, configs, check)
+        revision = None
+    elif _is_hub_id(name):
+        pinned_revision = expected.revision if expected else None
+        cached = _find_cached(name, pinned_revision, config_names)
+        folder = cached or _download(name, pinned_revision, config_names, check)
         revision = folder.name
     else:
         raise CzslError(f"There is no model at '{name}'. Give a folder, or a hub id such as owner/model.")
-    config = _find_config(folder, configs)
-    weights = config and _find_weights(config)
+
+    config = _first_file(folder, config_names)
+    weights = _find_weights(config) if config else None
     if config is None or weights is None:
-        raise _no_model(name, configs)
+        raise _no_model(name, config_names)
     check(config)
+
     source = WeightsSource(name, revision, sha256(config, weights), config.name)
     if expected and source.checksum != expected.checksum:
         raise CzslError(
@@ -71,56 +98,74 @@ def fetch(
     return ModelFiles(expected or source, config, weights)
 
 
-def _find_config(folder: Path, configs: Sequence[str]) -> Path | None:
-    return next((folder / name for name in configs if (folder / name).is_file()), None)
+def _is_hub_id(name: str) -> bool:
+    return name.count("/") == 1 and not name.startswith(("/", ".", "~"))
+
+
+def _first_file(folder: Path, names: Iterable[str]) -> Path | None:
+    for name in names:
+        if (folder / name).is_file():
+            return folder / name
+    return None
 
 
 def _find_weights(config: Path) -> Path | None:
-    return next(filter(Path.is_file, map(config.with_name, _WEIGHTS[config.name])), None)
+    return _first_file(config.parent, _WEIGHTS[config.name])
 
 
-def _snapshot(repo: str, revision: str | None, configs: Sequence[str], check: Callable[[Path], None]) -> Path:
-    with _downloading(repo, revision):
-        for name in configs:
+def _find_cached(repo: str, revision: str | None, config_names: Sequence[str]) -> Path | None:
+    """Find a snapshot in the Hugging Face cache that has both a config file and its weights."""
+    with _explain_hub_errors(repo, revision):
+        for name in config_names:
             cached = huggingface_hub.try_to_load_from_cache(repo, name, revision=revision)
-            config = _find_config(Path(cached).parent, configs) if isinstance(cached, str) else None
+            if not isinstance(cached, str):
+                continue
+            snapshot = Path(cached).parent
+            config = _first_file(snapshot, config_names)
             if config and _find_weights(config):
-                return config.parent
-        log.info("Downloading %s", repo)
+                return snapshot
+    return None
+
+
+def _download(repo: str, revision: str | None, config_names: Sequence[str], check: Callable[[Path], None]) -> Path:
+    """Download a model into the Hugging Face cache, and return its snapshot's folder."""
+    log.info("Downloading %s", repo)
+    with _explain_hub_errors(repo, revision):
         # Files are fetched by name, since a mirror may not serve the tree that snapshot_download lists.
         info = huggingface_hub.model_info(repo, revision=revision, timeout=_ANSWER_SECONDS)
         files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
-        config_name = next((name for name in configs if name in files), None)
+        config_name = next((name for name in config_names if name in files), None)
         if config_name is None:
-            raise _no_model(repo, configs)
+            raise _no_model(repo, config_names)
         config = Path(huggingface_hub.hf_hub_download(repo, config_name, revision=revision))
         commit = config.parent.name
         for file in files:
-            if file.endswith(_SMALL_FILES):
+            if file.endswith(_SMALL_FILE_SUFFIXES):
                 huggingface_hub.hf_hub_download(repo, file, revision=commit)
     check(config)
+
     # The weights come last, so that having them means having everything.
-    if weights := next((file for file in _WEIGHTS[config_name] if file in files), None):
-        with _downloading(repo, revision):
-            huggingface_hub.hf_hub_download(repo, weights, revision=commit)
+    weights_name = next((name for name in _WEIGHTS[config_name] if name in files), None)
+    if weights_name:
+        with _explain_hub_errors(repo, revision):
+            huggingface_hub.hf_hub_download(repo, weights_name, revision=commit)
     return config.parent
 
 
-def _no_model(name: str, configs: Sequence[str]) -> CzslError:
-    forms = ", or ".join(f"{file} with {_WEIGHTS[file][0]}" for file in configs)
-    return CzslError(f"{name} holds no model. It needs {forms}.")
+def _no_model(name: str, config_names: Sequence[str]) -> CzslError:
+    alternatives = ", or ".join(f"{config} with {_WEIGHTS[config][0]}" for config in config_names)
+    return CzslError(f"{name} holds no model. It needs {alternatives}.")
 
 
 @contextlib.contextmanager
-def _downloading(repo: str, revision: str | None) -> Iterator[None]:
+def _explain_hub_errors(repo: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except CzslError:
         raise
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        advice = (
-            "This run needs it: connect to the network, or copy it into the Hugging Face cache."
-            if revision
-            else "Check the name and the network, give a local folder instead, or use --backbone small."
-        )
+        if revision:
+            advice = "This run needs it: connect to the network, or copy it into the Hugging Face cache."
+        else:
+            advice = "Check the name and the network, give a local folder instead, or use --backbone small."
         raise CzslError(f"{repo} could not be downloaded: {first_line(error)}. {advice}") from error

@@ -14,24 +14,44 @@ from czsl_train.config import TrainConfig
 
 @dataclass(frozen=True)
 class PromptLayout:
-    """The token ids that go `before` a prompt, and those `after` an empty one: the end token and the padding."""
+    """The special tokens that a tokenizer puts around a prompt.
+
+    Attributes:
+        before: The ids that go before a prompt: the start token, if there is one.
+        after: The ids that go after an empty prompt: the end token and the padding.
+    """
 
     before: list[int]
     after: list[int]
 
     @classmethod
-    def of(cls, padded_ids: Callable[[str], list[int]]) -> "PromptLayout":
-        """Read off a tokenizer, since some have no start token and each pads with another id."""
-        empty, word = padded_ids(""), padded_ids("photo")
-        start = next(index for index, (left, right) in enumerate(zip(empty, word, strict=True)) if left != right)
-        return cls(empty[:start], empty[start:])
+    def from_tokenizer(cls, padded_ids: Callable[[str], list[int]]) -> "PromptLayout":
+        """Find the layout by trying the tokenizer, since some have no start token and each pads with another id.
+
+        Args:
+            padded_ids: Tokenizes a text, with special tokens and padded to the full context length.
+
+        Returns:
+            The layout.
+        """
+        empty = padded_ids("")
+        one_word = padded_ids("photo")
+        differs = [left != right for left, right in zip(empty, one_word, strict=True)]
+        start = differs.index(True)
+        return cls(before=empty[:start], after=empty[start:])
 
 
 class AlignedTextEncoder(TextEncoder):
-    """The text tower of an image-text model. It pools either the end token or the last position of the padding.
+    """The text encoder of an image-text model. A subclass defines `token_embeddings`, `tokenize` and `run`.
 
-    A causal tower that pools the end token never computes the padding, which cannot reach it.
+    A causal encoder that pools the end token never computes the padding, which cannot reach it.
     Any other was trained with its padding unmasked, and needs all of it.
+
+    Args:
+        network: The library's own model.
+        layout: Its tokenizer's special tokens.
+        is_causal: Whether each position attends only to itself and to earlier ones.
+        pools_end_token: Whether the embedding is taken at the end token, or else at the padding's last position.
     """
 
     def __init__(self, network: nn.Module, layout: PromptLayout, is_causal: bool, pools_end_token: bool) -> None:
@@ -45,51 +65,117 @@ class AlignedTextEncoder(TextEncoder):
     @property
     @abstractmethod
     def token_embeddings(self) -> Tensor:
-        """[vocabulary, W]."""
+        """The embedding table, [vocabulary, W]."""
 
     @abstractmethod
     def tokenize(self, text: str) -> list[int]:
-        """Without the start and end tokens."""
+        """Convert a text to token ids.
+
+        Args:
+            text: A word or a whole prompt.
+
+        Returns:
+            Its ids, without the start and end tokens.
+        """
 
     @abstractmethod
     def run(self, tokens: Tensor, mask: Tensor | None, position: int) -> Tensor:
-        """Token embeddings [N, L, W] to the projected output at `position`. `mask` [L, L] is added to attention."""
+        """Run the transformer, and project its output at one position.
+
+        Args:
+            tokens: [N, L, W] token embeddings, with the special tokens.
+            mask: [L, L] to add to the attention scores, or None.
+            position: The position to pool.
+
+        Returns:
+            [N, width] text embeddings, not normalised.
+        """
 
     def embed(self, text: str) -> Tensor:
+        """Look up the token embeddings [L, W] of `text`."""
         return self.token_embeddings[self.tokenize(text)]
 
     def encode(self, prompts: Tensor) -> Tensor:
+        """Add the special tokens to prompts of equal length, and encode them.
+
+        Args:
+            prompts: [N, L, W] token embeddings.
+
+        Returns:
+            [N, width] text embeddings, not normalised.
+
+        Raises:
+            CzslError: If the prompts do not fit the context length.
+        """
         count, length, _ = prompts.shape
-        before, after = self._layout.before, self._layout.after
-        if length >= len(after):
+        layout = self._layout
+        max_length = len(layout.after) - 1  # the end token needs a position too
+        if length > max_length:
             raise CzslError(
-                f"A prompt has {length} tokens, and the text tower reads {len(after) - 1}. "
+                f"A prompt has {length} tokens, and the text encoder reads at most {max_length}. "
                 "Shorten the labels or their descriptions."
             )
-        after = after[: len(after) - length] if self.padded_length else after[:1]
-        start, end = (self.token_embeddings[ids].expand(count, -1, -1) for ids in (before, after))
+
+        padding_length = max_length - length if self.padded_length else 0
+        end_ids = layout.after[: 1 + padding_length]
+        start = self.token_embeddings[layout.before].expand(count, -1, -1)
+        end = self.token_embeddings[end_ids].expand(count, -1, -1)
         tokens = torch.cat([start, prompts, end], dim=1)
+
         mask = None
         if self._is_causal:
             mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1], device=tokens.device)
-        return self.run(tokens, mask, len(before) + length if self._pools_end_token else -1)
+        position = len(layout.before) + length if self._pools_end_token else -1
+        return self.run(tokens, mask, position)
 
 
-def image_text_layers(config: TrainConfig, whole_depth: int, has_stages: bool = False) -> tuple[int, ...]:
-    """By default two early depths, which hold what the embedding lacks. A shortened tower is read where it ends."""
-    depth = kept_depth(config.blocks, whole_depth)
-    return choose_layers(config.layers, spread_layers(depth, has_stages)[:2] if depth == whole_depth else [-1], depth)
+def image_text_layers(config: TrainConfig, full_depth: int, has_stages: bool = False) -> tuple[int, ...]:
+    """Resolve the setting `layers` for an image-text model.
+
+    The default is two early layers, which hold what the embedding lacks. A truncated encoder is read where it ends.
+
+    Args:
+        config: The settings `blocks` and `layers` apply.
+        full_depth: How many blocks or stages the pretrained image encoder has.
+        has_stages: Whether its resolution falls from one to the next, as in a CNN.
+
+    Returns:
+        Distinct indices from 0, in ascending order.
+
+    Raises:
+        CzslError: If either setting is out of range.
+    """
+    depth = kept_depth(config.blocks, full_depth)
+    default = spread_layers(depth, has_stages)[:2] if depth == full_depth else [-1]
+    return choose_layers(config.layers, default, depth)
 
 
-def refuse_other_text(config: TrainConfig) -> None:
+def check_no_text_settings(config: TrainConfig) -> None:
+    """Check that the settings leave an image-text backbone's text encoder as it is.
+
+    Args:
+        config: The settings.
+
+    Raises:
+        CzslError: If `text_tower` or `text_layers` is set.
+    """
     for setting in ("text_tower", "text_layers"):
         if getattr(config, setting) is not None:
             raise CzslError(
-                f"An image-text backbone uses the whole of its own text tower. Remove the setting {setting}."
+                f"An image-text backbone uses the whole of its own text encoder. Remove the setting {setting}."
             )
 
 
-def unsupported(name: str, reason: str) -> CzslError:
+def unsupported_model(name: str, reason: str) -> CzslError:
+    """Build the error for an image-text model whose architecture is not supported.
+
+    Args:
+        name: The model's name.
+        reason: A clause that follows "because".
+
+    Returns:
+        The error to raise, which names the supported families.
+    """
     return CzslError(
         f"{name} is not supported, because {reason}. Choose a SigLIP, CLIP, MobileCLIP, PE-Core or ConvNeXt model, "
         f"such as {TrainConfig.backbone}."

@@ -10,11 +10,22 @@ from safetensors.torch import save_file
 
 
 def save_untrained_clip(folder: Path, config: dict[str, Any]) -> Path:
-    """Write the open_clip architecture `config` as a folder that --backbone takes."""
+    """Write a model with random weights as a folder that `--backbone` takes.
+
+    It seeds torch's global generator, so the weights are the same every time.
+
+    Args:
+        folder: Where to write. It is created if necessary.
+        config: open_clip's config of the architecture.
+
+    Returns:
+        `folder`.
+    """
     torch.manual_seed(0)
     folder.mkdir(parents=True, exist_ok=True)
     architecture = open_clip.CustomTextCLIP if config.get("custom_text") else open_clip.CLIP
-    model = architecture(**{key: value for key, value in config.items() if key != "custom_text"})
+    arguments = {key: value for key, value in config.items() if key != "custom_text"}
+    model = architecture(**arguments)
     save_file(model.state_dict(), folder / "open_clip_model.safetensors")
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
     return folder

@@ -1,4 +1,4 @@
-"""A frozen text tower's embeddings of written prompts, each computed once."""
+"""Caches the frozen text encoder's embeddings of written prompts, so that each is computed once."""
 
 import contextlib
 import hashlib
@@ -10,70 +10,105 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from czsl_core.images.prefetch import batched
 from czsl_core.io.files import read_checked, write_checked
 from czsl_core.types import Array
-from czsl_train.backbones.base import Backbone
+from czsl_train.backbones.base import Backbone, TextEncoder
 from czsl_train.cache_dir import cache_room, cache_subfolder
 from czsl_train.config import TrainConfig
-from czsl_train.methods.layers import unit
 
-_TOWER_BATCH = 32
+_BATCH_SIZE = 32
 # Enough for the pairs that training and validation read again and again, and not for a large open world.
-_KEPT_IN_MEMORY = 1 << 14
+_MAX_PROMPTS_IN_MEMORY = 16_384
+# What `write_checked` adds to each file.
+_CHECKSUM_BYTES = 4
 
 
 class TextEmbeddings:
-    """They are kept in memory, and on disk beside the photos' tokens while that cache has room."""
+    """Encodes written prompts, and caches them in memory and in the feature cache on disk while that has room.
 
-    def __init__(self, backbone: Backbone, config: TrainConfig) -> None:
-        self._tower = backbone.text
-        self._folder = cache_subfolder(repr(("text", backbone.sources[-1].checksum, config.text_layers)))
+    Args:
+        source: The backbone whose text encoder is used. A text encoder alone has no checksum that identifies its
+            weights, so its embeddings are cached in memory only.
+        config: The settings. `cache_gb` limits the cache on disk.
+    """
+
+    def __init__(self, source: Backbone | TextEncoder, config: TrainConfig) -> None:
+        self._encoder = source.text if isinstance(source, Backbone) else source
+        self._in_memory: dict[str, Array] = {}
         self._limit_gb = config.cache_gb
-        self._kept: dict[str, Array] = {}
+        self._folder: Path | None = None
+        if isinstance(source, Backbone) and config.cache_gb:
+            key = ("text", source.sources[-1].checksum, config.text_layers)
+            self._folder = cache_subfolder(repr(key))
 
     def __call__(self, prompts: Sequence[str]) -> Tensor:
-        """Unit vectors [N, D], on the tower's device."""
-        found = self._load([prompt for prompt in dict.fromkeys(prompts) if prompt not in self._kept])
-        rows = np.stack([found[prompt] if prompt in found else self._kept[prompt] for prompt in prompts])
-        if len(self._kept) < _KEPT_IN_MEMORY:
-            self._kept |= found
-        return torch.from_numpy(rows).to(next(self._tower.network.parameters()).device)
+        """Embed prompts, without gradients.
 
-    def _load(self, prompts: Sequence[str]) -> dict[str, Array]:
-        found: dict[str, Array] = {}
-        missing = defaultdict[int, list[tuple[str, Tensor]]](list)  # by length, so that they stack
+        Args:
+            prompts: N texts, which may repeat.
+
+        Returns:
+            [N, D] unit vectors, on the text encoder's device.
+
+        Raises:
+            CzslError: If a prompt is too long for the text encoder.
+        """
+        new_prompts = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._in_memory]
+        loaded = self._read_or_encode(new_prompts)
+        rows = [loaded[prompt] if prompt in loaded else self._in_memory[prompt] for prompt in prompts]
+        if len(self._in_memory) < _MAX_PROMPTS_IN_MEMORY:
+            self._in_memory |= loaded
+        device = next(self._encoder.network.parameters()).device
+        return torch.from_numpy(np.stack(rows)).to(device)
+
+    def _read_or_encode(self, prompts: Sequence[str]) -> dict[str, Array]:
+        embeddings: dict[str, Array] = {}
+        missing_by_length = defaultdict[int, list[tuple[str, Tensor]]](list)  # only equal lengths stack into a batch
         for prompt in prompts:
-            tokens = self._tower.embed(prompt)
-            stored = read_checked(self._file(tokens)) if self._limit_gb else None
+            tokens = self._encoder.embed(prompt)
+            stored = self._read(tokens)
             if stored is None:
-                missing[len(tokens)].append((prompt, tokens))
+                missing_by_length[len(tokens)].append((prompt, tokens))
             else:
-                found[prompt] = np.frombuffer(stored, dtype=np.float32)
-        for alike in missing.values():
-            for batch in batched(alike, _TOWER_BATCH):
+                embeddings[prompt] = stored
+
+        for missing in missing_by_length.values():
+            for batch in batched(missing, _BATCH_SIZE):
                 vectors = self._encode(torch.stack([tokens for _, tokens in batch]))
                 for (prompt, tokens), vector in zip(batch, vectors, strict=True):
-                    found[prompt] = vector
-                    self._store(tokens, vector)
-        return found
+                    embeddings[prompt] = vector
+                    self._write(tokens, vector)
+        return embeddings
 
     def _encode(self, tokens: Tensor) -> Array:
         # In fp32 even within a training step on a GPU, since export reads the same embeddings.
         with torch.no_grad(), torch.autocast(tokens.device.type, enabled=False):
-            return unit(self._tower.encode(tokens)).cpu().numpy()
+            vectors = self._encoder.encode(tokens).float()
+            return functional.normalize(vectors, dim=-1).cpu().numpy()
 
-    def _store(self, tokens: Tensor, vector: Array) -> None:
-        self._room -= vector.nbytes + 4
-        if self._room >= 0:
+    def _read(self, tokens: Tensor) -> Array | None:
+        if self._folder is None:
+            return None
+        stored = read_checked(self._folder / _file_name(tokens))
+        return None if stored is None else np.frombuffer(stored, dtype=np.float32)
+
+    def _write(self, tokens: Tensor, vector: Array) -> None:
+        if self._folder is None:
+            return
+        self._free_bytes -= vector.nbytes + _CHECKSUM_BYTES
+        if self._free_bytes >= 0:
             with contextlib.suppress(OSError):  # it is then encoded again next time
-                write_checked(self._file(tokens), vector.tobytes())
-
-    def _file(self, tokens: Tensor) -> Path:
-        """Named by the tokens and not by the text, since a tower's checksum does not cover its tokenizer."""
-        return self._folder / hashlib.sha256(tokens.cpu().numpy().tobytes()).hexdigest()
+                write_checked(self._folder / _file_name(tokens), vector.tobytes())
 
     @cached_property
-    def _room(self) -> int:
+    def _free_bytes(self) -> int:
+        """Measured at the first write, since that lists the whole cache, and counted down from there."""
         return cache_room(self._limit_gb)
+
+
+def _file_name(tokens: Tensor) -> str:
+    """Name a prompt by its tokens and not by its text, since an encoder's checksum does not cover its tokenizer."""
+    return hashlib.sha256(tokens.cpu().numpy().tobytes()).hexdigest()

@@ -1,4 +1,4 @@
-"""Vision towers from timm."""
+"""Vision models from timm."""
 
 import json
 from typing import Any
@@ -15,6 +15,8 @@ from czsl_train.config import TrainConfig
 
 
 class TimmVision(ImageEncoder):
+    """Any timm model that has `forward_intermediates`, whether a CNN or a transformer."""
+
     network: Any
 
     @property
@@ -23,52 +25,106 @@ class TimmVision(ImageEncoder):
         return self.network
 
     def read(self, images: Tensor) -> tuple[Tensor | None, list[Tensor]]:
-        return None, self.intermediates(images, with_last=False)[1]
+        """Collect the outputs of `layers`. The blocks after the last of them do not run."""
+        _, outputs = self.intermediates(images, with_last=False)
+        return None, outputs
+
+    def bare(self, images: Tensor) -> Tensor:
+        """Run the whole network."""
+        return self.network(images)
+
+    def blocks(self) -> list[nn.Module]:
+        """List the stages up to the last of `layers`."""
+        return self.stages()[: self.layers[-1] + 1]
+
+    def fold_branches(self) -> None:
+        """Reparameterize the network for inference, if it has such branches."""
+        timm.utils.reparameterize_model(self.network, inplace=True)
 
     def intermediates(self, images: Tensor, with_last: bool) -> tuple[Tensor | None, list[Tensor]]:
-        """The input of the trunk's head, if it is asked for, and each depth in `layers`."""
+        """Run the trunk and collect the outputs of `layers`.
+
+        Args:
+            images: [B, 3, height, width] normalised images.
+            with_last: Whether to run the trunk to its end.
+
+        Returns:
+            The input of the trunk's head, or None without `with_last`, and the output of each of `layers`.
+        """
         options = {"indices": list(self.layers), "norm": True, "stop_early": not with_last}
         has_prefix = bool(getattr(self.trunk, "num_prefix_tokens", 0))
         if has_prefix:
             options |= {"output_fmt": "NLC", "return_prefix_tokens": True}
-        found = self.trunk.forward_intermediates(images, intermediates_only=not with_last, **options)
-        last, depths = found if with_last else (None, found)
-        if has_prefix:
-            depths = [torch.cat([prefix[:, :1], patches], dim=1) for patches, prefix in depths]
-        return last, depths
 
-    def bare(self, images: Tensor) -> Tensor:
-        return self.network(images)
+        if with_last:
+            last, outputs = self.trunk.forward_intermediates(images, intermediates_only=False, **options)
+        else:
+            last = None
+            outputs = self.trunk.forward_intermediates(images, intermediates_only=True, **options)
 
-    def blocks(self) -> list[nn.Module]:
-        return self.stages()[: self.layers[-1] + 1]
+        if has_prefix:  # keep the class token, and drop any register tokens
+            outputs = [torch.cat([prefix[:, :1], patches], dim=1) for patches, prefix in outputs]
+        return last, outputs
 
     def stages(self) -> list[nn.Module]:
+        """List the modules whose outputs timm offers as features.
+
+        Returns:
+            All of a CNN's stages, or of a transformer's blocks.
+        """
         return [self.trunk.get_submodule(stage["module"]) for stage in self.trunk.feature_info]
-
-    def fold_branches(self) -> None:
-        timm.utils.reparameterize_model(self.network, inplace=True)
-
-
-def timm_hub_id(name: str) -> str | None:
-    """Where timm keeps the weights of a bare name such as `resnet50.a1_in1k`."""
-    if "/" in name or not timm.is_model(name):
-        return None
-    entry = timm.models.get_pretrained_cfg(name, allow_unregistered=True)
-    return entry.hf_hub_id if entry else None
 
 
 def load_timm_vision(config: TrainConfig, files: ModelFiles) -> tuple[ImageEncoder, int]:
-    """The tower and its image size."""
-    stored = json.loads(files.config.read_bytes())
-    preprocess = stored.get("pretrained_cfg", stored)
-    size = config.image_size or preprocess["input_size"][-1]
-    options = {"img_size": size} if preprocess.get("fixed_input_size") else {}
+    """Load a timm model as an image encoder.
+
+    Args:
+        config: The settings `image_size`, `blocks` and `layers` apply.
+        files: The model's files.
+
+    Returns:
+        The encoder and its image size.
+
+    Raises:
+        CzslError: If the model gives no intermediate features, or the settings do not suit it.
+    """
+    model_config = json.loads(files.config.read_bytes())
+    preprocessing = model_config.get("pretrained_cfg", model_config)
+    size = config.image_size or preprocessing["input_size"][-1]
+    options = {"img_size": size} if preprocessing.get("fixed_input_size") else {}
     network = timm.create_model(f"local-dir:{files.folder}", pretrained=True, num_classes=0, **options)
     if not hasattr(network, "forward_intermediates"):
         raise CzslError(f"timm gives no access to the tokens of {config.backbone}. Choose another backbone.")
-    strides = [stage["reduction"] for stage in network.feature_info]
-    strides = strides[: kept_depth(config.blocks, len(strides))]
-    default = spread_layers(len(strides), has_stages=len(set(strides)) > 1)
-    layers = choose_layers(config.layers, default, len(strides))
-    return TimmVision(network, preprocess["mean"], preprocess["std"], layers), size
+
+    strides = stage_strides(network)
+    depth = kept_depth(config.blocks, len(strides))
+    has_stages = len(set(strides[:depth])) > 1
+    layers = choose_layers(config.layers, spread_layers(depth, has_stages), depth)
+    return TimmVision(network, preprocessing["mean"], preprocessing["std"], layers), size
+
+
+def timm_hub_id(name: str) -> str | None:
+    """Find where timm keeps a model's weights.
+
+    Args:
+        name: A backbone's name, such as `resnet50.a1_in1k`.
+
+    Returns:
+        The hub id, or None if `name` is not that of a timm model with weights on the hub.
+    """
+    if "/" in name or not timm.is_model(name):
+        return None
+    pretrained = timm.models.get_pretrained_cfg(name, allow_unregistered=True)
+    return pretrained.hf_hub_id if pretrained else None
+
+
+def stage_strides(network: Any) -> list[int]:
+    """List by how much each stage's output is smaller than the image.
+
+    Args:
+        network: A timm model.
+
+    Returns:
+        One stride for each stage or block. A plain ViT's are all the same.
+    """
+    return [stage["reduction"] for stage in network.feature_info]

@@ -16,57 +16,96 @@ from czsl_train.backbones.base import ImageEncoder
 
 # The weight of cosine similarity against the logarithm of nearness.
 _SHARPNESS = 10.0
+# The name under which a block holds its Merger.
+_MERGER_NAME = "czsl_merger"
 
 
 class Merger(nn.Module):
-    """Tokens [B, prefix + side * side, C] to [B, prefix + cells * cells, C]."""
+    """Merges a square grid of patch tokens into one with about half as many cells. Prefix tokens pass through.
+
+    Args:
+        count: How many tokens it receives, including any prefix such as a class token.
+    """
 
     nearness: Tensor
 
     def __init__(self, count: int) -> None:
         super().__init__()
         side = math.isqrt(count)
-        cells = math.ceil(side / math.sqrt(2))
-        self.prefix = count - side * side
-        distances = torch.cdist(_centres(cells), _centres(side)) * cells
+        merged_side = math.ceil(side / math.sqrt(2))
+        self.prefix_length = count - side * side
+        # From each cell to each patch, in cell widths. Nearness is the logarithm of a Gaussian of that.
+        distances = torch.cdist(_grid_centres(merged_side), _grid_centres(side)) * merged_side
         self.register_buffer("nearness", -4 * distances**2, persistent=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        patches = tokens[:, self.prefix :]
-        centres = self.nearness.softmax(dim=1).to(tokens.dtype) @ patches
-        cosines = functional.normalize(centres, dim=2) @ functional.normalize(patches, dim=2).transpose(1, 2)
+        """Merge `tokens` [B, prefix + side², C] into [B, prefix + merged_side², C]."""
+        patches = tokens[:, self.prefix_length :]
+        cell_means = self.nearness.softmax(dim=1).to(tokens.dtype) @ patches
+        cosines = functional.normalize(cell_means, dim=2) @ functional.normalize(patches, dim=2).transpose(1, 2)
         weights = (_SHARPNESS * cosines + self.nearness).softmax(dim=2)
-        return torch.cat([tokens[:, : self.prefix], weights.to(tokens.dtype) @ patches], dim=1)
+        prefix = tokens[:, : self.prefix_length]
+        merged = weights.to(tokens.dtype) @ patches
+        return torch.cat([prefix, merged], dim=1)
 
 
-def merge_tokens(tower: ImageEncoder, before: tuple[int, ...], size: int) -> None:
-    """Put a Merger before each of the blocks `before`."""
+def merge_tokens(encoder: ImageEncoder, before: tuple[int, ...], size: int) -> None:
+    """Insert token merging into an image encoder, in place.
+
+    Args:
+        encoder: The image encoder.
+        before: The indices of the blocks whose input is merged. If it is empty, nothing changes.
+        size: The side of its images, in pixels.
+
+    Raises:
+        CzslError: If an index is out of range, or the encoder is not a plain ViT.
+    """
     if not before:
         return
-    blocks, tower.merge_before = tower.blocks(), tuple(sorted(set(before)))
+    blocks = encoder.blocks()
     if not all(0 <= index < len(blocks) for index in before):
         raise CzslError(f"merge_before must list blocks from 0 to {len(blocks) - 1}, not {list(before)}.")
-    for index in tower.merge_before:
-        count = token_count(tower, blocks[index], size)
+
+    encoder.merge_before = tuple(sorted(set(before)))
+    for index in encoder.merge_before:
+        block = blocks[index]
+        count = token_count(encoder, block, size)
         if count is None:
             raise CzslError("Only a plain ViT's tokens can be merged. Remove the setting merge_before.")
-        blocks[index].add_module("czsl_merger", Merger(count))
-        blocks[index].register_forward_pre_hook(_merged)
+        block.add_module(_MERGER_NAME, Merger(count))
+        block.register_forward_pre_hook(_merge_input)
 
 
-def token_count(tower: ImageEncoder, block: nn.Module, size: int) -> int | None:
-    """How many tokens `block` receives, or None if it takes anything but one sequence."""
-    seen: list[tuple[Any, ...]] = []
-    with block.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)):
-        tower.depth_widths(size)
-    is_plain = seen and seen[0] and seen[0][0].ndim == 3 and not any(isinstance(x, (tuple, list)) for x in seen[0])
-    return int(seen[0][0].shape[1]) if is_plain else None
+def token_count(encoder: ImageEncoder, block: nn.Module, size: int) -> int | None:
+    """Count the tokens that a block receives, by running one blank image.
+
+    Args:
+        encoder: The image encoder.
+        block: One of its blocks.
+        size: The side of its images, in pixels.
+
+    Returns:
+        The count, or None if the block takes anything but one sequence [B, N, C].
+    """
+    calls: list[tuple[Any, ...]] = []
+    with block.register_forward_pre_hook(lambda _, inputs: calls.append(inputs)):
+        encoder.depth_widths(size)
+    if not calls or not calls[0]:
+        return None
+
+    inputs = calls[0]
+    tokens = inputs[0]
+    if tokens.ndim != 3 or any(isinstance(argument, (tuple, list)) for argument in inputs):
+        return None
+    return int(tokens.shape[1])
 
 
-def _merged(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return block.get_submodule("czsl_merger")(inputs[0]), *inputs[1:]
+def _merge_input(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    merger = block.get_submodule(_MERGER_NAME)
+    return (merger(inputs[0]), *inputs[1:])
 
 
-def _centres(side: int) -> Tensor:
+def _grid_centres(side: int) -> Tensor:
+    """Place the centres [side², 2] of a grid's cells in the unit square."""
     steps = (torch.arange(side) + 0.5) / side
     return torch.cartesian_prod(steps, steps)

@@ -1,4 +1,7 @@
-"""The methods that `--method` names, and what a method of your own builds on (docs/own-method.md)."""
+"""The methods that `--method` names, and what a custom method builds on (docs/own-method.md).
+
+`base.py` defines the interface, and `registry.py` lists the built-in methods, each of which has its own module.
+"""
 
 from czsl_runtime.scoring.scorer import Fusion
 from czsl_train.backbones.base import Features

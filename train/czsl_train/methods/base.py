@@ -1,8 +1,13 @@
-"""What training and export need from a method."""
+"""The interface that training and export need from a method. docs/own-method.md has a complete example.
+
+Shapes use B for the batch, Q for an image's queries, D for the embedding width, S for states, O for objects, and C for
+candidate pairs.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -13,14 +18,27 @@ from czsl_runtime.scoring.scorer import Fusion
 from czsl_train.backbones.base import Features, TextEncoder
 from czsl_train.backbones.text_cache import TextEmbeddings
 from czsl_train.config import TrainConfig
+from czsl_train.label_text import phrases_of
 from czsl_train.run import Task
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What a method is built from. `width` is D, and `aligned` says that `pooled` is already in text space.
+    """Everything that a method is built from. It also has the properties `phrases`, `embeddings` and `uses_offsets`.
 
-    `phrases` are what the text tower is to read for the vocabulary's names, and `embeddings` encodes written prompts.
+    Attributes:
+        config: The settings, with the backbone's and the method's defaults filled in.
+        vocabulary: The names of the `states` and `objects`, as the data spells them. Labels and pairs index these.
+        task: The data set's seen and known pairs, and the similarities between its words.
+        text: The frozen text encoder. `words(names)` gives one token embedding for each name, `embed(text)` gives a
+            text's token embeddings, and `encode(prompts)` turns token embeddings into vectors, with gradients.
+        aligned: Whether `features.pooled` is already in the text encoder's space, as with CLIP and SigLIP.
+        pooled_width: The width of `features.pooled`.
+        token_width: The width of `features.tokens`.
+        width: D, the width in which images and text are compared.
+        temperature: What cosine similarities are divided by. `queries` applies it.
+        distilled: Whether the model is a student, which keeps its teacher's text side and has another image encoder.
+        text_cache: What `embeddings` returns, if its cache is to be shared on disk between runs.
     """
 
     config: TrainConfig
@@ -32,43 +50,71 @@ class Setup:
     token_width: int
     width: int
     temperature: float
-    phrases: Vocabulary
-    embeddings: TextEmbeddings
     distilled: bool = False
+    text_cache: TextEmbeddings | None = None
+
+    @cached_property
+    def phrases(self) -> Vocabulary:
+        """The text to encode for each name in `vocabulary`: its description, or else the name in plain words."""
+        return phrases_of(self.vocabulary, self.config)
+
+    @cached_property
+    def embeddings(self) -> TextEmbeddings:
+        """`embeddings(prompts)` encodes written prompts as unit vectors, each only once and without gradients."""
+        return self.text_cache or TextEmbeddings(self.text, self.config)
 
     @property
     def uses_offsets(self) -> bool:
+        """Whether the text side is to learn offsets on fixed embeddings, and not soft prompts."""
         return self.config.text_tuning == "residual"
 
 
 @dataclass(frozen=True)
 class Labels:
-    """Indices, each [B]. `pair` is a row of the seen pairs."""
+    """The true labels of a batch.
+
+    Attributes:
+        state: [B] indices of states.
+        object: [B] indices of objects.
+        pair: [B] rows of the method's `seen_pairs`.
+    """
 
     state: Tensor
     object: Tensor
     pair: Tensor
 
 
-def zero_shot_defaults(aligned: bool) -> dict[str, Any]:
-    """For the methods that can start from an aligned backbone's zero-shot model."""
-    if not aligned:
-        return {}
-    return {"text_tuning": "residual", "zero_shot_start": True, "min_epoch_steps": 40, "temperature": 0.02}
-
-
-def choose_best(buffer: Tensor, values: Iterable[float], merit: Callable[[], float]) -> None:
-    """Fill `buffer` with the first of `values` at which `merit` is highest."""
-
-    def merit_at(value: float) -> float:
-        buffer.fill_(value)
-        return merit()
-
-    buffer.fill_(max(values, key=merit_at))
-
-
 class Method(nn.Module, ABC):
-    """Built as `Method(setup)`. It freezes to queries, text matrices and the `fusion` of their products."""
+    """The trainable part of a model, between the frozen backbone and the scores.
+
+    Every method is exported in the same form. The image side, `queries`, goes into the encoder's graph. The text side,
+    `pair_vectors` and `primitive_vectors`, is computed once and stored as matrices. `fusion` says how their products
+    add up to scores. So training, evaluation, export, TensorRT and `verify` work with any subclass.
+
+    A subclass sets `fusion`, and defines `queries`, `losses` and the text vectors that its fusion needs. `defaults`,
+    `announce`, `tune` and `settle` are optional. For soft prompts, derive from `PromptedMethod` and define only
+    `pair_vectors`. Three helpers are exported beside this class: `learned` makes a parameter from a starting value,
+    `lookup` indexes with repeatable gradients, and `unit` applies L2 normalisation.
+
+    The `features` that a method is given hold `pooled` [B, pooled_width] and `tokens` [B, N, token_width]. Both are
+    standardised, except that an aligned backbone's `pooled` is its own embedding, unchanged.
+
+    A run stores the state dict, and builds the method again to load it. `relabel` builds it with more names, and fills
+    the first rows of each larger parameter from the run. So a method can take new words if their rows start from the
+    text encoder, as with `learned(setup.text.words(names))`.
+
+    Args:
+        setup: What the method is built from. A subclass's constructor takes this alone, and passes it on first.
+
+    Attributes:
+        fusion: `Fusion(space, pair_queries, primitives)`. The first `pair_queries` queries are multiplied by the pair
+            vectors. With `primitives`, two more are multiplied by the states' and the objects' vectors. `space` is
+            "log" or "probability", and says how the results are combined.
+        setup: As it was given.
+        seen_pairs: [number of seen pairs, 2] state and object indices of the training pairs, on the method's device.
+        trains: Set it to False if the method learns nothing, and so needs no photos.
+        tunes_queries: Set it to True if `tune` changes the queries. Otherwise it may change only the text side.
+    """
 
     fusion: Fusion
     seen_pairs: Tensor
@@ -82,7 +128,16 @@ class Method(nn.Module, ABC):
 
     @classmethod
     def defaults(cls, aligned: bool) -> dict[str, Any]:
-        """Values for the settings that were left as None."""
+        """Choose values for the settings that the user left as None, such as `learning_rate` and `word_vectors`.
+
+        An override need only return those in which it differs from these.
+
+        Args:
+            aligned: Whether the backbone's encoders were trained together.
+
+        Returns:
+            Values by the name of their setting.
+        """
         return {
             "learning_rate": 5e-4,
             "word_vectors": "text-tower",
@@ -98,26 +153,90 @@ class Method(nn.Module, ABC):
         """Log what the user should know before training starts."""
 
     def tune(self, merit: Callable[[], float]) -> None:
-        """After each epoch, set buffers to maximise `merit`, which scores them on validation.
+        """Choose hyperparameters on the validation photos. It is called after each epoch.
 
-        They may be those of the text side, and with `tunes_queries` those of the heads too.
+        Keep them in buffers, so that the run stores them. `choose_best` does the search for one buffer.
+
+        Args:
+            merit: Scores the buffers' current values on validation, and higher is better. Each call recomputes the
+                text side, or with `tunes_queries` the queries instead.
         """
 
     def settle(self) -> None:
-        """Prepare for inference, once the trained weights are in place."""
+        """Prepare for inference and export. It is called once the trained weights are in place."""
 
     @abstractmethod
     def losses(self, features: Features, labels: Labels) -> dict[str, Tensor]:
-        """Named terms, already weighted. Training minimises their sum."""
+        """Compute the training losses of a batch.
+
+        Args:
+            features: The image encoder's output.
+            labels: The true labels.
+
+        Returns:
+            Scalars by name, already weighted. Training minimises their sum.
+        """
 
     @abstractmethod
     def queries(self, features: Features) -> Tensor:
-        """[B, Q, D], divided by the temperature. This is exported, so no shape may depend on the data."""
+        """Compute the image embeddings that are multiplied by the text vectors.
+
+        This is exported, so no shape may depend on the data.
+
+        Args:
+            features: The image encoder's output.
+
+        Returns:
+            [B, Q, D] queries, divided by the temperature, in the order that `fusion` expects.
+        """
 
     def pair_vectors(self, pairs: Tensor) -> Tensor:
-        """[C, 2] to [C, D]. Needed where the fusion has pair queries."""
+        """Compute the text vectors of pairs. Define it if `fusion` has pair queries.
+
+        Args:
+            pairs: [C, 2] state and object indices, of seen or unseen pairs.
+
+        Returns:
+            [C, D] vectors, which are used as they are.
+        """
         raise NotImplementedError
 
     def primitive_vectors(self) -> tuple[Tensor, Tensor]:
-        """States [S, groups, D] and objects [O, groups, D]. Needed where the fusion has primitives."""
+        """Compute the text vectors of all states and all objects. Define it if `fusion` has primitives.
+
+        Returns:
+            States [S, groups, D] and objects [O, groups, D]. A word's score is the log-sum-exp over its groups, of
+            which there may be just one.
+        """
         raise NotImplementedError
+
+
+def zero_shot_defaults(aligned: bool) -> dict[str, Any]:
+    """Choose the defaults with which training starts from the backbone's zero-shot model.
+
+    Args:
+        aligned: Whether the backbone's encoders were trained together.
+
+    Returns:
+        Values by the name of their setting. There are none for a backbone that is not aligned.
+    """
+    if not aligned:
+        return {}
+    return {"text_tuning": "residual", "zero_shot_start": True, "min_epoch_steps": 40, "temperature": 0.02}
+
+
+def choose_best(buffer: Tensor, values: Iterable[float], merit: Callable[[], float]) -> None:
+    """Set a hyperparameter to the first of some values at which the validation metric is highest.
+
+    Args:
+        buffer: The hyperparameter, which is changed in place.
+        values: The values to try.
+        merit: Scores the buffer's current value, as in `Method.tune`.
+    """
+
+    def merit_at(value: float) -> float:
+        buffer.fill_(value)
+        return merit()
+
+    best = max(values, key=merit_at)
+    buffer.fill_(best)

@@ -1,4 +1,4 @@
-"""Context optimisation (Zhou et al., 2022): a learned prefix, and fixed words."""
+"""Context optimisation (CoOp; Zhou et al., 2022)."""
 
 from typing import Any
 
@@ -13,7 +13,13 @@ from czsl_train.methods.prompts import PREFIX, learned
 
 
 class CoOp(PromptedMethod):
-    """With offsets, one that all pairs share stands for the prefix."""
+    """Learns the prefix of the prompts, and keeps the words fixed.
+
+    With offsets, a single offset that all pairs share stands for the prefix.
+
+    Args:
+        setup: What the method is built from.
+    """
 
     states: Tensor
     objects: Tensor
@@ -29,9 +35,13 @@ class CoOp(PromptedMethod):
 
     @classmethod
     def defaults(cls, aligned: bool) -> dict[str, Any]:
+        """Start from the zero-shot model, if the backbone has one."""
         return super().defaults(aligned) | zero_shot_defaults(aligned)
 
     def pair_vectors(self, pairs: Tensor) -> Tensor:
+        """Encode `pairs` [C, 2] as unit vectors [C, D]."""
         if self.setup.uses_offsets:
             return unit(pair_embeddings(self.setup, pairs) + self.offset)
-        return self.encode(self.context, self.states[pairs[:, 0]], self.objects[pairs[:, 1]])
+        states = self.states[pairs[:, 0]]
+        objects = self.objects[pairs[:, 1]]
+        return self.encode(self.context, states, objects)

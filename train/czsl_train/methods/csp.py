@@ -1,4 +1,4 @@
-"""Compositional soft prompting (Nayak, Yu and Bach, 2023): a fixed prefix, and learned words."""
+"""Compositional soft prompting (CSP; Nayak, Yu and Bach, 2023)."""
 
 from typing import Any
 
@@ -11,6 +11,12 @@ from czsl_train.methods.prompts import PREFIX, learned, lookup
 
 
 class CSP(PromptedMethod):
+    """Learns one vector for each state and each object, and keeps the prefix of the prompts fixed.
+
+    Args:
+        setup: What the method is built from.
+    """
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         if setup.uses_offsets:
@@ -22,9 +28,11 @@ class CSP(PromptedMethod):
 
     @classmethod
     def defaults(cls, aligned: bool) -> dict[str, Any]:
+        """Start from the zero-shot model if the backbone has one, and use dropout on the words."""
         return super().defaults(aligned) | zero_shot_defaults(aligned) | {"word_dropout": 0.3}
 
     def pair_vectors(self, pairs: Tensor) -> Tensor:
+        """Encode `pairs` [C, 2] as unit vectors [C, D]."""
         if self.setup.uses_offsets:
             return self.offsets(pairs)
         # As in CSP's reference code, a word has one dropout mask in all the prompts of a step.

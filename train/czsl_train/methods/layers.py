@@ -1,4 +1,4 @@
-"""Small networks that read a tower's features. Each exports with static shapes."""
+"""The small networks that methods put on top of the image encoder. Each exports with static shapes."""
 
 import math
 
@@ -12,18 +12,29 @@ _CORRECTION_GAIN = 0.05
 
 
 def unit(vectors: Tensor) -> Tensor:
+    """Apply L2 normalisation along the last axis.
+
+    Args:
+        vectors: [..., D] of any floating type.
+
+    Returns:
+        [..., D] unit vectors, in fp32.
+    """
     return functional.normalize(vectors.float(), dim=-1)
 
 
 def logits(queries: Tensor, vectors: Tensor) -> Tensor:
-    """[B, D] and [N, D] to [B, N], in fp32 even under mixed precision, which is too coarse for them."""
+    """Multiply queries by text vectors, in fp32 even under mixed precision, which is too coarse for logits.
+
+    Args:
+        queries: [B, D].
+        vectors: [N, D].
+
+    Returns:
+        [B, N] products.
+    """
     with torch.autocast(queries.device.type, enabled=False):
         return queries.float() @ vectors.float().T
-
-
-def _uniform(*shape: int, fan_in: int) -> nn.Parameter:
-    """As nn.Linear starts."""
-    return nn.Parameter(torch.empty(shape).uniform_(-1, 1) / math.sqrt(fan_in))
 
 
 class AttentionPool(nn.Module):
@@ -31,60 +42,102 @@ class AttentionPool(nn.Module):
 
     With one query the key projection can be applied to it, and the value projection after pooling,
     so no token is ever projected. The key's bias is left out, since the softmax would cancel it.
+
+    Args:
+        query_width: P, the width of the pooled vector that is the query.
+        token_width: C, the width of the tokens that are the keys and values.
+        width: D, the width of the output.
+        heads: H, the number of heads.
+        dropout: The dropout rate on the query and on the pooled tokens.
+
+    Raises:
+        CzslError: If `heads` does not divide `width`.
     """
 
     def __init__(self, query_width: int, token_width: int, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         if width % heads:
             raise CzslError(f"attention_heads ({heads}) must divide the width ({width}).")
-        self.heads, self.head_width = heads, width // heads
+        self.heads = heads
+        self.head_width = width // heads
         self.query = nn.Linear(query_width, width)
-        self.key = _uniform(heads, self.head_width, token_width, fan_in=token_width)
-        self.value = _uniform(heads, token_width, self.head_width, fan_in=token_width)
+        self.key = _uniform_parameter(heads, self.head_width, token_width, fan_in=token_width)
+        self.value = _uniform_parameter(heads, token_width, self.head_width, fan_in=token_width)
         self.value_bias = nn.Parameter(torch.zeros(width))
         self.out = nn.Linear(width, width)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, pooled: Tensor, tokens: Tensor) -> Tensor:
-        """[B, P] and [B, N, C] to [B, D]."""
-        values = self.dropout(self.weights(pooled, tokens) @ tokens).transpose(0, 1) @ self.value  # [H, B, D / H]
+        """Pool `tokens` [B, N, C] to [B, D], with `pooled` [B, P] as the query."""
+        attended = self.dropout(self.weights(pooled, tokens) @ tokens)  # [B, H, C]
+        values = attended.transpose(0, 1) @ self.value  # [H, B, D / H]
         return self.out(values.transpose(0, 1).flatten(1) + self.value_bias)
 
     def weights(self, pooled: Tensor, tokens: Tensor) -> Tensor:
-        """Each head's attention to each token [B, H, N]."""
+        """Compute each head's attention to each token.
+
+        Args:
+            pooled: [B, P] the query, before its projection.
+            tokens: [B, N, C].
+
+        Returns:
+            [B, H, N] weights that sum to 1 over the tokens.
+        """
         query = self.query(self.dropout(pooled)).unflatten(1, (self.heads, self.head_width))
         probes = (query.transpose(0, 1) @ self.key).transpose(0, 1)  # [B, H, C]
-        return (probes @ tokens.transpose(1, 2) / math.sqrt(self.head_width)).softmax(dim=-1)
+        scores = probes @ tokens.transpose(1, 2) / math.sqrt(self.head_width)
+        return scores.softmax(dim=-1)
 
 
 class Experts(nn.Module):
-    """Two-layer experts, of which each image uses the `top_k` likeliest (HGRL's Eq. 2).
+    """Two-layer experts, of which each image uses the likeliest few (HGRL's Eq. 2).
 
     All of them run as one batched product and the others are zeroed.
+
+    Args:
+        count: G, the number of experts.
+        top_k: How many each image uses.
+        width: D, the width of the input and the output.
+        dropout: The dropout rate on the hidden layer.
     """
 
     def __init__(self, count: int, top_k: int, width: int, dropout: float) -> None:
         super().__init__()
         self.top_k = min(top_k, count)
-        hidden = width // 2
-        self.first = _uniform(count, width, hidden, fan_in=width)
-        self.first_bias = _uniform(count, 1, hidden, fan_in=width)
-        self.second = _uniform(count, hidden, width, fan_in=hidden)
-        self.second_bias = _uniform(count, 1, width, fan_in=hidden)
+        hidden_width = width // 2
+        self.first = _uniform_parameter(count, width, hidden_width, fan_in=width)
+        self.first_bias = _uniform_parameter(count, 1, hidden_width, fan_in=width)
+        self.second = _uniform_parameter(count, hidden_width, width, fan_in=hidden_width)
+        self.second_bias = _uniform_parameter(count, 1, width, fan_in=hidden_width)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, features: Tensor, confidence: Tensor) -> Tensor:
-        """[B, D] and the router's probabilities [B, G] to [B, D]."""
-        hidden = self.dropout((features[None] @ self.first + self.first_bias).relu())
-        outputs = hidden @ self.second + self.second_bias  # [G, B, D]
-        chosen = confidence.topk(self.top_k, dim=1).indices
-        groups = torch.arange(confidence.shape[1], device=chosen.device)
-        weights = confidence * (chosen[:, :, None] == groups).to(confidence.dtype).sum(dim=1)
+        """Run the experts, and add up the chosen ones' outputs.
+
+        Args:
+            features: [B, D].
+            confidence: [B, G] the router's probabilities, which choose the experts and weight them.
+
+        Returns:
+            [B, D] the weighted sum. The weights are not renormalised.
+        """
+        hidden = (features[None] @ self.first + self.first_bias).relu()
+        outputs = self.dropout(hidden) @ self.second + self.second_bias  # [G, B, D]
+
+        chosen = confidence.topk(self.top_k, dim=1).indices  # [B, K]
+        experts = torch.arange(confidence.shape[1], device=chosen.device)
+        one_hot = (chosen[:, :, None] == experts).to(confidence.dtype)  # [B, K, G]
+        weights = confidence * one_hot.sum(dim=1)
         return (weights.T[:, :, None] * outputs).sum(dim=0)
 
 
 class Correction(nn.Module):
-    """A linear layer whose output is added to a unit vector. It starts at zero, and is scaled to move slowly."""
+    """A linear layer whose output is added to a unit vector. It starts at zero, and is scaled to move slowly.
+
+    Args:
+        in_width: The width of the input.
+        width: D, the width of the output.
+    """
 
     def __init__(self, in_width: int, width: int) -> None:
         super().__init__()
@@ -92,13 +145,41 @@ class Correction(nn.Module):
         self.scale = _CORRECTION_GAIN / in_width
 
     def forward(self, features: Tensor) -> Tensor:
+        """Project `features` [B, in_width] to [B, D]."""
         return functional.linear(self.scale * features, self.weight)
 
 
 def two_layers(in_width: int, width: int, dropout: float) -> nn.Sequential:
+    """Build an MLP with one hidden layer.
+
+    Args:
+        in_width: The width of the input.
+        width: The width of the hidden layer and of the output.
+        dropout: The dropout rate on the hidden layer.
+
+    Returns:
+        The network.
+    """
     return nn.Sequential(nn.Linear(in_width, width), nn.ReLU(), nn.Dropout(dropout), nn.Linear(width, width))
 
 
 def into_text_space(pooled_width: int, width: int, aligned: bool, dropout: float) -> nn.Module:
-    """An aligned embedding is there already. Any other tower is joined to the text by a trained projection."""
-    return nn.Identity() if aligned else nn.Sequential(nn.Dropout(dropout), nn.Linear(pooled_width, width))
+    """Build the layer that makes the pooled image vector comparable with text.
+
+    Args:
+        pooled_width: The width of the pooled vector.
+        width: D, the width of the text vectors.
+        aligned: Whether the pooled vector is in text space already.
+        dropout: The dropout rate on the pooled vector.
+
+    Returns:
+        The identity for an aligned backbone, and else a trainable linear projection.
+    """
+    if aligned:
+        return nn.Identity()
+    return nn.Sequential(nn.Dropout(dropout), nn.Linear(pooled_width, width))
+
+
+def _uniform_parameter(*shape: int, fan_in: int) -> nn.Parameter:
+    """Initialise a parameter as nn.Linear does."""
+    return nn.Parameter(torch.empty(shape).uniform_(-1, 1) / math.sqrt(fan_in))

@@ -15,40 +15,74 @@ from czsl_train.methods.prompts import PREFIX, lookup
 PAIR_PROMPT = PREFIX + " {state} {object}"
 
 
+def pair_embeddings(setup: Setup, pairs: Tensor, template: str = PAIR_PROMPT) -> Tensor:
+    """Encode the written prompts of pairs with the frozen text encoder.
+
+    Args:
+        setup: What the method is built from.
+        pairs: [C, 2] state and object indices.
+        template: The prompt, with `{state}`, `{object}` or both.
+
+    Returns:
+        [C, D] unit vectors.
+    """
+    prompts = []
+    for pair in pairs.tolist():
+        state, obj = setup.phrases.name(pair)
+        prompts.append(template.format(state=state, object=obj))
+    return setup.embeddings(prompts)
+
+
 class WordOffsets(nn.Module):
-    """One row for each name. A model that is given new names leaves their rows at zero."""
+    """Holds a parameter `weight` with one row for each name. A model that is given new names leaves theirs at zero.
+
+    Args:
+        setup: What the method is built from.
+        names: The N states, or objects.
+        *shape: Further axes, so that `weight` is [N, *shape, D].
+    """
 
     def __init__(self, setup: Setup, names: Sequence[str], *shape: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(len(names), *shape, setup.width))
 
 
-def pair_embeddings(setup: Setup, pairs: Tensor, template: str = PAIR_PROMPT) -> Tensor:
-    """Unit vectors [C, D] of the written prompts of `pairs` [C, 2]."""
-    names = map(setup.phrases.name, pairs.tolist())
-    return setup.embeddings([template.format(state=state, object=obj) for state, obj in names])
-
-
 class PairOffsets(nn.Module):
-    """A pair's vector is its prompt's embedding plus an offset for each word that `template` names."""
+    """A pair's vector is its prompt's embedding, plus an offset for each word that the prompt names.
+
+    Args:
+        setup: What the method is built from.
+        template: The prompt, with `{state}`, `{object}` or both.
+    """
 
     def __init__(self, setup: Setup, template: str = PAIR_PROMPT) -> None:
         super().__init__()
-        self.setup, self.template = setup, template
+        self.setup = setup
+        self.template = template
         self.states = WordOffsets(setup, setup.phrases.states) if "{state}" in template else None
         self.objects = WordOffsets(setup, setup.phrases.objects) if "{object}" in template else None
 
     def forward(self, pairs: Tensor) -> Tensor:
-        """[C, 2] to unit vectors [C, D]."""
+        """Encode `pairs` [C, 2] as unit vectors [C, D]."""
         vectors = pair_embeddings(self.setup, pairs, self.template)
-        for offsets, words in zip((self.states, self.objects), pairs.T, strict=True):
-            if offsets is not None:
-                vectors = vectors + lookup(offsets.weight, words)
+        if self.states is not None:
+            vectors = vectors + lookup(self.states.weight, pairs[:, 0])
+        if self.objects is not None:
+            vectors = vectors + lookup(self.objects.weight, pairs[:, 1])
         return unit(vectors)
 
 
 class GroupOffsets(nn.Module):
-    """A word's vectors are its prompt's embedding, plus an offset for the word and one for each of its groups."""
+    """A word's vectors are its prompt's embedding, plus an offset for the word and one for each of its groups.
+
+    A word's groups start alike, and diverge as the router sends them different photos.
+
+    Args:
+        setup: What the method is built from.
+        template: The prompt, with `{}` for the word.
+        names: The text of the N states, or objects.
+        groups: G, the number of groups of each word.
+    """
 
     def __init__(self, setup: Setup, template: str, names: Sequence[str], groups: int) -> None:
         super().__init__()
@@ -58,6 +92,8 @@ class GroupOffsets(nn.Module):
         self.groups = WordOffsets(setup, names, groups) if groups > 1 else None
 
     def forward(self) -> Tensor:
-        """Unit vectors [N, G, D]. A word's groups start alike, and part as the router sends them different photos."""
+        """Compute the unit vectors [N, G, D] of all words."""
         vectors = self.embeddings(self.prompts)[:, None] + self.words.weight
-        return unit(vectors if self.groups is None else vectors + self.groups.weight)
+        if self.groups is not None:
+            vectors = vectors + self.groups.weight
+        return unit(vectors)

@@ -1,4 +1,4 @@
-"""Two linear classifiers on the pooled vector, one for states and one for objects."""
+"""The linear probe, a baseline that uses no text."""
 
 from typing import Any
 
@@ -13,7 +13,13 @@ from czsl_train.methods.layers import logits
 
 
 class Probe(Method):
-    """The query ends in a 1, so the matrices' last column is the classifiers' bias."""
+    """Two linear classifiers on the pooled vector, one for states and one for objects.
+
+    The query ends in a 1, so the matrices' last column is the classifiers' bias.
+
+    Args:
+        setup: What the method is built from.
+    """
 
     fusion = Fusion("log", pair_queries=0, primitives=True)
 
@@ -25,13 +31,19 @@ class Probe(Method):
 
     @classmethod
     def defaults(cls, aligned: bool) -> dict[str, Any]:
-        return {**super().defaults(aligned), "learning_rate": 5e-3, "min_epoch_steps": 40 if aligned else 0}
+        """Use a higher learning rate than the other methods."""
+        min_epoch_steps = 40 if aligned else 0
+        return super().defaults(aligned) | {"learning_rate": 5e-3, "min_epoch_steps": min_epoch_steps}
 
     def queries(self, features: Features) -> Tensor:
-        query = torch.cat([self.dropout(features.pooled), torch.ones_like(features.pooled[:, :1])], dim=1)
+        """Give both classifiers the same query, as [B, 2, P + 1]."""
+        pooled = self.dropout(features.pooled)
+        ones = torch.ones_like(features.pooled[:, :1])
+        query = torch.cat([pooled, ones], dim=1)
         return torch.stack([query, query], dim=1)
 
     def losses(self, features: Features, labels: Labels) -> dict[str, Tensor]:
+        """Compute each classifier's cross-entropy."""
         query = self.queries(features)[:, 0]
         return {
             "state": functional.cross_entropy(logits(query, self.states), labels.state),
@@ -39,4 +51,5 @@ class Probe(Method):
         }
 
     def primitive_vectors(self) -> tuple[Tensor, Tensor]:
+        """Return the classifiers' weights, as one group for each word."""
         return self.states[:, None], self.objects[:, None]

@@ -13,7 +13,17 @@ from czsl_train.methods.prompts import PromptEncoder
 
 
 class PromptedMethod(Method):
-    """A subclass need only define `pair_vectors`, for which `self.encode` turns soft prompts into vectors."""
+    """A method that compares one image embedding with one text vector for each pair.
+
+    A subclass need only define `pair_vectors`.
+
+    Args:
+        setup: What the method is built from.
+
+    Attributes:
+        encode: `encode(context, *slots)` turns soft prompts into unit vectors. See `PromptEncoder.forward`.
+        base: Projects the pooled image vector into text space, unless it is there already.
+    """
 
     fusion = Fusion("log", pair_queries=1, primitives=False)
 
@@ -24,12 +34,19 @@ class PromptedMethod(Method):
 
     @classmethod
     def defaults(cls, aligned: bool) -> dict[str, Any]:
-        # Towers that were not trained together have much further to go.
-        return super().defaults(aligned) | ({} if aligned else {"learning_rate": 3e-3})
+        """Raise the learning rate for encoders that were not trained together, which have much further to go."""
+        defaults = super().defaults(aligned)
+        if not aligned:
+            defaults["learning_rate"] = 3e-3
+        return defaults
 
     def queries(self, features: Features) -> Tensor:
-        return unit(self.base(features.pooled))[:, None] / self.setup.temperature
+        """Compute the one query [B, 1, D]: the unit image embedding over the temperature."""
+        embedding = unit(self.base(features.pooled))
+        return embedding[:, None] / self.setup.temperature
 
     def losses(self, features: Features, labels: Labels) -> dict[str, Tensor]:
-        scores = logits(self.queries(features)[:, 0], self.pair_vectors(self.seen_pairs))
+        """Compute the cross-entropy over the seen pairs."""
+        query = self.queries(features)[:, 0]
+        scores = logits(query, self.pair_vectors(self.seen_pairs))
         return {"pair": functional.cross_entropy(scores, labels.pair)}

@@ -1,4 +1,4 @@
-"""Soft prompts: learned token embeddings that pass through the frozen text tower."""
+"""Soft prompts: learned token embeddings that pass through the frozen text encoder."""
 
 import torch
 from torch import Tensor, nn
@@ -8,35 +8,73 @@ from torch.utils.checkpoint import checkpoint
 from czsl_train.backbones.base import TextEncoder
 
 PREFIX = "a photo of"
-_USUAL_LENGTH = 8
+# The tokens of a typical prompt without padding, which the setting `text_chunk` assumes.
+_TYPICAL_LENGTH = 8
 
 
 class PromptEncoder(nn.Module):
-    """The text tower, and a trained projection where its width is not the model's."""
+    """Encodes soft prompts with the text encoder, and a trained projection where its width is not the model's.
 
-    def __init__(self, tower: TextEncoder, width: int, chunk: int) -> None:
+    Args:
+        text_encoder: The frozen text encoder.
+        width: D, the width of the output.
+        chunk: How many prompts of typical length may have their activations in memory at once.
+    """
+
+    def __init__(self, text_encoder: TextEncoder, width: int, chunk: int) -> None:
         super().__init__()
-        self.tower = tower
-        # A tower that needs its padding keeps that many more activations for each prompt.
-        self.chunk = max(chunk * _USUAL_LENGTH // tower.padded_length, 1) if tower.padded_length else chunk
-        self.projection = nn.Identity() if width == tower.width else nn.Linear(tower.width, width, bias=False)
+        self.text_encoder = text_encoder
+        self.chunk = chunk
+        if text_encoder.padded_length:
+            # An encoder that needs its padding keeps that many more activations for each prompt.
+            self.chunk = max(chunk * _TYPICAL_LENGTH // text_encoder.padded_length, 1)
+
+        self.projection: nn.Module = nn.Identity()
+        if width != text_encoder.width:
+            self.projection = nn.Linear(text_encoder.width, width, bias=False)
 
     def forward(self, context: Tensor, *slots: Tensor) -> Tensor:
-        """Unit vectors [N, D] of the prompts made of `context` [L, W] and then each slot [N, W]."""
-        prompts = torch.cat([context.expand(len(slots[0]), -1, -1), torch.stack(slots, dim=1)], dim=1)
+        """Encode N prompts that start alike.
+
+        Args:
+            context: [L, W] the token embeddings that all prompts start with.
+            *slots: For each further position, each prompt's token embedding [N, W].
+
+        Returns:
+            [N, D] unit vectors.
+        """
+        contexts = context.expand(len(slots[0]), -1, -1)
+        prompts = torch.cat([contexts, torch.stack(slots, dim=1)], dim=1)
+        encode = self.text_encoder.encode
         if len(prompts) <= self.chunk:
-            vectors = self.tower.encode(prompts)
+            vectors = encode(prompts)
         else:
             # The backward pass computes each chunk again, so only one chunk's activations are ever held.
-            parts = prompts.split(self.chunk)
-            vectors = torch.cat([checkpoint(self.tower.encode, part, use_reentrant=False) for part in parts])
+            chunks = prompts.split(self.chunk)
+            vectors = torch.cat([checkpoint(encode, chunk, use_reentrant=False) for chunk in chunks])
         return functional.normalize(self.projection(vectors).float(), dim=-1)
 
 
 def learned(start: Tensor) -> nn.Parameter:
+    """Make a trainable parameter.
+
+    Args:
+        start: Its initial value, which is copied.
+
+    Returns:
+        The parameter.
+    """
     return nn.Parameter(start.detach().clone())
 
 
 def lookup(words: Tensor, index: Tensor) -> Tensor:
-    """`words[index]`, but with gradients summed in a fixed order, so that a seed repeats exactly."""
+    """Take `words[index]`, but with gradients summed in a fixed order, so that a seed repeats exactly.
+
+    Args:
+        words: [N, W] a table of vectors.
+        index: Integer indices of its rows, in any shape.
+
+    Returns:
+        [*index.shape, W] the rows.
+    """
     return functional.embedding(index, words)

@@ -1,4 +1,4 @@
-"""From a `--method` name to its class."""
+"""Finds the class that a `--method` name stands for: a built-in method, or a class in the user's own file."""
 
 import hashlib
 import inspect
@@ -28,8 +28,18 @@ _METHODS: dict[str, type[Method]] = {
 
 
 def read_code(name: str) -> str | None:
-    """The source of `FILE.py:Class`, or None for a built-in method."""
-    file = name.rpartition(":")[0]
+    """Read the source of a custom method, which the run then stores.
+
+    Args:
+        name: The name of a built-in method, or `FILE.py:Class`.
+
+    Returns:
+        The file's text, or None for a built-in method.
+
+    Raises:
+        CzslError: If the name is unknown, or the file cannot be read.
+    """
+    file, _, _ = name.rpartition(":")
     if file.endswith(".py"):
         return read_text(Path(file))
     if name not in _METHODS:
@@ -38,27 +48,47 @@ def read_code(name: str) -> str | None:
 
 
 def find_method(name: str, code: str | None) -> type[Method]:
+    """Find a method's class.
+
+    Args:
+        name: The name of a built-in method, or `FILE.py:Class`.
+        code: What `read_code` returned for it. This is executed, in place of the file.
+
+    Returns:
+        The class.
+
+    Raises:
+        CzslError: If the name is unknown, the code raises, or the class is missing or still abstract.
+    """
     if code is None:
-        read_code(name)
+        read_code(name)  # raises for an unknown name
         return _METHODS[name]
+
     file, _, class_name = name.rpartition(":")
-    found = getattr(_run(code, file), class_name, None)
-    if not (isinstance(found, type) and issubclass(found, Method)):
+    method_class = getattr(_execute(code, file), class_name, None)
+    if not (isinstance(method_class, type) and issubclass(method_class, Method)):
         raise CzslError(f"{file} has no class {class_name} that derives from czsl_train.methods.Method.")
-    if inspect.isabstract(found):
-        raise CzslError(f"{class_name} in {file} must define {', '.join(sorted(found.__abstractmethods__))}.")
-    return found
+    if inspect.isabstract(method_class):
+        missing = ", ".join(sorted(method_class.__abstractmethods__))
+        raise CzslError(f"{class_name} in {file} must define {missing}.")
+    return method_class
 
 
-def _run(code: str, file: str) -> types.ModuleType:
-    name = f"czsl_method_{hashlib.sha256(code.encode()).hexdigest()[:12]}"
-    if name not in sys.modules:
-        module = sys.modules[name] = types.ModuleType(name)  # dataclasses and torch's exporter look it up there
-        try:
-            exec(compile(code, file, "exec"), vars(module))
-        except Exception as error:
-            del sys.modules[name]
-            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-            where = f"{file}, line {lines[-1]}" if lines else file
-            raise CzslError(f"{where}: {type(error).__name__}: {first_line(error)}.") from error
-    return sys.modules[name]
+def _execute(code: str, file: str) -> types.ModuleType:
+    """Run a method's source as a module, once for each distinct source."""
+    digest = hashlib.sha256(code.encode()).hexdigest()
+    name = f"czsl_method_{digest[:12]}"
+    if name in sys.modules:
+        return sys.modules[name]
+
+    module = types.ModuleType(name)
+    sys.modules[name] = module  # dataclasses and torch's exporter look it up there
+    try:
+        exec(compile(code, file, "exec"), vars(module))
+    except Exception as error:
+        del sys.modules[name]
+        frames = traceback.extract_tb(error.__traceback__)
+        line_numbers = [frame.lineno for frame in frames if frame.filename == file]
+        where = f"{file}, line {line_numbers[-1]}" if line_numbers else file
+        raise CzslError(f"{where}: {type(error).__name__}: {first_line(error)}.") from error
+    return module

@@ -1,4 +1,4 @@
-"""HGRL's state branch and object branch: attention, experts and group prompts."""
+"""HGRL's state branch and object branch: attention pooling, a router with experts, and group prompts."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from czsl_core.types import Array
 from czsl_train.backbones.base import Features
 from czsl_train.methods.base import Setup
-from czsl_train.methods.hgrl.mixing import choose_zeta, for_a_share, mix, relation_map
+from czsl_train.methods.hgrl.mixing import choose_zeta, mix, relation_map, use_mixed_at_random
 from czsl_train.methods.layers import AttentionPool, Experts, logits, unit
 from czsl_train.methods.offsets import GroupOffsets
 from czsl_train.methods.prompts import PREFIX, PromptEncoder, learned
@@ -17,16 +17,29 @@ from czsl_train.methods.prompts import PREFIX, PromptEncoder, learned
 class Branch(nn.Module):
     """The state branch or, symmetrically, the object branch.
 
-    `similarity` is between the *other* branch's words: one state looks alike on similar objects.
+    Args:
+        setup: What the method is built from.
+        template: The written prompt that offsets start from, with `{}` for the word.
+        names: The text of this branch's N words.
+        groups: G, the number of groups of each word.
+        similarity: Cosines between the *other* branch's words, since one state looks alike on similar objects.
+
+    Attributes:
+        mixes: Whether training mixes the features of images that the word graph links.
+        zeta: The similarity from which two words are linked.
+        linked_share: The share of pairs of words that are linked.
     """
 
     similarity: Tensor
 
     def __init__(self, setup: Setup, template: str, names: tuple[str, ...], groups: int, similarity: Array) -> None:
         super().__init__()
-        config, width = setup.config, head_width(setup)
-        self.config, self.groups = config, groups
-        self.mixes = config.gavr and config.word_graph and config.mix_share > 0
+        config = setup.config
+        width = head_width(setup)
+        self.config = config
+        self.groups = groups
+
+        # The image side.
         self.attention = AttentionPool(
             setup.pooled_width, setup.token_width, width, config.attention_heads, config.dropout
         )
@@ -34,55 +47,117 @@ class Branch(nn.Module):
             self.router = nn.Linear(width, groups)
             self.experts = Experts(groups, config.experts_per_image, width, config.dropout)
             self.beta = nn.Parameter(torch.tensor(1.0))
-        self.offsets = GroupOffsets(setup, template, names, groups if config.dgp else 1) if setup.uses_offsets else None
-        if self.offsets is None:
+
+        # The text side.
+        self.offsets: GroupOffsets | None
+        if setup.uses_offsets:
+            self.offsets = GroupOffsets(setup, template, names, groups if config.dgp else 1)
+        else:
+            self.offsets = None
             self.words = learned(setup.text.words(names))
             self.context = learned(setup.text.embed(PREFIX))
             if config.dgp:
-                self.group_tokens = learned(torch.randn(groups, self.words.shape[1]) * self.words.std())
+                noise = torch.randn(groups, self.words.shape[1])
+                self.group_tokens = learned(noise * self.words.std())
+
+        # The word graph.
+        self.mixes = config.gavr and config.word_graph and config.mix_share > 0
         self.zeta, self.linked_share = choose_zeta(similarity, config.zeta, config.graph_density)
         self.register_buffer("similarity", torch.from_numpy(similarity), persistent=False)
 
     def forward(self, features: Features, labels: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """Features [B, head width] and the router's log-probabilities [B, G].
+        """Compute this branch's image features (Eq. 1 to 5).
 
-        `labels`, this branch's and the other's, turn on the mixing that only training has.
+        Args:
+            features: The image encoder's output.
+            labels: This branch's labels [B] and the other's. They turn on the mixing that only training has.
+
+        Returns:
+            Features [B, head width], and the router's log-probabilities [B, G], which are uniform without GAVR.
         """
-        own = routed = self.attention(*features)
+        own = self.attention(features.pooled, features.tokens)
         if not self.config.gavr:
-            return own, torch.full((own.shape[0], self.groups), -math.log(self.groups), device=own.device)
+            uniform = torch.full((own.shape[0], self.groups), -math.log(self.groups), device=own.device)
+            return own, uniform
+
+        routed = own
         if labels is not None and self.mixes:
-            same, other = labels
-            relations = relation_map(self.similarity[other][:, other], same, self.zeta)  # Eq. 4
-            mixed = mix(own, relations, self.config.mixing == "compatible")  # Eq. 5
-            routed = for_a_share(self.config.mix_share, mixed, own)
+            own_labels, other_labels = labels
+            similarity = self.similarity[other_labels][:, other_labels]  # [B, B]
+            relations = relation_map(similarity, own_labels, self.zeta)  # Eq. 4
+            mixed = mix(own, relations, compatible_only=self.config.mixing == "compatible")  # Eq. 5
+            routed = use_mixed_at_random(self.config.mix_share, mixed, own)
+
         log_confidence = self.router(routed).float().log_softmax(dim=1)  # Eq. 1
-        return own + self.beta * self.experts(routed, log_confidence.exp()), log_confidence  # Eq. 2 and 3
+        expert_output = self.experts(routed, log_confidence.exp())  # Eq. 2
+        return own + self.beta * expert_output, log_confidence  # Eq. 3
 
     def enhance(self, features: Tensor, log_confidence: Tensor, labels: Tensor) -> Tensor:
-        """Eq. 14 and 15: mix with the images of the same label that the router groups alike."""
+        """Mix each image with those of the same label that the router groups alike (Eq. 14 and 15).
+
+        Args:
+            features: [B, head width] from `forward`.
+            log_confidence: [B, G] from `forward`.
+            labels: [B] this branch's labels.
+
+        Returns:
+            [B, head width] features for the pair head, in training.
+        """
         confidence = unit(log_confidence.exp())
         relations = relation_map(confidence @ confidence.T, labels, self.config.pair_zeta)
-        mixed = mix(features, relations, self.config.mixing == "compatible")
-        return for_a_share(self.config.enhance_share, mixed, features)
+        mixed = mix(features, relations, compatible_only=self.config.mixing == "compatible")
+        return use_mixed_at_random(self.config.enhance_share, mixed, features)
 
     def vectors(self, encode: PromptEncoder) -> Tensor:
-        """Eq. 9 to 11: one prompt for each word and group, [N, G, D]. Without DGP, Eq. 6 and 7."""
+        """Encode one prompt for each word and group (Eq. 9 to 11), or without DGP for each word (Eq. 6 and 7).
+
+        Args:
+            encode: The method's encoder of soft prompts.
+
+        Returns:
+            [N, G, D] unit vectors. Without DGP, G is 1.
+        """
         if self.offsets is not None:
             return self.offsets()
         if not self.config.dgp:
             return encode(self.context, self.words)[:, None]
-        count, words = len(self.words), self.words[:, None].expand(-1, self.groups, -1).flatten(0, 1)
-        return encode(self.context, self.group_tokens.repeat(count, 1), words).unflatten(0, (count, self.groups))
+
+        word_count = len(self.words)
+        words = self.words[:, None].expand(-1, self.groups, -1).flatten(0, 1)  # [N * G, W]
+        group_tokens = self.group_tokens.repeat(word_count, 1)  # [N * G, W]
+        vectors = encode(self.context, group_tokens, words)
+        return vectors.unflatten(0, (word_count, self.groups))
 
 
 def group_loss(query: Tensor, vectors: Tensor, log_confidence: Tensor, labels: Tensor) -> Tensor:
-    """Eq. 12 and 13 in log space. The router weights the numerator only, so one group gives cross-entropy."""
+    """Compute a branch's loss (Eq. 12 and 13) in log space.
+
+    The router weights the numerator only, so one group gives cross-entropy.
+
+    Args:
+        query: [B, D] the branch's queries.
+        vectors: [N, G, D] the text vectors of each word's groups.
+        log_confidence: [B, G] the router's log-probabilities.
+        labels: [B] the true words.
+
+    Returns:
+        The mean over the batch.
+    """
     scores = logits(query, vectors.flatten(0, 1)).unflatten(1, vectors.shape[:2])  # [B, N, G]
-    own = scores[torch.arange(len(labels), device=labels.device), labels]
-    return (scores.flatten(1).logsumexp(dim=1) - (own + log_confidence).logsumexp(dim=1)).mean()
+    rows = torch.arange(len(labels), device=labels.device)
+    true_scores = scores[rows, labels]  # [B, G]
+    log_denominator = scores.flatten(1).logsumexp(dim=1)
+    log_numerator = (true_scores + log_confidence).logsumexp(dim=1)
+    return (log_denominator - log_numerator).mean()
 
 
 def head_width(setup: Setup) -> int:
-    """Heads that are queries themselves are as wide as the text."""
+    """Choose the width of HGRL's heads.
+
+    Args:
+        setup: What the method is built from.
+
+    Returns:
+        The setting `head_width` if the heads are corrections. If they are queries themselves, the text's width.
+    """
     return setup.config.head_width if setup.config.zero_shot_start else setup.width

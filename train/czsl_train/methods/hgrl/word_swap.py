@@ -1,4 +1,4 @@
-"""Makes embeddings of pairs that have no photos, by swapping one word of a photo's embedding for another.
+"""Synthesises embeddings of pairs that have no photos, by swapping one word of a photo's embedding for another.
 
 A state that was photographed on two objects would otherwise be learned as those objects.
 """
@@ -12,7 +12,11 @@ from czsl_train.methods.prompts import lookup
 
 
 class WordSwap(nn.Module):
-    """Models an embedding as a constant, plus a part for its state, plus a part for its object."""
+    """Models an image embedding as a constant, plus a part for its state, plus a part for its object.
+
+    Args:
+        setup: What the method is built from.
+    """
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
@@ -20,18 +24,45 @@ class WordSwap(nn.Module):
         self.objects = WordOffsets(setup, setup.phrases.objects)
 
     def loss(self, embeddings: Tensor, labels: Labels) -> Tensor:
-        """Fits the parts to unit `embeddings` [B, D] by least squares."""
-        rest = (
-            embeddings.detach() - lookup(self.states.weight, labels.state) - lookup(self.objects.weight, labels.object)
-        )
-        return (rest - rest.mean(dim=0)).square().sum(dim=1).mean()
+        """Compute the least-squares loss that fits the parts, and nothing else.
+
+        Args:
+            embeddings: [B, D] unit image embeddings.
+            labels: Their true labels.
+
+        Returns:
+            The mean squared residual. The batch's mean stands for the constant.
+        """
+        residuals = embeddings.detach() - lookup(self.states.weight, labels.state)
+        residuals = residuals - lookup(self.objects.weight, labels.object)
+        centred = residuals - residuals.mean(dim=0)
+        return centred.square().sum(dim=1).mean()
 
     def with_other_objects(self, embeddings: Tensor, labels: Labels) -> Tensor:
-        return _swapped(embeddings, self.objects.weight.detach(), labels.object)
+        """Move each embedding to a random object, and keep its state.
+
+        Args:
+            embeddings: [B, D] unit image embeddings.
+            labels: Their true labels.
+
+        Returns:
+            [B, D] embeddings, not normalised.
+        """
+        return _swap_parts(embeddings, self.objects.weight.detach(), labels.object)
 
     def with_other_states(self, embeddings: Tensor, labels: Labels) -> Tensor:
-        return _swapped(embeddings, self.states.weight.detach(), labels.state)
+        """Move each embedding to a random state, and keep its object.
+
+        Args:
+            embeddings: [B, D] unit image embeddings.
+            labels: Their true labels.
+
+        Returns:
+            [B, D] embeddings, not normalised.
+        """
+        return _swap_parts(embeddings, self.states.weight.detach(), labels.state)
 
 
-def _swapped(embeddings: Tensor, parts: Tensor, own: Tensor) -> Tensor:
-    return embeddings - parts[own] + parts[torch.randint_like(own, len(parts))]
+def _swap_parts(embeddings: Tensor, parts: Tensor, true_words: Tensor) -> Tensor:
+    random_words = torch.randint_like(true_words, len(parts))
+    return embeddings - parts[true_words] + parts[random_words]
