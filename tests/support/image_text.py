@@ -8,6 +8,7 @@ import sentencepiece
 import tokenizers
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from czsl_train.backbones.random_clip import save_untrained_clip
@@ -16,7 +17,7 @@ _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "
 _VISION = {**_SIZES, "num_hidden_layers": 4, "image_size": 32, "patch_size": 8}
 _TINY_VIT = {"depth": 2, "embed_dim": 32, "num_heads": 2, "img_size": 64}
 
-# The name of a real architecture, and what shrinks its vision tower.
+# The name of a real architecture, and what shrinks its image encoder.
 OPEN_CLIP = {
     "siglip": ("ViT-B-16-SigLIP", {"timm_model_kwargs": _TINY_VIT}),
     "siglip2": ("ViT-B-16-SigLIP2", {"timm_model_kwargs": _TINY_VIT}),
@@ -36,36 +37,41 @@ def save_open_clip(folder, family):
     config["text_cfg"] |= {"width": 32, "heads": 2, "layers": 2}
     if "hf_tokenizer_name" in config["text_cfg"]:
         config["text_cfg"]["vocab_size"] = 64
-        tokenizer = {"siglip": _siglip_tokenizer, "siglip2": _siglip2_tokenizer, "clipa": _bert_tokenizer}[family]
-        tokenizer(folder).save_pretrained(folder)
-    _disturb(save_untrained_clip(folder, config) / "open_clip_model.safetensors")
+        makers = {"siglip": _siglip_tokenizer, "siglip2": _siglip2_tokenizer, "clipa": _bert_tokenizer}
+        tokenizer = makers[family](folder)
+        tokenizer.save_pretrained(folder)
+    save_untrained_clip(folder, config)
+    _add_noise(folder / "open_clip_model.safetensors")
     return folder
 
 
 def save_transformers(folder, family):
     torch.manual_seed(0)
-    text, size = {**_SIZES, "vocab_size": 64}, {"height": 32, "width": 32}
+    text = {**_SIZES, "vocab_size": 64}
+    size = {"height": 32, "width": 32}
     if family == "clip":
         tokenizer = _clip_tokenizer()
         text |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
         config = transformers.CLIPConfig(text_config=text, vision_config=_VISION, projection_dim=16)
         processor = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=size)
     else:
-        tokenizer = (_siglip_tokenizer if family == "siglip" else _siglip2_tokenizer)(folder)
+        tokenizer = _siglip_tokenizer(folder) if family == "siglip" else _siglip2_tokenizer(folder)
         text |= {"bos_token_id": None, "eos_token_id": 1}
         config = transformers.SiglipConfig(text_config=text, vision_config=_VISION)
-        processor = transformers.SiglipImageProcessor(size=size, resample=3 if family == "siglip" else 2)
+        resample = Image.Resampling.BICUBIC if family == "siglip" else Image.Resampling.BILINEAR
+        processor = transformers.SiglipImageProcessor(size=size, resample=resample.value)
     for part in (transformers.AutoModel.from_config(config), tokenizer, processor):
         part.save_pretrained(folder)
-    _disturb(folder / "model.safetensors")
+    _add_noise(folder / "model.safetensors")
     return folder
 
 
-def _disturb(weights):
+def _add_noise(weights):
     """So that no term is hidden by starting at 0 or 1."""
-    tensors = {
-        k: v + 0.05 * torch.randn(v.shape) if v.is_floating_point() else v for k, v in load_file(weights).items()
-    }
+    tensors = load_file(weights)
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point():
+            tensors[name] = tensor + 0.05 * torch.randn(tensor.shape)
     save_file(tensors, weights, metadata={"format": "pt"})
 
 

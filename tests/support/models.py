@@ -1,3 +1,5 @@
+"""Builds a model without training it or reading a data set."""
+
 import numpy as np
 import torch
 
@@ -8,9 +10,12 @@ from czsl_train.run import RunRecord, Task
 
 def untrained_model(config, vocabulary, seen, similarities=None):
     backbone, config = load_backbone(config)
-    similarities = similarities or [
-        np.eye(len(names), dtype=np.float32) for names in (vocabulary.states, vocabulary.objects)
-    ]
+    if similarities is None:
+        state_similarity = np.eye(len(vocabulary.states), dtype=np.float32)
+        object_similarity = np.eye(len(vocabulary.objects), dtype=np.float32)
+    else:
+        state_similarity, object_similarity = similarities
+    task = Task(np.array(seen), np.array(seen), state_similarity, object_similarity)
     torch.manual_seed(0)
     record = RunRecord(config, vocabulary, backbone.preprocessing, backbone.sources, None, "", ())
-    return Model(backbone, record, Task(np.array(seen), np.array(seen), *similarities))
+    return Model(backbone, record, task)

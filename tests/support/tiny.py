@@ -1,3 +1,5 @@
+"""Settings for a tiny ResNet and a tiny BERT, which train in seconds."""
+
 from czsl_train import TrainConfig
 from tests.support.towers import save_bert, save_resnet
 

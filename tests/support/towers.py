@@ -17,9 +17,8 @@ TINY_CLIP = {
 
 def save_timm(folder, architecture, **arguments):
     torch.manual_seed(0)
-    timm.models.save_for_hf(
-        timm.create_model(architecture, **arguments), folder, model_args=arguments, safe_serialization=True
-    )
+    model = timm.create_model(architecture, **arguments)
+    timm.models.save_for_hf(model, folder, model_args=arguments, safe_serialization=True)
     return folder
 
 
@@ -31,7 +30,8 @@ def save_resnet(folder):
 def save_hugging_face_vit(folder):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 64}
-    transformers.ViTModel(transformers.ViTConfig(image_size=32, patch_size=8, **sizes)).save_pretrained(folder)
+    config = transformers.ViTConfig(image_size=32, patch_size=8, **sizes)
+    transformers.ViTModel(config).save_pretrained(folder)
     preprocess = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": 32}
     (folder / "preprocessor_config.json").write_text(json.dumps(preprocess))
     return folder
@@ -40,8 +40,10 @@ def save_hugging_face_vit(folder):
 def save_bert(folder):
     torch.manual_seed(0)
     letters = string.ascii_lowercase
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "photo", "of", *letters, *(f"##{c}" for c in letters)]
+    word_pieces = [f"##{letter}" for letter in letters]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "photo", "of", *letters, *word_pieces]
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(folder)
+    config = transformers.BertConfig(vocab_size=len(words), **sizes)
+    transformers.BertModel(config).save_pretrained(folder)
     transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(folder)
     return folder

@@ -31,7 +31,8 @@ def test_a_name_is_downloaded_through_gensim(monkeypatch, capsys):
         return vectors
 
     monkeypatch.setattr(gensim.downloader, "load", load)
-    assert np.allclose(word_similarities("glove-wiki-gigaword-300", VOCABULARY, None)[0], EXPECTED)
+    states, _ = word_similarities("glove-wiki-gigaword-300", VOCABULARY, None)
+    assert np.allclose(states, EXPECTED)
     assert capsys.readouterr().out == ""
     with pytest.raises(CzslError, match=r"Incorrect model.*text-tower"):
         word_similarities("glove-other", VOCABULARY, None)

@@ -18,7 +18,7 @@ ADAPT = {"adapt_layers": 1, "adapt_learning_rate": 1e-2, "augment": True, "epoch
 
 
 @pytest.mark.parametrize(
-    ("tower", "adapt", "block"),
+    ("family", "adapt", "block"),
     [
         ("resnet", "unfreeze", "layer4."),
         ("clip", "lora", "transformer.resblocks.1."),
@@ -26,21 +26,29 @@ ADAPT = {"adapt_layers": 1, "adapt_learning_rate": 1e-2, "augment": True, "epoch
         ("transformers", "lora", "layers.3."),
     ],
 )
-def test_only_the_last_block_changes_and_merging_keeps_it(shapes, config, clip_config, tmp_path, tower, adapt, block):
-    if tower == "timm":
-        save_timm(tmp_path / tower, "vit_tiny_patch16_224", embed_dim=32, depth=2, num_heads=2)
-    elif tower == "transformers":
-        save_hugging_face_vit(tmp_path / tower)
-    config = {"resnet": config, "clip": clip_config}.get(tower) or config.updated({"backbone": str(tmp_path / tower)})
+def test_only_the_last_block_changes_and_merging_keeps_it(shapes, config, clip_config, tmp_path, family, adapt, block):
+    if family == "clip":
+        config = clip_config
+    elif family == "timm":
+        folder = save_timm(tmp_path / family, "vit_tiny_patch16_224", embed_dim=32, depth=2, num_heads=2)
+        config = config.updated({"backbone": str(folder)})
+    elif family == "transformers":
+        folder = save_hugging_face_vit(tmp_path / family)
+        config = config.updated({"backbone": str(folder)})
     train(shapes, tmp_path / "run", config.updated({"adapt": adapt, **ADAPT}))
     run = Run.open(tmp_path / "run")
-    model, before = Model.load(run), load_backbone(config)[0].vision.network.state_dict()
+    model = Model.load(run)
+
+    pretrained, _ = load_backbone(config)
+    before = pretrained.vision.network.state_dict()
     after = model.tower.network.state_dict()
     assert after.keys() == before.keys()
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     assert len(changed) >= 4
     assert all(name.startswith(block) and "running" not in name for name in changed)
-    pixels = np.stack([run.record.framing.load(path) for path in load_dataset(shapes).split("val").paths])
+
+    val = load_dataset(shapes).split("val")
+    pixels = np.stack([run.record.framing.load(path) for path in val.paths])
     assert np.median(np.abs(model.encode(pixels) - run.validation().queries)) < 1e-4
 
 
@@ -50,8 +58,9 @@ def test_lora_costs_nothing_in_the_bundle(shapes, clip_config, bundles, tmp_path
 
     def products(bundle):
         graph = onnx.load(bundle / "encoder.onnx").graph
-        matrices = sorted(tuple(tensor.dims) for tensor in graph.initializer if len(tensor.dims) > 1)
-        return matrices, sum(node.op_type in ("MatMul", "Gemm") for node in graph.node)
+        matrix_shapes = sorted(tuple(tensor.dims) for tensor in graph.initializer if len(tensor.dims) > 1)
+        product_count = sum(node.op_type in ("MatMul", "Gemm") for node in graph.node)
+        return matrix_shapes, product_count
 
     assert products(tmp_path / "bundle") == products(bundles("clip"))
 

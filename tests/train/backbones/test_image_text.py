@@ -32,24 +32,29 @@ def assert_same_embeddings(backbone, images, embed_images, embed_text):
         tokens = backbone.text.embed(prompt)[None].requires_grad_()
         ours = backbone.text.encode(tokens)
         torch.testing.assert_close(ours, embed_text(prompt), rtol=0, atol=1e-4)
-        assert torch.autograd.grad(ours.square().sum(), tokens)[0].abs().sum(dim=2).all()
+        (gradient,) = torch.autograd.grad(ours.square().sum(), tokens)
+        assert gradient.abs().sum(dim=2).all()  # it reaches every token
     assert backbone.aligned
 
 
 @pytest.mark.parametrize("family", ["siglip", "siglip2", "clip"])
 def test_embeddings_equal_those_of_transformers(tmp_path, family):
-    backbone, _ = load_backbone(TrainConfig(backbone=str(save_transformers(tmp_path, family))))
+    save_transformers(tmp_path, family)
+    backbone, _ = load_backbone(TrainConfig(backbone=str(tmp_path)))
     model = transformers.AutoModel.from_pretrained(tmp_path).requires_grad_(False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     padding = {} if family == "clip" else {"padding": "max_length", "max_length": 64}
-    assert_same_embeddings(
-        backbone,
-        transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")(
-            IMAGE, return_tensors="pt"
-        ).pixel_values,
-        lambda images: model.get_image_features(images).pooler_output,
-        lambda text: model.get_text_features(tokenizer(text, return_tensors="pt", **padding).input_ids).pooler_output,
-    )
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
+
+    def embed_images(images):
+        return model.get_image_features(images).pooler_output
+
+    def embed_text(text):
+        ids = tokenizer(text, return_tensors="pt", **padding).input_ids
+        return model.get_text_features(ids).pooler_output
+
+    images = processor(IMAGE, return_tensors="pt").pixel_values
+    assert_same_embeddings(backbone, images, embed_images, embed_text)
     assert backbone.temperature == pytest.approx(1 / model.logit_scale.exp().item())
     with pytest.raises(CzslError, match="Shorten the labels"):
         backbone.text.encode(backbone.text.embed("a" * 80)[None])
@@ -57,7 +62,8 @@ def test_embeddings_equal_those_of_transformers(tmp_path, family):
 
 @pytest.mark.parametrize("family", OPEN_CLIP)
 def test_embeddings_equal_those_of_open_clip(tmp_path, family):
-    backbone, _ = load_backbone(TrainConfig(backbone=str(save_open_clip(tmp_path, family))))
+    save_open_clip(tmp_path, family)
+    backbone, _ = load_backbone(TrainConfig(backbone=str(tmp_path)))
     model, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{tmp_path}")
     tokenizer = open_clip.get_tokenizer(f"local-dir:{tmp_path}")
     model.eval().requires_grad_(False)
@@ -67,14 +73,20 @@ def test_embeddings_equal_those_of_open_clip(tmp_path, family):
 
 
 @pytest.mark.parametrize(("save", "family"), [(save_transformers, "siglip"), (save_open_clip, "pe-core")])
-def test_a_tower_can_be_resized_shortened_or_lend_its_text(config, tmp_path, save, family):
-    whole, pixels = TrainConfig(backbone=str(save(tmp_path, family))), torch.zeros(1, 48, 48, 3, dtype=torch.uint8)
-    resized = load_backbone(whole.updated({"image_size": 48}))[0]
-    assert (resized.aligned, resized.vision(pixels).pooled.shape) == (True, (1, 32))
-    shortened = load_backbone(whole.updated({"image_size": 48, "blocks": 1}))[0]
-    assert (shortened.aligned, len(shortened.vision.blocks())) == (False, 1)
-    assert shortened.vision(pixels).pooled.isfinite().all()
-    borrower = load_backbone(config.updated({"text_tower": str(tmp_path)}))[0]
+def test_a_backbone_can_be_resized_truncated_or_lend_its_text_encoder(config, tmp_path, save, family):
+    save(tmp_path, family)
+    pixels = torch.zeros(1, 48, 48, 3, dtype=torch.uint8)
+
+    resized, _ = load_backbone(TrainConfig(backbone=str(tmp_path), image_size=48))
+    assert resized.aligned is True
+    assert resized.vision(pixels).pooled.shape == (1, 32)
+
+    truncated, _ = load_backbone(TrainConfig(backbone=str(tmp_path), image_size=48, blocks=1))
+    assert truncated.aligned is False
+    assert len(truncated.vision.blocks()) == 1
+    assert truncated.vision(pixels).pooled.isfinite().all()
+
+    borrower, _ = load_backbone(config.updated({"text_tower": str(tmp_path)}))
     assert torch.equal(borrower.text.embed("hat"), resized.text.embed("hat"))
 
 
@@ -87,18 +99,23 @@ def test_the_families_that_are_promised_pass_and_others_do_not():
         return True
 
     names = {name for name, _ in open_clip.list_pretrained()}
-    promised = {name for name in names if any(f in name for f in ("-SigLIP", "MobileCLIP", "PE-Core", "convnext"))}
-    assert {name for name in promised if not passes(name)} == {name for name in promised if "naflex" in name}
+    families = ("-SigLIP", "MobileCLIP", "PE-Core", "convnext")
+    promised = {name for name in names if any(family in name for family in families)}
+    refused = {name for name in promised if not passes(name)}
+    assert refused == {name for name in promised if "naflex" in name}
     assert not any(map(passes, ("RN50", "coca_ViT-B-32", "roberta-ViT-B-32", "CLAP-HTSAT-tiny-Roberta-base")))
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A folder of repositories that stands for the hub. It lists the weights that were downloaded."""
-    served, cache, downloaded = tmp_path / "served", tmp_path / "hub", []
+    """A mock of the hub: the folder of its repositories, and a list of the weights that were downloaded."""
+    served = tmp_path / "served"
+    cache = tmp_path / "hub"
+    downloaded = []
 
     def model_info(repo, **_):
-        return huggingface_hub.ModelInfo(id=repo, siblings=[{"rfilename": f.name} for f in (served / repo).iterdir()])
+        files = [{"rfilename": file.name} for file in (served / repo).iterdir()]
+        return huggingface_hub.ModelInfo(id=repo, siblings=files)
 
     def hf_hub_download(repo, name, revision):
         cached = cache / f"models--{repo.replace('/', '--')}"
@@ -127,9 +144,11 @@ def hub(tmp_path, monkeypatch):
 )
 def test_what_is_not_supported_is_refused_before_its_weights_download(hub, file, stored, message):
     served, downloaded = hub
-    (repo := served / "owner" / "model").mkdir(parents=True)
+    repo = served / "owner" / "model"
+    repo.mkdir(parents=True)
     (repo / file).write_text(json.dumps(stored))
-    (repo / "model.safetensors").touch(), (repo / "open_clip_model.safetensors").touch()
+    (repo / "model.safetensors").touch()
+    (repo / "open_clip_model.safetensors").touch()
     for name, expected in (("owner/model", message), ("RN50:openai", "not supported")):
         with pytest.raises(CzslError, match=expected):
             load_backbone(TrainConfig(backbone=name))
@@ -137,12 +156,15 @@ def test_what_is_not_supported_is_refused_before_its_weights_download(hub, file,
 
 
 def test_one_repository_can_serve_both_libraries(hub, clip_folder, monkeypatch):
-    (served, downloaded), repo = hub, "timm/vit_base_patch16_clip_224.openai"
+    served, downloaded = hub
+    repo = "timm/vit_base_patch16_clip_224.openai"
     monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "ViT-B-16", TINY_CLIP)
     save_transformers(served / repo, "clip")
-    first = load_backbone(TrainConfig(backbone=repo))[0]
+    first, _ = load_backbone(TrainConfig(backbone=repo))
     shutil.copytree(clip_folder, served / repo, dirs_exist_ok=True)
-    named = load_backbone(TrainConfig(backbone="ViT-B/16:openai"))[0]
+    named, _ = load_backbone(TrainConfig(backbone="ViT-B/16:openai"))
     assert downloaded == ["model.safetensors", "open_clip_model.safetensors"]
-    assert (first.text.width, named.text.width) == (16, 32)
-    assert load_backbone(TrainConfig(backbone=repo), first.sources)[0].text.width == 16
+    assert first.text.width == 16
+    assert named.text.width == 32
+    pinned, _ = load_backbone(TrainConfig(backbone=repo), first.sources)
+    assert pinned.text.width == 16

@@ -14,10 +14,16 @@ from tests.support.models import untrained_model
 
 SEEN = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (2, 2)]
 BATCH = [0, 1, 2, 1, 3, 4, 5, 0]
-STATES, OBJECTS = ([SEEN[c][side] for c in BATCH] for side in (0, 1))
+STATES = [SEEN[pair][0] for pair in BATCH]
+OBJECTS = [SEEN[pair][1] for pair in BATCH]
+LABELS = Labels(torch.tensor(STATES), torch.tensor(OBJECTS), torch.tensor(BATCH))
 STATE_SIMILARITY = np.array([[1, 0.7, 0.2], [0.7, 1, 0.4], [0.2, 0.4, 1]], dtype=np.float32)
 OBJECT_SIMILARITY = np.array([[1, 0.3, 0.9], [0.3, 1, 0.6], [0.9, 0.6, 1]], dtype=np.float32)
-ZETA, PAIR_ZETA, TAU, LAMBDA, K = 0.5, 0.8, 0.2, 0.3, 2
+ZETA = 0.5
+PAIR_ZETA = 0.8
+TAU = 0.2
+LAMBDA = 0.3
+K = 2
 
 
 @pytest.fixture(autouse=True)
@@ -30,13 +36,13 @@ def make(config, **settings):
     fixed = {"zeta": ZETA, "pair_zeta": PAIR_ZETA, "temperature": TAU, "loss_weight": LAMBDA, "dropout": 0.0}
     fixed |= {"experts_per_image": K, "state_groups": 3, "object_groups": 4, "mix_share": 1.0, "enhance_share": 1.0}
     vocabulary = Vocabulary(("dry", "old", "wet"), ("cat", "dog", "hat"))
-    method = untrained_model(
-        config.updated(fixed | settings), vocabulary, SEEN, (STATE_SIMILARITY, OBJECT_SIMILARITY)
-    ).method
+    similarities = (STATE_SIMILARITY, OBJECT_SIMILARITY)
+    method = untrained_model(config.updated(fixed | settings), vocabulary, SEEN, similarities).method
     for parameter in method.parameters():  # so that no term is hidden by starting at 0 or 1
         parameter += 0.2 * torch.randn(parameter.shape)
     setup = method.setup
-    return method, Features(torch.randn(8, setup.pooled_width), torch.randn(8, 5, setup.token_width))
+    features = Features(torch.randn(8, setup.pooled_width), torch.randn(8, 5, setup.token_width))
+    return method, features
 
 
 def cosine(a, b):
@@ -49,7 +55,8 @@ def attend(layer, pooled, tokens):
     for h, query in enumerate(layer.query(pooled).chunk(layer.heads)):
         keys = tokens @ layer.key[h].T + 0.7  # any key bias
         values = tokens @ layer.value[h] + layer.value_bias.chunk(layer.heads)[h]
-        heads.append((keys @ query / math.sqrt(len(query))).softmax(0) @ values)
+        weights = (keys @ query / math.sqrt(len(query))).softmax(0)
+        heads.append(weights @ values)
     return layer.out(torch.cat(heads))
 
 
@@ -59,8 +66,11 @@ def eq1(branch, feature):
 
 
 def eq2(branch, feature):
-    experts, confidence, total = branch.experts, eq1(branch, feature), 0
-    for i in sorted(range(len(confidence)), key=lambda i: -confidence[i])[:K]:
+    experts = branch.experts
+    confidence = eq1(branch, feature)
+    likeliest_first = sorted(range(len(confidence)), key=lambda i: -confidence[i])
+    total = 0
+    for i in likeliest_first[:K]:
         hidden = (feature @ experts.first[i] + experts.first_bias[i, 0]).clamp(min=0)
         total = total + confidence[i] * (hidden @ experts.second[i] + experts.second_bias[i, 0])
     return total
@@ -71,17 +81,27 @@ def eq3(branch, own, routed):
 
 
 def eq4_and_14(similarity, labels, zeta):
+    def relation(i, j):
+        is_compatible = similarity(i, j) >= zeta and labels[i] == labels[j]
+        return similarity(i, j) if is_compatible else 0
+
     indices = range(len(labels))
-    return [
-        [similarity(i, j) * (similarity(i, j) >= zeta) * (labels[i] == labels[j]) for j in indices] for i in indices
-    ]
+    return [[relation(i, j) for j in indices] for i in indices]
 
 
 def eq5_and_15(relations, features, mixing):
     mixed = []
     for i, row in enumerate(relations):
-        weights = [math.exp(a + (i == j)) if mixing == "printed" or a or i == j else 0 for j, a in enumerate(row)]
-        mixed.append(sum(w * f for w, f in zip(weights, features, strict=True)) / sum(weights))
+        weights = []
+        for j, relation in enumerate(row):
+            if i == j:
+                weights.append(math.exp(relation + 1))
+            elif relation or mixing == "printed":
+                weights.append(math.exp(relation))
+            else:
+                weights.append(0)
+        weighted_sum = sum(weight * feature for weight, feature in zip(weights, features, strict=True))
+        mixed.append(weighted_sum / sum(weights))
     return mixed
 
 
@@ -89,7 +109,9 @@ def training_branch(branch, features, same, other, similarity, mixing):
     own = [attend(branch.attention, *image) for image in zip(*features, strict=True)]
     relations = eq4_and_14(lambda i, j: float(similarity[other[i], other[j]]), same, ZETA)
     routed = eq5_and_15(relations, own, mixing)
-    return [eq3(branch, *pair) for pair in zip(own, routed, strict=True)], [eq1(branch, x) for x in routed]
+    outputs = [eq3(branch, x, mixed) for x, mixed in zip(own, routed, strict=True)]
+    confidences = [eq1(branch, mixed) for mixed in routed]
+    return outputs, confidences
 
 
 def enhanced(features, confidences, labels, mixing):
@@ -114,7 +136,8 @@ def eq12_and_13(features, confidences, vectors, labels):
     total = 0
     for x, p, label in zip(features, confidences, labels, strict=True):
         numerator = sum(float(p[j]) * math.exp(cosine(x, t) / TAU) for j, t in enumerate(vectors[label]))
-        total -= math.log(numerator / sum(math.exp(cosine(x, t) / TAU) for groups in vectors for t in groups))
+        denominator = sum(math.exp(cosine(x, t) / TAU) for groups in vectors for t in groups)
+        total -= math.log(numerator / denominator)
     return total / len(labels)
 
 
@@ -164,7 +187,8 @@ def test_eq_6_to_11_prompts(config):
 @pytest.mark.parametrize("mixing", ["compatible", "printed"])
 def test_eq_14_and_15_pair_enhancement(config, mixing):
     method, _ = make(config, mixing=mixing)
-    features, confidences = torch.randn(8, 6), (2 * torch.randn(8, 3)).softmax(1)
+    features = torch.randn(8, 6)
+    confidences = (2 * torch.randn(8, 3)).softmax(1)
     actual = method.state.enhance(features, confidences.log(), torch.tensor(STATES))
     close(actual, enhanced(features, confidences, STATES, mixing))
 
@@ -181,7 +205,7 @@ def test_eq_12_13_and_16_to_19_losses(config, mixing):
         "object": LAMBDA * eq12_and_13(*obj, eq9_to_11(method, method.object), OBJECTS),
         "pair": LAMBDA * eq17_and_18([method.pair(torch.cat(both)) for both in halves], eq8(method)),
     }
-    losses = method.losses(features, Labels(*torch.tensor([STATES, OBJECTS, BATCH])))
+    losses = method.losses(features, LABELS)
     assert {name: float(value) for name, value in losses.items()} == pytest.approx(expected, rel=1e-4)
 
 
@@ -189,7 +213,10 @@ def test_eq_12_13_and_16_to_19_losses(config, mixing):
 def test_queries_are_unmixed_unit_vectors_over_the_temperature(config, fusion):
     method, features = make(config, fusion=fusion)
     for pooled, tokens, queries in zip(*features, method.queries(features), strict=True):
-        state, obj = (eq3(b, *[attend(b.attention, pooled, tokens)] * 2) for b in (method.state, method.object))
+        own_state = attend(method.state.attention, pooled, tokens)
+        own_object = attend(method.object.attention, pooled, tokens)
+        state = eq3(method.state, own_state, routed=own_state)
+        obj = eq3(method.object, own_object, routed=own_object)
         vectors = (method.base(pooled), method.pair(torch.cat([state, obj])), state, obj)
         base, pair, state, obj = (vector / vector.norm() / TAU for vector in vectors)
         close(queries, [base, pair, state, obj] if fusion == "probability" else [base + pair, state, obj])
@@ -203,12 +230,15 @@ def test_with_clip_the_base_query_is_clips_own_embedding(clip_config):
 def test_every_parameter_learns(config):
     method, features = make(config)
     with torch.enable_grad():
-        sum(method.losses(features, Labels(*torch.tensor([STATES, OBJECTS, BATCH]))).values()).backward()
-    assert [name for name, p in method.named_parameters() if p.grad is None or not p.grad.any()] == []
+        losses = method.losses(features, LABELS)
+        sum(losses.values()).backward()
+    without_gradient = [name for name, p in method.named_parameters() if p.grad is None or not p.grad.any()]
+    assert without_gradient == []
 
 
 def test_zeta_is_chosen_for_a_sparse_graph():
     vectors = np.random.default_rng(0).uniform(size=(40, 5))
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    assert choose_zeta(vectors @ vectors.T, None, 0.05)[1] == pytest.approx(0.05, abs=0.005)
+    _, linked_share = choose_zeta(vectors @ vectors.T, None, 0.05)
+    assert linked_share == pytest.approx(0.05, abs=0.005)
     assert choose_zeta(OBJECT_SIMILARITY, 0.5, 0.05) == (0.5, pytest.approx(2 / 3))

@@ -16,24 +16,31 @@ from tests.support.image_text import save_transformers
 from tests.support.models import untrained_model
 
 VOCABULARY = Vocabulary(("dry", "very old"), ("cat", "hat", "lawnmower"))
-SEEN, BATCH = [(0, 0), (0, 1), (1, 1), (1, 2)], [0, 3, 1, 2, 3]
-LABELS = Labels(*torch.tensor([[*SEEN[c], c] for c in BATCH]).T)
+SEEN = [(0, 0), (0, 1), (1, 1), (1, 2)]
+BATCH = [0, 3, 1, 2, 3]
+LABELS = Labels(
+    state=torch.tensor([SEEN[pair][0] for pair in BATCH]),
+    object=torch.tensor([SEEN[pair][1] for pair in BATCH]),
+    pair=torch.tensor(BATCH),
+)
 PAIRS = torch.tensor(VOCABULARY.all_pairs()).long()
 
 
 def make(config, **settings):
     start = {"text_tuning": "residual", "zero_shot_start": True, "temperature": 0.5}
     method = untrained_model(config.updated(start | settings), VOCABULARY, SEEN).method.eval()
-    return method, Features(torch.randn(5, 32), torch.randn(5, 4, method.setup.token_width))
+    features = Features(torch.randn(5, 32), torch.randn(5, 4, method.setup.token_width))
+    return method, features
 
 
-def written(method, *prompts):
+def written(method, words):
     text = method.setup.text
-    return unit(torch.cat([text.encode(text.embed(f"a photo of {prompt}")[None]) for prompt in prompts]))
+    tokens = text.embed(f"a photo of {words}")
+    return unit(text.encode(tokens[None]))[0]
 
 
 @torch.no_grad()
-def disturb(method):
+def add_noise(method):
     for parameter in method.parameters():
         parameter += torch.randn(parameter.shape)
 
@@ -49,36 +56,50 @@ def test_the_untrained_model_is_the_zero_shot_model(clip_config, name):
 
 def test_offsets_are_added_to_the_written_prompts(clip_config):
     method, _ = make(clip_config)
-    disturb(method)
-    offsets, state = method.pair_offsets, method.state.offsets
-    pair = written(method, "very old hat")[0] + offsets.states.weight[1] + offsets.objects.weight[1]
+    add_noise(method)
+    offsets = method.pair_offsets
+    state = method.state.offsets
+    pair = written(method, "very old hat") + offsets.states.weight[1] + offsets.objects.weight[1]
     torch.testing.assert_close(method.pair_vectors(torch.tensor([[1, 1]]))[0], unit(pair))
-    group = written(method, "dry thing")[0] + state.words.weight[0, 0] + state.groups.weight[0, 2]
+    group = written(method, "dry thing") + state.words.weight[0, 0] + state.groups.weight[0, 2]
     torch.testing.assert_close(method.primitive_vectors()[0][0, 2], unit(group))
 
 
 def test_the_text_learns_the_same_whatever_the_heads_do(clip_config):
     method, features = make(clip_config)
-    disturb(method)
+    add_noise(method)
     text = [parameter for name, parameter in method.named_parameters() if "offsets" in name]
-    before = torch.autograd.grad(sum(method.losses(features, LABELS).values()), text)
+
+    def text_gradients():
+        torch.manual_seed(0)  # the losses swap words at random
+        loss = sum(method.losses(features, LABELS).values())
+        return torch.autograd.grad(loss, text)
+
+    before = text_gradients()
     queries = method.queries(features)
-    disturb(method.corrections)
-    torch.testing.assert_close(torch.autograd.grad(sum(method.losses(features, LABELS).values()), text), before)
+    add_noise(method.corrections)
+    torch.testing.assert_close(text_gradients(), before)
     assert not torch.allclose(method.queries(features), queries)
 
 
 def test_a_swap_moves_an_embedding_to_another_object_and_keeps_its_state(clip_config):
-    swap, parts = make(clip_config)[0].swap, torch.randn(5, 32)
+    method, _ = make(clip_config)
+    swap = method.swap
+    parts = torch.randn(5, 32)
     states, objects = PAIRS.T
-    embeddings, labels = 1 + parts[states] + parts[2 + objects], Labels(states, objects, None)
+    embeddings = 1 + parts[states] + parts[2 + objects]
+    labels = Labels(states, objects, None)
     optimiser = torch.optim.SGD(swap.parameters(), lr=0.5)
     for _ in range(100):
-        optimiser.zero_grad(), swap.loss(embeddings, labels).backward(), optimiser.step()
+        optimiser.zero_grad()
+        swap.loss(embeddings, labels).backward()
+        optimiser.step()
     torch.manual_seed(0)
-    distances, nearest = (swap.with_other_objects(embeddings, labels)[:, None] - embeddings).norm(dim=2).min(dim=1)
+    swapped = swap.with_other_objects(embeddings, labels)
+    distances, nearest = (swapped[:, None] - embeddings).norm(dim=2).min(dim=1)
     assert distances.max() < 1e-3
-    assert torch.equal(states[nearest], states) and not torch.equal(objects[nearest], objects)
+    assert torch.equal(states[nearest], states)
+    assert not torch.equal(objects[nearest], objects)
 
 
 def test_the_text_side_can_have_a_learning_rate_of_its_own(shapes, clip_config, tmp_path):
@@ -90,7 +111,7 @@ def test_the_text_side_can_have_a_learning_rate_of_its_own(shapes, clip_config, 
 
 def test_heads_that_do_not_help_are_weighted_out_and_never_run(clip_config):
     method, features = make(clip_config)
-    disturb(method)
+    add_noise(method)
     for best in (0.5, 0.0):
         method.tune(lambda best=best: -abs(float(method.head_weight) - best))
         assert method.head_weight == best
@@ -100,17 +121,30 @@ def test_heads_that_do_not_help_are_weighted_out_and_never_run(clip_config):
 
 
 def test_the_stored_queries_are_those_of_the_chosen_weight(shapes, clip_config, tmp_path):
-    fixed = [train(shapes, tmp_path / str(w), clip_config.updated({"head_weight": w})).exact_auc for w in (0.0, 1.0)]
-    assert train(shapes, tmp_path / "tuned", clip_config).exact_auc >= max(fixed) > min(fixed)
+    # On this random backbone, the heads must learn quickly for their weight to change the AUC.
+    config = clip_config.updated({"learning_rate": 5e-2})
+    fixed = []
+    for weight in (0.0, 1.0):
+        best = train(shapes, tmp_path / str(weight), config.updated({"head_weight": weight}))
+        fixed.append(best.exact_auc)
+    tuned = train(shapes, tmp_path / "tuned", config).exact_auc
+    assert tuned >= max(fixed) > min(fixed)
     run = Run.open(tmp_path / "tuned")
     validation = run.validation()
-    distances = np.abs(Model.load(run).encode(validation.pixels)[:, None] - validation.queries).max(axis=(2, 3))
+    queries = Model.load(run).encode(validation.pixels)
+    distances = np.abs(queries[:, None] - validation.queries).max(axis=(2, 3))
     assert distances.min(axis=1).max() < 0.05
 
 
 def test_each_prompt_is_encoded_once_across_runs(shapes, clip_config, tmp_path, empty_cache, monkeypatch):
-    counts, encode = [], AlignedTextEncoder.encode
-    monkeypatch.setattr(AlignedTextEncoder, "encode", lambda self, x: counts.append(len(x)) or encode(self, x))
+    counts = []
+    encode = AlignedTextEncoder.encode
+
+    def counting_encode(self, prompts):
+        counts.append(len(prompts))
+        return encode(self, prompts)
+
+    monkeypatch.setattr(AlignedTextEncoder, "encode", counting_encode)
     for name, cache_gb, expected in (("first", 1, 30 + 12 + 12), ("second", 1, 0)):
         counts.clear()
         train(shapes, tmp_path / name, clip_config.updated({"cache_gb": cache_gb}))
@@ -127,21 +161,30 @@ def test_the_untrained_model_wins_if_training_only_harms(cli, shapes, clip_folde
 
     monkeypatch.setattr(Trainer, "train_epoch", ruin)
     flags = ("--backbone", clip_folder, "--method", "csp", "--epochs", 2)
-    assert "No epoch beat the untrained model" in cli("train", shapes, "--out", tmp_path / "run", *flags).out
+    result = cli("train", shapes, "--out", tmp_path / "run", *flags)
+    assert "No epoch beat the untrained model" in result.out
     run = Run.open(tmp_path / "run")
-    assert (run.record.best.epoch, len(run.record.history)) == (0, 2)
+    assert run.record.best.epoch == 0
+    assert len(run.record.history) == 2
     assert not run.weights()["method.offsets.objects.weight"].any()
 
 
 def test_a_small_set_is_repeated_until_an_epoch_has_enough_steps(shapes, clip_config, tmp_path, monkeypatch):
-    batches, backward = [], Trainer._backward
-    monkeypatch.setattr(Trainer, "_backward", lambda self, *args: batches.append(args[1]) or backward(self, *args))
+    batches = []
+    backward = Trainer._backward
+
+    def recording_backward(self, features, rows, *args):
+        batches.append(rows)
+        return backward(self, features, rows, *args)
+
+    monkeypatch.setattr(Trainer, "_backward", recording_backward)
     train(shapes, tmp_path / "run", clip_config.updated({"epochs": 1, "batch_size": 50, "min_epoch_steps": 5}))
     assert [len(rows) for rows in batches] == [50, 22] * 3
-    assert sorted(batches[2] + batches[3]) == list(range(72)) != batches[0] + batches[1]
+    assert sorted(batches[2] + batches[3]) == list(range(72))
+    assert batches[0] + batches[1] != list(range(72))
 
 
-def test_soft_prompts_train_through_siglips_padded_text_tower(shapes, clip_config, tmp_path):
+def test_soft_prompts_train_through_siglips_padded_text_encoder(shapes, clip_config, tmp_path):
     settings = {"backbone": str(save_transformers(tmp_path / "siglip", "siglip")), "text_tuning": "soft"}
     train(shapes, tmp_path / "run", clip_config.updated(settings))
     losses = [epoch.losses["base"] for epoch in Run.open(tmp_path / "run").record.history]
