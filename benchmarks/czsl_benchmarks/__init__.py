@@ -1,4 +1,4 @@
-"""Measures runs and bundles. It imports torch only when it is given a run."""
+"""Measures the accuracy and speed of runs and bundles. Torch is imported only when a run is given."""
 
 from czsl_benchmarks.accuracy.evaluate import evaluate
 from czsl_benchmarks.accuracy.reproduce import reproduce

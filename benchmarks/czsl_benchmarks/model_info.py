@@ -1,4 +1,4 @@
-"""What a run or a bundle holds."""
+"""Describes a run or a bundle as plain data."""
 
 from dataclasses import asdict
 from typing import Any
@@ -7,20 +7,55 @@ from czsl_core.types import StrPath
 from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.bundle import Bundle
 from czsl_train.inference.load_model import open_run_or_bundle
+from czsl_train.run import Run
 
 
 def describe(model: StrPath) -> dict[str, Any]:
-    """The model's index as plain data, with its kind, its counts of pairs and its files' sizes."""
+    """Describe what a run or a bundle contains.
+
+    Args:
+        model: The folder of a run or a bundle.
+
+    Returns:
+        The fields of its run.json or manifest.json, with its `kind`, its numbers of `pairs` and `seen_pairs`, the
+        `bytes` of each file, and a few values that are derived from those fields.
+
+    Raises:
+        CzslError: If the folder is neither a run nor a bundle, or is damaged.
+    """
     stored = open_run_or_bundle(model)
-    sizes = {path.name: path.stat().st_size for path in sorted(stored.folder.iterdir()) if path.is_file()}
-    if isinstance(stored, Bundle):
-        scorer, relabelled = stored.scorer, stored.manifest.relabelled
-        counts = {"pairs": len(scorer.pairs), "seen_pairs": int(scorer.seen.sum()), "width": scorer.width}
-        new_words = asdict(scorer.vocabulary.beyond(stored.manifest.trained_vocabulary))
-        in_use = asdict(Vocabulary.of(map(scorer.vocabulary.name, scorer.pairs.tolist()))) if relabelled else None
-        derived = {"in_use": in_use, "dropped": scorer.dropped(), "new_words": new_words, "bytes": sizes}
-        return {"kind": "bundle", **counts, **asdict(stored.manifest), **derived}
-    task, record = stored.task(), stored.record
-    counts = {"pairs": len(task.known_pairs), "seen_pairs": len(task.seen_pairs)}
-    progress = {"finished": record.finished, "best": asdict(record.best)}
-    return {"kind": "run", **counts, **progress, **asdict(record), "bytes": sizes}
+    info = _describe_bundle(stored) if isinstance(stored, Bundle) else _describe_run(stored)
+    files = [path for path in sorted(stored.folder.iterdir()) if path.is_file()]
+    info["bytes"] = {path.name: path.stat().st_size for path in files}
+    return info
+
+
+def _describe_bundle(bundle: Bundle) -> dict[str, Any]:
+    scorer = bundle.scorer
+    manifest = bundle.manifest
+    words_in_use = None
+    if manifest.relabelled:  # its vocabulary may keep words that none of its pairs has
+        named_pairs = [scorer.vocabulary.name(pair) for pair in scorer.pairs.tolist()]
+        words_in_use = asdict(Vocabulary.of(named_pairs))
+    return {
+        "kind": "bundle",
+        "pairs": len(scorer.pairs),
+        "seen_pairs": int(scorer.seen.sum()),
+        "width": scorer.width,
+        **asdict(manifest),
+        "in_use": words_in_use,
+        "dropped": scorer.dropped(),
+        "new_words": asdict(scorer.vocabulary.beyond(manifest.trained_vocabulary)),
+    }
+
+
+def _describe_run(run: Run) -> dict[str, Any]:
+    task = run.task()
+    return {
+        "kind": "run",
+        "pairs": len(task.known_pairs),
+        "seen_pairs": len(task.seen_pairs),
+        "finished": run.record.finished,
+        "best": asdict(run.record.best),
+        **asdict(run.record),
+    }

@@ -1,1 +1,1 @@
-"""Accuracy: the evaluation protocol, per-class figures, and tables over methods and seeds."""
+"""Accuracy: the evaluation protocol, per-class scores, and tables over methods and seeds."""

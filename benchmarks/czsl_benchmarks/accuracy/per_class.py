@@ -1,4 +1,4 @@
-"""A model's answers to labelled photos as it would give them in the field, counted up in several ways."""
+"""A model's predictions on labelled photos, with per-class scores and confidence statistics."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +14,23 @@ from czsl_runtime.scoring.confidence import CalibrationErrors
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.session import DEFAULT_BATCH, Session
 
+# The two columns of an array of pairs.
+STATE = 0
+OBJECT = 1
+
 
 @dataclass(frozen=True)
-class NameScore:
-    """A state or an object. `photos` show it, the top pair has it for `named` photos, and `right` are both."""
+class ClassScore:
+    """Precision and recall of one state or one object, by each photo's top-1 pair.
+
+    Attributes:
+        name: The state or the object.
+        photos: Photos that are labelled with it.
+        named: Photos for which it was predicted.
+        right: Photos that are both (true positives).
+        precision: `right / named`, or None if it was never predicted.
+        recall: `right / photos`, or None if no photo shows it.
+    """
 
     name: str
     photos: int
@@ -29,8 +42,13 @@ class NameScore:
 
 @dataclass(frozen=True)
 class Abstention:
-    """At `min_confidence`, the share of photos that are `unsure`, the `accuracy` on the others, and the share of
-    irrelevant photos that are unsure.
+    """The effect of one confidence threshold.
+
+    Attributes:
+        min_confidence: The threshold. A prediction below it is unsure.
+        unsure: The fraction of labelled photos that are unsure.
+        accuracy: Pair accuracy on the other photos, or None if all are unsure.
+        irrelevant_unsure: The fraction of irrelevant photos that are unsure, or None if none were given.
     """
 
     min_confidence: float
@@ -41,7 +59,14 @@ class Abstention:
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """The `outputs` of the backend's own scorer, with their queries, for `photos`."""
+    """What a model predicts for N labelled photos as deployed: over its own pairs, at its unseen bias.
+
+    Attributes:
+        scorer: The scorer that the backend ran.
+        backend: The backend's name.
+        photos: The photos and their labels.
+        outputs: Each photo's top-k scores and columns, and its queries.
+    """
 
     scorer: Scorer
     backend: str
@@ -49,52 +74,114 @@ class Predictions:
     outputs: Outputs
 
     @classmethod
-    def of(cls, model: Session, photos: Split, batch_size: int = DEFAULT_BATCH) -> "Predictions":
-        return cls(model.scorer, model.backend.name, photos, model.infer_all(photos.paths, batch_size))
+    def collect(cls, session: Session, photos: Split, batch_size: int = DEFAULT_BATCH) -> "Predictions":
+        """Run a model on labelled photos.
+
+        Args:
+            session: The loaded run or bundle.
+            photos: Photos labelled in the model's vocabulary.
+            batch_size: Photos per inference call.
+
+        Returns:
+            The predictions, in the order of the photos.
+
+        Raises:
+            ImageError: If a photo cannot be read.
+        """
+        outputs = session.infer_all(photos.paths, batch_size)
+        return cls(session.scorer, session.backend.name, photos, outputs)
 
     @cached_property
-    def top(self) -> Array:
-        """[N, 2]."""
+    def top_pairs(self) -> Array:
+        """Each photo's top-1 pair [N, 2]."""
         return self.scorer.pairs[self.outputs.columns[:, 0]]
 
     @cached_property
-    def right(self) -> Array:
-        return np.all(self.top == self.photos.labels, axis=1)
+    def correct(self) -> Array:
+        """Whether each photo's top-1 pair is its label [N]."""
+        return np.all(self.top_pairs == self.photos.labels, axis=1)
 
     @cached_property
     def confidences(self) -> Array | None:
-        """[N, K]."""
-        return self.scorer.confidence.of(self.outputs.scores) if self.scorer.confidence else None
+        """The confidence in each top-k pair [N, K], or None if the model has no calibrated confidence."""
+        if self.scorer.confidence is None:
+            return None
+        return self.scorer.confidence.of(self.outputs.scores)
 
     @cached_property
     def sweep(self) -> BiasSweep:
+        """The sweep of the unseen bias over the model's own pairs, for top-1 to top-3."""
         return self.scorer.sweep(self.outputs.require_queries(), self.photos.labels, max_k=3)
 
-    def names(self, kind: int) -> tuple[str, ...]:
-        """`kind` is 0 for states and 1 for objects, as in a pair."""
-        return (self.scorer.vocabulary.states, self.scorer.vocabulary.objects)[kind]
+    def class_names(self, kind: int) -> tuple[str, ...]:
+        """List the model's states or its objects.
 
-    def per_name(self, kind: int) -> list[NameScore]:
-        names, truth, named = self.names(kind), self.photos.labels[:, kind], self.top[:, kind]
-        counts = (np.bincount(x, minlength=len(names)).tolist() for x in (truth, named, truth[truth == named]))
-        return [
-            NameScore(name, photos, said, right, right / said if said else None, right / photos if photos else None)
-            for name, photos, said, right in zip(names, *counts, strict=True)
-        ]
+        Args:
+            kind: `STATE` or `OBJECT`.
+
+        Returns:
+            The names, in the order of their indices.
+        """
+        vocabulary = self.scorer.vocabulary
+        return vocabulary.states if kind == STATE else vocabulary.objects
+
+    def per_class(self, kind: int) -> list[ClassScore]:
+        """Compute the precision and recall of every state, or of every object.
+
+        Args:
+            kind: `STATE` or `OBJECT`.
+
+        Returns:
+            One score for each class of the vocabulary, in its order.
+        """
+        names = self.class_names(kind)
+        labels = self.photos.labels[:, kind]
+        predicted = self.top_pairs[:, kind]
+
+        def count(classes: Array) -> list[int]:
+            return np.bincount(classes, minlength=len(names)).tolist()
+
+        counts = zip(names, count(labels), count(predicted), count(labels[labels == predicted]), strict=True)
+        scores = []
+        for name, num_labelled, num_predicted, num_correct in counts:
+            precision = num_correct / num_predicted if num_predicted else None
+            recall = num_correct / num_labelled if num_labelled else None
+            scores.append(ClassScore(name, num_labelled, num_predicted, num_correct, precision, recall))
+        return scores
 
     def calibration_errors(self) -> CalibrationErrors | None:
+        """Measure how far the confidences are from the accuracies.
+
+        Returns:
+            The expected calibration errors, or None if the model has no calibrated confidence.
+        """
         if self.confidences is None:
             return None
-        return CalibrationErrors.of(self.confidences, self.scorer.pairs[self.outputs.columns], self.photos.labels)
+        top_k_pairs = self.scorer.pairs[self.outputs.columns]
+        return CalibrationErrors.of(self.confidences, top_k_pairs, self.photos.labels)
 
     def abstention(self, min_confidences: Sequence[float], irrelevant_scores: Array | None) -> list[Abstention]:
+        """Measure how many photos each confidence threshold rejects, and the accuracy on the rest.
+
+        Args:
+            min_confidences: The thresholds, from 0 to 1.
+            irrelevant_scores: The top-k scores [M, K] of photos that show none of the pairs, if there are any.
+
+        Returns:
+            One row for each threshold, or no rows if the model has no calibrated confidence.
+        """
         if self.confidences is None or self.scorer.confidence is None:
             return []
-        others = None if irrelevant_scores is None else self.scorer.confidence.of(irrelevant_scores)[:, 0]
+        irrelevant_confidences = None
+        if irrelevant_scores is not None:
+            irrelevant_confidences = self.scorer.confidence.of(irrelevant_scores)[:, 0]
+
         rows = []
-        for least in min_confidences:
-            unsure = self.confidences[:, 0] < least
-            accuracy = None if unsure.all() else float(self.right[~unsure].mean())
-            caught = None if others is None else float((others < least).mean())
-            rows.append(Abstention(least, float(unsure.mean()), accuracy, caught))
+        for threshold in min_confidences:
+            unsure = self.confidences[:, 0] < threshold
+            accuracy = None if unsure.all() else float(self.correct[~unsure].mean())
+            irrelevant_unsure = None
+            if irrelevant_confidences is not None:
+                irrelevant_unsure = float((irrelevant_confidences < threshold).mean())
+            rows.append(Abstention(threshold, float(unsure.mean()), accuracy, irrelevant_unsure))
         return rows

@@ -1,10 +1,11 @@
-"""One HTML page on a model, which needs no other file, no network and no script."""
+"""Writes a self-contained HTML report on a model. The page needs no other file, no network and no script."""
 
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from xml.etree.ElementTree import Element
 
-from czsl_benchmarks.accuracy.evaluate import summarise
+from czsl_benchmarks.accuracy.evaluate import Evaluation, evaluate_predictions
 from czsl_benchmarks.accuracy.per_class import Predictions
 from czsl_benchmarks.html_report import accuracy, deployment, galleries
 from czsl_benchmarks.html_report.markup import note, page
@@ -28,13 +29,32 @@ from czsl_train.run import Run
 
 
 @dataclass(frozen=True, eq=False)
-class _Inside:
-    """What a run's heads did with each photo, which a bundle's graph does not tell."""
+class _RunActivations:
+    """What forward hooks captured while a run predicted N photos. A bundle's graph does not expose this.
 
-    deployed: Predictions | None = None
-    preprocessing: Preprocessing | None = None
-    routing: dict[str, Array] = field(default_factory=dict)
-    attention: dict[str, Array] = field(default_factory=dict)
+    Attributes:
+        predictions: The run's predictions.
+        preprocessing: The preprocessing of the images that the attention maps cover.
+        routing: Each branch's router probabilities [N, experts].
+        attention: Each branch's attention maps [N, side, side].
+    """
+
+    predictions: Predictions
+    preprocessing: Preprocessing
+    routing: dict[str, Array]
+    attention: dict[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class _Measurements:
+    """Everything that a report is made from, whether the model is a run or a bundle."""
+
+    method: str
+    backbone: str
+    predictions: Predictions
+    activations: _RunActivations | None
+    parity_section: Element
+    latency_section: Element
 
 
 def report(
@@ -49,74 +69,144 @@ def report(
     engine: EngineOptions | None = None,
     force: bool = False,
 ) -> None:
-    """Write the page `out`. Parity and latency need a bundle, and experts and attention a run: give both for all."""
-    target, stored = Path(out), open_run_or_bundle(model)
+    """Write one HTML page on a model's accuracy, mistakes, parity and latency.
+
+    Parity and latency need a bundle, and experts and attention need a run. A bundle with `run` gets every section.
+
+    Args:
+        model: The folder of a run or a bundle.
+        data: A CSV file, or a folder of labelled photos.
+        out: The .html file to write. It embeds thumbnails of some of the photos.
+        run: The run that a bundle was exported from.
+        split: "train", "val" or "test".
+        backend: The backend that runs a bundle. A run needs "auto".
+        seconds: The minimum duration of each latency measurement.
+        engine: Options for the GPU backends.
+        force: Overwrite `out` if it exists.
+
+    Raises:
+        CzslError: If `out` cannot be used, the model or the photos cannot be read, or `run` is not the bundle's.
+    """
+    target = Path(out)
+    stored = open_run_or_bundle(model)
     _check_request(target, stored, run, seconds, force)
     photos = labelled_photos(stored, data, split)
     if isinstance(stored, Run):
-        inside = _look_inside(load(stored, backend, "open"), photos)
-        assert inside.deployed
-        deployed, last = inside.deployed, [deployment.parity(None, None, ()), deployment.latency(None)]
-        method, backbone = Path(stored.record.config.method).name, portable_name(stored.record.config.backbone)
+        measured = _measure_run(stored, photos, backend)
     else:
-        inside, manifest, parity = _Inside(), stored.manifest, None
-        if run is not None:
-            source = open_source(run, stored)
-            reference = load_source(source, stored)
-            require_origin(stored, source, reference)
-            inside = _look_inside(reference, source.checked(photos, split))
-        with closing(Session.of(stored, backend, engine)) as loaded:
-            deployed, checks = Predictions.of(loaded, photos), check_backend(stored, loaded.backend)
-        if inside.deployed:
-            parity = measure_parity(_answers(inside.deployed), _answers(deployed), Photos.of(photos, split))
-            checks += check_parity(parity, manifest)
-        for check in (check for check in checks if not check.passed):
-            log.warning("The bundle fails the %s check: %s.", check.name, check.detail)
-        timing = bench(model, backend=deployed.backend, seconds=seconds, image=photos.paths[0], engine=engine)
-        last = [deployment.parity(manifest, parity, checks), deployment.latency(timing)]
-        method, backbone = manifest.method, manifest.backbone
+        measured = _measure_bundle(stored, run, photos, split, backend, seconds, engine)
+    evaluation = evaluate_predictions(measured.predictions, split, "closed")
 
-    result = summarise(deployed, split, "closed")
-    summary = (
-        f"{method} on {backbone}, run by {result.backend} on {result.photos} {split} photos. Figures are in percent, "
-        f"and as deployed unless they say otherwise: over the model's {result.deployed_candidates} pairs, at its bias."
-    )
-    if inside.deployed and isinstance(stored, Bundle) and stored.manifest.optimized:
-        summary += " Experts and attention are the run's, and optimize may have given the bundle other heads."
-    absence = "This model has none." if inside.deployed else "A bundle does not show this. Add --run."
-    sections = [
-        accuracy.seen_unseen(deployed, result),
-        accuracy.per_pair(deployed, result),
-        accuracy.confusions(deployed),
-        galleries.mistakes(deployed),
-        accuracy.confidence(deployed, result),
-        galleries.experts(deployed, inside.routing, absence),
-        galleries.attention(deployed, inside.attention, inside.preprocessing, absence),
-    ]
-    html = page(
-        f"Report on {stored.folder.resolve().name}", [note(summary), accuracy.headline(result)], sections + last
-    )
+    title = f"Report on {stored.folder.resolve().name}"
+    introduction = [note(_summary(stored, measured, evaluation)), accuracy.headline(evaluation)]
+    html = page(title, introduction, _sections(measured, evaluation))
     write_atomically(target, html.encode(errors="replace"))
 
 
 def _check_request(target: Path, stored: Run | Bundle, run: StrPath | None, seconds: float, force: bool) -> None:
     if target.is_dir() or target.suffix.lower() not in (".html", ".htm"):
-        raise CzslError(f"The report is one file, whose name ends in .html, and {target} is not that.")
+        raise CzslError(f"The report cannot be written to {target}. Give --out a file name that ends in .html.")
     if target.exists() and not force:
         raise CzslError(f"{target} exists. Choose another --out, or add --force.")
     if run is not None and isinstance(stored, Run):
-        raise CzslError(f"--run names the run behind a bundle, and {stored.folder} is a run itself.")
+        raise CzslError(f"--run gives the run behind a bundle, and {stored.folder} is a run itself. Leave it out.")
     if not seconds > 0:
         raise CzslError("The seconds must be above 0.")
 
 
-def _look_inside(run: Session, photos: Split) -> _Inside:
+def _measure_run(run: Run, photos: Split, backend: str) -> _Measurements:
+    activations = _capture_activations(load(run, backend, "open"), photos)
+    config = run.record.config
+    return _Measurements(
+        method=Path(config.method).name,
+        backbone=portable_name(config.backbone),
+        predictions=activations.predictions,
+        activations=activations,
+        parity_section=deployment.needs_bundle("Parity"),
+        latency_section=deployment.needs_bundle("Latency"),
+    )
+
+
+def _measure_bundle(
+    bundle: Bundle,
+    run: StrPath | None,
+    photos: Split,
+    split: str,
+    backend: str,
+    seconds: float,
+    engine: EngineOptions | None,
+) -> _Measurements:
+    activations = None
+    if run is not None:
+        source = open_source(run, bundle)
+        reference = load_source(source, bundle)
+        require_origin(bundle, source, reference)
+        activations = _capture_activations(reference, source.checked(photos, split))
+
+    with closing(Session.of(bundle, backend, engine)) as session:
+        predictions = Predictions.collect(session, photos)
+        checks = check_backend(bundle, session.backend)
+    parity = None
+    if activations is not None:
+        parity = measure_parity(_answers(activations.predictions), _answers(predictions), Photos.of(photos, split))
+        checks += check_parity(parity, bundle.manifest)
+    for check in checks:
+        if not check.passed:
+            log.warning("The bundle fails the %s check: %s.", check.name, check.detail)
+
+    benchmark = bench(bundle.folder, backend=predictions.backend, seconds=seconds, image=photos.paths[0], engine=engine)
+    return _Measurements(
+        method=bundle.manifest.method,
+        backbone=bundle.manifest.backbone,
+        predictions=predictions,
+        activations=activations,
+        parity_section=deployment.parity(bundle.manifest, parity, checks),
+        latency_section=deployment.latency(benchmark),
+    )
+
+
+def _capture_activations(run: Session, photos: Split) -> _RunActivations:
     from czsl_train.inference.hooks import watching
 
-    with watching(run) as seen:
-        deployed = Predictions.of(run, photos)
-    return _Inside(deployed, run.preprocessing, seen.routing(), seen.attention())
+    with watching(run) as captured:
+        predictions = Predictions.collect(run, photos)
+    return _RunActivations(predictions, run.preprocessing, captured.routing(), captured.attention())
 
 
-def _answers(deployed: Predictions) -> Answers:
-    return Answers(deployed.backend, deployed.scorer, deployed.outputs.require_queries(), deployed.top)
+def _answers(predictions: Predictions) -> Answers:
+    queries = predictions.outputs.require_queries()
+    return Answers(predictions.backend, predictions.scorer, queries, predictions.top_pairs)
+
+
+def _summary(stored: Run | Bundle, measured: _Measurements, evaluation: Evaluation) -> str:
+    summary = (
+        f"{measured.method} on {measured.backbone}, run by {evaluation.backend} on {evaluation.photos} "
+        f"{evaluation.split} photos. Results are in percent, and as deployed unless stated otherwise: "
+        f"over the model's {evaluation.deployed_candidates} pairs, at its unseen bias."
+    )
+    is_optimized = isinstance(stored, Bundle) and stored.manifest.optimized is not None
+    if is_optimized and measured.activations is not None:
+        summary += " Experts and attention are the run's, and optimize may have given the bundle other heads."
+    return summary
+
+
+def _sections(measured: _Measurements, evaluation: Evaluation) -> list[Element]:
+    predictions = measured.predictions
+    activations = measured.activations
+    if activations is None:
+        experts = galleries.needs_run("Experts")
+        attention = galleries.needs_run("Attention")
+    else:
+        experts = galleries.experts(predictions, activations.routing)
+        attention = galleries.attention(predictions, activations.attention, activations.preprocessing)
+    return [
+        accuracy.seen_unseen(predictions, evaluation),
+        accuracy.per_pair(predictions, evaluation),
+        accuracy.confusions(predictions),
+        galleries.mistakes(predictions),
+        accuracy.confidence(predictions, evaluation),
+        experts,
+        attention,
+        measured.parity_section,
+        measured.latency_section,
+    ]

@@ -1,13 +1,14 @@
-"""The report's sections on what the model gets right and wrong."""
+"""The report's sections on accuracy: the seen-unseen curve, accuracy per pair, confusions and confidence."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from czsl_benchmarks.accuracy.evaluate import Evaluation
-from czsl_benchmarks.accuracy.per_class import Predictions
+from czsl_benchmarks.accuracy.per_class import OBJECT, STATE, ClassScore, Predictions
 from czsl_benchmarks.html_report.charts import BLUE, GREY, ORANGE, Cell, Point, Series, grid, plot
 from czsl_benchmarks.html_report.markup import beside, note, section, table, tag
 from czsl_core.formatting import percent
@@ -15,127 +16,218 @@ from czsl_core.metrics import Curve
 from czsl_core.metrics.calibration import reliability
 from czsl_runtime.scoring.scorer import protocol_scorer
 
-_MOST_IN_GRID, _MOST_CONFUSIONS, _LEAST_IN_BIN = 40, 15, 5
-_KINDS = ("State", "Object")
+_MAX_GRID_SIDE = 40
+_MAX_CONFUSIONS = 15
+_MIN_PHOTOS_PER_BIN = 5
+_CONFUSION_HEADER = ("Label", "Predicted", "Photos")
 
 
-def headline(result: Evaluation) -> Element:
-    figures = {
-        "seen pairs right": result.deployed.seen,
-        "unseen pairs right": result.deployed.unseen,
-        "harmonic mean": result.deployed.hm,
-        "states right": sum(score.right for score in result.per_state) / result.photos,
-        "objects right": sum(score.right for score in result.per_object) / result.photos,
-        "closed-world AUC": result.metrics.auc,
+def headline(evaluation: Evaluation) -> Element:
+    """Build the row of main results at the top of the page.
+
+    Args:
+        evaluation: The model's closed-world evaluation.
+
+    Returns:
+        One tile for each result.
+    """
+    results = {
+        "seen accuracy": evaluation.deployed.seen,
+        "unseen accuracy": evaluation.deployed.unseen,
+        "harmonic mean": evaluation.deployed.hm,
+        "state accuracy": sum(score.right for score in evaluation.per_state) / evaluation.photos,
+        "object accuracy": sum(score.right for score in evaluation.per_object) / evaluation.photos,
+        "closed-world AUC": evaluation.metrics.auc,
     }
-    return tag("div", *(tag("div", tag("b", percent(x)), name) for name, x in figures.items()), class_="figures")
+    tiles = [tag("div", tag("b", percent(value)), name) for name, value in results.items()]
+    return tag("div", *tiles, class_="figures")
 
 
-def seen_unseen(deployed: Predictions, result: Evaluation) -> Element:
-    title, point, photos = "Seen and unseen", result.deployed, deployed.photos
+def seen_unseen(predictions: Predictions, evaluation: Evaluation) -> Element:
+    """Build the section that plots seen against unseen accuracy as the unseen bias varies.
+
+    Args:
+        predictions: The model's predictions.
+        evaluation: Their closed-world evaluation.
+
+    Returns:
+        The curves of the model's own pairs and of the closed world, the deployed operating point, and their metrics.
+    """
+    title = "Seen and unseen"
+    point = evaluation.deployed
     if point.seen is None or point.unseen is None:
-        return section(title, note(f"There is no curve, because {result.metrics.reason}."))
-    closed = protocol_scorer(deployed.scorer, "closed", photos.pairs)
-    sweeps = {f"The model's own {result.deployed_candidates} pairs": deployed.sweep}
-    if closed is not deployed.scorer:
-        queries = deployed.outputs.require_queries()
-        sweeps[f"Closed world of {len(closed.pairs)} pairs"] = closed.sweep(queries, photos.labels)
-    series = [Series(name, c, _points(s.curve())) for (name, s), c in zip(sweeps.items(), (BLUE, GREY), strict=False)]
+        return section(title, note(f"There is no curve, because {evaluation.metrics.reason}."))
+
+    sweeps = [(f"The model's own {evaluation.deployed_candidates} pairs", BLUE, predictions.sweep)]
+    closed_scorer = protocol_scorer(predictions.scorer, "closed", predictions.photos.pairs)
+    if closed_scorer is not predictions.scorer:
+        closed_sweep = closed_scorer.sweep(predictions.outputs.require_queries(), predictions.photos.labels)
+        sweeps.append((f"Closed world of {len(closed_scorer.pairs)} pairs", GREY, closed_sweep))
+
+    series = []
+    rows = []
+    for name, colour, sweep in sweeps:
+        series.append(Series(name, colour, _curve_points(sweep.curve())))
+        metrics = sweep.metrics()
+        values = (metrics.auc, metrics.best_hm, metrics.best_seen, metrics.best_unseen)
+        rows.append((name, *map(percent, values)))
     series.append(Series(f"As deployed, at bias {point.bias:.2f}", ORANGE, [(point.unseen, point.seen)], dotted=True))
-    rows = [(name, sweep.metrics()) for name, sweep in sweeps.items()]
     return section(
         title,
         note("A bias on the unseen pairs trades one accuracy for the other. The deployed one was set on validation."),
         beside(
             plot("Accuracy on unseen pairs", "Accuracy on seen pairs", series),
-            table(
-                ("Candidates", "AUC", "Best HM", "Best seen", "Best unseen"),
-                [(name, *map(percent, (m.auc, m.best_hm, m.best_seen, m.best_unseen))) for name, m in rows],
-            ),
+            table(("Candidate pairs", "AUC", "Best HM", "Best seen", "Best unseen"), rows),
         ),
     )
 
 
-def confidence(deployed: Predictions, result: Evaluation) -> Element:
-    if deployed.confidences is None or result.calibration_errors is None:
-        return section("Confidence", note("This model has no calibrated confidence, for lack of validation photos."))
-    bins = reliability(deployed.confidences[:, 0], deployed.right)
-    points = [(part.confidence, part.accuracy) for part in bins if part.photos >= _LEAST_IN_BIN]
-    top = Series(f"The top pair, by tenths that hold {_LEAST_IN_BIN} photos or more", BLUE, points, dotted=True)
-    series = [Series("Perfect", GREY, [(0, 0), (1, 1)]), top]
-    errors = ", ".join(f"{kind} {percent(error)}" for kind, error in asdict(result.calibration_errors).items())
-    rows = [(f"{row.min_confidence:g}", percent(row.unsure), percent(row.accuracy)) for row in result.abstention]
+def confidence(predictions: Predictions, evaluation: Evaluation) -> Element:
+    """Build the section on how well the confidence is calibrated.
+
+    Args:
+        predictions: The model's predictions.
+        evaluation: Their evaluation.
+
+    Returns:
+        A reliability diagram, and the effect of each confidence threshold.
+    """
+    title = "Confidence"
+    if predictions.confidences is None or evaluation.calibration_errors is None:
+        return section(title, note("This model has no calibrated confidence, because it had no validation photos."))
+
+    bins = reliability(predictions.confidences[:, 0], predictions.correct)
+    points = [(one.confidence, one.accuracy) for one in bins if one.photos >= _MIN_PHOTOS_PER_BIN]
+    series = [
+        Series("Perfect calibration", GREY, [(0, 0), (1, 1)]),
+        Series(f"Top-1 pair, in bins of {_MIN_PHOTOS_PER_BIN} photos or more", BLUE, points, dotted=True),
+    ]
+    errors = ", ".join(f"{kind} {percent(error)}" for kind, error in asdict(evaluation.calibration_errors).items())
+    rows = [(f"{row.min_confidence:g}", percent(row.unsure), percent(row.accuracy)) for row in evaluation.abstention]
     return section(
-        "Confidence",
-        note(f"The mean gap between confidence and accuracy, in points: {errors}."),
+        title,
+        note(f"Expected calibration error (the mean gap between confidence and accuracy), in points: {errors}."),
         beside(
-            plot("Confidence", "Accuracy", series), table(("Min confidence", "Unsure", "Accuracy on the rest"), rows)
+            plot("Confidence", "Accuracy", series),
+            table(("Min confidence", "Unsure", "Accuracy on the rest"), rows),
         ),
     )
 
 
-def per_pair(deployed: Predictions, result: Evaluation) -> Element:
-    scorer, labels = deployed.scorer, [(s, o) for s, o in deployed.photos.labels.tolist()]
-    photos, seen = Counter(labels), {(s, o) for s, o in scorer.pairs[scorer.seen].tolist()}
-    right = Counter(pair for pair, is_right in zip(labels, deployed.right, strict=True) if is_right)
-    cells, rows = {}, []
-    for pair in sorted(photos, key=lambda pair: (right[pair] / photos[pair], -photos[pair], pair)):
-        share, names = right[pair] / photos[pair], scorer.vocabulary.name(pair)
-        hint = f"{' '.join(names)}: {right[pair]} of {photos[pair]}"
-        cells[pair] = Cell(percent(share, 0), share, hint, marked=pair not in seen)
-        rows.append((*names, "seen" if pair in seen else "unseen", photos[pair], right[pair], percent(share)))
-    states, objects = ({i: deployed.names(kind)[i] for i in sorted({p[kind] for p in photos})} for kind in (0, 1))
-    listing = table(("State", "Object", "In training", "Photos", "Right", "Accuracy"), rows, names=3)
-    fits = max(len(states), len(objects)) <= _MOST_IN_GRID
-    by_name = (
-        table(
-            (kind, "Photos", "Named", "Precision", "Recall"),
-            [
-                (s.name, s.photos, s.named, percent(s.precision), percent(s.recall))
-                for s in scores
-                if s.photos + s.named
-            ],
-        )
-        for kind, scores in zip(_KINDS, (result.per_state, result.per_object), strict=True)
-    )
+def per_pair(predictions: Predictions, evaluation: Evaluation) -> Element:
+    """Build the section on the accuracy of each pair that has photos.
+
+    Args:
+        predictions: The model's predictions.
+        evaluation: Their evaluation.
+
+    Returns:
+        A grid of states by objects if it fits, a list of the pairs, and each class's precision and recall.
+    """
+    scorer = predictions.scorer
+    seen_pairs = {(state, obj) for state, obj in scorer.pairs[scorer.seen].tolist()}
+    labels = predictions.photos.labels
+    photos = Counter((state, obj) for state, obj in labels.tolist())
+    correct = Counter((state, obj) for state, obj in labels[predictions.correct].tolist())
+    accuracies = {pair: correct[pair] / photos[pair] for pair in photos}
+    worst_first = sorted(photos, key=lambda pair: (accuracies[pair], -photos[pair], pair))
+
+    cells = {}
+    rows = []
+    for pair in worst_first:
+        state, obj = scorer.vocabulary.name(pair)
+        accuracy = accuracies[pair]
+        is_seen = pair in seen_pairs
+        tooltip = f"{state} {obj}: {correct[pair]} of {photos[pair]}"
+        cells[pair] = Cell(percent(accuracy, 0), accuracy, tooltip, marked=not is_seen)
+        rows.append((state, obj, "seen" if is_seen else "unseen", photos[pair], correct[pair], percent(accuracy)))
+
+    parts = []
+    states = _names_by_index(predictions, STATE, labels[:, STATE].tolist())
+    objects = _names_by_index(predictions, OBJECT, labels[:, OBJECT].tolist())
+    if max(len(states), len(objects)) <= _MAX_GRID_SIDE:
+        parts.append(note("An outline marks a pair that is unseen in training. Hover over a cell for its counts."))
+        parts.append(grid(states, objects, cells))
+    pair_table = table(("State", "Object", "In training", "Photos", "Correct", "Accuracy"), rows, names=3)
+    class_tables = beside(_class_table("State", evaluation.per_state), _class_table("Object", evaluation.per_object))
     return section(
         "Accuracy per pair",
-        note("A frame marks a pair that training never saw. Point at a cell for its counts.") if fits else None,
-        grid(states, objects, cells) if fits else None,
-        tag("details", tag("summary", f"All {len(rows)} pairs, worst first"), listing),
-        tag("details", tag("summary", "Precision and recall of each state and object"), beside(*by_name)),
+        *parts,
+        tag("details", tag("summary", f"All {len(rows)} pairs, worst first"), pair_table),
+        tag("details", tag("summary", "Precision and recall of each state and object"), class_tables),
     )
 
 
-def confusions(deployed: Predictions) -> Element:
-    if deployed.right.all():
-        return section("Confusions", note("Every photo was named rightly."))
-    name, wrong = deployed.scorer.vocabulary.name, ~deployed.right
-    mistakes = Counter(zip(*(map(name, x[wrong]) for x in (deployed.photos.labels, deployed.top)), strict=True))
-    rows = [(" ".join(truth), " ".join(named), n) for (truth, named), n in mistakes.most_common(_MOST_CONFUSIONS)]
+def confusions(predictions: Predictions) -> Element:
+    """Build the section on what is mistaken for what.
+
+    Args:
+        predictions: The model's predictions.
+
+    Returns:
+        The most frequent confusions of pairs, and the confusion matrices of states and of objects.
+    """
+    title = "Confusions"
+    if predictions.correct.all():
+        return section(title, note("Every prediction is correct."))
+
+    vocabulary = predictions.scorer.vocabulary
+    wrong = ~predictions.correct
+    labels = map(vocabulary.name, predictions.photos.labels[wrong])
+    predicted = map(vocabulary.name, predictions.top_pairs[wrong])
+    most_frequent = Counter(zip(labels, predicted, strict=True)).most_common(_MAX_CONFUSIONS)
+    rows = [(" ".join(label), " ".join(prediction), count) for (label, prediction), count in most_frequent]
     return section(
-        "Confusions",
-        note("Numbers of photos. In a grid, a row is the label and a column is what was named."),
+        title,
+        note("Numbers of photos. In a confusion matrix, the row is the label and the column is the prediction."),
         beside(
-            tag("div", tag("h3", "Pairs"), table(("Label", "Named", "Photos"), rows, names=2)),
-            *(tag("div", tag("h3", f"{title}s"), _confusion(deployed, kind)) for kind, title in enumerate(_KINDS)),
+            tag("div", tag("h3", "Pairs"), table(_CONFUSION_HEADER, rows, names=2)),
+            tag("div", tag("h3", "States"), _confusion_matrix(predictions, STATE)),
+            tag("div", tag("h3", "Objects"), _confusion_matrix(predictions, OBJECT)),
         ),
     )
 
 
-def _confusion(deployed: Predictions, kind: int) -> Element:
-    names, truth = deployed.names(kind), deployed.photos.labels[:, kind].tolist()
-    counts, totals = Counter(zip(truth, deployed.top[:, kind].tolist(), strict=True)), Counter(truth)
-    met = {i: names[i] for i in sorted({i for pair in counts for i in pair})}
-    if len(met) > _MOST_IN_GRID:
-        rows = [(names[a], names[b], count) for (a, b), count in counts.most_common() if a != b]
-        return table(("Label", "Named", "Photos"), rows[:_MOST_CONFUSIONS], names=2)
-    cells = {(a, b): Cell(str(n), n / totals[a], f"{names[a]}, named {names[b]}") for (a, b), n in counts.items()}
-    return grid(met, met, cells)
+def _class_table(title: str, scores: Sequence[ClassScore]) -> Element:
+    rows = [
+        (score.name, score.photos, score.named, percent(score.precision), percent(score.recall))
+        for score in scores
+        if score.photos or score.named
+    ]
+    return table((title, "Photos", "Predicted", "Precision", "Recall"), rows)
 
 
-def _points(curve: Curve) -> list[Point]:
-    edges = np.unique(np.concatenate([curve.seen, curve.unseen]))
-    edges = edges[np.isfinite(edges)]
-    seen, unseen = curve.accuracies(np.append(np.nextafter(edges, -np.inf), edges.max(initial=0) + 1))
+def _confusion_matrix(predictions: Predictions, kind: int) -> Element:
+    """Draw the matrix of the states or the objects, or list its largest errors if it would not fit."""
+    labels = predictions.photos.labels[:, kind].tolist()
+    predicted = predictions.top_pairs[:, kind].tolist()
+    counts = Counter(zip(labels, predicted, strict=True))
+    names = _names_by_index(predictions, kind, labels + predicted)
+    if len(names) > _MAX_GRID_SIDE:
+        rows = []
+        for (label, prediction), count in counts.most_common():
+            if label != prediction:
+                rows.append((names[label], names[prediction], count))
+        return table(_CONFUSION_HEADER, rows[:_MAX_CONFUSIONS], names=2)
+
+    photos_per_label = Counter(labels)
+    cells = {}
+    for (label, prediction), count in counts.items():
+        tooltip = f"{names[label]}, predicted as {names[prediction]}"
+        cells[label, prediction] = Cell(str(count), count / photos_per_label[label], tooltip)
+    return grid(names, names, cells)
+
+
+def _names_by_index(predictions: Predictions, kind: int, indices: Iterable[int]) -> dict[int, str]:
+    """Name the states or objects that occur in `indices`, in the vocabulary's order."""
+    names = predictions.class_names(kind)
+    return {index: names[index] for index in sorted(set(indices))}
+
+
+def _curve_points(curve: Curve) -> list[Point]:
+    """Sample (unseen accuracy, seen accuracy) just below each bias at which a photo flips, and above the last."""
+    thresholds = np.unique(np.concatenate([curve.seen, curve.unseen]))
+    thresholds = thresholds[np.isfinite(thresholds)]
+    biases = np.append(np.nextafter(thresholds, -np.inf), thresholds.max(initial=0) + 1)
+    seen, unseen = curve.accuracies(biases)
     return list(zip(unseen.tolist(), seen.tolist(), strict=True))

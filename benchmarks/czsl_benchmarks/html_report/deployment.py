@@ -1,4 +1,4 @@
-"""The report's sections on how closely and how fast a bundle runs."""
+"""The report's sections on a bundle: its parity with the run, and its latency."""
 
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
@@ -9,53 +9,82 @@ from czsl_core.formatting import percent
 from czsl_runtime.bundle import Manifest, Parity
 from czsl_runtime.selfcheck import Check
 
-_NO_BUNDLE = "This is a run. Export it, and report on the bundle with --run, to see this."
+
+def needs_bundle(title: str) -> Element:
+    """Build the placeholder for a section that a run alone cannot fill.
+
+    Args:
+        title: The section's title.
+
+    Returns:
+        A section that says how to get its content.
+    """
+    return section(title, note("This is a run. Export it, and report on the bundle with --run, to see this."))
 
 
-def parity(manifest: Manifest | None, measured: Parity | None, checks: Sequence[Check]) -> Element:
-    if manifest is None:
-        return section("Parity", note(_NO_BUNDLE))
-    verdicts = [(check.name, "passed" if check.passed else "FAILED", check.detail) for check in checks]
-    tables, found = [table(("Check", "Result", "Detail"), verdicts, names=3)], measured or manifest.parity
-    said = "The bundle was checked on this machine. Add --run to compare it with its run."
-    if found:
-        when = "Measured for this report" if measured else "Recorded when the bundle was made"
-        said = f"{when}: {manifest.precision} on {found.backend} against the run, over {found.photos} {found.source}."
-        rows = [
-            ("Same top pair", f"{percent(found.top1_agreement, 2)}%"),
-            ("Median error of the queries", f"{found.median_query_error:.1e}"),
-            ("The run's AUC", percent(found.run_auc, 2)),
-            ("The bundle's AUC", percent(found.bundle_auc, 2)),
-        ]
-        if (drop := found.auc_drop) and found.run_auc is not None:
-            value, low, high = (percent(x, 2) for x in (drop.value, drop.low, drop.high))
-            rows.append(("Drop in exact AUC, with its 95% interval", f"{value} ({low} to {high})"))
-        tables.insert(0, table(("Measure", "Value"), rows))
-    return section("Parity", note(said), beside(*tables))
+def parity(manifest: Manifest, measured: Parity | None, checks: Sequence[Check]) -> Element:
+    """Build the section on how closely a bundle matches its run.
+
+    Args:
+        manifest: The bundle's manifest.
+        measured: The parity that was measured for this report. Without it, the manifest's is shown, if it has one.
+        checks: The checks that the bundle was given on this machine.
+
+    Returns:
+        The parity metrics, beside the result of each check.
+    """
+    title = "Parity"
+    check_rows = [(check.name, "passed" if check.passed else "FAILED", check.detail) for check in checks]
+    check_table = table(("Check", "Result", "Detail"), check_rows, names=3)
+    shown = measured or manifest.parity
+    if shown is None:
+        text = "The bundle was checked on this machine. Add --run to compare it with its run."
+        return section(title, note(text), beside(check_table))
+
+    when = "Measured for this report" if measured else "Recorded when the bundle was made"
+    text = f"{when}: {manifest.precision} on {shown.backend} against the run, over {shown.photos} {shown.source}."
+    return section(title, note(text), beside(_parity_table(shown), check_table))
 
 
-def latency(timing: Benchmark | None) -> Element:
-    if timing is None:
-        return section("Latency", note(_NO_BUNDLE))
-    machine = timing.machine
-    device = (
-        machine.gpu.name if machine.gpu and timing.backend != "onnx-cpu" else f"{machine.cpu}, {machine.cores} cores"
+def latency(benchmark: Benchmark) -> Element:
+    """Build the section on how fast a bundle runs.
+
+    Args:
+        benchmark: The bundle's timings on this machine.
+
+    Returns:
+        The best throughput, the cold start, and a table of latencies.
+    """
+    machine = benchmark.machine
+    device = f"{machine.cpu}, {machine.cores} cores"
+    if machine.gpu and benchmark.backend != "onnx-cpu":
+        device = machine.gpu.name
+    fastest = max(benchmark.batches, key=lambda batch: batch.images_per_second)
+    text = (
+        f"{benchmark.precision} on {benchmark.backend}, on {device}. {fastest.images_per_second:.0f} images per second "
+        f"at batch {fastest.batch_size}, and a cold start of {benchmark.cold_start_seconds:.1f} s."
     )
-    rows = {f"Batch {batch.batch_size}, pixels to top k": batch.latency for batch in timing.batches}
-    rows["A {} x {} file to top 5".format(*timing.image_size)] = timing.image_to_top5
-    rows["A 1080p frame to top 5"] = timing.frame_1080p_to_top5
-    fastest = max(timing.batches, key=lambda batch: batch.images_per_second)
-    return section(
-        "Latency",
-        note(
-            f"{timing.precision} on {timing.backend}, on {device}. {fastest.images_per_second:.0f} images a second at "
-            f"batch {fastest.batch_size}, and a cold start of {timing.cold_start_seconds:.1f} s."
-        ),
-        table(
-            ("Milliseconds", "Min", "Median", "p90", "p99", "Max", "Calls"),
-            [
-                (name, *(f"{x:.2f}" for x in (t.min, t.median, t.p90, t.p99, t.max)), t.calls)
-                for name, t in rows.items()
-            ],
-        ),
-    )
+
+    width, height = benchmark.image_size
+    latencies = {f"Batch {batch.batch_size}, pixels to top k": batch.latency for batch in benchmark.batches}
+    latencies[f"A {width} x {height} file to top 5"] = benchmark.image_to_top5
+    latencies["A 1080p frame to top 5"] = benchmark.frame_1080p_to_top5
+    rows: list[Sequence[str | int]] = []
+    for name, timing in latencies.items():
+        milliseconds = [f"{value:.2f}" for value in (timing.min, timing.median, timing.p90, timing.p99, timing.max)]
+        rows.append((name, *milliseconds, timing.calls))
+    return section("Latency", note(text), table(("Latency (ms)", "Min", "Median", "p90", "p99", "Max", "Calls"), rows))
+
+
+def _parity_table(result: Parity) -> Element:
+    rows = [
+        ("Top-1 agreement", f"{percent(result.top1_agreement, 2)}%"),
+        ("Median error of the queries", f"{result.median_query_error:.1e}"),
+        ("The run's AUC", percent(result.run_auc, 2)),
+        ("The bundle's AUC", percent(result.bundle_auc, 2)),
+    ]
+    drop = result.auc_drop
+    if drop and result.run_auc is not None:
+        interval = f"{percent(drop.low, 2)} to {percent(drop.high, 2)}"
+        rows.append(("Drop in exact AUC, with its 95% interval", f"{percent(drop.value, 2)} ({interval})"))
+    return table(("Metric", "Value"), rows)

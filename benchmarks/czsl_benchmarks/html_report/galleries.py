@@ -1,4 +1,4 @@
-"""The report's sections that show photos."""
+"""The report's sections that show photos: the worst mistakes, the experts' routing, and attention maps."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -7,92 +7,155 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from PIL import Image
 
-from czsl_benchmarks.accuracy.per_class import Predictions
+from czsl_benchmarks.accuracy.per_class import OBJECT, STATE, Predictions
 from czsl_benchmarks.html_report.markup import note, picture, section, tag
 from czsl_core.formatting import percent
 from czsl_core.images.preprocess import Preprocessing, decode
 from czsl_core.types import Array
 
-_SIDE, _MISTAKES, _PER_EXPERT, _MAPS, _NAMES = 160, 24, 8, 12, 4
-_HEAT = np.array([255, 60, 0])
+_THUMBNAIL_SIDE = 160
+_MAX_MISTAKES = 24
+_PHOTOS_PER_EXPERT = 8
+_LABELS_PER_EXPERT = 4
+_ATTENTION_PHOTOS = 12
+_HEATMAP_RGB = np.array([255, 60, 0])
+_HEATMAP_OPACITY = 0.75
+_NOT_IN_MODEL = "This model has none."
 
 
-def mistakes(deployed: Predictions) -> Element:
-    sureness = (deployed.outputs.scores if deployed.confidences is None else deployed.confidences)[:, 0]
-    worst = [row for row in np.argsort(-sureness, kind="stable") if not deployed.right[row]][:_MISTAKES]
-    figures = (tag("figure", _strip(_thumbnail(deployed, row)), _caption(deployed, row)) for row in worst)
-    said = f"The {len(worst)} that the model was surest of. Wrong labels tend to show up here."
-    return section("Worst mistakes", note(said if worst else "There are none."), tag("div", *figures, class_="gallery"))
+def needs_run(title: str) -> Element:
+    """Build the placeholder for a section that a bundle alone cannot fill.
+
+    Args:
+        title: The section's title.
+
+    Returns:
+        A section that says how to get its content.
+    """
+    return section(title, note("A bundle does not show this. Add --run."))
 
 
-def experts(deployed: Predictions, routing: Mapping[str, Array], absence: str) -> Element:
-    """`routing` holds each branch's router probabilities [N, G]."""
+def mistakes(predictions: Predictions) -> Element:
+    """Build the gallery of the most confident mistakes.
+
+    Args:
+        predictions: The model's predictions. Without a calibrated confidence, they are ranked by score.
+
+    Returns:
+        The section, with each photo's label and prediction.
+    """
+    certainty = predictions.outputs.scores if predictions.confidences is None else predictions.confidences
+    most_certain_first = np.argsort(-certainty[:, 0], kind="stable")
+    worst = [row for row in most_certain_first if not predictions.correct[row]][:_MAX_MISTAKES]
+    figures = [tag("figure", _strip(_thumbnail(predictions, row)), _caption(predictions, row)) for row in worst]
+    text = "There are none."
+    if worst:
+        text = f"The {len(worst)} most confident mistakes. Mislabelled photos tend to show up here."
+    return section("Worst mistakes", note(text), tag("div", *figures, class_="gallery"))
+
+
+def experts(predictions: Predictions, routing: Mapping[str, Array]) -> Element:
+    """Build the gallery of the photos that the router sends to each expert.
+
+    Args:
+        predictions: The model's predictions for N photos.
+        routing: Each branch's router probabilities [N, experts]. Empty if the model has no experts.
+
+    Returns:
+        The section, with each expert's share of the photos, its most frequent labels and some examples.
+    """
+    if not routing:
+        return section("Experts", note(_NOT_IN_MODEL))
     parts = []
-    for branch, chances in routing.items():
-        for expert in range(chances.shape[1]):
-            rows = np.flatnonzero(chances.argmax(axis=1) == expert)
-            share = percent(len(rows) / len(chances), 0)
-            parts.append(
-                tag("h3", f"{branch.capitalize()} expert {expert + 1}: first choice for {share}% of the photos")
-            )
-            if len(rows):
-                surest = rows[np.argsort(-chances[rows, expert])[:_PER_EXPERT]]
-                parts.append(note("; ".join(_commonest(deployed, rows, kind) for kind in (0, 1))))
-                parts.append(_strip(*(_thumbnail(deployed, row) for row in surest)))
-    said = "For each expert, the labels of the photos that the router sends it first, and those it sends most surely."
-    return section("Experts", note(said if routing else absence), *parts)
+    for branch, probabilities in routing.items():
+        for expert in range(probabilities.shape[1]):
+            parts += _describe_expert(predictions, branch, probabilities, expert)
+    text = "For each expert, the labels of the photos that are routed to it first, and those with the highest weight."
+    return section("Experts", note(text), *parts)
 
 
-def attention(
-    deployed: Predictions, maps: Mapping[str, Array], preprocessing: Preprocessing | None, absence: str
-) -> Element:
-    """`maps` holds each branch's attention [N, side, side], over images in this `preprocessing`."""
-    if not maps or preprocessing is None:
-        return section("Attention", note(absence))
-    figures, paths = [], deployed.photos.paths
-    for row in np.unique(np.linspace(0, len(paths) - 1, _MAPS).astype(int)):
-        framed = Image.fromarray(preprocessing.load(paths[row])).resize((_SIDE, _SIDE))
-        heated = (picture(_overlay(framed, weights[row]), f"{branch} attention") for branch, weights in maps.items())
-        figures.append(tag("figure", _strip(picture(framed, paths[row].name), *heated), _caption(deployed, row)))
-    said = (
-        f"Evenly spaced photos as the model sees them, and then the attention of each branch ({', '.join(maps)}), "
-        "averaged over its heads. Each map is scaled to its own peak. It shows which tokens were pooled, and a late "
-        "token has seen much of the photo."
+def attention(predictions: Predictions, maps: Mapping[str, Array], preprocessing: Preprocessing) -> Element:
+    """Build the gallery of attention heatmaps.
+
+    Args:
+        predictions: The model's predictions for N photos.
+        maps: Each branch's attention [N, side, side]. Empty if the model has no attention pooling.
+        preprocessing: The preprocessing of the images that the maps cover.
+
+    Returns:
+        The section, with evenly spaced photos and one heatmap for each branch.
+    """
+    if not maps:
+        return section("Attention", note(_NOT_IN_MODEL))
+    paths = predictions.photos.paths
+    evenly_spaced = np.unique(np.linspace(0, len(paths) - 1, _ATTENTION_PHOTOS).astype(int))
+    figures = []
+    for row in evenly_spaced:
+        image = Image.fromarray(preprocessing.load(paths[row])).resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        pictures = [picture(image, paths[row].name)]
+        for branch, weights in maps.items():
+            pictures.append(picture(_overlay_heatmap(image, weights[row]), f"{branch} attention"))
+        figures.append(tag("figure", _strip(*pictures), _caption(predictions, row)))
+    text = (
+        f"Evenly spaced photos after preprocessing, followed by the attention of each branch ({', '.join(maps)}), "
+        "averaged over its heads. Each map is scaled to its own peak. It shows which tokens were pooled, and a token "
+        "from a late layer already draws on much of the photo."
     )
-    return section("Attention", note(said), tag("div", *figures, class_="gallery wide"))
+    return section("Attention", note(text), tag("div", *figures, class_="gallery wide"))
 
 
-def _overlay(image: Image.Image, weights: Array) -> Image.Image:
-    heat = Image.fromarray((weights / weights.max()).astype(np.float32)).resize(image.size, Image.Resampling.BICUBIC)
-    alpha, grey = 0.75 * np.asarray(heat).clip(0, 1)[..., None], np.asarray(image.convert("L"))[..., None]
-    return Image.fromarray((grey * (1 - alpha) + _HEAT * alpha).astype(np.uint8))
+def _describe_expert(predictions: Predictions, branch: str, probabilities: Array, expert: int) -> list[Element]:
+    rows = np.flatnonzero(probabilities.argmax(axis=1) == expert)
+    share = percent(len(rows) / len(probabilities), 0)
+    heading = tag("h3", f"{branch.capitalize()} expert {expert + 1}: first choice for {share}% of the photos")
+    if len(rows) == 0:
+        return [heading]
+    states = _frequent_labels(predictions, rows, STATE)
+    objects = _frequent_labels(predictions, rows, OBJECT)
+    highest_first = rows[np.argsort(-probabilities[rows, expert])]
+    thumbnails = [_thumbnail(predictions, row) for row in highest_first[:_PHOTOS_PER_EXPERT]]
+    return [heading, note(f"{states}; {objects}"), _strip(*thumbnails)]
 
 
-def _commonest(deployed: Predictions, rows: Array, kind: int) -> str:
-    counts = Counter(deployed.photos.labels[rows, kind].tolist()).most_common(_NAMES)
-    return ", ".join(f"{deployed.names(kind)[name]} {percent(n / len(rows), 0)}%" for name, n in counts)
+def _frequent_labels(predictions: Predictions, rows: Array, kind: int) -> str:
+    names = predictions.class_names(kind)
+    counts = Counter(predictions.photos.labels[rows, kind].tolist()).most_common(_LABELS_PER_EXPERT)
+    return ", ".join(f"{names[label]} {percent(count / len(rows), 0)}%" for label, count in counts)
 
 
-def _thumbnail(deployed: Predictions, row: int) -> Element:
-    image = decode(deployed.photos.paths[row], _SIDE)
-    image.thumbnail((_SIDE, _SIDE))
-    return picture(image, f"{_pair(deployed, deployed.photos.labels[row])}: {deployed.photos.paths[row].name}")
+def _overlay_heatmap(image: Image.Image, weights: Array) -> Image.Image:
+    """Blend attention weights [side, side] in colour over a greyscale copy of the image."""
+    normalised = (weights / weights.max()).astype(np.float32)
+    heatmap = Image.fromarray(normalised).resize(image.size, Image.Resampling.BICUBIC)
+    alpha = _HEATMAP_OPACITY * np.asarray(heatmap).clip(0, 1)[..., None]
+    grey = np.asarray(image.convert("L"))[..., None]
+    blended = grey * (1 - alpha) + _HEATMAP_RGB * alpha
+    return Image.fromarray(blended.astype(np.uint8))
 
 
-def _caption(deployed: Predictions, row: int) -> Element:
-    share = "" if deployed.confidences is None else f", {percent(deployed.confidences[row, 0], 0)}%"
+def _thumbnail(predictions: Predictions, row: int) -> Element:
+    path = predictions.photos.paths[row]
+    image = decode(path, _THUMBNAIL_SIDE)
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    label = _pair_name(predictions, predictions.photos.labels[row])
+    return picture(image, f"{label}: {path.name}")
+
+
+def _caption(predictions: Predictions, row: int) -> Element:
+    label = _pair_name(predictions, predictions.photos.labels[row])
+    predicted = _pair_name(predictions, predictions.top_pairs[row])
+    if predictions.confidences is not None:
+        predicted += f", {percent(predictions.confidences[row, 0], 0)}%"
     return tag(
         "figcaption",
-        tag("span", f"Label: {_pair(deployed, deployed.photos.labels[row])}"),
-        tag(
-            "span", f"Named: {_pair(deployed, deployed.top[row])}{share}", class_="" if deployed.right[row] else "wrong"
-        ),
-        tag("small", deployed.photos.paths[row].name),
+        tag("span", f"Label: {label}"),
+        tag("span", f"Predicted: {predicted}", class_="" if predictions.correct[row] else "wrong"),
+        tag("small", predictions.photos.paths[row].name),
     )
 
 
-def _pair(deployed: Predictions, pair: Array) -> str:
-    return " ".join(deployed.scorer.vocabulary.name(pair))
+def _pair_name(predictions: Predictions, pair: Array) -> str:
+    return " ".join(predictions.scorer.vocabulary.name(pair))
 
 
 def _strip(*pictures: Element) -> Element:

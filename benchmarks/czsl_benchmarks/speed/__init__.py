@@ -1,1 +1,1 @@
-"""Speed: latency, throughput and memory, beside baselines."""
+"""Speed: latency, throughput and memory, and comparisons with baselines."""

@@ -1,10 +1,11 @@
-"""Bundles against the other ways of running their run, timed in turns in one process."""
+"""Times bundles against baselines (PyTorch, a plain ONNX export, OpenVINO), interleaved in one process."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from czsl_benchmarks.system.machine import Machine
 from czsl_core.errors import CzslError, first_line, require_training
@@ -16,13 +17,24 @@ from czsl_runtime.session import Session
 from czsl_runtime.timing import SECONDS, Latency, measure_interleaved
 from czsl_train.run import Run
 
-PEERS = ("eager-text", "eager", "compiled", "onnx", "onnx-dynamic-int8", "openvino")
-_PLAIN = "onnx"
+if TYPE_CHECKING:
+    from czsl_benchmarks.speed.baselines import CpuBaselines, Inference
+
+BASELINES = ("eager-text", "eager", "compiled", "onnx", "onnx-dynamic-int8", "openvino")
+# The plain ONNX export. Every speed-up is relative to it, so it cannot be skipped.
+_REFERENCE = "onnx"
 
 
 @dataclass(frozen=True)
-class Row:
-    """`speed_up` is over the plain export. `error` is of the queries against the run's, on the photo that was timed."""
+class ComparisonRow:
+    """One baseline or bundle.
+
+    Attributes:
+        name: The baseline's name, or "bundle" and its folder.
+        latency: From preprocessed pixels to the top k, at batch 1.
+        speed_up: The plain ONNX export's median latency divided by this one's.
+        error: The relative error of its queries against the run's, on the photo that was timed.
+    """
 
     name: str
     latency: Latency
@@ -32,7 +44,15 @@ class Row:
 
 @dataclass(frozen=True)
 class Comparison:
-    rows: tuple[Row, ...]
+    """The result of `compare`.
+
+    Attributes:
+        rows: The baselines, and then the bundles.
+        unavailable: The reason for each baseline that could not run.
+        machine: Where they were timed.
+    """
+
+    rows: tuple[ComparisonRow, ...]
     unavailable: dict[str, str]
     machine: Machine
 
@@ -40,46 +60,90 @@ class Comparison:
 def compare(
     run: StrPath, bundles: Sequence[StrPath], *, skip: Sequence[str] = (), seconds: float = SECONDS
 ) -> Comparison:
-    """On the CPU at batch 1, from framed pixels to the top k, over the first bundle's candidates."""
-    if wrong := set(skip) - (set(PEERS) - {_PLAIN}):
-        raise CzslError(f"'{min(wrong)}' cannot be skipped. These can: {', '.join(p for p in PEERS if p != _PLAIN)}.")
-    if not bundles or not seconds > 0:
-        raise CzslError("Give at least one bundle, and seconds above 0.")
+    """Time bundles against other ways of running their run, on the CPU at batch 1.
+
+    Each is timed from preprocessed pixels to the top k. The baselines rank the first bundle's pairs.
+
+    Args:
+        run: The run's folder.
+        bundles: The folders of bundles that were made from it.
+        skip: Names in `BASELINES` to leave out.
+        seconds: The minimum duration of each measurement.
+
+    Returns:
+        Each one's latency, speed-up and error. A baseline that fails is listed as unavailable.
+
+    Raises:
+        CzslError: If the request is invalid, or a bundle has other labels than the run.
+    """
+    _check_request(bundles, skip, seconds)
     require_training()
-    from czsl_benchmarks.speed.cpu_baselines import CpuBaselines
+    from czsl_benchmarks.speed.baselines import CpuBaselines
     from czsl_train.model import Model
 
-    source, stored = Run.open(run), {str(folder): Bundle.open(folder) for folder in bundles}
-    for name, bundle in stored.items():
+    source = Run.open(run)
+    opened = {str(folder): Bundle.open(folder) for folder in bundles}
+    for name, bundle in opened.items():
         if bundle.manifest.vocabulary != source.record.vocabulary:
             raise CzslError(f"{name} has other labels than {run}. Give bundles that were made from it.")
-    first, model, kept = next(iter(stored.values())), Model.load(source), source.validation().pixels
-    pixels = source.record.framing.load(kept[0] if len(kept) else first.expected().pixels[0])[None]
-    calls: dict[str, Callable[[], Array]] = {}
-    unavailable = {}
+    first_bundle = next(iter(opened.values()))
+    model = Model.load(source)
+    pixels = _example_pixels(source, first_bundle)
+
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        peers = CpuBaselines(model, model.build_scorer(first.scorer.pairs), pixels, folder)
-        for name in (name for name in PEERS if name not in skip):
-            log.info("Preparing %s", name)
-            try:
-                call = getattr(peers, name.replace("-", "_"))()
-                call()
-                calls[name] = call
-            except Exception as error:  # each of these tools has its own errors, and none may cost the others' figures
-                if name == _PLAIN:
-                    raise
-                unavailable[name] = f"{first_line(error)}."
-        for name, bundle in stored.items():
-            loaded = stack.enter_context(closing(Session.of(bundle, "onnx-cpu")))
-            calls[f"bundle {name}"] = _bundle_call(loaded, pixels)
-        exact = model.encode(pixels)
-        errors = {name: float(query_errors(call(), exact)[0]) for name, call in calls.items()}
-        times = measure_interleaved(calls, seconds)
-    rows = (Row(name, time, times[_PLAIN].median / time.median, errors[name]) for name, time in times.items())
+        baselines = CpuBaselines(model, model.build_scorer(first_bundle.scorer.pairs), pixels, folder)
+        functions, unavailable = _prepare_baselines(baselines, skip)
+        for name, bundle in opened.items():
+            session = stack.enter_context(closing(Session.of(bundle, "onnx-cpu")))
+            functions[f"bundle {name}"] = _bundle_inference(session, pixels)
+        run_queries = model.encode(pixels)
+        errors = {name: float(query_errors(infer(), run_queries)[0]) for name, infer in functions.items()}
+        latencies = measure_interleaved(functions, seconds)
+
+    reference_ms = latencies[_REFERENCE].median
+    rows = [
+        ComparisonRow(name, latency, reference_ms / latency.median, errors[name]) for name, latency in latencies.items()
+    ]
     return Comparison(tuple(rows), unavailable, Machine.here())
 
 
-def _bundle_call(model: Session, pixels: Array) -> Callable[[], Array]:
-    framed = model.preprocessing.load(pixels[0])[None]
-    return lambda: model.backend.infer(framed, with_queries=True).require_queries()
+def _check_request(bundles: Sequence[StrPath], skip: Sequence[str], seconds: float) -> None:
+    skippable = [name for name in BASELINES if name != _REFERENCE]
+    unknown = set(skip) - set(skippable)
+    if unknown:
+        raise CzslError(f"'{min(unknown)}' cannot be skipped. These can: {', '.join(skippable)}.")
+    if not bundles or not seconds > 0:
+        raise CzslError("Give at least one bundle, and seconds above 0.")
+
+
+def _example_pixels(run: Run, bundle: Bundle) -> Array:
+    """Preprocess a validation photo to [1, H, W, 3]. For a run that has none, take the bundle's synthetic image."""
+    photos = run.validation().pixels
+    image = photos[0] if len(photos) else bundle.expected().pixels[0]
+    return run.record.framing.load(image)[None]
+
+
+def _prepare_baselines(baselines: "CpuBaselines", skip: Sequence[str]) -> tuple[dict[str, "Inference"], dict[str, str]]:
+    """Prepare and run each baseline once. Return those that work, and the reason for each that does not."""
+    functions = {}
+    unavailable = {}
+    for name in BASELINES:
+        if name in skip:
+            continue
+        log.info("Preparing %s", name)
+        try:
+            infer = baselines.prepare(name)
+            infer()
+        except Exception as error:  # each tool has its own errors, and one failure must not lose the other results
+            if name == _REFERENCE:
+                raise
+            unavailable[name] = f"{first_line(error)}."
+        else:
+            functions[name] = infer
+    return functions, unavailable
+
+
+def _bundle_inference(session: Session, pixels: Array) -> "Inference":
+    resized = session.preprocessing.load(pixels[0])[None]  # an optimized bundle may take a smaller image than its run
+    return lambda: session.backend.infer(resized, with_queries=True).require_queries()

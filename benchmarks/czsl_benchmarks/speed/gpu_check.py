@@ -1,4 +1,4 @@
-"""Trains and exports a model here, then measures every GPU backend and precision beside the baselines."""
+"""Trains and exports a model on this machine, then verifies and times every GPU backend and precision."""
 
 import re
 import tempfile
@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from czsl_benchmarks import bench, verify
-from czsl_benchmarks.speed.latency import Benchmark
+from czsl_benchmarks.speed.latency import Benchmark, bench
 from czsl_benchmarks.system.machine import Machine
 from czsl_core import isolation
 from czsl_core.data.synthetic import draw_dataset
@@ -17,19 +16,31 @@ from czsl_core.io.files import write_atomically
 from czsl_core.io.schema import to_json
 from czsl_core.log import log
 from czsl_export import export
-from czsl_export.verify import Verification
+from czsl_export.verify import Verification, verify
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.registry import GPU_BACKENDS, probe
 from czsl_runtime.bundle import Precision
 from czsl_runtime.timing import Latency
 from czsl_train import TrainConfig, train
 
-_EAGER, _PLAIN_ONNX, _PLAIN_ENGINE = "eager fp16", "plain ONNX tower", "plain fp16 {} tower"
+# The baselines' keys in the JSON result. The last takes the backend's name.
+_EAGER = "eager fp16"
+_PLAIN_ONNX = "plain ONNX tower"
+_PLAIN_ENGINE = "plain fp16 {} tower"
 
 
 @dataclass(frozen=True)
-class Variant:
-    """At batch 1: eager's latency over this one's, and this one's GPU compute over the plain engine's."""
+class GpuVariant:
+    """One precision on one backend, which passed verification.
+
+    Attributes:
+        backend: The backend's name.
+        precision: The bundle's precision.
+        verification: Its checks, and its parity with the run.
+        benchmark: Its speed and memory.
+        speed_up_over_eager: Eager PyTorch's latency divided by this one's, at batch 1.
+        compute_over_plain_engine: Its GPU compute time divided by that of the bare image encoder's engine, at batch 1.
+    """
 
     backend: str
     precision: str
@@ -41,57 +52,135 @@ class Variant:
 
 @dataclass(frozen=True)
 class GpuCheck:
-    """`passed` is about errors and parity. Speed goals are reported, and fail nothing."""
+    """The result of `gpu-check`.
+
+    Attributes:
+        passed: Whether there were no errors and no failures of parity. A missed speed goal fails nothing.
+        architecture: The open_clip architecture that was timed.
+        machine: Where it ran.
+        baselines: Each baseline's latency at batch 1.
+        variants: Each backend and precision that worked.
+        unavailable: The reason for each backend that cannot run here.
+        errors: The message of each export, baseline or variant that failed.
+    """
 
     passed: bool
     architecture: str
     machine: Machine
     baselines: dict[str, Latency]
-    variants: tuple[Variant, ...]
+    variants: tuple[GpuVariant, ...]
     unavailable: dict[str, str]
     errors: dict[str, str]
 
 
 def run_gpu_check(out: Path, architecture: str, seconds: float) -> GpuCheck:
+    """Verify and time every precision on every GPU backend that works here, and save the result.
+
+    Args:
+        out: The folder that receives a JSON file, named after the GPU and the architecture.
+        architecture: The open_clip architecture to time. Its weights are random, so nothing is downloaded.
+        seconds: The minimum duration of each measurement.
+
+    Returns:
+        What was saved. One backend's failure is recorded there, and does not stop the others.
+
+    Raises:
+        CzslError: If no GPU backend can run, or the architecture is unknown.
+    """
     require_training()
     unavailable: dict[str, str] = {}
-    for name in GPU_BACKENDS:
-        _attempt(unavailable, name, probe, name)
-    backends = [name for name in GPU_BACKENDS if name not in unavailable]
+    for backend in GPU_BACKENDS:
+        _try_isolated(unavailable, backend, probe, backend)
+    backends = [backend for backend in GPU_BACKENDS if backend not in unavailable]
     if not backends:
         raise CzslError("No GPU backend can run here. czsl-export doctor gives the cause and the fix for each.")
-    errors: dict[str, str] = {}
-    variants = []
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        data, run, engine = *_train(folder, architecture), EngineOptions(cache=folder / "engines")
-        baselines = _baselines(run, backends, seconds, errors)
+
+    with tempfile.TemporaryDirectory() as folder:
+        data, run = _train_on_synthetic_data(Path(folder), architecture)
+        measurer = _Measurer(Path(folder), data, run, backends, seconds)
+        baselines = measurer.time_baselines()
+        variants = []
         for precision in get_args(Precision):
-            bundle, is_int8 = folder / precision, precision == "int8"
-            if not (able := [backend for backend in backends if not is_int8 or backend != "onnx-cuda"]):
-                continue
-            try:
-                export(run, bundle, precision=precision, backend=able[0], data=data if is_int8 else None)
-            except CzslError as error:
-                errors[f"export {precision}"] = str(error)
-                continue
-            for backend in able:
-                label, on = f"{backend} {precision}", {"backend": backend, "engine": engine}
-                verification = _attempt(errors, label, verify, bundle, run=run, data=data, **on)
-                if verification and not verification.passed:
-                    errors[label] = "; ".join(f"{c.name}: {c.detail}" for c in verification.checks if not c.passed)
-                elif verification and (timing := _attempt(errors, label, bench, bundle, seconds=seconds, **on)):
-                    variants.append(_variant(verification, timing, baselines))
+            variants += measurer.measure_precision(precision, baselines)
+
+    errors = measurer.errors
     result = GpuCheck(not errors, architecture, Machine.here(), baselines, tuple(variants), unavailable, errors)
-    card = result.machine.gpu.name if result.machine.gpu else "gpu"
-    path = out / (re.sub(r"\W+", "-", f"{card} {architecture}".lower()) + ".json")
-    write_atomically(path, to_json(result, indent=1).encode())
-    log.info("Wrote %s", path)
+    _save(result, out)
     return result
 
 
-def _attempt(errors: dict[str, str], label: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """One backend's failure is recorded, and does not cost the others their figures."""
+class _Measurer:
+    """Measures one run's baselines and bundles on the GPU, and collects whatever fails in `errors`."""
+
+    def __init__(self, folder: Path, data: Path, run: Path, backends: list[str], seconds: float) -> None:
+        self._folder = folder
+        self._data = data
+        self._run = run
+        self._backends = backends
+        self._seconds = seconds
+        self.errors: dict[str, str] = {}
+
+    def time_baselines(self) -> dict[str, Latency]:
+        """Time eager PyTorch, and the bare image encoder on each backend."""
+        from czsl_benchmarks.speed import baselines
+
+        latencies = {}
+
+        def time_baseline(label: str, function: Callable[..., Latency], *args: Any) -> None:
+            latency = _try_isolated(self.errors, label, function, self._run, *args, seconds=self._seconds)
+            if latency is not None:
+                latencies[label] = latency
+
+        time_baseline(_EAGER, baselines.time_gpu_eager)
+        for backend in self._backends:
+            if backend == "onnx-cuda":
+                time_baseline(_PLAIN_ONNX, baselines.time_gpu_plain_onnx)
+            else:
+                time_baseline(_PLAIN_ENGINE.format(backend), baselines.time_gpu_plain_engine, backend)
+        return latencies
+
+    def measure_precision(self, precision: Precision, baselines: dict[str, Latency]) -> list[GpuVariant]:
+        """Export one bundle, and measure it on each backend that supports its precision."""
+        backends = self._backends
+        int8_calibration_data = None
+        if precision == "int8":
+            backends = [backend for backend in backends if backend != "onnx-cuda"]
+            int8_calibration_data = self._data
+        if not backends:
+            return []
+        bundle = self._folder / precision
+        try:
+            export(self._run, bundle, precision=precision, backend=backends[0], data=int8_calibration_data)
+        except CzslError as error:
+            self.errors[f"export {precision}"] = str(error)
+            return []
+        variants = [self._measure_variant(bundle, precision, backend, baselines) for backend in backends]
+        return [variant for variant in variants if variant is not None]
+
+    def _measure_variant(
+        self, bundle: Path, precision: Precision, backend: str, baselines: dict[str, Latency]
+    ) -> GpuVariant | None:
+        label = f"{backend} {precision}"
+        engine = EngineOptions(cache=self._folder / "engines")
+        verification = _try_isolated(
+            self.errors, label, verify, bundle, run=self._run, data=self._data, backend=backend, engine=engine
+        )
+        if verification is None:
+            return None
+        if not verification.passed:
+            failures = [f"{check.name}: {check.detail}" for check in verification.checks if not check.passed]
+            self.errors[label] = "; ".join(failures)
+            return None
+        benchmark = _try_isolated(
+            self.errors, label, bench, bundle, seconds=self._seconds, backend=backend, engine=engine
+        )
+        if benchmark is None:
+            return None
+        return _compare_with_baselines(verification, benchmark, baselines)
+
+
+def _try_isolated(errors: dict[str, str], label: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `function` in a process of its own. If it fails, record why in `errors[label]` and return None."""
     log.info("%s: %s", label, function.__name__)
     try:
         return isolation.isolated(function, *args, **kwargs)
@@ -100,8 +189,8 @@ def _attempt(errors: dict[str, str], label: str, function: Callable[..., Any], *
         return None
 
 
-def _train(folder: Path, architecture: str) -> tuple[Path, Path]:
-    """Speed does not depend on the weights, so the towers' are random."""
+def _train_on_synthetic_data(folder: Path, architecture: str) -> tuple[Path, Path]:
+    """Return the data and the run. Speed does not depend on the weights, so the backbone's are random."""
     import open_clip
 
     from czsl_train.backbones.random_clip import save_untrained_clip
@@ -110,25 +199,25 @@ def _train(folder: Path, architecture: str) -> tuple[Path, Path]:
         raise CzslError(f"open_clip has no architecture '{architecture}'. Try ViT-B-16-quickgelu.")
     backbone = save_untrained_clip(folder / "clip", open_clip.get_model_config(architecture))
     data = draw_dataset(folder)
-    train(data, folder / "run", TrainConfig(backbone=str(backbone), word_vectors="text-tower", epochs=5, cache_gb=0))
-    return data, folder / "run"
+    run = folder / "run"
+    train(data, run, TrainConfig(backbone=str(backbone), word_vectors="text-tower", epochs=5, cache_gb=0))
+    return data, run
 
 
-def _baselines(run: Path, backends: list[str], seconds: float, errors: dict[str, str]) -> dict[str, Latency]:
-    from czsl_benchmarks.speed import gpu_baselines
-
-    found = {_EAGER: _attempt(errors, _EAGER, gpu_baselines.time_eager, run, seconds)}
-    for backend in backends:
-        if backend == "onnx-cuda":
-            found[_PLAIN_ONNX] = _attempt(errors, _PLAIN_ONNX, gpu_baselines.time_plain_onnx, run, seconds)
-        else:
-            label = _PLAIN_ENGINE.format(backend)
-            found[label] = _attempt(errors, label, gpu_baselines.time_plain_engine, run, backend, seconds)
-    return {label: latency for label, latency in found.items() if latency}
+def _compare_with_baselines(
+    verification: Verification, benchmark: Benchmark, baselines: dict[str, Latency]
+) -> GpuVariant:
+    batch_1 = benchmark.batches[0]
+    eager = baselines.get(_EAGER)
+    plain_engine = baselines.get(_PLAIN_ENGINE.format(benchmark.backend))
+    speed_up = eager.median / batch_1.latency.median if eager else None
+    overhead = batch_1.gpu["compute"].median / plain_engine.median if plain_engine and batch_1.gpu else None
+    return GpuVariant(benchmark.backend, benchmark.precision, verification, benchmark, speed_up, overhead)
 
 
-def _variant(verification: Verification, timing: Benchmark, baselines: dict[str, Latency]) -> Variant:
-    single, eager, plain = timing.batches[0], baselines.get(_EAGER), baselines.get(_PLAIN_ENGINE.format(timing.backend))
-    speed_up = eager.median / single.latency.median if eager else None
-    overhead = single.gpu["compute"].median / plain.median if plain and single.gpu else None
-    return Variant(timing.backend, timing.precision, verification, timing, speed_up, overhead)
+def _save(result: GpuCheck, folder: Path) -> None:
+    gpu_name = result.machine.gpu.name if result.machine.gpu else "gpu"
+    stem = re.sub(r"\W+", "-", f"{gpu_name} {result.architecture}".lower())
+    path = folder / f"{stem}.json"
+    write_atomically(path, to_json(result, indent=1).encode())
+    log.info("Wrote %s", path)

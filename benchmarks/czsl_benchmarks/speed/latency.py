@@ -1,4 +1,4 @@
-"""A bundle's latency, throughput and memory."""
+"""Measures a bundle's latency, throughput, cold start and memory."""
 
 import io
 import json
@@ -22,13 +22,16 @@ from czsl_core.types import Array, StrPath
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.base import Backend
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.predictor import predictor_for
+from czsl_runtime.predictor import Predictor
 from czsl_runtime.session import Session
 from czsl_runtime.timing import MIN_CALLS, SECONDS, Latency, measure, measure_stages
 from czsl_train.run import Run
 
-_SYNTHETIC_SIZE, _FRAME_SIZE = (640, 480), (1920, 1080)
-_FIRST_ANSWER = """
+_SYNTHETIC_JPEG_SIZE = (640, 480)
+_FRAME_SIZE = (1920, 1080)
+_GPU_CONDITIONS = ("transfers", "cuda_graph", "spin_wait")
+# Predicts the image on standard input, and then prints a line.
+_COLD_START_SCRIPT = """
 import json, sys
 from czsl_runtime import EngineOptions, Predictor
 bundle, backend, engine = json.loads(sys.argv[1])
@@ -40,9 +43,15 @@ with Predictor(bundle, backend, engine=EngineOptions(**engine)) as predictor:
 
 @dataclass(frozen=True)
 class BatchTiming:
-    """From framed pixels to the top k, by the host's clock. Throughput is of batches that stream.
+    """The speed at one batch size, from preprocessed pixels to the top k.
 
-    `gpu` holds trtexec's figures: upload, compute, download, their sum as latency, and enqueue.
+    Attributes:
+        batch_size: Images per batch.
+        latency: Of one batch, by the host's clock.
+        images_per_second: The throughput when batches are streamed.
+        gpu: The GPU's stages as trtexec reports them: upload, compute, download, enqueue, and the sum of the first
+            three as latency. None where the backend cannot time them.
+        millijoules_per_image: The energy while streaming, on a Jetson with power sensors.
     """
 
     batch_size: int
@@ -54,7 +63,24 @@ class BatchTiming:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """`conditions` are those on which trtexec's defaults differ between versions."""
+    """A bundle's speed and memory on one backend.
+
+    Attributes:
+        backend: The backend that ran.
+        precision: The bundle's precision.
+        conditions: The GPU timing options on which trtexec's defaults differ between versions. Empty on the CPU.
+        batches: The speed at each batch size.
+        image_size: The width and height of the image file that was timed.
+        decode: Decoding that file.
+        resize: The rest of its preprocessing.
+        image_to_top5: From that file's bytes to the top 5.
+        frame_1080p_to_top5: From a decoded 1920 x 1080 frame to the top 5.
+        cold_start_seconds: From starting Python to the first prediction, with the engines already built.
+        peak_memory_mb: The process's peak resident memory, where the system reports it.
+        gpu_memory_mb: How much the device's free memory fell. None on the CPU.
+        comparison: With a run, the result of `baselines.time_against_run`.
+        machine: Where it was measured.
+    """
 
     backend: str
     precision: str
@@ -82,84 +108,128 @@ def bench(
     run: StrPath | None = None,
     engine: EngineOptions | None = None,
 ) -> Benchmark:
-    """`image` is timed from its bytes, in place of a synthetic JPEG. `run` adds baselines at batch 1."""
+    """Measure a bundle's latency, throughput, cold start and memory.
+
+    Args:
+        bundle: The bundle's folder.
+        backend: The backend to run it on.
+        batch_sizes: The batch sizes to time.
+        seconds: The minimum duration of each measurement.
+        image: An image file to time from its bytes, in place of a synthetic 640 x 480 JPEG.
+        run: The bundle's run, to compare with its bare image encoder and with eager PyTorch. It needs onnx-cpu.
+        engine: Options for the GPU backends.
+
+    Returns:
+        The measurements, and the machine that they were taken on.
+
+    Raises:
+        CzslError: If the request is invalid, a file cannot be read, or the backend cannot run here.
+    """
     if seconds <= 0 or not batch_sizes or min(batch_sizes) < 1:
         raise CzslError("The seconds and every batch size must be above 0.")
     if run is not None:
         require_training()
-    stored, source = Bundle.open(bundle), None if run is None else Run.open(run)
+    stored = Bundle.open(bundle)
+    source = None if run is None else Run.open(run)
     pixels = stored.expected().pixels
     frame = np.asarray(Image.fromarray(pixels[0]).resize(_FRAME_SIZE))
-    decoded = Image.fromarray(pixels[0]).resize(_SYNTHETIC_SIZE) if image is None else decode(image)
-    encoded = _jpeg(decoded) if image is None else Path(image).read_bytes()
-    free_before = None if backend == "onnx-cpu" else free_gpu_memory_mb()
+    image_bytes, image_size = _image_file(image, pixels[0])
+    free_gpu_before = None if backend == "onnx-cpu" else free_gpu_memory_mb()
 
-    with closing(Session.of(stored, backend, engine)) as model:
-        name, predictor, comparison = model.backend.name, predictor_for(model), None
-        if source is not None and name != "onnx-cpu":
+    with closing(Session.of(stored, backend, engine)) as session:
+        backend_name = session.backend.name
+        on_gpu = backend_name != "onnx-cpu"
+        if source is not None and on_gpu:
             raise CzslError("--run compares on the CPU. Add --backend onnx-cpu, or use gpu-check.")
-        batches = tuple(_time_batch(model.backend, pixels[np.arange(n) % len(pixels)], seconds) for n in batch_sizes)
-        reduced = model.preprocessing.decode(encoded)
-        steps = (
-            measure(lambda: model.preprocessing.decode(encoded), seconds / 3),
-            measure(lambda: model.preprocessing.apply(reduced), seconds / 3),
-            measure(lambda: predictor.predict([encoded]), seconds),
-            measure(lambda: predictor.predict([frame]), seconds),
-        )
-        memory, free_after = peak_memory_mb(), None if name == "onnx-cpu" else free_gpu_memory_mb()
-        if source is not None:
-            from czsl_benchmarks.speed.baselines import compare
+        batches = tuple(_time_batch(session.backend, pixels, size, seconds) for size in batch_sizes)
 
-            comparison = compare(stored, model, source, encoded, seconds)
+        preprocessing = session.preprocessing
+        predictor = Predictor.from_session(session)
+        decoded = preprocessing.decode(image_bytes)
+        decode_latency = measure(lambda: preprocessing.decode(image_bytes), seconds / 3)
+        resize_latency = measure(lambda: preprocessing.apply(decoded), seconds / 3)
+        file_latency = measure(lambda: predictor.predict([image_bytes]), seconds)
+        frame_latency = measure(lambda: predictor.predict([frame]), seconds)
+
+        # Read before the baselines load torch.
+        peak_memory = peak_memory_mb()
+        gpu_memory = _gpu_memory_used_mb(free_gpu_before) if on_gpu else None
+        comparison = None
+        if source is not None:
+            from czsl_benchmarks.speed.baselines import time_against_run
+
+            comparison = time_against_run(stored, session, source, image_bytes, seconds)
+
     return Benchmark(
-        backend=name,
+        backend=backend_name,
         precision=stored.manifest.precision,
-        conditions=dict.fromkeys(("transfers", "cuda_graph", "spin_wait"), True) if name != "onnx-cpu" else {},
+        conditions=dict.fromkeys(_GPU_CONDITIONS, True) if on_gpu else {},
         batches=batches,
-        image_size=decoded.size,
-        decode=steps[0],
-        resize=steps[1],
-        image_to_top5=steps[2],
-        frame_1080p_to_top5=steps[3],
-        cold_start_seconds=_cold_start(stored, name, engine or EngineOptions(), encoded),
-        peak_memory_mb=memory,
-        gpu_memory_mb=None if free_before is None or free_after is None else free_before - free_after,
+        image_size=image_size,
+        decode=decode_latency,
+        resize=resize_latency,
+        image_to_top5=file_latency,
+        frame_1080p_to_top5=frame_latency,
+        cold_start_seconds=_cold_start(stored, backend_name, engine or EngineOptions(), image_bytes),
+        peak_memory_mb=peak_memory,
+        gpu_memory_mb=gpu_memory,
         comparison=comparison,
         machine=Machine.here(),
     )
 
 
-def _time_batch(backend: Backend, frames: Array, seconds: float) -> BatchTiming:
-    latency = measure(lambda: backend.infer(frames), seconds)
+def _image_file(image: StrPath | None, fallback_pixels: Array) -> tuple[bytes, tuple[int, int]]:
+    """Return the bytes and the (width, height) of `image`, or of a JPEG that is made from `fallback_pixels`."""
+    if image is not None:
+        size = decode(image).size  # first, for its message if the file cannot be read
+        return Path(image).read_bytes(), size
+    file = io.BytesIO()
+    Image.fromarray(fallback_pixels).resize(_SYNTHETIC_JPEG_SIZE).save(file, "JPEG", quality=90)
+    return file.getvalue(), _SYNTHETIC_JPEG_SIZE
+
+
+def _time_batch(backend: Backend, pixels: Array, batch_size: int, seconds: float) -> BatchTiming:
+    batch = pixels[np.arange(batch_size) % len(pixels)]  # repeats the images to fill it
+    latency = measure(lambda: backend.infer(batch), seconds)
+    with sampling_watts() as watts:
+        images_per_second = _throughput(backend, batch, seconds)
+    millijoules_per_image = 1000 * float(np.mean(watts)) / images_per_second if watts else None
+    gpu_stages = measure_stages(lambda: backend.time_stages(batch), seconds)
+    return BatchTiming(batch_size, latency, images_per_second, gpu_stages, millijoules_per_image)
+
+
+def _throughput(backend: Backend, batch: Array, seconds: float) -> float:
+    """Stream one batch over and over, and return the images per second."""
+    start = time.perf_counter()
 
     def batches() -> Iterator[Array]:
-        yield from [frames] * MIN_CALLS
+        yield from [batch] * MIN_CALLS
         while time.perf_counter() < start + seconds:
-            yield frames
+            yield batch
 
-    with sampling_watts() as watts:
-        start = time.perf_counter()
-        rate = sum(len(outputs.scores) for outputs in backend.stream(batches())) / (time.perf_counter() - start)
-    stages = measure_stages(lambda: backend.time_stages(frames), seconds)
-    return BatchTiming(len(frames), latency, rate, stages, 1000 * float(np.mean(watts)) / rate if watts else None)
+    images = sum(len(outputs.scores) for outputs in backend.stream(batches()))
+    return images / (time.perf_counter() - start)
 
 
-def _cold_start(bundle: Bundle, backend: str, engine: EngineOptions, encoded: bytes) -> float:
-    """From starting Python to the first answer, with the engines already built."""
-    options = {"cache": engine.cache and str(engine.cache), "max_batch": engine.max_batch}
-    command = [sys.executable, "-c", _FIRST_ANSWER, json.dumps([str(bundle.folder), backend, options])]
+def _gpu_memory_used_mb(free_before: float | None) -> float | None:
+    free_now = free_gpu_memory_mb()
+    if free_before is None or free_now is None:
+        return None
+    return free_before - free_now
+
+
+def _cold_start(bundle: Bundle, backend: str, engine: EngineOptions, image_bytes: bytes) -> float:
+    """Return the seconds from starting a new Python to its first prediction, with the engines already built."""
+    engine_options = {"cache": str(engine.cache) if engine.cache else None, "max_batch": engine.max_batch}
+    arguments = json.dumps([str(bundle.folder), backend, engine_options])
+    command = [sys.executable, "-c", _COLD_START_SCRIPT, arguments]
     start = time.perf_counter()
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdin and child.stdout
         with child.stdin:
-            child.stdin.write(encoded)
-        answered, seconds = child.stdout.readline(), time.perf_counter() - start
-    if not answered:
+            child.stdin.write(image_bytes)
+        line = child.stdout.readline()
+        seconds = time.perf_counter() - start
+    if not line:
         raise CzslError(f"A new process could not start {backend}, and ended with status {child.returncode}.")
     return seconds
-
-
-def _jpeg(image: Image.Image) -> bytes:
-    file = io.BytesIO()
-    image.save(file, "JPEG", quality=90)
-    return file.getvalue()

@@ -1,4 +1,4 @@
-"""A Jetson's model, power mode and power draw, where the board offers them."""
+"""Reads a Jetson's model, power mode and power draw, where the board offers them."""
 
 import contextlib
 import re
@@ -8,34 +8,71 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+# Where /proc and /sys are looked for. Tests point it at a mock board.
 ROOT = Path("/")
 
-# The rails that add up to the module's input: on Orin Nano and NX, and on AGX Orin.
-_INPUT_RAILS = (("VDD_IN",), ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"))
+# The power rails that add up to the module's input.
+_INPUT_RAILS = (
+    ("VDD_IN",),  # Orin Nano and NX
+    ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),  # AGX Orin
+)
 _SAMPLE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
 class Jetson:
+    """An NVIDIA Jetson board.
+
+    Attributes:
+        model: Its name in the device tree.
+        power_mode: What nvpmodel reports, such as "15W", or None if that cannot be read.
+        power_rails: The rails whose sum is taken as its power draw. Empty if it has no known sensors.
+    """
+
     model: str
     power_mode: str | None
     power_rails: tuple[str, ...]
 
     @classmethod
     def here(cls) -> "Jetson | None":
+        """Detect the board that this process runs on.
+
+        Returns:
+            The board, or None if this is not a Jetson.
+        """
         model = _read(ROOT / "proc/device-tree/model") or ""
-        return cls(model, _power_mode(), tuple(_rails())) if "Jetson" in model or "Orin" in model else None
+        if "Jetson" not in model and "Orin" not in model:
+            return None
+        return cls(model, _power_mode(), tuple(_input_rails()))
+
+
+@dataclass(frozen=True)
+class _Rail:
+    """The sysfs files of one channel of the INA3221 power monitor."""
+
+    millivolts: Path
+    milliamperes: Path
+
+    def microwatts(self) -> int:
+        """Read the rail's power now."""
+        return int(self.millivolts.read_text()) * int(self.milliamperes.read_text())
 
 
 @contextlib.contextmanager
 def sampling_watts() -> Iterator[list[float]]:
-    """Yield a list that fills with the module's power until the block ends. Without sensors it stays empty."""
-    rails, samples, stop = _rails(), list[float](), threading.Event()
+    """Sample the module's power draw in a background thread.
+
+    Yields:
+        A list that fills with samples, in watts, until the block ends. Without sensors it stays empty.
+    """
+    rails = _input_rails().values()
+    samples: list[float] = []
+    stop = threading.Event()
 
     def sample() -> None:
         while rails:
             with contextlib.suppress(OSError, ValueError):  # a busy sensor misses one sample
-                samples.append(sum(int(mv.read_text()) * int(ma.read_text()) for mv, ma in rails.values()) / 1e6)
+                samples.append(sum(rail.microwatts() for rail in rails) / 1e6)
             if stop.wait(_SAMPLE_SECONDS):
                 return
 
@@ -48,24 +85,27 @@ def sampling_watts() -> Iterator[list[float]]:
         thread.join()
 
 
-def _rails() -> dict[str, tuple[Path, Path]]:
-    """The files with each input rail's millivolts and milliamperes, from the INA3221 driver."""
-    found = {}
-    for label in ROOT.glob("sys/bus/i2c/drivers/ina3221/*/hwmon/hwmon*/in[123]_label"):
-        files = label.with_name(f"in{label.name[2]}_input"), label.with_name(f"curr{label.name[2]}_input")
-        if all(_read(file) for file in files):
-            found[_read(label)] = files
-    names = next((names for names in _INPUT_RAILS if found.keys() >= set(names)), ())
-    return {name: found[name] for name in names}
+def _input_rails() -> dict[str, _Rail]:
+    """Find the first set of `_INPUT_RAILS` that the board has in full."""
+    readable = {}
+    for label_file in ROOT.glob("sys/bus/i2c/drivers/ina3221/*/hwmon/hwmon*/in[123]_label"):
+        channel = label_file.name.removeprefix("in").removesuffix("_label")
+        rail = _Rail(label_file.with_name(f"in{channel}_input"), label_file.with_name(f"curr{channel}_input"))
+        if _read(rail.millivolts) and _read(rail.milliamperes):
+            readable[_read(label_file)] = rail
+    for names in _INPUT_RAILS:
+        if all(name in readable for name in names):
+            return {name: readable[name] for name in names}
+    return {}
 
 
 def _power_mode() -> str | None:
     try:
-        answer = subprocess.run(["nvpmodel", "-q"], capture_output=True, text=True, timeout=10).stdout
+        output = subprocess.run(["nvpmodel", "-q"], capture_output=True, text=True, timeout=10).stdout
     except (OSError, subprocess.TimeoutExpired):
         return None
-    found = re.search(r"NV Power Mode:\s*(.+)", answer)
-    return found.group(1).strip() if found else None
+    match = re.search(r"NV Power Mode:\s*(.+)", output)
+    return match.group(1).strip() if match else None
 
 
 def _read(path: Path) -> str | None:

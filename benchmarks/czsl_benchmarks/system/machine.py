@@ -1,4 +1,4 @@
-"""The hardware and versions that a measurement was taken on."""
+"""Describes the hardware and the library versions that a measurement was taken on."""
 
 import contextlib
 import os
@@ -12,14 +12,31 @@ from czsl_core.memory import proc_field
 from czsl_runtime.backends.cuda import Cuda, Gpu
 
 _PACKAGES = (
-    *("czsl-export", "numpy", "pillow", "onnxruntime", "onnxruntime-gpu"),
-    *("cuda-bindings", "tensorrt", "tensorrt-rtx", "torch", "openvino"),
+    "czsl-export",
+    "numpy",
+    "pillow",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "cuda-bindings",
+    "tensorrt",
+    "tensorrt-rtx",
+    "torch",
+    "openvino",
 )
 
 
 @dataclass(frozen=True)
 class Machine:
-    """`gpu` is None where cuda-bindings is missing or finds none."""
+    """A computer and its libraries.
+
+    Attributes:
+        cpu: The processor's model name.
+        cores: The cores that this process may use.
+        system: The operating system and the architecture.
+        gpu: The GPU, or None if cuda-bindings is missing or finds none.
+        jetson: The board, or None if this is not a Jetson.
+        versions: The versions of Python and of each relevant package that is installed.
+    """
 
     cpu: str
     cores: int
@@ -30,20 +47,50 @@ class Machine:
 
     @classmethod
     def here(cls) -> "Machine":
-        versions, gpu = {"python": platform.python_version()}, None
-        for name in _PACKAGES:
-            with contextlib.suppress(metadata.PackageNotFoundError):
-                versions[name] = metadata.version(name)
-        with contextlib.suppress(CzslError):
-            gpu = Cuda("tensorrt").gpu()
-        cpu = proc_field("cpuinfo", "model name") or platform.processor() or platform.machine()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return cls(cpu, cores, f"{platform.system()} {platform.machine()}", gpu, Jetson.here(), versions)
+        """Describe the machine that this process runs on.
+
+        Returns:
+            Its hardware and versions.
+        """
+        return cls(
+            cpu=proc_field("cpuinfo", "model name") or platform.processor() or platform.machine(),
+            cores=_usable_cores(),
+            system=f"{platform.system()} {platform.machine()}",
+            gpu=_find_gpu(),
+            jetson=Jetson.here(),
+            versions=_installed_versions(),
+        )
 
 
 def free_gpu_memory_mb() -> float | None:
-    """Of the whole device, which on a Jetson is the system's memory."""
+    """Read the free memory of the whole GPU, which on a Jetson is the system's memory.
+
+    Returns:
+        Megabytes, or None if there is no GPU.
+    """
     try:
-        return Cuda("tensorrt").call("cudaMemGetInfo")[0] / 1e6
+        free_bytes = Cuda("tensorrt").call("cudaMemGetInfo")[0]
     except CzslError:
         return None
+    return free_bytes / 1e6
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _find_gpu() -> Gpu | None:
+    try:
+        return Cuda("tensorrt").gpu()
+    except CzslError:
+        return None
+
+
+def _installed_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -13,6 +13,10 @@ from czsl_runtime import Predictor
 from czsl_train import train
 
 
+def top_pair(answer):
+    return answer[0].state, answer[0].object
+
+
 @pytest.mark.parametrize(("world", "candidates"), [("closed", 30), ("open", 36)])
 def test_a_run_and_its_bundles_evaluate_alike(runs, bundles, shapes, world, candidates):
     results = [evaluate(model, shapes, world=world) for model in (runs("resnet"), bundles(), bundles(world=world))]
@@ -23,18 +27,28 @@ def test_a_run_and_its_bundles_evaluate_alike(runs, bundles, shapes, world, cand
 
 def test_evaluate_agrees_with_what_predict_says(stored_bundle, shapes):
     dataset = load_dataset(shapes)
-    test, vocabulary, pairs = dataset.split("test"), dataset.vocabulary, dataset.vocabulary.all_pairs()
+    test = dataset.split("test")
+    vocabulary = dataset.vocabulary
+    pairs = vocabulary.all_pairs()
     result = evaluate(stored_bundle, shapes, world="open")
     with open_predictor(stored_bundle) as predictor:
-        ranked = predictor.predict(test.paths, top_k=36)
-    tables = [{(p.state, p.object): p.score - (not p.seen) * result.deployed.bias for p in top} for top in ranked]
-    scores = [[table[vocabulary.name(pair)] for pair in pairs] for table in tables]
-    seen, truth = vocabulary.locate(pairs, dataset.splits["train"].pairs) >= 0, vocabulary.locate(test.labels, pairs)
-    assert result.metrics.auc == pytest.approx(evaluate_scores(scores, truth, pairs, seen).auc)
-    right = np.array(
-        [(t[0].state, t[0].object) == vocabulary.name(x) for t, x in zip(ranked, test.labels, strict=True)]
-    )
-    assert (result.deployed.seen, result.deployed.unseen) == (right[seen[truth]].mean(), right[~seen[truth]].mean())
+        answers = predictor.predict(test.paths, top_k=36)
+
+    unbiased_scores = []
+    for answer in answers:
+        by_name = {}
+        for prediction in answer:
+            bias = 0 if prediction.seen else result.deployed.bias
+            by_name[prediction.state, prediction.object] = prediction.score - bias
+        unbiased_scores.append([by_name[vocabulary.name(pair)] for pair in pairs])
+    seen = vocabulary.locate(pairs, dataset.splits["train"].pairs) >= 0
+    truth = vocabulary.locate(test.labels, pairs)
+    assert result.metrics.auc == pytest.approx(evaluate_scores(unbiased_scores, truth, pairs, seen).auc)
+
+    labels = [vocabulary.name(label) for label in test.labels]
+    correct = np.array([top_pair(answer) == label for answer, label in zip(answers, labels, strict=True)])
+    assert result.deployed.seen == correct[seen[truth]].mean()
+    assert result.deployed.unseen == correct[~seen[truth]].mean()
 
 
 def test_a_closed_bundle_refuses_pairs_that_it_lacks(shapes, config, tmp_path):
@@ -63,10 +77,12 @@ def test_filtering_is_opt_in_lists_what_it_drops_and_exports(cli, runs, bundles,
     monkeypatch.setattr("czsl_train.inference.feasibility._SHARES", np.array([0.5]))
     assert evaluate(bundles(), shapes, world="open").dropped == []
     of_run = evaluate(runs("resnet"), shapes, world="open", feasible=True)
-    assert (len(of_run.dropped), of_run.candidates) == (6, 30)
+    assert len(of_run.dropped) == 6
+    assert of_run.candidates == 30
     assert " ".join(of_run.dropped[0]) in cli("export", runs("resnet"), "--out", tmp_path / "bundle", "--feasible").out
     of_bundle = evaluate(tmp_path / "bundle", shapes, world="open")
-    assert (of_bundle.metrics, of_bundle.dropped) == (of_run.metrics, of_run.dropped)
+    assert of_bundle.metrics == of_run.metrics
+    assert of_bundle.dropped == of_run.dropped
     assert cli("verify", tmp_path / "bundle", "--run", runs("resnet"), "--data", shapes).status == 0
     with pytest.raises(CzslError, match="Export the run with --feasible"):
         evaluate(bundles(), shapes, world="open", feasible=True)
@@ -78,26 +94,35 @@ def test_top_2_top_3_and_intervals_are_reported(cli, stored_bundle, shapes):
     assert result["intervals"]["auc"][0] < result["auc"] < result["intervals"]["auc"][1]
 
 
-def test_counts_per_name_and_unsure_shares_are_those_of_predict(cli, confident_bundle, shapes, tmp_path):
+def test_per_class_counts_and_unsure_fractions_are_those_of_predict(cli, confident_bundle, shapes, tmp_path):
     noise = np.random.default_rng(0).integers(0, 256, (10, 4, 4, 3), dtype=np.uint8)
     for number, pixels in enumerate(noise):
         Image.fromarray(pixels).save(tmp_path / f"{number}.png")
     dataset = load_dataset(shapes)
-    truth = [dataset.vocabulary.name(label) for label in dataset.split("test").labels]
+    test = dataset.split("test")
+    labels = [dataset.vocabulary.name(label) for label in test.labels]
     with Predictor(confident_bundle, "onnx-cpu") as predictor:
-        least = float(np.median([answer[0].confidence for answer in predictor.predict(dataset.split("test").paths)]))
-        answers, others = (predictor.predict(x, min_confidence=least) for x in (dataset.split("test").paths, noise))
-    named, flags = [(a[0].state, a[0].object) for a in answers], ("--min-confidence", least, "--irrelevant", tmp_path)
+        threshold = float(np.median([answer[0].confidence for answer in predictor.predict(test.paths)]))
+        answers = predictor.predict(test.paths, min_confidence=threshold)
+        noise_answers = predictor.predict(noise, min_confidence=threshold)
+    flags = ("--min-confidence", threshold, "--irrelevant", tmp_path)
     result = cli("evaluate", confident_bundle, shapes, *flags, "--json").json
+
     for kind, key in enumerate(("per_state", "per_object")):
         for row in result[key]:
-            shown, said = (np.array([pair[kind] == row["name"] for pair in pairs]) for pairs in (truth, named))
-            assert (row["photos"], row["named"], row["right"]) == (shown.sum(), said.sum(), (shown & said).sum())
-            assert (row["recall"], row["precision"]) == (said[shown].mean(), shown[said].mean() if said.any() else None)
-    sure = [ours == theirs for ours, theirs, answer in zip(named, truth, answers, strict=True) if not answer.unsure]
-    unsure = np.mean([answer.unsure for answer in others])
+            labelled = np.array([label[kind] == row["name"] for label in labels])
+            predicted = np.array([top_pair(answer)[kind] == row["name"] for answer in answers])
+            assert row["photos"] == labelled.sum()
+            assert row["named"] == predicted.sum()
+            assert row["right"] == (labelled & predicted).sum()
+            assert row["recall"] == predicted[labelled].mean()
+            assert row["precision"] == (labelled[predicted].mean() if predicted.any() else None)
+
+    correct = [top_pair(answer) == label for answer, label in zip(answers, labels, strict=True) if not answer.unsure]
+    noise_unsure = np.mean([answer.unsure for answer in noise_answers])
     assert result["abstention"] == [
-        {"min_confidence": least, "unsure": 0.5, "accuracy": np.mean(sure), "irrelevant_unsure": unsure}
+        {"min_confidence": threshold, "unsure": 0.5, "accuracy": np.mean(correct), "irrelevant_unsure": noise_unsure}
     ]
     text = cli("evaluate", confident_bundle, shapes, *flags).out
-    assert all(words in text for words in ("Precision", "calibration error", "Unsure of 10 irrelevant"))
+    for words in ("Precision", "calibration error", "Unsure of 10 irrelevant"):
+        assert words in text

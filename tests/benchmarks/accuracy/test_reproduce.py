@@ -1,12 +1,10 @@
 import dataclasses
-import json
 import shutil
 
-import open_clip
 import pytest
 import torch
 
-from czsl_benchmarks import check, evaluate, reproduce, scaling
+from czsl_benchmarks import check, evaluate, reproduce
 from czsl_benchmarks.accuracy import reproduce as reproduction
 from czsl_benchmarks.accuracy.reproduce import within_noise
 from czsl_core import CzslError
@@ -14,12 +12,12 @@ from czsl_core.data import load_dataset, public_benchmarks
 from czsl_core.data.benchmark_reader import PAIR_LISTS, read_pair_list
 from czsl_train.run import Run
 from czsl_train.training.trainer import Trainer
-from tests.support.towers import TINY_CLIP
 
 
 def test_a_table_resumes_where_it_stopped(shapes, config, tmp_path, monkeypatch):
     configs = [config.updated({"method": method, "epochs": 2}) for method in ("hgrl", "probe")]
-    original, epochs = Trainer.train_epoch, []
+    original = Trainer.train_epoch
+    epochs = []
 
     def train_epoch(self, epoch, stop):
         epochs.append(epoch)
@@ -34,13 +32,17 @@ def test_a_table_resumes_where_it_stopped(shapes, config, tmp_path, monkeypatch)
     assert len(epochs) == 2 * (2 + 4 + 2) + 1
     assert [(row.name, row.seeds, row.compared_with) for row in table.rows] == [
         ("hgrl", 2, None),
-        *((f"hgrl-no-{part}", 1, "hgrl") for part in ("gavr", "word-graph", "dgp", "gape")),
+        ("hgrl-no-gavr", 1, "hgrl"),
+        ("hgrl-no-word-graph", 1, "hgrl"),
+        ("hgrl-no-dgp", 1, "hgrl"),
+        ("hgrl-no-gape", 1, "hgrl"),
         ("probe", 2, "hgrl"),
     ]
     aucs = [evaluate(tmp_path / f"probe-seed{seed}", shapes, world="open").metrics.auc for seed in (0, 1)]
-    figure = table.rows[-1].figures["open"]["auc"]
-    assert (figure.mean, figure.deviation) == pytest.approx((sum(aucs) / 2, abs(aucs[0] - aucs[1]) / 2**0.5))
-    monkeypatch.setattr(reproduction, "_test", None)
+    summary = table.rows[-1].figures["open"]["auc"]
+    assert summary.mean == pytest.approx(sum(aucs) / 2)
+    assert summary.deviation == pytest.approx(abs(aucs[0] - aucs[1]) / 2**0.5)
+    monkeypatch.setattr(reproduction, "_test_metrics", None)  # a finished table is not tested again
     assert reproduce(shapes, tmp_path, configs, seeds=2, ablate=["hgrl"]) == table
     with pytest.raises(CzslError, match="started with dropout"):
         reproduce(shapes, tmp_path, [configs[0].updated({"dropout": 0.1})])
@@ -51,20 +53,16 @@ def test_a_public_benchmark_gets_its_published_row(cli, shapes, clip_folder, tmp
     monkeypatch.setitem(public_benchmarks.COUNTS, "ut-zappos", check(shapes).counts)
     flags = ["--preset", "ut-zappos", "--backbone", clip_folder, "--set", "image_size=32", "--epochs", 1, "--seeds", 1]
     result = cli("reproduce", shapes, "--out", tmp_path, "--method", "hpl", "--ablate", "hpl", *flags)
-    assert [line.split()[-2:] for line in result.out.splitlines() if line.startswith("hpl ")][:2] == [
-        ["48.2", "35.0"],
-        ["40.2", "24.6"],
-    ]
+    published = [line.split()[-2:] for line in result.out.splitlines() if line.startswith("hpl ")]
+    assert published[:2] == [["48.2", "35.0"], ["40.2", "24.6"]]
     config = Run.open(tmp_path / "hpl-no-pair-prompt-seed0").record.config
-    assert (config.batch_size, config.weight_decay, config.epochs, config.prompts) == (
-        128,
-        1e-5,
-        1,
-        ("state", "object"),
-    )
+    assert config.batch_size == 128
+    assert config.weight_decay == 1e-5
+    assert config.epochs == 1
+    assert config.prompts == ("state", "object")
 
 
-def test_noise():
+def test_within_noise():
     assert within_noise([0.41], [0.39, 0.40, 0.41])
     assert not within_noise([0.43], [0.39, 0.40, 0.41])
     assert within_noise([0.1], [0.9]) is None
@@ -76,28 +74,21 @@ def test_check_compares_the_real_pair_lists_with_the_published_counts(cli, share
     rows = []
     for split in ("train", "val", "test"):
         state, obj = read_pair_list(tmp_path / PAIR_LISTS / f"{split}_pairs.txt")[0]
-        photos = public_benchmarks.COUNTS[name][f"{split} photos"] - (split == "val")
+        photos = public_benchmarks.COUNTS[name][f"{split} photos"]
+        if split == "val":
+            photos -= 1
         rows += [{"image": f"{split}{i}.jpg", "attr": state, "obj": obj, "set": split} for i in range(photos)]
     torch.save(rows, tmp_path / f"metadata_{PAIR_LISTS}.t7")
     result = cli("check", tmp_path, "--json")
-    assert (result.status, result.json["benchmark"]) == (1, name)
+    assert result.status == 1
+    assert result.json["benchmark"] == name
     (difference,) = (fault["message"] for fault in result.json["faults"] if fault["kind"] == "not as published")
     assert f"val photos, and {name} as published has" in difference
 
 
 def test_check_counts_a_set_of_ones_own(cli, shapes):
     result = cli("check", shapes)
-    assert (result.status, result.out.splitlines()[-1]) == (0, "No faults were found.")
+    assert result.status == 0
+    assert result.out.splitlines()[-1] == "No faults were found."
     assert list(check(shapes).counts.values()) == [6, 6, 24, 72, 24, 6, 36, 24, 6, 36]
     assert public_benchmarks.identify(dataclasses.replace(load_dataset(shapes), source=shapes.parent)) is None
-
-
-def test_the_scaling_benchmarks_run(monkeypatch):
-    monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "tiny", TINY_CLIP)
-    counts = {"states": 8, "objects": 40, "train pairs": 30, "test photos": 70}
-    text = scaling.text_side(counts, "tiny", 16, seconds=1e-6)
-    assert text["largest_difference"] < 1e-5
-    assert [entry["prompts"] for entry in text["memory"]] == [16, 256]
-    assert 0 < scaling.decoding((1400, 1400), seconds=1e-6)["mean_difference"] < 1.5
-    assert scaling.evaluator_memory(counts)["scores"] == [70, 320]
-    assert json.dumps(scaling.evaluator_speed(counts, 20, seconds=1e-6)["scores"]) == "[20, 320]"

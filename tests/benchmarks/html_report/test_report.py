@@ -21,7 +21,11 @@ class Page(HTMLParser):
 
     def __init__(self, file):
         super().__init__()
-        self.tags, self.attributes, self.section, self.texts, self.pictures = Counter(), [], "", {"": []}, Counter()
+        self.tags = Counter()
+        self.attributes = []
+        self.section = ""
+        self.texts = {"": []}
+        self.pictures = Counter()
         self.feed(file.read_text(encoding="utf-8"))
 
     def handle_starttag(self, name, attributes):
@@ -31,7 +35,8 @@ class Page(HTMLParser):
             self.section = dict(attributes)["id"]
             self.texts[self.section] = []
         if name == "img":
-            Image.open(io.BytesIO(base64.b64decode(dict(attributes)["src"].split(",")[1]))).load()
+            _, encoded = dict(attributes)["src"].split(",")
+            Image.open(io.BytesIO(base64.b64decode(encoded))).load()
             self.pictures[self.section] += 1
 
     def handle_data(self, data):
@@ -42,17 +47,27 @@ class Page(HTMLParser):
 
 
 def test_a_bundle_with_its_run_gets_every_section(cli, bundles, runs, shapes, tmp_path):
-    file, result = tmp_path / "report.html", evaluate(bundles(), shapes)
+    file = tmp_path / "report.html"
+    result = evaluate(bundles(), shapes)
     assert cli("report", bundles(), shapes, "--run", runs("resnet"), "--out", file, "--seconds", 0.01).status == 0
-    page, wrong = Page(file), round(18 * 2 - 24 * result.deployed.seen - 12 * result.deployed.unseen)
+    page = Page(file)
+    mistakes = round(36 - 24 * result.deployed.seen - 12 * result.deployed.unseen)
     assert list(page.texts)[1:] == [
-        *("seen-and-unseen", "accuracy-per-pair", "confusions", "worst-mistakes", "confidence"),
-        *("experts", "attention", "parity", "latency"),
+        "seen-and-unseen",
+        "accuracy-per-pair",
+        "confusions",
+        "worst-mistakes",
+        "confidence",
+        "experts",
+        "attention",
+        "parity",
+        "latency",
     ]
-    assert f"{100 * result.deployed.seen:.1f} seen pairs right" in page.text("")
+    assert f"{100 * result.deployed.seen:.1f} seen accuracy" in page.text("")
     assert f"{100 * result.metrics.auc:.1f}" in page.texts["seen-and-unseen"]
     assert "All 30 pairs" in page.text("accuracy-per-pair")
-    assert (page.pictures["worst-mistakes"], page.pictures["attention"]) == (min(wrong, 24), 12 * 3)
+    assert page.pictures["worst-mistakes"] == min(mistakes, 24)
+    assert page.pictures["attention"] == 12 * 3
     assert page.pictures["experts"] >= 16
     assert "Measured for this report" in page.text("parity")
     assert "Batch 8" in page.text("latency")
@@ -69,31 +84,36 @@ def test_a_run_alone_says_what_it_lacks(runs, shapes, tmp_path):
 
 
 def test_labels_stay_text(confident_bundle, shapes, tmp_path):
-    bundle, hostile = Bundle.open(confident_bundle), {"red": "<script>alert(1)</script>", "blue": '"><b onload=x> &lt'}
+    bundle = Bundle.open(confident_bundle)
+    hostile = {"red": "<script>alert(1)</script>", "blue": '"><b onload=x> &lt'}
     states, objects = dataclasses.astuple(bundle.scorer.vocabulary)
     vocabulary = Vocabulary(tuple(hostile.get(state, state) for state in states), objects)
     (tmp_path / "<i>").mkdir()
     bundle = bundle.copy_with_manifest(tmp_path / "<i>", dataclasses.replace(bundle.manifest, vocabulary=vocabulary))
     text = shapes.read_text().replace("pictures/", f"{shapes.parent}/pictures/")
     for name, label in hostile.items():
-        text = text.replace(f",{name},", ',"{}",'.format(label.replace('"', '""')))
+        escaped = label.replace('"', '""')
+        text = text.replace(f",{name},", f',"{escaped}",')
     (tmp_path / "labels.csv").write_text(text)
     report(bundle.folder, tmp_path / "labels.csv", tmp_path / "report.html", seconds=0.01)
     page = Page(tmp_path / "report.html")
     assert set(hostile.values()) <= set(page.texts["accuracy-per-pair"])
-    assert (page.tags["script"], page.tags["i"], page.tags["b"]) == (0, 0, 6)
+    assert page.tags["script"] == page.tags["i"] == 0
+    assert page.tags["b"] == 6  # the headline's tiles
     assert "onload" not in dict(page.attributes)
     assert "Add --run" in page.text("experts")
 
 
 def test_what_is_recorded_belongs_to_each_photo(runs, shapes):
-    run, paths = load(Run.open(runs("resnet")), "auto", "open"), load_dataset(shapes).split("test").paths
+    run = load(Run.open(runs("resnet")), "auto", "open")
+    paths = load_dataset(shapes).split("test").paths
     with watching(run) as together:
         run.infer_all(paths)
     with watching(run) as alone:
         run.infer_all(paths[20:21])
     for kind in ("routing", "attention"):
-        whole, one = getattr(together, kind)(), getattr(alone, kind)()
+        whole = getattr(together, kind)()
+        one = getattr(alone, kind)()
         assert list(whole) == ["state", "object"]
         assert np.allclose(whole["state"].reshape(36, -1).sum(axis=1), 1)
         assert np.allclose(whole["object"][20], one["object"][0], atol=1e-5)

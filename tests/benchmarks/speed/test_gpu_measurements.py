@@ -1,4 +1,4 @@
-"""The GPU parts of bench, doctor and gpu-check, on the stand-ins."""
+"""The GPU parts of bench, doctor and gpu-check, on mocks of the GPU libraries."""
 
 import functools
 import json
@@ -8,7 +8,7 @@ import open_clip
 import pytest
 
 from czsl_benchmarks import bench, doctor
-from czsl_benchmarks.speed import gpu_baselines, gpu_check, latency
+from czsl_benchmarks.speed import baselines, gpu_check, latency
 from czsl_benchmarks.system import jetson
 from czsl_core import CzslError
 from czsl_core.data.synthetic import draw_dataset
@@ -19,7 +19,7 @@ from tests.support.towers import TINY_CLIP
 
 @pytest.fixture
 def no_cold_start(monkeypatch):
-    """A new process would not have the stand-ins."""
+    """A new process would not have the mocks."""
     monkeypatch.setattr(latency, "_cold_start", lambda *_: 1.0)
 
 
@@ -28,7 +28,8 @@ def make_jetson(root, monkeypatch, rails):
     files = {root / "proc/device-tree/model": "NVIDIA Jetson Orin Nano Developer Kit\0"}
     files[root / "nvpmodel"] = "#!/bin/sh\necho 'NV Power Mode: 15W'; echo 0"
     for channel, label in enumerate(rails, start=1):
-        files |= {sensors / f"in{channel}_label": label, sensors / f"in{channel}_input": "5000"}
+        files[sensors / f"in{channel}_label"] = label
+        files[sensors / f"in{channel}_input"] = "5000"
         files[sensors / f"curr{channel}_input"] = str(1000 * channel)
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,15 +41,17 @@ def make_jetson(root, monkeypatch, rails):
 
 def test_bench_reports_trtexecs_stages(gpu, no_cold_start, cli, stored_bundle):
     result = bench(stored_bundle, backend="tensorrt", batch_sizes=[1, 20], seconds=0.01)
-    # On the stand-in's clock a copy takes 0.25 and an engine 1.
+    # On the mock's clock a copy takes 0.25 and an engine 1.
     stages = {name: stage.median for name, stage in result.batches[0].gpu.items() if name != "enqueue"}
     assert stages == {"upload": 0.25, "compute": 2.25, "download": 0.5, "latency": 3.0}
     assert result.batches[1].gpu is None
     assert result.conditions == {"transfers": True, "cuda_graph": True, "spin_wait": True}
     assert result.gpu_memory_mb > 0.1
-    assert result.batches[0].millijoules_per_image is result.machine.jetson is None
+    assert result.batches[0].millijoules_per_image is None
+    assert result.machine.jetson is None
     shown = cli("bench", stored_bundle, "--seconds", 0.01).out
-    assert all(text in shown for text in ("Stand-in GPU", "GPU compute", "1080p", "Cold start", "Resize", "p99"))
+    for text in ("Stand-in GPU", "GPU compute", "1080p", "Cold start", "Resize", "p99"):
+        assert text in shown
 
 
 @pytest.mark.parametrize(
@@ -66,7 +69,10 @@ def test_on_a_jetson_bench_adds_power_mode_and_energy(
     result = bench(stored_bundle, backend="onnx-cpu", batch_sizes=[2], seconds=0.01)
     (batch,) = result.batches
     assert result.machine.jetson.power_mode == "15W"
-    assert batch.millijoules_per_image == (watts and pytest.approx(1000 * watts / batch.images_per_second))
+    if watts is None:
+        assert batch.millijoules_per_image is None
+    else:
+        assert batch.millijoules_per_image == pytest.approx(1000 * watts / batch.images_per_second)
 
 
 def test_doctor_gives_a_command_for_each_backend_that_fails(no_gpu, cli, stored_bundle):
@@ -97,14 +103,15 @@ def test_isolation_survives_a_crash_and_passes_errors_on():
 def test_gpu_check_measures_every_backend_and_records_failures(gpu, no_cold_start, cli, tmp_path, monkeypatch):
     monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "tiny", TINY_CLIP)
     monkeypatch.setattr(gpu_check, "draw_dataset", functools.partial(draw_dataset, train=2, held_out=1))
-    monkeypatch.setattr(gpu_baselines.time_eager, "__defaults__", ("cpu",))
+    monkeypatch.setattr(baselines.time_gpu_eager, "__defaults__", ("cpu",))
     gpu.rtx.corrupt = lambda name, array: array * 2 if name == "queries" else array
     result = cli("gpu-check", "--out", tmp_path, "--architecture", "tiny", "--seconds", 0.01)
     stored = json.loads((tmp_path / "stand-in-gpu-tiny.json").read_text())
     assert result.status == 1
     assert list(stored["errors"]) == ["tensorrt-rtx fp32", "tensorrt-rtx fp16", "tensorrt-rtx int8"]
     assert len(stored["baselines"]) == 4
-    assert [(v["backend"], v["precision"], v["compute_over_plain_engine"]) for v in stored["variants"]] == [
+    variants = [(row["backend"], row["precision"], row["compute_over_plain_engine"]) for row in stored["variants"]]
+    assert variants == [
         ("tensorrt", "fp32", 2.25 / 1.25),
         ("onnx-cuda", "fp32", None),
         ("tensorrt", "fp16", 2.25 / 1.25),

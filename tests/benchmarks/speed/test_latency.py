@@ -8,7 +8,8 @@ def test_statistics():
 
 def test_interleaved_functions_take_turns():
     calls = []
-    measure_interleaved({name: lambda name=name: calls.append(name) for name in "ab"}, seconds=1e-9)
+    functions = {"a": lambda: calls.append("a"), "b": lambda: calls.append("b")}
+    measure_interleaved(functions, seconds=1e-9)
     assert "".join(calls) == "aabb" * 10
 
 
