@@ -9,16 +9,18 @@ import warnings
 
 import typer
 
-from czsl_cli.commands import data, evaluate, export, optimize, predict, train
+from czsl_cli.commands import data, diagnose, evaluate, export, optimize, predict, speed, train
 from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.log import is_main_process, log
 
 app = typer.Typer(
-    help="From photos labelled with a state and an object to a fast, verified engine that names unseen pairs too.",
+    help="Train compositional zero-shot models, which recognise unseen state-object pairs, and export them to ONNX "
+    "and TensorRT.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+# In the order that --help lists them.
 for command in (
     train.demo,
     data.check,
@@ -34,41 +36,57 @@ for command in (
     export.build,
     predict.predict,
     evaluate.report,
-    evaluate.verify,
-    evaluate.bench,
-    optimize.compare,
-    evaluate.inspect,
-    evaluate.doctor,
-    evaluate.gpu_check,
+    diagnose.verify,
+    speed.bench,
+    speed.compare,
+    diagnose.inspect,
+    diagnose.doctor,
+    speed.gpu_check,
 ):
     app.command()(command)
 
 
-class _Console(logging.Handler):
-    """Looks standard error up each time, because a progress bar swaps it."""
+def main(arguments: list[str] | None = None) -> None:
+    """Run one command, and exit.
+
+    Args:
+        arguments: The command line without the program's name. The default is the process's own.
+
+    Raises:
+        SystemExit: Always. The status is 0 for success, 1 for a failed check and 2 for a usage or input error.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow warns below our documented limit
+    _configure_logging()
+    try:
+        app(arguments, prog_name="czsl-export")
+    except (CzslError, OSError) as error:
+        log.debug("".join(traceback.format_exception(error)))
+        print(f"Error: {_error_message(error)}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, CheckFailed) else 2)
+
+
+class _StderrHandler(logging.Handler):
+    """Prints to standard error, which it looks up each time because a progress bar swaps it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         print(prefix + record.getMessage(), file=sys.stderr)
 
 
-def main(arguments: list[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the terminal's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
-    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's, under the limit that we state
-    log.handlers, log.propagate = [_Console()], False
-    log.setLevel(
-        logging.DEBUG if os.environ.get("CZSL_DEBUG") else logging.INFO if is_main_process() else logging.ERROR
-    )
-    try:
-        app(arguments, prog_name="czsl-export")
-    except (CzslError, OSError) as error:
-        log.debug("".join(traceback.format_exception(error)))
-        print(f"Error: {_message(error)}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, CheckFailed) else 2)
+def _configure_logging() -> None:
+    log.handlers = [_StderrHandler()]
+    log.propagate = False
+    if os.environ.get("CZSL_DEBUG"):
+        log.setLevel(logging.DEBUG)
+    elif is_main_process():
+        log.setLevel(logging.INFO)
+    else:
+        log.setLevel(logging.ERROR)
 
 
-def _message(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return str(error)

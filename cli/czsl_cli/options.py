@@ -11,31 +11,36 @@ if TYPE_CHECKING:
 
 
 class World(str, Enum):
+    """The choices of --world."""
+
     closed = "closed"
     open = "open"
 
 
 class Holdout(str, Enum):
+    """The choices of --holdout."""
+
     pairs = "pairs"
     photos = "photos"
 
 
 HOLDOUT_HELP = "For data with no split: hold out whole pairs, or train on every pair and hold out photos."
+
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or a bundle.")]
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder that export wrote.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV file, or a folder of labelled photos.")]
-
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train or distill wrote.")]
+
 BundleOut = Annotated[Path, typer.Option("--out", metavar="BUNDLE", help="The folder to write the bundle to.")]
-BundleWorld = Annotated[World, typer.Option(help="Every state with every object, or only the data set's pairs.")]
+BundleWorld = Annotated[World, typer.Option(help="closed: the data set's pairs. open: every state with every object.")]
 Unlabelled = Annotated[
-    list[Path] | None, typer.Option(metavar="DIR", help="More photos for a student to learn from. May be repeated.")
+    list[Path] | None, typer.Option(metavar="DIR", help="Unlabelled photos for distillation. May be repeated.")
 ]
-Seconds = Annotated[float, typer.Option(help="The least time for each measurement.")]
+Seconds = Annotated[float, typer.Option(help="The minimum duration of each measurement.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace what an earlier call wrote.")]
+Force = Annotated[bool, typer.Option("--force", help="Overwrite the output of an earlier call.")]
 Backend = Annotated[str, typer.Option(help="auto, onnx-cpu, onnx-cuda, tensorrt or tensorrt-rtx.")]
-BatchSize = Annotated[int, typer.Option(min=1, help="Images computed at once.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="Images per batch.")]
 Feasible = Annotated[bool, typer.Option("--feasible", help="Drop implausible pairs from the open world.")]
 Split = Annotated[str, typer.Option(help="train, val or test.")]
 EngineCache = Annotated[
@@ -45,6 +50,15 @@ MaxBatch = Annotated[int, typer.Option(min=1, help="The largest batch a GPU runs
 
 
 def engine(cache: Path | None, max_batch: int) -> "EngineOptions":
+    """Collect the flags of the GPU backends.
+
+    Args:
+        cache: The value of --engine-cache.
+        max_batch: The value of --max-batch.
+
+    Returns:
+        The options that the library takes.
+    """
     from czsl_runtime import EngineOptions
 
     return EngineOptions(cache=cache, max_batch=max_batch)

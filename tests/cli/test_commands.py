@@ -9,11 +9,23 @@ from czsl_core.data.synthetic import draw_dataset
 from czsl_train.run import Run
 from tests.support.files import rewrite, run_without
 
-TRAINING = ["torch", "torchvision", "open_clip", "timm", "transformers", "gensim", "onnx", "onnx_ir", "onnxscript"]
+TRAINING_LIBRARIES = [
+    "torch",
+    "torchvision",
+    "open_clip",
+    "timm",
+    "transformers",
+    "gensim",
+    "onnx",
+    "onnx_ir",
+    "onnxscript",
+]
 
 
-def test_the_main_job(cli, shapes, config, tmp_path):
-    run, bundle, settings = tmp_path / "run", tmp_path / "bundle", tmp_path / "settings.toml"
+def test_train_export_verify_predict_and_bench(cli, shapes, config, tmp_path):
+    run = tmp_path / "run"
+    bundle = tmp_path / "bundle"
+    settings = tmp_path / "settings.toml"
     settings.write_text(f"text_tower = '{config.text_tower}'\nepochs = 9\nimage_size = 32\nseed = 4\ndropout = 0.5")
     flags = ["--backbone", config.backbone, "--word-vectors", "text-tower", "--epochs", 2, "--set", "dropout=0"]
     trained = cli("train", shapes, "--out", run, "--config", settings, *flags, "--json")
@@ -34,9 +46,8 @@ def test_the_main_job(cli, shapes, config, tmp_path):
         assert "36, of which 24" in cli("inspect", model).out
         assert "closed world of 30 pairs" in cli("evaluate", model, shapes).out
         assert len(cli("predict", model, picture, "--top-k", 2).out.splitlines()) == 3
-    assert (
-        "times as fast as eager" in cli("bench", bundle, "--run", run, "--seconds", 0.01, "--backend", "onnx-cpu").out
-    )
+    timed = cli("bench", bundle, "--run", run, "--seconds", 0.01, "--backend", "onnx-cpu")
+    assert "times as fast as eager" in timed.out
 
 
 def test_evaluate_prints_the_fixed_keys_as_fractions(cli, stored_bundle, shapes):
@@ -49,7 +60,8 @@ def test_predict_prints_a_line_for_each_image(cli, stored_bundle, pictures):
     result = cli("predict", stored_bundle, pictures[0], "missing.jpg", pictures[1], "--json")
     first, second, third = map(json.loads, result.out.splitlines())
     assert result.status == 1
-    assert (first["image"], third["image"]) == (str(pictures[0]), str(pictures[1]))
+    assert first["image"] == str(pictures[0])
+    assert third["image"] == str(pictures[1])
     assert [list(pair) for pair in first["predictions"]] == [["state", "object", "score", "seen", "confidence"]] * 5
     assert list(second) == ["image", "error"]
 
@@ -86,14 +98,16 @@ def test_verify_exits_with_1_on_an_altered_matrix(cli, bundle_copy):
 )
 def test_a_mistake_gets_one_message(cli, shapes, stored_bundle, clip_folder, tmp_path, monkeypatch, command, message):
     monkeypatch.chdir(tmp_path)
-    result = cli(*(word.format(data=shapes, bundle=stored_bundle, clip=clip_folder) for word in command.split()))
-    assert (result.status, result.out) == (2, "")
+    arguments = [word.format(data=shapes, bundle=stored_bundle, clip=clip_folder) for word in command.split()]
+    result = cli(*arguments)
+    assert result.status == 2
+    assert result.out == ""
     assert result.err.count("Error") == 1
     assert message in result.err.splitlines()[-1]
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_runs_missing_tower_is_named(cli, shapes, clip_folder, tmp_path):
+def test_a_runs_missing_backbone_is_named(cli, shapes, clip_folder, tmp_path):
     shutil.copytree(clip_folder, tmp_path / "clip")
     flags = ["--backbone", tmp_path / "clip", "--word-vectors", "text-tower", "--epochs", 1]
     cli("train", shapes, "--out", tmp_path / "run", *flags)
@@ -107,7 +121,7 @@ def test_a_runs_missing_tower_is_named(cli, shapes, clip_folder, tmp_path):
 def test_the_devices_commands_need_no_training_library(stored_bundle, shapes, pictures):
     commands = {"predict": [pictures[0]], "evaluate": [shapes], "verify": [], "bench": ["--seconds", 0.01]}
     for command, rest in commands.items():
-        result = run_without(TRAINING, command, stored_bundle, *rest, "--json")
+        result = run_without(TRAINING_LIBRARIES, command, stored_bundle, *rest, "--json")
         assert result.returncode == 0, result.stderr
         assert json.loads(result.stdout)
 
@@ -115,28 +129,29 @@ def test_the_devices_commands_need_no_training_library(stored_bundle, shapes, pi
 @pytest.mark.parametrize(
     ("missing", "command", "extra"),
     [
-        (TRAINING, "train data.csv --out run", "train,cpu"),
-        (TRAINING, "export run --out bundle", "train,cpu"),
-        (TRAINING, "demo", "train,cpu"),
+        (TRAINING_LIBRARIES, "train data.csv --out run", "train,cpu"),
+        (TRAINING_LIBRARIES, "export run --out bundle", "train,cpu"),
+        (TRAINING_LIBRARIES, "demo", "train,cpu"),
         (["onnxruntime"], "predict {bundle} a.jpg --backend onnx-cpu", "cpu"),
         (["tensorrt_rtx"], "build {bundle} --backend tensorrt-rtx", "tensorrt-rtx"),
         (["cv2"], "predict {bundle} a.mp4 --backend onnx-cpu", "video"),
     ],
 )
 def test_a_missing_extra_gets_its_install_command(stored_bundle, missing, command, extra):
-    result = run_without(missing, *(word.format(bundle=stored_bundle) for word in command.split()))
+    arguments = [word.format(bundle=stored_bundle) for word in command.split()]
+    result = run_without(missing, *arguments)
     assert result.returncode == 2
     assert len(result.stderr.splitlines()) == 1
     assert f"pip install 'czsl-export[{extra}]'" in result.stderr
 
 
 def test_help_imports_nothing_heavy():
-    result = run_without([*TRAINING, "numpy", "PIL", "onnxruntime"], "--help")
+    result = run_without([*TRAINING_LIBRARIES, "numpy", "PIL", "onnxruntime"], "--help")
     assert result.returncode == 0, result.stderr
     assert "predict" in result.stdout
 
 
-def test_the_demo_names_unseen_pairs(cli, tmp_path, monkeypatch):
+def test_the_demo_predicts_unseen_pairs(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "draw_dataset", functools.partial(draw_dataset, train=5, held_out=1))
     result = demo.run_demo(tmp_path / "demo", force=False)
     assert result.unseen_accuracy > 8 * result.chance

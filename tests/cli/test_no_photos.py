@@ -1,4 +1,4 @@
-"""From a CSV of pairs to a bundle, and the words that the text tower is given."""
+"""From a CSV of pairs to a bundle, and the words that the text encoder is given."""
 
 import shlex
 
@@ -43,19 +43,23 @@ def test_the_next_steps_lead_from_pairs_alone_to_a_prediction(cli, clip_folder, 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pairs.csv").write_text("state,object\nLate_blight,Tomato\nhealthy,Bell.Pepper\n")
     result = cli("train", "pairs.csv", "--out", "my run", "--backbone", clip_folder)
-    for step in result.out.partition("Next:\n")[2].splitlines():
-        result = cli(*shlex.split(step.replace("PHOTO", str(pictures[0])))[1:])
-    assert (result.status, result.out.count("(unseen)")) == (0, 2)
+    _, _, next_steps = result.out.partition("Next:\n")
+    for step in next_steps.replace("PHOTO", str(pictures[0])).splitlines():
+        _program, *arguments = shlex.split(step)
+        result = cli(*arguments)
+    assert result.status == 0
+    assert result.out.count("(unseen)") == 2
     assert "Late_blight Tomato" in result.out
 
 
 def test_photos_under_an_unknown_heading_are_not_passed_over(cli, clip_folder, tmp_path):
     (tmp_path / "labels.csv").write_text("picture,state,object\na.jpg,ripe,apple\n")
     result = cli("train", tmp_path / "labels.csv", "--out", tmp_path / "run", "--backbone", clip_folder)
-    assert (result.status, "no column named image" in result.err) == (2, True)
+    assert result.status == 2
+    assert "no column named image" in result.err
 
 
-def test_the_tower_reads_tidied_names_and_descriptions(clip_config, tmp_path):
+def test_the_text_encoder_reads_tidied_names_and_descriptions(clip_config, tmp_path):
     plain = pair_vectors(tmp_path, clip_config, "state,object\nlate blight,bell pepper\n")
     for table in (
         "state,object\nLate_blight,Bell.Pepper\n",
@@ -92,11 +96,13 @@ def test_the_description_of_a_whole_pair_is_not_dropped_silently(clip_config, tm
 def test_relabel_keeps_the_descriptions_of_new_words(clip_config, tmp_path):
     expected = pair_vectors(tmp_path, clip_config, "state,object\nsoaked,hat\n")
     pair_vectors(tmp_path, clip_config, "state,object\ndry,hat\n")
-    run, bundle, pairs = tmp_path / "run", tmp_path / "bundle", tmp_path / "pairs.csv"
+    run = tmp_path / "run"
+    bundle = tmp_path / "bundle"
+    pairs = tmp_path / "pairs.csv"
     export(run, bundle)
     pairs.write_text("state,object,description\nW1,hat,\nW1,,soaked\n")
-    for named in (pairs, [("w1", "hat")]):
-        relabel(bundle, run, named, bundle, force=True)
+    for new_pairs in (pairs, [("w1", "hat")]):
+        relabel(bundle, run, new_pairs, bundle, force=True)
         assert np.array_equal(Bundle.open(bundle).scorer.matrices["pairs"], expected)
         assert verify(bundle).passed
     pairs.write_text("state,object,description\ndry,hat,\ndry,,parched\n")

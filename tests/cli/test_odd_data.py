@@ -9,12 +9,13 @@ import pytest
 
 @pytest.fixture
 def settings(config, tmp_path):
-    chosen = {key: value for key, value in dataclasses.asdict(config).items() if value is not None} | {"epochs": 1}
-    (tmp_path / "tiny.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in chosen.items()))
+    values = dataclasses.asdict(config) | {"epochs": 1}
+    lines = [f"{key} = {json.dumps(value)}\n" for key, value in values.items() if value is not None]
+    (tmp_path / "tiny.toml").write_text("".join(lines))
     return "--config", tmp_path / "tiny.toml"
 
 
-def folders(root, pictures, names):
+def make_class_folders(root, pictures, names):
     for index, name in enumerate(names):
         (root / name).mkdir(parents=True)
         for picture in pictures[4 * index : 4 * index + 4]:
@@ -28,20 +29,24 @@ def folders(root, pictures, names):
     ids=["one pair", "two pairs of one state", "orange twice"],
 )
 def test_a_small_set_is_pointed_to_a_way_that_works(cli, pictures, settings, tmp_path, names):
-    data, run = folders(tmp_path / "data", pictures, names), tmp_path / "run"
+    data = make_class_folders(tmp_path / "data", pictures, names)
+    run = tmp_path / "run"
     refused = cli("train", data, "--out", run, *settings)
-    assert (refused.status, "--holdout photos" in refused.err, run.exists()) == (2, True, False)
+    assert refused.status == 2
+    assert "--holdout photos" in refused.err
+    assert not run.exists()
+
     assert cli("train", data, "--out", run, "--holdout", "photos", *settings).status == 0
     result = cli("evaluate", run, data, "--json").json
-    assert (result["photos"], result["auc"], result["reason"]) == (
-        len(names),
-        None,
-        "there are no photos of unseen pairs",
-    )
+    assert result["photos"] == len(names)
+    assert result["auc"] is None
+    assert result["reason"] == "there are no photos of unseen pairs"
+
     assert cli("export", run, "--out", tmp_path / "bundle").status == 0
-    found = cli("predict", tmp_path / "bundle", pictures[0], "--top-k", 50, "--json").json["predictions"]
-    named = {f"{pair['state']}_{pair['object']}" for pair in found if pair["seen"]}
-    assert (named, len(found)) == ({name.replace("/", "_").replace(" ", "_") for name in names}, 2 ** (len(names) - 1))
+    predictions = cli("predict", tmp_path / "bundle", pictures[0], "--top-k", 50, "--json").json["predictions"]
+    seen_pairs = {f"{pair['state']}_{pair['object']}" for pair in predictions if pair["seen"]}
+    assert seen_pairs == {name.replace("/", "_").replace(" ", "_") for name in names}
+    assert len(predictions) == 2 ** (len(names) - 1)
 
 
 def test_a_csv_without_a_split_is_trained_and_tested_on_different_photos(cli, shapes, settings, tmp_path):
@@ -53,7 +58,8 @@ def test_a_csv_without_a_split_is_trained_and_tested_on_different_photos(cli, sh
     saved = [row.split(",")[3] for row in (tmp_path / "mine.czsl-split.csv").read_text().splitlines()[1:]]
     assert f"{saved.count('train')} photos" in trained.err
     result = cli("evaluate", tmp_path / "run", tmp_path / "mine.csv", "--json").json
-    assert (len(saved), result["photos"]) == (144, saved.count("test"))
+    assert len(saved) == 144
+    assert result["photos"] == saved.count("test")
     assert result["auc"] is not None
     assert "was trained on" not in cli("evaluate", tmp_path / "run", tmp_path / "mine.csv").err
     cli("split", tmp_path / "mine.csv", "--seed", 1, "--force")
@@ -61,8 +67,9 @@ def test_a_csv_without_a_split_is_trained_and_tested_on_different_photos(cli, sh
 
 
 def test_an_unreadable_photo_stops_training_by_name(cli, pictures, settings, tmp_path):
-    data = folders(tmp_path / "data", pictures, ["red_hat", "red_shoe"])
+    data = make_class_folders(tmp_path / "data", pictures, ["red_hat", "red_shoe"])
     for number in range(6):
         (data / "red_hat" / f"phone{number}.heic").write_text(f"photo {number}")
     result = cli("train", data, "--out", tmp_path / "run", "--holdout", "photos", *settings)
-    assert (result.status, ".heic is not in an image format" in result.err) == (2, True)
+    assert result.status == 2
+    assert ".heic is not in an image format" in result.err

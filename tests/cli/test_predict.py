@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from czsl_core.vocabulary import Vocabulary
@@ -15,47 +16,67 @@ from czsl_runtime.bundle import Bundle
 from tests.support.files import contents
 from tests.support.videos import network_camera, write_video
 
+# Runs the command, and then lists the project's packages that were imported.
+LIST_PACKAGES = """
+import sys
+from czsl_cli.main import main
+try:
+    main(sys.argv[1:])
+finally:
+    print(*sorted(name for name in sys.modules if name.startswith("czsl_") and "." not in name))
+"""
 
-def lines(result):
+
+def json_lines(result):
     return [json.loads(line) for line in result.out.splitlines()]
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"], ["--csv", "--pairs", "pairs.csv", "--save", "annotated"]], ids=str)
+def test_predict_on_a_bundle_imports_only_the_runtime(stored_bundle, pictures, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pairs.csv").write_text("state,object\nred,star\nblue,ring\n")
+    command = [sys.executable, "-c", LIST_PACKAGES, "predict", stored_bundle, pictures[0], *flags]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert pictures[0].name in result.stdout
+    assert result.stdout.splitlines()[-1].split() == ["czsl_cli", "czsl_core", "czsl_runtime"]
 
 
 def test_json_and_csv_say_the_same(cli, confident_bundle, pictures):
     command = ("predict", confident_bundle, pictures[0], "missing.jpg", "--top-k", 2, "--min-confidence", 1)
-    (answer, failure), table = lines(cli(*command, "--json")), cli(*command, "--csv")
+    answer, failure = json_lines(cli(*command, "--json"))
+    table = cli(*command, "--csv")
     first, second, failed = csv.DictReader(io.StringIO(table.out))
     assert list(answer) == ["image", "predictions", "state", "object", "unsure"]
     for row, pair in zip((first, second), answer["predictions"], strict=True):
         assert (row["image"], row["state"], row["object"]) == (answer["image"], pair["state"], pair["object"])
         assert float(row["confidence"]) == round(pair["confidence"], 6)
-        assert (row["likeliest_object"], row["unsure"]) == (answer["object"]["name"], "true")
-    assert (table.status, failed["error"], second["rank"]) == (1, failure["error"], "2")
+        assert row["likeliest_object"] == answer["object"]["name"]
+        assert row["unsure"] == "true"
+    assert table.status == 1
+    assert failed["error"] == failure["error"]
+    assert second["rank"] == "2"
     assert cli(*command).out.startswith(f"{pictures[0]}: unsure, state ")
     assert "Choose one" in cli(*command, "--csv", "--json").err
 
 
 def test_a_spreadsheet_gets_labels_as_text(cli, confident_bundle, pictures, tmp_path):
-    bundle, states = Bundle.open(confident_bundle), ("=1+1", "+A1", "-A1", "@SUM(A1)", 'a, "b"', "grün")
+    bundle = Bundle.open(confident_bundle)
+    states = ("=1+1", "+A1", "-A1", "@SUM(A1)", 'a, "b"', "grün")
     manifest = dataclasses.replace(bundle.manifest, vocabulary=Vocabulary(states, bundle.scorer.vocabulary.objects))
-    command = (
-        "predict",
-        bundle.copy_with_manifest(tmp_path, manifest).folder,
-        pictures[0],
-        "=missing.jpg",
-        "--top-k",
-        36,
-    )
+    renamed = bundle.copy_with_manifest(tmp_path, manifest).folder
+    command = ("predict", renamed, pictures[0], "=missing.jpg", "--top-k", 36)
     *rows, failed = csv.DictReader(io.StringIO(cli(*command, "--csv").out))
     assert {row["state"] for row in rows} == {"'=1+1", "'+A1", "'-A1", "'@SUM(A1)", 'a, "b"', "grün"}
     assert failed["image"][0] == failed["error"][0] == "'"
-    assert {pair["state"] for pair in lines(cli(*command, "--json"))[0]["predictions"]} == set(states)
+    assert {pair["state"] for pair in json_lines(cli(*command, "--json"))[0]["predictions"]} == set(states)
 
 
-def test_limits_on_the_command_line(cli, stored_bundle, pictures, tmp_path):
+def test_flags_restrict_the_pairs(cli, stored_bundle, pictures, tmp_path):
     (tmp_path / "pairs.csv").write_text("state,object\nred,star\nblue,ring\nblue,star\n")
     flags = ("--pairs", tmp_path / "pairs.csv", "--object", "star", "--json")
-    named = cli("predict", stored_bundle, pictures[0], *flags).json["predictions"]
-    assert sorted((pair["state"], pair["object"]) for pair in named) == [("blue", "star"), ("red", "star")]
+    predictions = cli("predict", stored_bundle, pictures[0], *flags).json["predictions"]
+    assert sorted((pair["state"], pair["object"]) for pair in predictions) == [("blue", "star"), ("red", "star")]
 
 
 def test_a_video_with_no_times_is_given_none(cli, stored_bundle, tmp_path, monkeypatch):
@@ -66,15 +87,19 @@ def test_a_video_with_no_times_is_given_none(cli, stored_bundle, tmp_path, monke
 
 
 def test_annotated_images_replace_no_file_and_are_not_read_again(cli, confident_bundle, pictures, tmp_path):
-    shutil.copy(pictures[0], tmp_path / "a.jpg"), write_video(tmp_path / "clip.mp4", 4)
-    before, sources = contents(tmp_path), (tmp_path, tmp_path / "a.jpg", tmp_path / "clip.mp4")
+    shutil.copy(pictures[0], tmp_path / "a.jpg")
+    write_video(tmp_path / "clip.mp4", 4)
+    before = contents(tmp_path)
+    sources = (tmp_path, tmp_path / "a.jpg", tmp_path / "clip.mp4")
     assert "among the inputs" in cli("predict", confident_bundle, *sources, "--save", tmp_path).err
-    flags, out = ("--every", 3, "--save", tmp_path / "out", "--json"), tmp_path / "out"
-    found = lines(cli("predict", confident_bundle, *sources, *flags))
+
+    out = tmp_path / "out"
+    flags = ("--every", 3, "--save", out, "--json")
+    found = json_lines(cli("predict", confident_bundle, *sources, *flags))
     saved = ["a.jpg", "a-2.jpg", "clip-000000.jpg", "clip-000003.jpg"]
     assert [line["saved"] for line in found] == [str(out / name) for name in saved]
     assert before.items() <= contents(tmp_path).items()
-    assert len(lines(cli("predict", confident_bundle, tmp_path, f"{tmp_path}/**/*.jpg", *flags))) == 2
+    assert len(json_lines(cli("predict", confident_bundle, tmp_path, f"{tmp_path}/**/*.jpg", *flags))) == 2
     with Image.open(out / "a.jpg") as annotated, Image.open(pictures[0]) as original:
         pixels = np.asarray(annotated).astype(int)
         assert np.abs(pixels[:128, 96:224] - np.asarray(original)).mean() < 5
@@ -85,7 +110,7 @@ def test_a_camera_runs_until_the_limit(cli, stored_bundle):
     with network_camera(1000) as camera:
         result = cli("predict", stored_bundle, camera.url, "--limit", 3, "--json")
     assert result.status == 0
-    assert [list(line)[:4] for line in lines(result)] == [["image", "frame", "seconds", "dropped"]] * 3
+    assert [list(line)[:4] for line in json_lines(result)] == [["image", "frame", "seconds", "dropped"]] * 3
 
 
 def test_each_line_of_standard_input_is_answered_before_the_next_is_written(stored_bundle, pictures):
@@ -94,7 +119,8 @@ def test_each_line_of_standard_input_is_answered_before_the_next_is_written(stor
     with ThreadPoolExecutor(1) as pool, subprocess.Popen(command, **pipes) as child, child.stdin:
         for name in (str(pictures[0]), "missing.jpg", str(pictures[1])):
             print(name, file=child.stdin, flush=True)
-            assert json.loads(pool.submit(child.stdout.readline).result(timeout=30))["image"] == name
+            line = pool.submit(child.stdout.readline).result(timeout=30)
+            assert json.loads(line)["image"] == name
     assert child.returncode == 1
 
 

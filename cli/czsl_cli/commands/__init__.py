@@ -1,1 +1,4 @@
-"""One module for each group of commands. They only parse, call and print."""
+"""One module for each group of commands. They only parse, call the library and print.
+
+A command's docstring is its --help text.
+"""

@@ -1,4 +1,4 @@
-"""The commands that take a run to a device."""
+"""The commands that prepare a model for deployment: export, relabel and build."""
 
 import tempfile
 from enum import Enum
@@ -9,18 +9,25 @@ import typer
 
 from czsl_cli import options
 from czsl_cli.output import print_json
+from czsl_cli.output.model_info import print_model_info
 from czsl_core.errors import CzslError
 
-_SCORER_HELP = "How a large vocabulary's matrix is held."
+_SCORER_HELP = "How to store the pair embeddings of a large vocabulary."
+# Flags that decide how a bundle is made, and so cannot apply to one that exists.
+_BUNDLE_FLAGS = ("world", "precision", "scorer", "backend", "data", "feasible")
 
 
 class Precision(str, Enum):
+    """The choices of --precision."""
+
     fp32 = "fp32"
     fp16 = "fp16"
     int8 = "int8"
 
 
 class ScorerForm(str, Enum):
+    """The choices of --scorer."""
+
     dense = "dense"
     fp16 = "fp16"
     int8 = "int8"
@@ -29,13 +36,13 @@ class ScorerForm(str, Enum):
 
 def export(
     context: typer.Context,
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run. For other runtimes' files, a bundle will do too.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or a bundle when exporting for another runtime.")],
     out: Annotated[Path, typer.Option(help="The bundle's folder, or the file or folder for another runtime.")],
     world: options.BundleWorld = options.World.open,
     precision: Precision = Precision.fp32,
     scorer: Annotated[ScorerForm, typer.Option(help=_SCORER_HELP)] = ScorerForm.dense,
-    backend: Annotated[str, typer.Option(help="What int8 is made for: onnx-cpu or tensorrt.")] = "onnx-cpu",
-    data: Annotated[Path | None, typer.Option(help="Photos to calibrate int8 and to measure parity on.")] = None,
+    backend: Annotated[str, typer.Option(help="The target of int8 quantization: onnx-cpu or tensorrt.")] = "onnx-cpu",
+    data: Annotated[Path | None, typer.Option(help="Photos for int8 calibration and for measuring parity.")] = None,
     feasible: options.Feasible = False,
     single_file: Annotated[bool, typer.Option("--single-file", help="Write one self-contained ONNX file.")] = False,
     triton: Annotated[bool, typer.Option("--triton", help="Write a Triton model repository.")] = False,
@@ -44,7 +51,7 @@ def export(
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a bundle for the device, and check it against the run."""
+    """Export a run to an ONNX bundle, and check the bundle against the run."""
     import czsl_export
     from czsl_export.serving.targets import Target, target_files
     from czsl_runtime.bundle import BUNDLE_FORMAT
@@ -63,21 +70,22 @@ def export(
         )
         return folder
 
-    asked: dict[Target, bool] = {"single-file": single_file, "triton": triton, "deepstream": deepstream}
-    targets = [target for target, is_asked in asked.items() if is_asked]
+    requested: dict[Target, bool] = {"single-file": single_file, "triton": triton, "deepstream": deepstream}
+    targets = [target for target, is_requested in requested.items() if is_requested]
     if not targets:
         _print_bundle(write_bundle(out), as_json)
         return
     if len(targets) > 1:
         raise CzslError(f"Choose one of --{' and --'.join(targets)}.")
-    target_files(out, targets[0], name, force)  # fail before the slow part
+
+    (target,) = targets
+    target_files(out, target, name, force)  # fail before the slow part
     is_bundle = BUNDLE_FORMAT.matches(run)
-    for setting in ("world", "precision", "scorer", "backend", "data", "feasible") if is_bundle else ():
-        if getattr(context.get_parameter_source(setting), "name", None) == "COMMANDLINE":
-            raise CzslError(f"{run} is a bundle, so --{setting} is settled. Leave it out, or give the run.")
+    if is_bundle:
+        _refuse_bundle_flags(context, run)
     with tempfile.TemporaryDirectory() as folder:
         bundle = run if is_bundle else write_bundle(Path(folder) / "bundle")
-        files = czsl_export.export_standalone(bundle, out, targets[0], name=name, force=force)
+        files = czsl_export.export_standalone(bundle, out, target, name=name, force=force)
     if as_json:
         print_json({"files": files})
     else:
@@ -87,35 +95,24 @@ def export(
 def relabel(
     bundle: options.Bundle,
     run: Annotated[Path, typer.Option("--run", metavar="RUN", help="The run that the bundle was made from.")],
-    pairs: Annotated[Path, typer.Option(metavar="FILE", help="A CSV of state,object: all that it is to name.")],
+    pairs: Annotated[Path, typer.Option(metavar="FILE", help="A CSV of state,object: the new set of pairs.")],
     out: options.BundleOut,
-    data: Annotated[Path | None, typer.Option(help="Calibrate on its validation photos, and not the run's.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Recalibrate on its val photos. Default: the run's.")] = None,
     scorer: Annotated[ScorerForm | None, typer.Option(help=f"{_SCORER_HELP} Default: as in the bundle.")] = None,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
-    """Give a bundle other pairs, and keep its encoder and that engine."""
+    """Change a bundle's label set, keeping its image encoder and that encoder's engine."""
     import czsl_export
 
     czsl_export.relabel(bundle, run, pairs, out, data=data, scorer=scorer.value if scorer else None, force=force)
     _print_bundle(out, as_json)
 
 
-def _print_bundle(bundle: Path, as_json: bool) -> None:
-    from czsl_benchmarks import describe
-    from czsl_cli.output.tables import print_model_info
-
-    if as_json:
-        print_json({"bundle": bundle, **describe(bundle)})
-    else:
-        print(f"Wrote {bundle}.")
-        print_model_info(describe(bundle))
-
-
 def build(
     bundle: options.Bundle,
     backend: Annotated[str, typer.Option(help="tensorrt or tensorrt-rtx. auto takes the one installed.")] = "auto",
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Receives the encoder's engine.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the encoder's engine here.")] = None,
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
     force: options.Force = False,
@@ -124,7 +121,8 @@ def build(
     """Build the bundle's TensorRT engines."""
     import czsl_runtime
 
-    result = czsl_runtime.build(bundle, backend, out=out, engine=options.engine(engine_cache, max_batch), force=force)
+    engine = options.engine(engine_cache, max_batch)
+    result = czsl_runtime.build(bundle, backend, out=out, engine=engine, force=force)
     if as_json:
         print_json(result)
         return
@@ -134,3 +132,20 @@ def build(
         print("There is no GPU for them here, so the engines have not been run.")
     else:
         print(f"They give the bundle's expected outputs on the {result.gpu}.")
+
+
+def _refuse_bundle_flags(context: typer.Context, bundle: Path) -> None:
+    for flag in _BUNDLE_FLAGS:
+        source = context.get_parameter_source(flag)
+        if source is not None and source.name == "COMMANDLINE":
+            raise CzslError(f"{bundle} is a bundle, so --{flag} is settled. Leave it out, or give the run.")
+
+
+def _print_bundle(bundle: Path, as_json: bool) -> None:
+    import czsl_benchmarks
+
+    if as_json:
+        print_json({"bundle": bundle, **czsl_benchmarks.describe(bundle)})
+    else:
+        print(f"Wrote {bundle}.")
+        print_model_info(czsl_benchmarks.describe(bundle))

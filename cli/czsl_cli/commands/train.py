@@ -1,16 +1,18 @@
-"""The commands that make a run."""
+"""The commands that train: train, distill, reproduce and demo."""
 
 import contextlib
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from czsl_cli import options
-from czsl_cli.output import print_json, tables
-from czsl_core.formatting import percent
+from czsl_cli.output import print_json, print_result
+from czsl_cli.output.accuracy import print_reproduction
+from czsl_cli.output.demo import print_demo
+from czsl_cli.output.training import print_training
+from czsl_core.errors import require_training
 from czsl_core.log import is_main_process, log
 
 if TYPE_CHECKING:
@@ -20,75 +22,12 @@ _METHODS = "hgrl, hpl, csp, coop, probe, zero-shot or FILE.py:Class."
 _BACKBONES = "A hub id, an open_clip NAME:TAG, a folder, or small, which is quick and less accurate."
 Backbone = Annotated[str | None, typer.Option(help=f"{_BACKBONES} Default: google/siglip-base-patch16-224.")]
 Preset = Annotated[str | None, typer.Option(help="A paper's settings: ut-zappos, mit-states or c-gqa.")]
-Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Settings, which beat the preset's.")]
+Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Settings, which override the preset.")]
 WordVectors = Annotated[str | None, typer.Option(help="A gensim name, a GloVe or word2vec file, or text-tower.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting in docs/settings.md.")
 ]
-
-
-def _settings(
-    start: "TrainConfig | None", preset: str | None, file: Path | None, assignments: list[str] | None, **flags: Any
-) -> "TrainConfig":
-    """A flag beats --set, which beats the file, which beats the preset."""
-    from czsl_core.errors import require_training
-    from czsl_train.config import TrainConfig, parse_assignments, read_settings
-
-    require_training()
-    layers = {
-        str(file): {} if file is None else read_settings(file),
-        "--set": parse_assignments(assignments or []),
-        "Flags": {key: value for key, value in flags.items() if value is not None},
-    }
-
-    def applied(config: TrainConfig) -> TrainConfig:
-        for source, settings in layers.items():
-            config = config.updated(settings, source)
-        return config
-
-    config = applied(start or TrainConfig())
-    return config if preset is None else applied(TrainConfig.from_preset(preset, config.method))
-
-
-def _speaks() -> bool:
-    """Once the work is done, all of a launcher's processes part, and the first prints the result."""
-    from czsl_train.training.distributed import leave
-
-    leave()
-    return is_main_process()
-
-
-@contextlib.contextmanager
-def _saying_where_it_stopped() -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt as stopped:
-        log.info("%s", str(stopped) or "Stopped. --resume goes on from what was saved.")
-        raise
-
-
-def _report(out: Path, data: Path, kept: "Epoch", which: str, as_json: bool) -> None:
-    if not _speaks():
-        return
-    if as_json:
-        print_json({"run": out, "best": kept})
-        return
-    run, bundle = shlex.quote(str(out)), shlex.quote(f"{out}-bundle")
-    if kept.pair_accuracy is None:
-        print(f"Wrote the zero-shot model to {out}. There were no photos to validate it on.")
-        steps = [f"export {run} --out {bundle} --world closed"]
-    else:
-        untrained = "No epoch beat the untrained model, which is kept. On"
-        model = f"{which} epoch {kept.epoch}, on" if kept.epoch else untrained
-        print(
-            f"Wrote {out}. {model} validation: AUC {percent(kept.auc)}, "
-            f"best HM {percent(kept.best_hm)}, pair accuracy {percent(kept.pair_accuracy)}."
-        )
-        steps = [f"evaluate {run} {shlex.quote(str(data))} --world open", f"export {run} --out {bundle}"]
-    print("Next:")
-    for step in (*steps, f"predict {bundle} PHOTO"):
-        print(f"  czsl-export {step}")
 
 
 def train(
@@ -101,7 +40,7 @@ def train(
     word_vectors: WordVectors = None,
     holdout: Annotated[options.Holdout | None, typer.Option(help=f"{options.HOLDOUT_HELP} Default: pairs.")] = None,
     resize: Annotated[str | None, typer.Option(help="crop, pad or squash.")] = None,
-    image_size: Annotated[int | None, typer.Option(help="The side of the square the tower sees.")] = None,
+    image_size: Annotated[int | None, typer.Option(help="The backbone's input size, in pixels.")] = None,
     epochs: int | None = None,
     seed: int | None = None,
     assignments: Assignments = None,
@@ -115,22 +54,30 @@ def train(
     from czsl_train.run import Run
 
     previous = Run.to_resume(out) if resume else None
-    start = previous.record.config if previous else default_config(data)
-    flags = {"method": method, "backbone": backbone, "word_vectors": word_vectors, "resize": resize}
-    settings = _settings(start, preset, config, assignments, **flags, image_size=image_size, epochs=epochs, seed=seed)
-    with _saying_where_it_stopped():
+    base = previous.record.config if previous else default_config(data)
+    flags = _given(
+        method=method,
+        backbone=backbone,
+        word_vectors=word_vectors,
+        resize=resize,
+        image_size=image_size,
+        epochs=epochs,
+        seed=seed,
+    )
+    settings = _resolve_config(base, preset, config, assignments, flags)
+    with _log_interruption():
         best = czsl_train.train(
             data, out, settings, holdout=holdout.value if holdout else None, resume=resume, force=force
         )
-    _report(out, data, best, "Best", as_json)
+    _finish_training(out, data, best, "Best", as_json)
 
 
 def distill(
     teacher: options.Run,
     data: options.Data,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write the student's run to.")],
-    backbone: Annotated[str | None, typer.Option(help="The student's tower. Default: small.")] = None,
-    image_size: Annotated[int | None, typer.Option(help="The side of the square the student sees.")] = None,
+    backbone: Annotated[str | None, typer.Option(help="The student's backbone. Default: small.")] = None,
+    image_size: Annotated[int | None, typer.Option(help="The student's input size, in pixels.")] = None,
     unlabelled: options.Unlabelled = None,
     epochs: int | None = None,
     seed: int | None = None,
@@ -139,30 +86,30 @@ def distill(
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
-    """Train a small tower to stand in for a run's, with the same text matrices."""
+    """Distill a run into a smaller backbone, keeping its text embeddings."""
     import czsl_train
-    from czsl_core.errors import require_training
     from czsl_train.config import parse_assignments
     from czsl_train.run import RUN_FORMAT
 
     require_training()
-    flags = {"backbone": backbone, "image_size": image_size, "epochs": epochs, "seed": seed}
-    settings: dict[str, Any] = {} if resume and RUN_FORMAT.matches(out) else {"backbone": "small"}
-    settings |= parse_assignments(assignments or []) | {key: value for key, value in flags.items() if value is not None}
-    with _saying_where_it_stopped():
+    is_resuming = resume and RUN_FORMAT.matches(out)
+    settings: dict[str, Any] = {} if is_resuming else {"backbone": "small"}
+    settings |= parse_assignments(assignments or [])
+    settings |= _given(backbone=backbone, image_size=image_size, epochs=epochs, seed=seed)
+    with _log_interruption():
         last = czsl_train.distill(teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force)
-    _report(out, data, last, "Last", as_json)
+    _finish_training(out, data, last, "Last", as_json)
 
 
 def reproduce(
     data: options.Data,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Receives the runs. Calling again resumes.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the runs. Calling again resumes.")],
     method: Annotated[
         list[str] | None, typer.Option(help=f"May be repeated. {_METHODS} Default: all that train.")
     ] = None,
     ablate: Annotated[list[str] | None, typer.Option(help="Add the ablations of hgrl or hpl. May be repeated.")] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="For each method.")] = 3,
-    ablation_seeds: Annotated[int, typer.Option(min=1, help="For each ablation.")] = 1,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs for each method.")] = 3,
+    ablation_seeds: Annotated[int, typer.Option(min=1, help="Runs for each ablation.")] = 1,
     backbone: Backbone = None,
     preset: Preset = None,
     config: Config = None,
@@ -171,26 +118,89 @@ def reproduce(
     assignments: Assignments = None,
     as_json: options.Json = False,
 ) -> None:
-    """Train methods and ablations over seeds, and print their test figures beside the published ones."""
-    from czsl_benchmarks.accuracy import reproduce
+    """Train methods and ablations over seeds, and print their test metrics beside the published ones."""
+    import czsl_benchmarks
+    from czsl_benchmarks.accuracy.reproduce import METHODS
 
-    flags = {"backbone": backbone, "word_vectors": word_vectors, "epochs": epochs}
-    configs = [_settings(None, preset, config, assignments, method=m, **flags) for m in method or reproduce.METHODS]
-    result = reproduce.reproduce(data, out, configs, seeds=seeds, ablate=ablate or (), ablation_seeds=ablation_seeds)
-    if _speaks():
-        (print_json if as_json else tables.print_reproduction)(result)
+    configs = []
+    for name in method or METHODS:
+        flags = _given(method=name, backbone=backbone, word_vectors=word_vectors, epochs=epochs)
+        configs.append(_resolve_config(None, preset, config, assignments, flags))
+    result = czsl_benchmarks.reproduce(
+        data, out, configs, seeds=seeds, ablate=ablate or (), ablation_seeds=ablation_seeds
+    )
+    _leave_process_group()
+    if is_main_process():
+        print_result(result, print_reproduction, as_json)
 
 
 def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Receives pictures, run and bundle.")] = Path("czsl-demo"),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")] = Path("czsl-demo"),
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
-    """Do the whole job on pictures that it draws itself."""
-    from czsl_cli.demo import print_demo, run_demo
+    """Train, export, verify and predict on synthetic pictures."""
+    from czsl_cli.demo import run_demo
 
-    result = run_demo(out, force)
+    print_result(run_demo(out, force), print_demo, as_json)
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    """Keep the flags that the user set."""
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _resolve_config(
+    base: "TrainConfig | None",
+    preset: str | None,
+    file: Path | None,
+    assignments: list[str] | None,
+    flags: dict[str, Any],
+) -> "TrainConfig":
+    """Merge the sources of settings. A flag overrides --set, which overrides the file, which overrides the preset."""
+    from czsl_train.config import TrainConfig, parse_assignments, read_settings
+
+    require_training()
+    overrides = {
+        str(file): {} if file is None else read_settings(file),
+        "--set": parse_assignments(assignments or []),
+        "Flags": flags,
+    }
+
+    def override(config: TrainConfig) -> TrainConfig:
+        for source, settings in overrides.items():
+            config = config.updated(settings, source)
+        return config
+
+    config = override(base or TrainConfig())
+    if preset is None:
+        return config
+    # A preset depends on the method, which any of the overrides may have chosen.
+    return override(TrainConfig.from_preset(preset, config.method))
+
+
+@contextlib.contextmanager
+def _log_interruption() -> Iterator[None]:
+    """On Ctrl-C, say where training stopped and how to continue."""
+    try:
+        yield
+    except KeyboardInterrupt as interruption:
+        log.info("%s", str(interruption) or "Stopped. --resume continues from the last checkpoint.")
+        raise
+
+
+def _leave_process_group() -> None:
+    from czsl_train.training.distributed import leave
+
+    leave()
+
+
+def _finish_training(run: Path, data: Path, kept: "Epoch", which: Literal["Best", "Last"], as_json: bool) -> None:
+    """End distributed training, and print the result from the main process."""
+    _leave_process_group()
+    if not is_main_process():
+        return
     if as_json:
-        print_json(result)
+        print_json({"run": run, "best": kept})
     else:
-        print_demo(result)
+        print_training(run, data, kept, which)

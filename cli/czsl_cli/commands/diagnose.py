@@ -1,0 +1,51 @@
+"""The commands that check or describe a model or a machine: verify, inspect and doctor."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from czsl_cli import options
+from czsl_cli.output import print_result
+from czsl_cli.output.diagnostics import print_doctor_report, print_verification
+from czsl_cli.output.model_info import print_model_info
+
+
+def verify(
+    bundle: options.Bundle,
+    run: Annotated[Path | None, typer.Option(help="Also measure parity with this run.")] = None,
+    data: Annotated[Path | None, typer.Option(help="The photos to measure parity on.")] = None,
+    split: options.Split = "test",
+    backend: options.Backend = "auto",
+    engine_cache: options.EngineCache = None,
+    max_batch: options.MaxBatch = 8,
+    as_json: options.Json = False,
+) -> None:
+    """Check a bundle's files and outputs on this machine and, given its run, measure parity."""
+    import czsl_benchmarks
+
+    engine = options.engine(engine_cache, max_batch)
+    result = czsl_benchmarks.verify(bundle, run=run, data=data, split=split, backend=backend, engine=engine)
+    print_result(result, print_verification, as_json)
+    raise typer.Exit(0 if result.passed else 1)
+
+
+def inspect(model: options.Model, as_json: options.Json = False) -> None:
+    """Show what a run or a bundle contains."""
+    import czsl_benchmarks
+
+    print_result(czsl_benchmarks.describe(model), print_model_info, as_json)
+
+
+def doctor(
+    bundle: Annotated[Path | None, typer.Argument(metavar="[BUNDLE]", help="Also run this on each backend.")] = None,
+    engine_cache: options.EngineCache = None,
+    max_batch: options.MaxBatch = 8,
+    as_json: options.Json = False,
+) -> None:
+    """Show what is installed, which backends work, and how to fix the others."""
+    import czsl_benchmarks
+
+    result = czsl_benchmarks.doctor(bundle, engine=options.engine(engine_cache, max_batch))
+    print_result(result, print_doctor_report, as_json)
+    raise typer.Exit(0 if any(backend.works for backend in result.backends) else 1)

@@ -1,0 +1,106 @@
+"""Prints the results of `evaluate` and `reproduce`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from czsl_cli.output import print_table
+from czsl_cli.output.phrases import format_calibration_errors, format_operating_point, format_pairs
+from czsl_core.formatting import percent
+
+if TYPE_CHECKING:
+    from czsl_benchmarks.accuracy.evaluate import Evaluation
+    from czsl_benchmarks.accuracy.per_class import ClassScore
+    from czsl_benchmarks.accuracy.reproduce import Reproduction, SeedSummary
+
+_WORLD_TITLES = {"closed": "Closed world", "open": "Open world", "feasible": "Open, feasible pairs"}
+
+
+def print_evaluation(result: Evaluation) -> None:
+    """Print the protocol's metrics, each class's precision and recall, and the effect of confidence thresholds.
+
+    Args:
+        result: What `evaluate` returned.
+    """
+    metrics = result.metrics
+    world = f"{result.world} world of {result.candidates} pairs"
+    print(f"{result.photos} {result.split} photos, {world}, on {result.backend}")
+    _print_top_k(result)
+    print(f"At bias 0: state {percent(metrics.state_accuracy)}, object {percent(metrics.object_accuracy)}")
+    if result.dropped:
+        print(f"Dropped as infeasible, {format_pairs(result.dropped)}")
+    if metrics.reason:
+        print(f"AUC and HM are undefined, because {metrics.reason}.")
+    print(f"As deployed, over {result.deployed_candidates} pairs: {format_operating_point(asdict(result.deployed))}")
+    _print_class_scores("State", result.per_state)
+    _print_class_scores("Object", result.per_object)
+    if result.calibration_errors:
+        print(f"\nConfidence: {format_calibration_errors(asdict(result.calibration_errors))}")
+        _print_abstention(result)
+
+
+def print_reproduction(result: Reproduction) -> None:
+    """Print a table of methods and ablations for each world.
+
+    Args:
+        result: What `reproduce` returned.
+    """
+    for world, title in _WORLD_TITLES.items():
+        has_published = result.benchmark is not None and world != "feasible"
+        header = [title, "Seeds", "Best seen", "Best unseen", "Best HM", "AUC", ""]
+        if has_published:
+            header += ["Published HM", "Published AUC"]
+        rows = []
+        for row in result.rows:
+            summaries = row.figures[world]
+            noise_mark = "~" if row.within_noise[world] else ""
+            cells = [row.name, row.seeds, *map(_format_over_seeds, summaries.values()), noise_mark]
+            if has_published:
+                cells += [percent(summaries["best_hm"].published), percent(summaries["auc"].published)]
+            rows.append(cells)
+        print_table(header, rows)
+        print()
+    print("Test split: mean ± standard deviation over seeds.")
+    print(f"~ marks an AUC within the noise of {result.rows[0].name}'s or, for an ablation, of its method's.")
+
+
+def _print_top_k(result: Evaluation) -> None:
+    rows = []
+    for k, metrics in enumerate((result.metrics, result.top2, result.top3), start=1):
+        values = (metrics.auc, metrics.exact_auc, metrics.best_hm, metrics.best_seen, metrics.best_unseen)
+        rows.append((f"Top {k}", *map(percent, values)))
+        if k == 1 and result.intervals:
+            intervals = [f"{percent(low)} to {percent(high)}" for low, high in result.intervals.values()]
+            rows.append(("  95% interval", *intervals))
+    print_table(("", "AUC", "Exact AUC", "Best HM", "Best seen", "Best unseen"), rows)
+
+
+def _print_class_scores(title: str, scores: Sequence[ClassScore]) -> None:
+    rows = [
+        (score.name, score.photos, score.named, score.right, percent(score.precision), percent(score.recall))
+        for score in scores
+        if score.photos or score.named
+    ]
+    print()
+    print_table((title, "Photos", "Predicted", "Correct", "Precision", "Recall"), rows)
+
+
+def _print_abstention(result: Evaluation) -> None:
+    header = ["Min confidence", "Unsure", "Accuracy on the rest"]
+    if result.irrelevant_photos:
+        header.append(f"Unsure of {result.irrelevant_photos} irrelevant")
+    rows = []
+    for row in result.abstention:
+        cells = [f"{row.min_confidence:g}", percent(row.unsure), percent(row.accuracy)]
+        if result.irrelevant_photos:
+            cells.append(percent(row.irrelevant_unsure))
+        rows.append(cells)
+    print_table(header, rows)
+
+
+def _format_over_seeds(summary: SeedSummary) -> str:
+    if summary.deviation is None:
+        return percent(summary.mean)
+    return f"{percent(summary.mean)} ± {percent(summary.deviation)}"

@@ -1,0 +1,67 @@
+"""Saves annotated copies of images, for `predict --save`."""
+
+import os
+import re
+from pathlib import Path
+
+from czsl_core.errors import CzslError, ImageError
+from czsl_core.images.discovery import ANNOTATED_MARK, is_annotated
+from czsl_runtime import Answer, Frame
+from czsl_runtime.media.annotate import annotate
+
+_MAX_STEM_LENGTH = 60
+
+
+def prepare_folder(folder: Path, inputs: list[str]) -> None:
+    """Create the output folder and, if it is empty, mark it so that a search for photos skips it.
+
+    Args:
+        folder: The value of --save. One that contains the user's own files cannot be marked.
+        inputs: The command's inputs.
+
+    Raises:
+        CzslError: If the folder is unmarked and lies among the inputs.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    if not any(folder.iterdir()):
+        (folder / ANNOTATED_MARK).touch()
+        return
+    if is_annotated(folder):
+        return
+    if any(folder.resolve().is_relative_to(os.path.realpath(name)) for name in inputs):
+        raise CzslError(f"{folder} is among the inputs, so copies there would be read as photos. Save to a new folder.")
+
+
+def save_annotated(folder: Path, frame: Frame, result: Answer | ImageError) -> Path | None:
+    """Save an image with its predictions drawn on it.
+
+    The file is named after its source, and numbered if that name is taken, so that no file is ever overwritten.
+
+    Args:
+        folder: From `prepare_folder`.
+        frame: The image or video frame.
+        result: Its answer, or the error that it gave.
+
+    Returns:
+        The new JPEG's path, or None if the image could not be read.
+    """
+    if isinstance(result, ImageError) or isinstance(frame.image, ImageError):
+        return None
+    picture = annotate(frame.image, result)
+    stem = _file_stem(frame)
+    path = folder / f"{stem}.jpg"
+    number = 1
+    while True:
+        try:
+            with path.open("xb") as file:
+                picture.save(file, "JPEG", quality=90)
+            return path
+        except FileExistsError:
+            number += 1
+            path = folder / f"{stem}-{number}.jpg"
+
+
+def _file_stem(frame: Frame) -> str:
+    safe_name = re.sub(r"[^\w.-]+", "_", Path(frame.source).stem).lstrip(".")
+    stem = safe_name[:_MAX_STEM_LENGTH] or "image"
+    return stem if frame.index is None else f"{stem}-{frame.index:06}"

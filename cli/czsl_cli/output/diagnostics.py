@@ -1,0 +1,58 @@
+"""Prints the results of `verify` and `doctor`, and the machine that a measurement ran on."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from czsl_cli.output import print_table
+from czsl_cli.output.phrases import format_parity
+
+if TYPE_CHECKING:
+    from czsl_benchmarks.system.doctor import DoctorReport
+    from czsl_benchmarks.system.machine import Machine
+    from czsl_export.verify import Verification
+
+
+def print_verification(result: Verification) -> None:
+    """Print each check of a bundle, its parity if that was measured, and the verdict.
+
+    Args:
+        result: What `verify` returned.
+    """
+    rows = [(check.name, _verdict(check.passed), check.detail) for check in result.checks]
+    print_table(("Check", "Result", "Detail"), rows)
+    if result.parity:
+        print(f"Parity: {format_parity(asdict(result.parity))}")
+    where = f" on {result.backend}" if result.backend else ""
+    print(f"The bundle {_verdict(result.passed)}{where}.")
+
+
+def print_doctor_report(result: DoctorReport) -> None:
+    """Print the machine, and whether each backend and training work on it.
+
+    Args:
+        result: What `doctor` returned.
+    """
+    print_machine(result.machine)
+    findings = (*result.backends, result.training)
+    rows = [(finding.name, "yes" if finding.works else "no", finding.detail) for finding in findings]
+    print_table(("Component", "Works", "Detail"), rows)
+
+
+def print_machine(machine: Machine) -> None:
+    """Print a machine's hardware and library versions.
+
+    Args:
+        machine: Where a measurement was taken.
+    """
+    print(f"{machine.cpu}, {machine.cores} cores, {machine.system}")
+    if machine.gpu:
+        print(f"{machine.gpu.name}, compute capability {machine.gpu.compute_capability}, CUDA {machine.gpu.driver}")
+    if machine.jetson:
+        print(f"{machine.jetson.model}, power mode {machine.jetson.power_mode or 'unknown'}")
+    print(", ".join(f"{name} {version}" for name, version in machine.versions.items()))
+
+
+def _verdict(passed: bool) -> str:
+    return "passed" if passed else "FAILED"

@@ -1,0 +1,112 @@
+"""Prints what a run or a bundle contains, for `inspect`, `export` and `relabel`."""
+
+from typing import Any
+
+from czsl_cli.output import print_table
+from czsl_cli.output.phrases import (
+    format_calibration_errors,
+    format_names,
+    format_operating_point,
+    format_pairs,
+    format_parity,
+)
+from czsl_core.formatting import percent
+
+_Rows = list[tuple[str, str]]
+
+
+def print_model_info(model: dict[str, Any]) -> None:
+    """Print a summary of a run or a bundle.
+
+    Args:
+        model: What `describe` returned.
+    """
+    settings = model.get("config", model)  # a bundle has its method and backbone at the top level
+    preprocessing = model["framing"]
+    vocabulary = model.get("in_use") or model["vocabulary"]
+    rows = [
+        (model["kind"].capitalize(), f"{settings['method']} on {settings['backbone']}"),
+        ("Images", f"{preprocessing['size']} x {preprocessing['size']}, {preprocessing['resize']}"),
+        ("States", format_names(vocabulary["states"])),
+        ("Objects", format_names(vocabulary["objects"])),
+        ("Pairs", f"{model['pairs']}, of which {model['seen_pairs']} were seen in training"),
+    ]
+    if model["kind"] == "run":
+        rows += _training_rows(model)
+    else:
+        rows += _export_rows(model)
+        rows += _optimization_rows(model)
+        rows += _label_set_rows(model)
+    megabytes = sum(model["bytes"].values()) / 1e6
+    rows.append(("Size", f"{megabytes:.1f} MB"))
+    print_table(None, rows)
+
+
+def _training_rows(run: dict[str, Any]) -> _Rows:
+    epochs = f"{len(run['history'])} of {run['config']['epochs']}"
+    if not run["finished"]:
+        epochs += ", to be finished with --resume"
+    best = run["best"]
+    return [
+        ("Epochs", epochs),
+        ("Best epoch", f"{best['epoch']}: validation AUC {percent(best['auc'])}, HM {percent(best['best_hm'])}"),
+    ]
+
+
+def _export_rows(bundle: dict[str, Any]) -> _Rows:
+    precision = bundle["precision"]
+    if bundle["overflow_layers"]:
+        precision += f", with {len(bundle['overflow_layers'])} layers kept in fp32 to avoid overflow"
+    return [
+        ("Scoring", f"{bundle['world']} world, fused in {bundle['fusion']['space']} space"),
+        ("Precision", precision),
+        ("Bias calibration", _describe_bias(bundle["calibration"])),
+        ("Confidence", _describe_confidence(bundle["calibration"])),
+        ("Parity", format_parity(bundle["parity"]) if bundle["parity"] else "not measured on photos"),
+    ]
+
+
+def _describe_bias(calibration: dict[str, Any]) -> str:
+    if calibration["uncalibrated"]:
+        return f"none: {calibration['uncalibrated']}"
+    return f"{format_operating_point(calibration['validation'])} on validation"
+
+
+def _describe_confidence(calibration: dict[str, Any]) -> str:
+    if calibration["errors"]:
+        return f"{format_calibration_errors(calibration['errors'])}, on validation"
+    return "calibrated on other pairs" if calibration["confidence"] else "none"
+
+
+def _optimization_rows(bundle: dict[str, Any]) -> _Rows:
+    rows = []
+    if int8 := bundle["int8"]:
+        quantized = f"{int8['layers']} layers quantized for {int8['form']}"
+        rows.append(("int8", f"{quantized}, {len(int8['float_layers'])} left in float"))
+    if compression := bundle["compression"]:
+        form = f"shortlist of {compression['shortlist']}" if compression["shortlist"] else compression["form"]
+        agreement = percent(compression["top1_agreement"], 2)
+        rows.append(("Scorer", f"{form}; top-1 agrees with dense for {agreement}% of validation photos"))
+    if choice := bundle["optimized"]:
+        gain = f"{choice['speed_up']:.1f} times as fast on {choice['backend']}"
+        rows.append(("Optimized", f"{choice['candidate']}: {gain}, for {percent(choice['auc_drop'], 2)} points of AUC"))
+    return rows
+
+
+def _label_set_rows(bundle: dict[str, Any]) -> _Rows:
+    rows = []
+    if relabelled := bundle["relabelled"]:
+        text = f"{relabelled['photos']} validation photos show these pairs"
+        if relabelled["borrowed"]:
+            text += ", and the bias was calibrated on other pairs too"
+        rows.append(("Relabelled", text))
+        for kind, names in bundle["new_words"].items():
+            if names:
+                rows.append((f"Untrained {kind}", format_names(names)))
+    if added := bundle["added_words"]:
+        biases = f"{added['state_bias']:+.2f} for a state, {added['object_bias']:+.2f} for an object"
+        rows.append(("Bias of untrained words", biases))
+    if bundle["feasibility"] is not None:
+        reason = f"feasibility under {bundle['feasibility']:.2f}"
+        rows.append(("Dropped", f"{format_pairs(bundle['dropped'])} ({reason}; --json lists all)"))
+    return rows

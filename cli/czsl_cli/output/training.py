@@ -1,0 +1,42 @@
+"""Prints the results of `train` and `distill`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from czsl_core.formatting import percent
+
+if TYPE_CHECKING:
+    from czsl_train import Epoch
+
+
+def print_training(run: Path, data: Path, kept: Epoch, which: Literal["Best", "Last"]) -> None:
+    """Print a run's validation metrics, and the commands to run next.
+
+    Args:
+        run: The folder that was written.
+        data: The data that it was trained on.
+        kept: The epoch whose weights the run has.
+        which: How that epoch was chosen.
+    """
+    run_argument = shlex.quote(str(run))
+    bundle_argument = shlex.quote(f"{run}-bundle")
+    export_step = f"export {run_argument} --out {bundle_argument}"
+    if kept.pair_accuracy is None:
+        print(f"Wrote the zero-shot model to {run}. There were no photos to validate it on.")
+        steps = [f"{export_step} --world closed"]
+    else:
+        metrics = f"AUC {percent(kept.auc)}, best HM {percent(kept.best_hm)}"
+        metrics += f", pair accuracy {percent(kept.pair_accuracy)}"
+        if kept.epoch == 0:
+            print(f"Wrote {run}. No epoch beat the untrained model, which is kept. On validation: {metrics}.")
+        else:
+            print(f"Wrote {run}. {which} epoch {kept.epoch}, on validation: {metrics}.")
+        steps = [f"evaluate {run_argument} {shlex.quote(str(data))} --world open", export_step]
+    steps.append(f"predict {bundle_argument} PHOTO")
+
+    print("Next:")
+    for step in steps:
+        print(f"  czsl-export {step}")
