@@ -11,6 +11,7 @@ from czsl_benchmarks import evaluate, report
 from czsl_core.data import load_dataset
 from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.bundle import Bundle
+from czsl_train import train
 from czsl_train.inference.hooks import watching
 from czsl_train.inference.load_model import load
 from czsl_train.run import Run
@@ -76,8 +77,10 @@ def test_a_bundle_with_its_run_gets_every_section(cli, bundles, runs, shapes, tm
     assert "--force" in cli("report", bundles(), shapes, "--out", file).err
 
 
-def test_a_run_alone_says_what_it_lacks(runs, shapes, tmp_path):
-    report(runs("clip"), shapes, tmp_path / "report.html")
+def test_a_run_alone_says_what_it_lacks(clip_config, shapes, tmp_path):
+    # Left to validation, the weight may be 0, and heads that are skipped have no attention to show.
+    train(shapes, tmp_path / "run", clip_config.updated({"head_weight": 1.0, "epochs": 1}))
+    report(tmp_path / "run", shapes, tmp_path / "report.html")
     page = Page(tmp_path / "report.html")
     assert page.pictures["attention"] == 36
     assert "Export it" in page.text("parity")
