@@ -1,4 +1,4 @@
-"""A bundle on disk. docs/formats.md describes it."""
+"""Reads a bundle from disk, and defines the records of its manifest. docs/formats.md describes the files."""
 
 import mmap
 import shutil
@@ -21,11 +21,19 @@ from czsl_runtime.scoring.scorer import Calibration, Fusion, Scorer
 
 Precision = Literal["fp32", "fp16", "int8"]
 Int8Form = Literal["cpu", "tensorrt"]
-ENCODER, ENCODER_DATA, SCORER, CPU_SCORER = "encoder.onnx", "encoder.onnx.data", "scorer.onnx", "scorer-cpu.onnx"
-MATRICES, _EXPECTED, FRONT = "matrices.safetensors", "expected.safetensors", "front.svg"
+
+ENCODER = "encoder.onnx"
+ENCODER_DATA = "encoder.onnx.data"
+SCORER = "scorer.onnx"
+CPU_SCORER = "scorer-cpu.onnx"
+MATRICES = "matrices.safetensors"
 VALIDATION = "validation.safetensors"
-# How ONNX's protobuf starts the name of a file of weights: the key "location", and the tag of its value.
+FRONT = "front.svg"
+_EXPECTED = "expected.safetensors"
+
+# What precedes an external data file's name in ONNX's protobuf: the key "location", and the tag of its value.
 _LOCATION = b"\x0a\x08location\x12"
+
 BUNDLE_FORMAT = FolderFormat(
     kind="bundle",
     version=2,
@@ -38,7 +46,7 @@ BUNDLE_FORMAT = FolderFormat(
 
 @dataclass(frozen=True)
 class Parity:
-    """A bundle against its run on the same photos. Shares and AUCs are fractions."""
+    """How closely a bundle follows its run on the same photos. Agreements and AUCs are fractions."""
 
     backend: str
     photos: int
@@ -53,7 +61,13 @@ class Parity:
 
 @dataclass(frozen=True)
 class Int8:
-    """`layers` were rounded, and `float_layers` were too sensitive."""
+    """How the image encoder was quantized.
+
+    Attributes:
+        form: The runtime that the quantization scheme suits.
+        layers: How many layers are int8.
+        float_layers: The layers that stay in float, usually because they are too sensitive.
+    """
 
     form: Int8Form
     layers: int
@@ -62,7 +76,7 @@ class Int8:
 
 @dataclass(frozen=True)
 class Compression:
-    """A compact scorer. `top1_agreement` is with the dense one, on validation."""
+    """How the pair matrix was compressed. `top1_agreement` is with the dense scorer, on validation."""
 
     form: ScorerForm
     shortlist: int | None
@@ -82,9 +96,13 @@ class Optimized:
 
 @dataclass(frozen=True)
 class Relabelled:
-    """`trained` is the run's vocabulary. `photos` validation photos show one of the pairs.
+    """How `relabel` changed the label set.
 
-    Where those could not set the bias, it is `borrowed` from a calibration with the other photos' pairs added.
+    Attributes:
+        trained: The run's own vocabulary.
+        photos: How many validation photos show one of the new label set's pairs.
+        borrowed: Whether those could not set the unseen bias, so that it was calibrated with the other photos' pairs
+            added to the candidates.
     """
 
     trained: Vocabulary
@@ -94,20 +112,36 @@ class Relabelled:
 
 @dataclass(frozen=True)
 class AddedWords:
-    """What a pair's score gains for an untrained state and for an untrained object, and how those were described."""
+    """The states and objects that were added without training.
+
+    Attributes:
+        state_bias: What is added to the score of a pair with an untrained state.
+        object_bias: The same for an untrained object.
+        descriptions: How the words were described to the text encoder.
+    """
 
     state_bias: float
     object_bias: float
     descriptions: Descriptions
 
     def biases(self, vocabulary: Vocabulary, trained: Vocabulary) -> tuple[Array, Array]:
-        """For each state [S] and each object [O] of `vocabulary`."""
-        states, objects = vocabulary.not_in(trained)
-        return self.state_bias * states, self.object_bias * objects
+        """Give each word its bias, which is 0 for a trained one.
+
+        Args:
+            vocabulary: The bundle's vocabulary.
+            trained: The run's vocabulary.
+
+        Returns:
+            The biases of the states [S] and of the objects [O].
+        """
+        is_new_state, is_new_object = vocabulary.not_in(trained)
+        return self.state_bias * is_new_state, self.object_bias * is_new_object
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of `manifest.json`. Field names are its keys, and `framing` holds the preprocessing."""
+
     method: str
     backbone: str
     world: World
@@ -128,17 +162,24 @@ class Manifest:
 
     @property
     def trained_vocabulary(self) -> Vocabulary:
+        """The run's vocabulary, even if the bundle has been relabelled."""
         return self.relabelled.trained if self.relabelled else self.vocabulary
 
     @property
     def has_own_queries(self) -> bool:
-        """Whether the encoder differs from the run's by more than its calibration can ignore."""
+        """Whether the embeddings differ from the run's by enough to need their own bias and confidence calibration."""
         return bool(self.int8 or self.optimized)
 
 
 @dataclass(frozen=True, eq=False)
 class Expected:
-    """Synthetic pixels [n, H, W, 3], and the run's queries [n, Q, D] and biased scores [n, C] for them."""
+    """The golden outputs that a backend is checked against.
+
+    Attributes:
+        pixels: Synthetic images [n, H, W, 3].
+        queries: The run's embeddings of them [n, Q, D].
+        scores: The run's scores for them [n, C], including the unseen bias.
+    """
 
     pixels: Array
     queries: Array
@@ -147,6 +188,8 @@ class Expected:
 
 @dataclass(frozen=True, eq=False)
 class Bundle:
+    """An exported model whose files have been verified. `checksums` maps each file's name to its SHA-256."""
+
     folder: Path
     manifest: Manifest
     checksums: dict[str, str]
@@ -154,36 +197,40 @@ class Bundle:
 
     @classmethod
     def open(cls, folder: StrPath) -> "Bundle":
-        """Refuses a bundle with any file that is missing or changed."""
+        """Read a bundle and verify its checksums.
+
+        Args:
+            folder: The bundle's folder.
+
+        Returns:
+            The bundle, with its numpy scorer.
+
+        Raises:
+            CzslError: The folder is not a bundle, or its format is too new.
+            CorruptFileError: A file is missing or changed, or a graph refers to a file outside the bundle.
+        """
         path = Path(folder).absolute()
         manifest, checksums = BUNDLE_FORMAT.open(Path(folder), Manifest)
-        for graph in (name for name in checksums if name.endswith(".onnx")):
-            if foreign := _external_files(path / graph) - checksums.keys():
+        for name in checksums:
+            if not name.endswith(".onnx"):
+                continue
+            foreign = _external_data_files(path / name) - checksums.keys()
+            if foreign:
                 raise CorruptFileError(
-                    f"{path / graph} reads '{min(foreign)}', which is no part of the bundle. Export it anew."
+                    f"{path / name} reads '{min(foreign)}', which is not part of the bundle. Export it again."
                 )
-        compression, added = manifest.compression, manifest.added_words
-        # A compact scorer reads little or nothing of its largest matrix through numpy.
-        arrays = map_arrays(path / MATRICES) if compression else load_file(path / MATRICES)
-        scorer = Scorer(
-            fusion=manifest.fusion,
-            vocabulary=manifest.vocabulary,
-            pairs=arrays.pop("candidates"),
-            seen=arrays.pop("seen"),
-            matrices=arrays,
-            bias=manifest.calibration.validation.bias,
-            feasibility=manifest.feasibility,
-            shortlist=compression.shortlist if compression else None,
-            confidence=manifest.calibration.confidence,
-            word_biases=added.biases(manifest.vocabulary, manifest.trained_vocabulary) if added else None,
-        )
-        return cls(path, manifest, checksums, scorer)
+        return cls(path, manifest, checksums, _load_scorer(path, manifest))
 
     def expected(self) -> Expected:
+        """Load the golden outputs."""
         return Expected(**load_file(self.folder / _EXPECTED))
 
     def validation(self) -> tuple[Array, Array] | None:
-        """The encoder's own queries [N, Q, D], and their labels [N, 2] in the run's vocabulary, if it keeps them."""
+        """Load the validation embeddings that this bundle's own encoder gave.
+
+        Returns:
+            The embeddings [N, Q, D] and their labels [N, 2] in the run's vocabulary, or None if it stores none.
+        """
         if VALIDATION not in self.checksums:
             return None
         arrays = load_file(self.folder / VALIDATION)
@@ -192,33 +239,79 @@ class Bundle:
     def copy_with_manifest(
         self, folder: Path, manifest: Manifest, validation: tuple[Array, Array] | None = None
     ) -> "Bundle":
-        """The same graphs and matrices under `manifest`, whose bias may differ. `folder` is one being staged.
+        """Write the same graphs and matrices under another manifest, whose unseen bias may differ.
 
-        `validation` holds the queries and labels that the bias now comes from.
+        Args:
+            folder: A staging folder to write to. It may be this bundle's own.
+            manifest: The new manifest.
+            validation: The embeddings and labels that the new bias was calibrated on, to be stored with it.
+
+        Returns:
+            The new bundle.
         """
-        for name in self.checksums.keys() - {_EXPECTED} if folder.absolute() != self.folder else ():
-            shutil.copyfile(self.folder / name, folder / name)
-        expected, shift = self.expected(), manifest.calibration.validation.bias - self.scorer.bias
-        save_arrays(folder / _EXPECTED, {**vars(expected), "scores": expected.scores + shift * ~self.scorer.seen})
+        if folder.absolute() != self.folder:
+            for name in self.checksums.keys() - {_EXPECTED}:
+                shutil.copyfile(self.folder / name, folder / name)
+
+        expected = self.expected()
+        bias_change = manifest.calibration.validation.bias - self.scorer.bias
+        is_unseen = ~self.scorer.seen
+        scores = expected.scores + bias_change * is_unseen
+        save_arrays(folder / _EXPECTED, {**vars(expected), "scores": scores})
+
         if validation:
-            save_arrays(folder / VALIDATION, {"queries": validation[0].astype(np.float16), "labels": validation[1]})
+            queries, labels = validation
+            save_arrays(folder / VALIDATION, {"queries": queries.astype(np.float16), "labels": labels})
         BUNDLE_FORMAT.write_index(folder, manifest)
         return Bundle.open(folder)
 
 
 def write_arrays(folder: Path, scorer: Scorer, expected: Expected) -> None:
+    """Write a bundle's two files of arrays.
+
+    Args:
+        folder: The bundle's staging folder.
+        scorer: Gives the text matrices and the candidates.
+        expected: The golden outputs.
+    """
     save_arrays(folder / MATRICES, {**scorer.matrices, "candidates": scorer.pairs, "seen": scorer.seen})
     save_arrays(folder / _EXPECTED, vars(expected))
 
 
-def _external_files(graph: Path) -> set[str]:
-    """Found in the bytes, since a device has no onnx package to parse them with."""
+def _load_scorer(folder: Path, manifest: Manifest) -> Scorer:
+    compression = manifest.compression
+    # A compressed scorer reads little or nothing of its largest matrix through numpy, so that is memory-mapped.
+    arrays = map_arrays(folder / MATRICES) if compression else load_file(folder / MATRICES)
+    pairs = arrays.pop("candidates")
+    seen = arrays.pop("seen")
+    word_biases = None
+    if manifest.added_words:
+        word_biases = manifest.added_words.biases(manifest.vocabulary, manifest.trained_vocabulary)
+    return Scorer(
+        fusion=manifest.fusion,
+        vocabulary=manifest.vocabulary,
+        pairs=pairs,
+        seen=seen,
+        matrices=arrays,
+        bias=manifest.calibration.validation.bias,
+        feasibility=manifest.feasibility,
+        shortlist=compression.shortlist if compression else None,
+        confidence=manifest.calibration.confidence,
+        word_biases=word_biases,
+    )
+
+
+def _external_data_files(graph: Path) -> set[str]:
+    """List the files that a graph reads weights from. This searches its bytes, since a device has no onnx package."""
     names: set[str] = set()
     if not graph.stat().st_size:
         return names
     with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        end = 0
-        while (start := data.find(_LOCATION, end)) >= 0:
-            end = start + len(_LOCATION) + 1
-            names.add(data[end : end + sum(data[end - 1 : end])].decode(errors="replace"))
+        position = data.find(_LOCATION)
+        while position >= 0:
+            length_at = position + len(_LOCATION)
+            name_at = length_at + 1
+            length = data[length_at] if length_at < len(data) else 0
+            names.add(data[name_at : name_at + length].decode(errors="replace"))
+            position = data.find(_LOCATION, name_at)
     return names

@@ -1,13 +1,12 @@
-"""From images to named pairs."""
+"""The `Predictor`, which takes images and returns their predicted pairs."""
 
-import itertools
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,9 +19,9 @@ from czsl_core.types import Array, NamedPair, StrPath
 from czsl_runtime.backends.base import Outputs
 from czsl_runtime.backends.trt.cache import EngineOptions
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.media.sources import bursts, check_sources
+from czsl_runtime.media.sources import check_sources, frame_groups
 from czsl_runtime.media.video import Frame
-from czsl_runtime.results import Answer, check_min_confidence, name_answers
+from czsl_runtime.results import Answer, build_answers, check_min_confidence
 from czsl_runtime.scoring.restriction import Restriction, count_allowed
 from czsl_runtime.session import DEFAULT_BATCH, Session
 
@@ -31,32 +30,65 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _Request:
+    """One call's validated arguments.
+
+    `with_queries` is set if `top_k` exceeds the scorer graph's fixed K. The pairs are then ranked in numpy, from the
+    image embeddings.
+    """
+
     top_k: int
     batch_size: int
     bgr: bool
     min_confidence: float
+    with_queries: bool
+
+
+@dataclass(slots=True)
+class _Pending(Generic[T]):
+    """An input that has been read and not yet answered, with the restriction that was in force when it was read."""
+
+    item: T
+    pixels: Array | ImageError
+    restriction: Restriction
 
 
 class Predictor:
-    """Names the state and the object in images. Several threads may share one.
+    """Predicts the state and the object in images. It is thread-safe.
 
     An image is a path, a file's bytes, a PIL image, or a uint8 RGB array [height, width, 3].
+
+    Args:
+        bundle: The bundle's folder.
+        backend: A backend's name, or `auto` for the fastest that can run here.
+        engine: Options for the GPU backends.
+
+    Raises:
+        CzslError: The bundle is damaged, or the backend cannot run it.
+        CheckFailed: A GPU backend does not reproduce the bundle's expected outputs.
     """
 
     def __init__(self, bundle: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> None:
-        self._adopt(Session.of(Bundle.open(bundle), backend, engine))
+        session = Session.of(Bundle.open(bundle), backend, engine)
+        self._attach(session)
 
     @classmethod
     def from_session(cls, session: Session) -> "Predictor":
-        """Wrap a model that is already loaded, such as a run on the torch backend."""
+        """Wrap a model that is already loaded, such as a run on the torch backend.
+
+        Args:
+            session: The loaded model.
+
+        Returns:
+            A predictor that closes the session when it is closed itself.
+        """
         predictor = cls.__new__(cls)  # __init__ takes only a bundle's path
-        predictor._adopt(session)
+        predictor._attach(session)
         return predictor
 
     @property
     def backend(self) -> str:
-        """The backend that runs, which tells what `auto` chose."""
-        return self._model.backend.name
+        """The name of the backend in use, which tells what `auto` chose."""
+        return self._session.backend.name
 
     def predict(
         self,
@@ -67,16 +99,28 @@ class Predictor:
         bgr: bool = False,
         min_confidence: float = 0.0,
     ) -> list[Answer]:
-        """Each image's `top_k` pairs, best first. An unreadable image raises ImageError.
+        """Predict the best pairs for each image.
 
-        `bgr` says that arrays are in OpenCV's order of channels. Files and PIL images know their own.
+        Args:
+            images: The images. Even a single one goes in a list.
+            top_k: How many pairs to return for each.
+            batch_size: How many images the backend gets at once.
+            bgr: Whether arrays are in OpenCV's channel order. Files and PIL images are not affected.
+            min_confidence: An answer is marked `unsure` if its top pair's confidence is below this.
+
+        Returns:
+            One answer for each image, in order.
+
+        Raises:
+            ImageError: An image cannot be read.
+            CzslError: An argument is invalid, or the backend fails.
         """
-        results = []
+        answers = []
         for result in self.stream(images, top_k, batch_size, bgr=bgr, min_confidence=min_confidence):
             if isinstance(result, ImageError):
                 raise result
-            results.append(result)
-        return results
+            answers.append(result)
+        return answers
 
     def predict_boxes(
         self,
@@ -88,8 +132,25 @@ class Predictor:
         bgr: bool = False,
         min_confidence: float = 0.0,
     ) -> list[Answer]:
-        """An answer for each of `boxes` [N, 4]: left, top, right and bottom, in pixels. The image is decoded once."""
-        return self.predict(crop_boxes(image, boxes), top_k, batch_size, bgr=bgr, min_confidence=min_confidence)
+        """Predict the best pairs for regions of one image, which is decoded once.
+
+        Args:
+            image: The whole image.
+            boxes: [N, 4]: left, top, right and bottom, in pixels.
+            top_k: As in `predict`.
+            batch_size: As in `predict`.
+            bgr: As in `predict`.
+            min_confidence: As in `predict`.
+
+        Returns:
+            One answer for each box, in order.
+
+        Raises:
+            ImageError: The image cannot be read.
+            CzslError: A box or another argument is invalid, or the backend fails.
+        """
+        crops = crop_boxes(image, boxes)
+        return self.predict(crops, top_k, batch_size, bgr=bgr, min_confidence=min_confidence)
 
     def stream(
         self,
@@ -100,11 +161,27 @@ class Predictor:
         bgr: bool = False,
         min_confidence: float = 0.0,
     ) -> Iterator[Answer | ImageError]:
-        """As `predict`, lazily and in constant memory. An unreadable image yields its error."""
-        if isinstance(images, (str, bytes)) or not isinstance(images, Iterable) or getattr(images, "ndim", 0) == 3:
+        """Predict lazily and in constant memory, continuing past unreadable images.
+
+        Args:
+            images: The images, which may be endless.
+            top_k: As in `predict`.
+            batch_size: As in `predict`.
+            bgr: As in `predict`.
+            min_confidence: As in `predict`.
+
+        Returns:
+            An iterator over each image's answer, or its error if it cannot be read, in order.
+
+        Raises:
+            CzslError: An argument is invalid.
+        """
+        is_one_array = getattr(images, "ndim", 0) == 3
+        if is_one_array or isinstance(images, (str, bytes)) or not isinstance(images, Iterable):
             raise CzslError("Pass a list of images, even for one: predict([image]).")
         request = self._request(top_k, batch_size, bgr, min_confidence)
-        return (result for _, result in self._results(images, lambda image: image, request))
+        results = self._results(images, lambda image: image, request)
+        return (result for _, result in results)
 
     def scan(
         self,
@@ -115,15 +192,29 @@ class Predictor:
         every: int = 1,
         min_confidence: float = 0.0,
     ) -> Generator[tuple[Frame, Answer | ImageError], None, None]:
-        """Each frame of files, folders, globs, videos and cameras, with its answer. Closing this frees the camera.
+        """Predict for every frame of some files, folders, globs, videos or a camera.
 
-        A video gives one frame in `every`. A camera gives its newest, whenever the last one has been dealt with.
+        A camera gives its newest frame each time that the caller asks for another result.
+
+        Args:
+            sources: Their names. `-` reads a list of files from standard input. A camera must come last.
+            top_k: As in `predict`.
+            batch_size: As in `predict`.
+            every: Use one in this many frames of a video file.
+            min_confidence: As in `predict`.
+
+        Returns:
+            A generator of each frame with its answer or its error. Closing it releases the camera.
+
+        Raises:
+            CzslError: An argument is invalid.
         """
         if isinstance(sources, (str, os.PathLike)):
             raise CzslError("Pass a list of sources, even for one: scan([source]).")
         names = [os.fspath(source) for source in sources]
         check_sources(names, every)
-        return self._scan(names, every, self._request(top_k, batch_size, False, min_confidence))
+        request = self._request(top_k, batch_size, bgr=False, min_confidence=min_confidence)
+        return self._scan(names, every, request)
 
     def restrict(
         self,
@@ -132,17 +223,27 @@ class Predictor:
         states: Iterable[str] | None = None,
         objects: Iterable[str] | None = None,
     ) -> None:
-        """Name only the pairs within all the limits given, in place of any earlier ones. With none, name every pair.
+        """Predict only the pairs that pass every filter given. With no filter, allow all pairs again.
 
-        It holds for each answer given after it returns, in all threads and running streams. Scores do not change.
+        This replaces any earlier restriction. It applies to each answer given after it returns, in all threads and
+        running streams. The scores of the allowed pairs do not change.
+
+        Args:
+            pairs: The allowed pairs, as (state, object).
+            states: The allowed states.
+            objects: The allowed objects.
+
+        Raises:
+            CzslError: A name is unknown, or no pair is left. The earlier restriction then stays.
         """
-        restriction = Restriction.of(self._model.scorer, pairs, states, objects)
-        with self._switching:
-            self._model.backend.set_offsets(restriction.offsets)
+        restriction = Restriction.of(self._session.scorer, pairs, states, objects)
+        with self._restriction_lock:
+            self._session.backend.set_offsets(restriction.offsets)
             self._restriction = restriction
 
     def close(self) -> None:
-        self._model.close()
+        """Free the backend's resources. Closing twice is harmless."""
+        self._session.close()
 
     def __enter__(self) -> "Predictor":
         return self
@@ -150,70 +251,102 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _adopt(self, model: Session) -> None:
-        self._model, self._restriction = model, Restriction.of(model.scorer)
-        self._switching: threading.Lock = threading.Lock()
+    def _attach(self, session: Session) -> None:
+        self._session = session
+        self._restriction = Restriction.of(session.scorer)
+        self._restriction_lock: threading.Lock = threading.Lock()
 
     def _request(self, top_k: int, batch_size: int, bgr: bool, min_confidence: float) -> _Request:
         if top_k < 1 or batch_size < 1:
             raise CzslError(f"top_k and batch_size must be at least 1, not {top_k} and {batch_size}.")
-        check_min_confidence(self._model.scorer, min_confidence)
-        return _Request(min(top_k, len(self._model.scorer.pairs)), batch_size, bgr, min_confidence)
+        scorer = self._session.scorer
+        check_min_confidence(scorer, min_confidence)
+        top_k = min(top_k, len(scorer.pairs))
+        with_queries = top_k > self._session.backend.top_k
+        return _Request(top_k, batch_size, bgr, min_confidence, with_queries)
 
     def _scan(
         self, names: list[str], every: int, request: _Request
     ) -> Generator[tuple[Frame, Answer | ImageError], None, None]:
-        with closing(bursts(names, every)) as found:
-            for frames in found:
+        with closing(frame_groups(names, every)) as groups:
+            for frames in groups:
                 yield from self._results(frames, lambda frame: frame.image, request)
-
-    def _load(self, image: ImageSource | ImageError, bgr: bool) -> Array | ImageError:
-        if isinstance(image, ImageError):
-            return image
-        try:
-            pixels = self._model.preprocessing.load(image)
-        except ImageError as error:
-            return error
-        # After resizing, when there is least to copy.
-        return np.ascontiguousarray(pixels[..., ::-1]) if bgr and isinstance(image, np.ndarray) else pixels
 
     def _results(
         self, items: Iterable[T], image_of: Callable[[T], ImageSource | ImageError], request: _Request
     ) -> Iterator[tuple[T, Answer | ImageError]]:
-        waiting: deque[tuple[T, Array | ImageError, Restriction]] = deque()  # in input order
+        """Yield each item with its answer or its error, in input order.
+
+        Preprocessing and the backend both work ahead, and the backend sees only the readable images. So every input
+        waits in `pending`, and each answer belongs to the oldest readable one there.
+        """
+        pending: deque[_Pending[T]] = deque()
+        readable_images = self._preprocess_all(items, image_of, request, pending)
+        batches = batched(readable_images, request.batch_size)
+
+        for outputs in self._session.backend.stream(batches, request.with_queries):
+            for answer in self._answers(outputs, request):
+                yield from _pop_errors(pending)
+                oldest = pending.popleft()
+                yield oldest.item, self._redo_if_stale(answer, oldest, request)
+        yield from _pop_errors(pending)
+
+    def _preprocess_all(
+        self,
+        items: Iterable[T],
+        image_of: Callable[[T], ImageSource | ImageError],
+        request: _Request,
+        pending: deque[_Pending[T]],
+    ) -> Iterator[Array]:
+        """Append every item to `pending`, and yield the pixels of the readable ones."""
 
         def load(item: T) -> tuple[T, Array | ImageError]:
-            return item, self._load(image_of(item), request.bgr)
+            return item, self._preprocess(image_of(item), request.bgr)
 
-        def readable() -> Iterator[Array]:
-            is_single = isinstance(items, Sized) and len(items) == 1  # then there is nothing to overlap
-            for item, pixels in map(load, items) if is_single else prefetch_map(load, items, request.batch_size):
-                waiting.append((item, pixels, self._restriction))
-                if not isinstance(pixels, ImageError):
-                    yield pixels
+        is_single = isinstance(items, Sized) and len(items) == 1  # then threads have nothing to overlap
+        loaded = map(load, items) if is_single else prefetch_map(load, items, request.batch_size)
+        for item, pixels in loaded:
+            pending.append(_Pending(item, pixels, self._restriction))
+            if not isinstance(pixels, ImageError):
+                yield pixels
 
-        backend = self._model.backend
-        with_queries = request.top_k > backend.top_k
-        outputs = backend.stream(batched(readable(), request.batch_size), with_queries)
-        for answer in itertools.chain.from_iterable(self._named(batch, request) for batch in outputs):
-            item, pixels, restriction = waiting.popleft()
-            while isinstance(pixels, ImageError):
-                yield item, pixels
-                item, pixels, restriction = waiting.popleft()
-            while restriction is not self._restriction:  # it was switched after this image had set out
-                restriction = self._restriction
-                (answer,) = self._named(backend.infer([pixels], with_queries), request)
-            yield item, answer
-        yield from ((item, error) for item, error, _ in waiting if isinstance(error, ImageError))
+    def _preprocess(self, image: ImageSource | ImageError, bgr: bool) -> Array | ImageError:
+        if isinstance(image, ImageError):
+            return image
+        try:
+            pixels = self._session.preprocessing.load(image)
+        except ImageError as error:
+            return error
+        if bgr and isinstance(image, np.ndarray):
+            return np.ascontiguousarray(pixels[..., ::-1])  # after resizing, when there is least to copy
+        return pixels
 
-    def _named(self, outputs: Outputs, request: _Request) -> Iterator[Answer]:
-        scorer, scores, columns = self._model.scorer, outputs.scores, outputs.columns
-        if outputs.queries is not None:  # the graph's K is fixed, so longer lists are ranked here
+    def _answers(self, outputs: Outputs, request: _Request) -> Iterator[Answer]:
+        """Turn one batch's outputs into an answer for each image."""
+        scorer = self._session.scorer
+        if outputs.queries is None:
+            scores = outputs.scores
+            columns = outputs.columns
+        else:
             scores, columns = scorer.rank(outputs.queries, request.top_k, self._restriction.offsets)
         if not np.isfinite(scores).all():
             raise CzslError(f"{self.backend} gave scores that are not finite. Use an fp32 bundle, and run verify.")
-        count = count_allowed(scores)
-        return name_answers(scorer, scores[:, :count], columns[:, :count], request.top_k, request.min_confidence)
+        allowed = count_allowed(scores)
+        return build_answers(scorer, scores[:, :allowed], columns[:, :allowed], request.top_k, request.min_confidence)
+
+    def _redo_if_stale(self, answer: Answer, image: _Pending[T], request: _Request) -> Answer:
+        """Run an image again if `restrict` was called after it was read, and repeat if it is called meanwhile."""
+        assert not isinstance(image.pixels, ImageError)
+        restriction = image.restriction
+        while restriction is not self._restriction:
+            restriction = self._restriction
+            outputs = self._session.backend.infer([image.pixels], request.with_queries)
+            (answer,) = self._answers(outputs, request)
+        return answer
 
 
-predictor_for = Predictor.from_session
+def _pop_errors(pending: deque[_Pending[T]]) -> Iterator[tuple[T, ImageError]]:
+    """Remove and yield the unreadable inputs at the front of the queue."""
+    while pending and isinstance(pending[0].pixels, ImageError):
+        error = pending[0].pixels
+        yield pending.popleft().item, error

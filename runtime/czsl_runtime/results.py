@@ -1,6 +1,6 @@
-"""What a Predictor says about an image."""
+"""The results that a Predictor returns, and how they are built from scores."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from czsl_core.errors import CzslError
@@ -11,9 +11,14 @@ from czsl_runtime.scoring.scorer import Scorer
 
 @dataclass(frozen=True)
 class Prediction:
-    """`score` ranks pairs, and includes the bias where the pair was not `seen` in training.
+    """One predicted pair.
 
-    `confidence` is the chance that the pair is right. It is None where the model had no validation photos.
+    Attributes:
+        state: The state's name.
+        object: The object's name.
+        score: What the pairs are ranked by. For an unseen pair, it includes the unseen bias.
+        seen: Whether the pair had training photos.
+        confidence: The probability that the pair is right, or None if the model had no validation photos.
     """
 
     state: str
@@ -25,44 +30,88 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Likeliest:
-    """A state or an object on its own. Its confidence sums over the pairs that have it."""
+    """The most probable state or object on its own. Its confidence is the sum over the pairs that have it."""
 
     name: str
     confidence: float | None
 
 
 class Answer(list[Prediction]):
-    """An image's pairs, best first. It is `unsure` where the best has less than the confidence asked for."""
+    """An image's predicted pairs, best first.
+
+    Attributes:
+        state: The most probable state, which need not be the top pair's.
+        object: The most probable object, likewise.
+        unsure: Whether the top pair's confidence is below the `min_confidence` that was asked for.
+    """
 
     def __init__(self, predictions: Iterable[Prediction], state: Likeliest, obj: Likeliest, unsure: bool) -> None:
         super().__init__(predictions)
-        self.state, self.object, self.unsure = state, obj, unsure
+        self.state = state
+        self.object = obj
+        self.unsure = unsure
 
 
 def check_min_confidence(scorer: Scorer, min_confidence: float) -> None:
+    """Check that a model can apply a confidence threshold.
+
+    Args:
+        scorer: The model's scorer.
+        min_confidence: The threshold. 0 turns it off.
+
+    Raises:
+        CzslError: The threshold is not in [0, 1], or the model has no calibrated confidence.
+    """
     if not 0 <= min_confidence <= 1:
-        raise CzslError(f"The least confidence is a share from 0 to 1, such as 0.5, not {min_confidence}.")
+        raise CzslError(f"The minimum confidence must be from 0 to 1, such as 0.5, not {min_confidence}.")
     if min_confidence and scorer.confidence is None:
         raise CzslError(
-            "This model has no calibrated confidence, so it cannot say when it is unsure. "
+            "This model has no calibrated confidence, so it cannot apply a minimum confidence. "
             "Export it from a run with validation photos, or give some to relabel with --data."
         )
 
 
-def name_answers(scorer: Scorer, scores: Array, columns: Array, top_k: int, min_confidence: float) -> Iterator[Answer]:
-    """From each image's best `scores` and their `columns`, both [B, K]."""
-    pairs, kinds = scorer.pairs[columns], (scorer.vocabulary.states, scorer.vocabulary.objects)
+def build_answers(scorer: Scorer, scores: Array, columns: Array, top_k: int, min_confidence: float) -> Iterator[Answer]:
+    """Attach names and confidences to a batch's best scores.
+
+    Args:
+        scorer: The scorer that the columns refer to.
+        scores: [B, K], best first. All K count towards the confidences, whatever `top_k` is.
+        columns: [B, K], the candidate that each score belongs to.
+        top_k: How many pairs to keep for each image.
+        min_confidence: The threshold under which an answer is `unsure`.
+
+    Yields:
+        Each image's answer.
+    """
+    state_names = scorer.vocabulary.states
+    object_names = scorer.vocabulary.objects
+    pairs = scorer.pairs[columns]
+
+    # Whole arrays become lists at once, which is faster than reading their elements one by one.
+    top_pairs = pairs[:, :top_k].tolist()
+    top_scores = scores[:, :top_k].tolist()
+    top_seen = scorer.seen[columns[:, :top_k]].tolist()
     if scorer.confidence is None:
-        chances = [[None] * min(top_k, scores.shape[1])] * len(scores)
-        alone = [[Likeliest(kinds[kind][i], None) for i in pairs[:, 0, kind]] for kind in (0, 1)]
+        top_confidences = [[None] * len(row) for row in top_scores]
+        best_states = [Likeliest(state_names[index], None) for index in pairs[:, 0, 0]]
+        best_objects = [Likeliest(object_names[index], None) for index in pairs[:, 0, 1]]
     else:
         confidences = scorer.confidence.of(scores)
-        chances, found = confidences[:, :top_k].tolist(), (likeliest(confidences, pairs[..., k]) for k in (0, 1))
-        alone = [
-            [Likeliest(names[i], total) for i, total in zip(best.tolist(), totals.tolist(), strict=True)]
-            for names, (best, totals) in zip(kinds, found, strict=True)
+        top_confidences = confidences[:, :top_k].tolist()
+        best_states = _likeliest_names(confidences, pairs[..., 0], state_names)
+        best_objects = _likeliest_names(confidences, pairs[..., 1], object_names)
+
+    for row in range(len(scores)):
+        ranked = zip(top_pairs[row], top_scores[row], top_seen[row], top_confidences[row], strict=True)
+        predictions = [
+            Prediction(state_names[state], object_names[obj], score, seen, confidence)
+            for (state, obj), score, seen, confidence in ranked
         ]
-    listed = (values[:, :top_k].tolist() for values in (pairs, scores, scorer.seen[columns]))
-    for state, obj, *row in zip(*alone, *listed, chances, strict=True):
-        predictions = [Prediction(kinds[0][s], kinds[1][o], *rest) for (s, o), *rest in zip(*row, strict=True)]
-        yield Answer(predictions, state, obj, (predictions[0].confidence or 0) < min_confidence)
+        unsure = (predictions[0].confidence or 0) < min_confidence
+        yield Answer(predictions, best_states[row], best_objects[row], unsure)
+
+
+def _likeliest_names(confidences: Array, indices: Array, names: Sequence[str]) -> list[Likeliest]:
+    best, totals = likeliest(confidences, indices)
+    return [Likeliest(names[index], total) for index, total in zip(best.tolist(), totals.tolist(), strict=True)]

@@ -1,4 +1,4 @@
-"""Holds a backend to the outputs that the bundle expects."""
+"""Checks a backend against the golden outputs that a bundle stores."""
 
 from dataclasses import dataclass
 
@@ -9,62 +9,121 @@ from czsl_runtime.backends.base import Backend, Outputs
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.scoring.scorer import Scorer
 
-# The error of a query, relative to its length. 0.05 is a cosine of 0.9987.
+# The allowed error of an image embedding, relative to its length. 0.05 is a cosine of 0.9987.
 QUERY_TOLERANCE = {"fp32": 2e-3, "fp16": 5e-2, "int8": 0.25}
-_SCORE_TOLERANCE, _ROUNDED_SCORE_TOLERANCE = 1e-3, 2e-2
+_SCORE_TOLERANCE = 1e-3
+_QUANTIZED_SCORE_TOLERANCE = 2e-2
 
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of one check, with a `detail` to show to the user."""
+
     name: str
     passed: bool
     detail: str
 
     @classmethod
     def at_most(cls, name: str, error: float, limit: float) -> "Check":
+        """Compare an error with its tolerance.
+
+        Args:
+            name: What was checked.
+            error: The measured error. NaN fails.
+            limit: The largest error that passes.
+
+        Returns:
+            The outcome.
+        """
         detail = f"error {error:.1e}, limit {limit:.2g}" if np.isfinite(error) else "the result is not finite"
         return cls(name, bool(error <= limit), detail)
 
 
 def query_errors(actual: Array, expected: Array) -> Array:
-    """For each image, the largest relative error among its queries: [N, Q, D] to [N]."""
-    return (np.linalg.norm(actual - expected, axis=2) / np.linalg.norm(expected, axis=2).clip(1e-12)).max(axis=1)
+    """Measure how far image embeddings are from their references.
+
+    Args:
+        actual: [N, Q, D].
+        expected: [N, Q, D].
+
+    Returns:
+        [N], the largest relative L2 error among each image's Q embeddings.
+    """
+    distances = np.linalg.norm(actual - expected, axis=2)
+    lengths = np.linalg.norm(expected, axis=2).clip(1e-12)
+    return (distances / lengths).max(axis=1)
 
 
 def check_backend(bundle: Bundle, backend: Backend) -> list[Check]:
+    """Run a bundle's synthetic images on a backend, and check the outputs.
+
+    Args:
+        bundle: Holds the images and their expected outputs.
+        backend: A backend that has this bundle loaded.
+
+    Returns:
+        The checks of `check_outputs`.
+    """
     pixels = bundle.expected().pixels
-    # An engine may use other kernels for one image than for several.
-    return check_outputs(bundle, [backend.infer(batch, with_queries=True) for batch in (pixels, pixels[:1])])
+    whole_batch = backend.infer(pixels, with_queries=True)
+    single_image = backend.infer(pixels[:1], with_queries=True)  # an engine may use other kernels for this
+    return check_outputs(bundle, [whole_batch, single_image])
 
 
 def check_outputs(bundle: Bundle, runs: list[Outputs]) -> list[Check]:
-    """Each of `runs` is for the bundle's synthetic pictures, or for the first few."""
-    expected, scorer = bundle.expected(), bundle.scorer
-    encoder = [query_errors(run.require_queries(), expected.queries[: len(run.scores)]).max() for run in runs]
-    text = _score_error(scorer.scores(expected.queries) + scorer.offsets(), expected.scores)
-    score_limit = _ROUNDED_SCORE_TOLERANCE if scorer.form in ("fp16", "int8") else _SCORE_TOLERANCE
+    """Compare outputs with those that a bundle expects.
+
+    Args:
+        bundle: Holds the expected outputs.
+        runs: Outputs with embeddings. Each is for the bundle's synthetic images, or for the first few of them.
+
+    Returns:
+        One check each of the image encoder, the scorer graph and the text matrices.
+    """
+    expected = bundle.expected()
+    scorer = bundle.scorer
+    encoder_errors = []
+    ranking_errors = []
+    for run in runs:
+        expected_queries = expected.queries[: len(run.scores)]
+        encoder_errors.append(query_errors(run.require_queries(), expected_queries).max())
+        ranking_errors.append(_ranking_error(run, scorer))
+    numpy_scores = scorer.scores(expected.queries) + scorer.offsets()
+    matrix_error = _score_error(numpy_scores, expected.scores)
+
+    score_limit = _QUANTIZED_SCORE_TOLERANCE if scorer.form in ("fp16", "int8") else _SCORE_TOLERANCE
     return [
-        Check.at_most("encoder", np.max(encoder), QUERY_TOLERANCE[bundle.manifest.precision]),
-        Check.at_most("scorer", np.max([_ranking_error(run, scorer) for run in runs]), score_limit),
-        Check.at_most("matrices", text, score_limit),
+        Check.at_most("encoder", np.max(encoder_errors), QUERY_TOLERANCE[bundle.manifest.precision]),
+        Check.at_most("scorer", np.max(ranking_errors), score_limit),
+        Check.at_most("matrices", matrix_error, score_limit),
     ]
 
 
 def _ranking_error(outputs: Outputs, scorer: Scorer) -> float:
-    """Against numpy on the same queries: the scores must be the best ones, and those of the columns given."""
+    """Compare with numpy on the same embeddings: the scores must be the best ones, and belong to their columns."""
     if outputs.columns.min() < 0 or outputs.columns.max() >= len(scorer.pairs):
         return np.inf
+    queries = outputs.require_queries()
     with np.errstate(invalid="ignore"):
-        scores = scorer.scores(outputs.require_queries()) + scorer.offsets()
-        named = np.take_along_axis(scores, outputs.columns, axis=1)
+        scores = scorer.scores(queries) + scorer.offsets()
+        scores_of_columns = np.take_along_axis(scores, outputs.columns, axis=1)
         if scorer.shortlist is None:
-            return _score_error(outputs.scores, np.stack([-np.sort(-scores, axis=1)[:, : named.shape[1]], named]))
-        # Rounding decides who is last on a shortlist, so only its first half must have been scored.
-        rough = scorer.scores(outputs.require_queries(), rough=True) + scorer.offsets()
-        surely = np.take_along_axis(scores, np.argsort(-rough, axis=1)[:, : max(scorer.shortlist // 2, 1)], axis=1)
-    best = np.maximum(surely.max(axis=1), named[:, 0])
-    return max(_score_error(outputs.scores, named), _score_error(outputs.scores[:, 0], best))
+            top_k = outputs.columns.shape[1]
+            best_scores = -np.sort(-scores, axis=1)[:, :top_k]
+            return _score_error(outputs.scores, np.stack([best_scores, scores_of_columns]))
+
+        # Rounding errors decide what is last on a shortlist, so only its first half must have been scored.
+        rough_scores = scorer.scores(queries, rough=True) + scorer.offsets()
+        half = max(scorer.shortlist // 2, 1)
+        first_half = np.argsort(-rough_scores, axis=1)[:, :half]
+        first_half_scores = np.take_along_axis(scores, first_half, axis=1)
+    best_score = np.maximum(first_half_scores.max(axis=1), scores_of_columns[:, 0])
+    column_error = _score_error(outputs.scores, scores_of_columns)
+    top1_error = _score_error(outputs.scores[:, 0], best_score)
+    return max(column_error, top1_error)
 
 
 def _score_error(actual: Array, expected: Array) -> float:
-    return float((np.abs(actual - expected) / np.maximum(np.abs(expected), 1)).max())
+    """Find the largest error, which is relative for scores above 1 in size and absolute for the others."""
+    errors = np.abs(actual - expected) / np.maximum(np.abs(expected), 1)
+    return float(errors.max())

@@ -1,4 +1,4 @@
-"""A model behind a backend, as measurements and the Predictor use it."""
+"""A model that is loaded on a backend. The Predictor and all measurements work through one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ DEFAULT_BATCH = 8
 
 @dataclass(frozen=True)
 class Session:
-    """A run or a bundle, ready to compute."""
+    """A run or a bundle, ready for inference."""
 
     preprocessing: Preprocessing
     scorer: Scorer
@@ -25,13 +25,41 @@ class Session:
 
     @classmethod
     def of(cls, bundle: Bundle, backend: str, engine: EngineOptions | None = None, checked: bool = True) -> "Session":
+        """Load a bundle on a backend.
+
+        Args:
+            bundle: The opened bundle.
+            backend: A backend's name, or `auto`.
+            engine: Options for the GPU backends.
+            checked: Whether a GPU backend must first reproduce the bundle's expected outputs.
+
+        Returns:
+            The session, which the caller must close.
+
+        Raises:
+            CzslError: The backend is unknown, or cannot run the bundle.
+            CheckFailed: The backend's outputs are wrong.
+        """
         return cls(bundle.manifest.framing, bundle.scorer, open_backend(bundle, backend, engine, checked))
 
     def infer_all(self, images: Sequence[ImageSource], batch_size: int = DEFAULT_BATCH) -> Outputs:
-        """Every image's outputs and queries. An unreadable image raises ImageError."""
+        """Preprocess and run some images, with a progress bar.
+
+        Args:
+            images: At least one image.
+            batch_size: How many the backend gets at once.
+
+        Returns:
+            The outputs of all the images, including their embeddings.
+
+        Raises:
+            ImageError: An image cannot be read.
+        """
         frames = prefetch_map(self.preprocessing.load, images, batch_size)
-        batches = batched(track(frames, f"Running on {self.backend.name}", len(images)), batch_size)
-        return Outputs.joined(self.backend.stream(batches, with_queries=True))
+        tracked = track(frames, f"Running on {self.backend.name}", len(images))
+        outputs = self.backend.stream(batched(tracked, batch_size), with_queries=True)
+        return Outputs.joined(outputs)
 
     def close(self) -> None:
+        """Free the backend's resources."""
         self.backend.close()

@@ -25,9 +25,10 @@ def frame(pictures):
 
 def test_each_box_is_answered_as_its_crop_would_be(predictor, frame, tmp_path):
     crops = [frame.crop(box) for box in [(10, 20, 138, 148), (200, 100, 328, 228), (272, 0, 400, 128)]]
-    expected, upright = predictor.predict(crops), Image.Exif()
-    upright[0x0112] = 6
-    frame.rotate(90, expand=True).save(tmp_path / "turned.png", exif=upright)
+    expected = predictor.predict(crops)
+    exif = Image.Exif()
+    exif[0x0112] = 6  # the orientation tag
+    frame.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
     assert expected[0] != expected[1]
     for image in (frame, np.asarray(frame), tmp_path / "turned.png"):
         assert predictor.predict_boxes(image, BOXES) == expected

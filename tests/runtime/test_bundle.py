@@ -71,14 +71,17 @@ def test_a_manifest_cannot_list_a_file_outside(bundle_copy, path):
 
 
 def test_a_link_cannot_lead_outside(bundle_copy, tmp_path):
-    (bundle_copy / "encoder.onnx").symlink_to((bundle_copy / "encoder.onnx").rename(tmp_path / "elsewhere"))
+    encoder = bundle_copy / "encoder.onnx"
+    moved = encoder.rename(tmp_path / "elsewhere")
+    encoder.symlink_to(moved)
     with pytest.raises(CorruptFileError, match=r"encoder\.onnx is a link that leaves"):
         Bundle.open(bundle_copy)
 
 
 def test_a_graph_cannot_read_weights_from_outside(stored_bundle, tmp_path):
     bundle = shutil.copytree(stored_bundle.with_name("bundle-format-1-int8"), tmp_path / "bundle")
-    manifest, graph = Bundle.open(bundle).manifest, bundle / "scorer-cpu.onnx"
+    manifest = Bundle.open(bundle).manifest
+    graph = bundle / "scorer-cpu.onnx"
     graph.write_bytes(graph.read_bytes().replace(b"matrices.safetensors", b"../other.safetensors"))
     BUNDLE_FORMAT.write_index(bundle, manifest)
     with pytest.raises(CorruptFileError, match=r"scorer-cpu\.onnx reads '\.\./other"):

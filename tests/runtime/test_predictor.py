@@ -23,7 +23,8 @@ def table(predictions):
 
 def test_predictions_are_the_runs(predictor, stored_bundle):
     bundle = Bundle.open(stored_bundle)
-    expected, scorer = bundle.expected(), bundle.scorer
+    expected = bundle.expected()
+    scorer = bundle.scorer
     for predictions, scores in zip(predictor.predict(expected.pixels, top_k=3), expected.scores, strict=True):
         best = np.argsort(-scores)[:3]
         assert list(table(predictions)) == [scorer.vocabulary.name(pair) for pair in scorer.pairs[best]]
@@ -39,7 +40,7 @@ def test_paths_bytes_images_and_arrays_agree(predictor, pictures):
 
 
 @pytest.mark.parametrize("batch_size", [3, 17])
-def test_scores_do_not_depend_on_batch_size_or_mates(predictor, pictures, batch_size):
+def test_scores_do_not_depend_on_batch_size_or_on_the_other_images(predictor, pictures, batch_size):
     alone = predictor.predict(pictures, top_k=36, batch_size=1)
     order = np.random.default_rng(batch_size).permutation(len(pictures))
     together = predictor.predict([pictures[i] for i in order], top_k=36, batch_size=batch_size)
@@ -47,8 +48,9 @@ def test_scores_do_not_depend_on_batch_size_or_mates(predictor, pictures, batch_
         assert table(predictions) == pytest.approx(table(alone[index]), abs=1e-4)
 
 
-def test_a_top_k_past_the_graphs_and_past_all_pairs(predictor, pictures):
-    (few,), (every,) = (predictor.predict(pictures[:1], top_k=k) for k in (3, 1000))
+def test_a_top_k_above_the_graphs_k_and_the_number_of_pairs(predictor, pictures):
+    (few,) = predictor.predict(pictures[:1], top_k=3)
+    (every,) = predictor.predict(pictures[:1], top_k=1000)
     assert len(table(every)) == 36
     assert table(every[:3]) == pytest.approx(table(few), abs=1e-5)
 

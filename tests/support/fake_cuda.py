@@ -1,4 +1,4 @@
-"""A strict stand-in for cuda.bindings.runtime.
+"""A strict mock of cuda.bindings.runtime.
 
 Work is queued, and runs only when something waits for it, so a missing wait gives wrong results.
 Misuse raises Misuse, and is also recorded, in case the code under test swallows it.
@@ -14,15 +14,23 @@ from types import SimpleNamespace
 
 import numpy as np
 
-cudaError_t = enum.IntEnum(
-    "cudaError_t",
-    {"cudaSuccess": 0, "cudaErrorMemoryAllocation": 2, "cudaErrorInsufficientDriver": 35, "cudaErrorNoDevice": 100}
-    | {"cudaErrorIllegalAddress": 700},
-)
-cudaMemcpyKind = enum.IntEnum(
-    "cudaMemcpyKind", {"cudaMemcpyHostToDevice": 1, "cudaMemcpyDeviceToHost": 2, "cudaMemcpyDeviceToDevice": 3}
-)
-cudaStreamCaptureMode = enum.IntEnum("cudaStreamCaptureMode", {"cudaStreamCaptureModeThreadLocal": 1})
+
+class cudaError_t(enum.IntEnum):
+    cudaSuccess = 0
+    cudaErrorMemoryAllocation = 2
+    cudaErrorInsufficientDriver = 35
+    cudaErrorNoDevice = 100
+    cudaErrorIllegalAddress = 700
+
+
+class cudaMemcpyKind(enum.IntEnum):
+    cudaMemcpyHostToDevice = 1
+    cudaMemcpyDeviceToHost = 2
+    cudaMemcpyDeviceToDevice = 3
+
+
+class cudaStreamCaptureMode(enum.IntEnum):
+    cudaStreamCaptureModeThreadLocal = 1
 
 
 class Misuse(AssertionError):
@@ -45,22 +53,39 @@ def api(function):
             if status is not None:
                 return status, None
             values = function(self, *arguments)
-        return cudaError_t.cudaSuccess, *(() if values is None else values if isinstance(values, tuple) else (values,))
+        if values is None:
+            values = ()
+        elif not isinstance(values, tuple):
+            values = (values,)
+        return cudaError_t.cudaSuccess, *values
 
     return call
 
 
 class FakeCuda:
-    cudaError_t, cudaMemcpyKind, cudaStreamCaptureMode = cudaError_t, cudaMemcpyKind, cudaStreamCaptureMode
-    cudaHostAllocDefault, cudaStreamNonBlocking, cudaEventDefault, cudaEventDisableTiming = 0, 1, 0, 2
+    cudaError_t = cudaError_t
+    cudaMemcpyKind = cudaMemcpyKind
+    cudaStreamCaptureMode = cudaStreamCaptureMode
+    cudaHostAllocDefault = 0
+    cudaStreamNonBlocking = 1
+    cudaEventDefault = 0
+    cudaEventDisableTiming = 2
 
     def __init__(self):
-        self.name, self.minor, self.driver = b"Stand-in GPU", 6, 12060
+        self.name = b"Stand-in GPU"
+        self.minor = 6
+        self.driver = 12060
         self.fail = lambda name: None
-        self.calls, self.copies, self.misuses = [], [], []
-        self.device, self.pinned, self.handles = {}, {}, {}
-        self.lock, self.clock = threading.RLock(), 0.0
-        self._numbers, self._next_address = itertools.count(1), 1 << 60
+        self.calls = []
+        self.copies = []
+        self.misuses = []
+        self.device = {}
+        self.pinned = {}
+        self.handles = {}
+        self.lock = threading.RLock()
+        self.clock = 0.0
+        self._numbers = itertools.count(1)
+        self._next_address = 1 << 60
 
     def check(self, condition, message):
         if not condition:
@@ -134,7 +159,8 @@ class FakeCuda:
     def cudaMalloc(self, size):
         self._not_capturing()
         self.check(size > 0, "an empty allocation")
-        address, self._next_address = self._next_address, self._next_address + (size // 256 + 2) * 256
+        address = self._next_address
+        self._next_address += (size // 256 + 2) * 256  # aligned, with a gap that catches overruns
         self.device[address] = np.full(size, 0xFF, dtype=np.uint8)  # NaN, to whoever reads it unwritten
         return address
 
@@ -159,15 +185,16 @@ class FakeCuda:
 
     @api
     def cudaMemcpyAsync(self, dst, src, count, kind, stream):
-        goes_up, goes_down = kind == kind.cudaMemcpyHostToDevice, kind == kind.cudaMemcpyDeviceToHost
-        is_pinned = not goes_up or any(start <= src < start + len(block) for start, block in self.pinned.items())
+        is_upload = kind == kind.cudaMemcpyHostToDevice
+        is_download = kind == kind.cudaMemcpyDeviceToHost
+        is_pinned = not is_upload or any(start <= src < start + len(block) for start, block in self.pinned.items())
         # The driver stages pageable memory before it returns.
         staged = None if is_pinned else np.frombuffer(ctypes.string_at(src, count), dtype=np.uint8)
         self.copies.append(SimpleNamespace(kind=kind.name, size=count, pinned=is_pinned, stream=int(stream)))
 
         def copy():
-            source = self.memory(src, count, self.pinned if goes_up else None) if is_pinned else staged
-            self.memory(dst, count, self.pinned if goes_down else None)[:] = source
+            source = self.memory(src, count, self.pinned if is_upload else None) if is_pinned else staged
+            self.memory(dst, count, self.pinned if is_download else None)[:] = source
             self.clock += 0.25
 
         self.enqueue(stream, copy)
@@ -197,7 +224,8 @@ class FakeCuda:
 
     @api
     def cudaEventRecord(self, event, stream):
-        record = self.live(event, "event").record = SimpleNamespace(stream=self.live(stream, "stream"), time=None)
+        record = SimpleNamespace(stream=self.live(stream, "stream"), time=None)
+        self.live(event, "event").record = record
         self.enqueue(stream, lambda: setattr(record, "time", self.clock))
 
     @api
@@ -213,19 +241,23 @@ class FakeCuda:
 
     @api
     def cudaEventElapsedTime(self, start, end):
-        start, end = self.live(start, "event"), self.live(end, "event")
-        self.check(start.timed and end.timed and None not in (start.record.time, end.record.time), "no time to read")
+        start = self.live(start, "event")
+        end = self.live(end, "event")
+        self.check(start.timed and end.timed, "an event was created without timing")
+        self.check(None not in (start.record.time, end.record.time), "an event has not completed")
         return end.record.time - start.record.time
 
     @api
     def cudaStreamBeginCapture(self, stream, mode):
         self.check(self.live(stream, "stream").capture is None, "already capturing")
-        stream.capture, stream.capturer = [], threading.get_ident()
+        stream.capture = []
+        stream.capturer = threading.get_ident()
 
     @api
     def cudaStreamEndCapture(self, stream):
         self.check(self.live(stream, "stream").capture is not None, "not capturing")
-        work, stream.capture = stream.capture, None
+        work = stream.capture
+        stream.capture = None
         return self._new("graph", work=work)
 
     @api

@@ -7,16 +7,20 @@ import onnxruntime
 
 from czsl_runtime.backends import onnx_cuda
 
-CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
 
 
 def install(patch, check):
     state = SimpleNamespace(provider=CUDA, uploads=0, graphs=set(), corrupt=lambda value: None)
-    Session, OrtValue = onnxruntime.InferenceSession, onnxruntime.OrtValue
+    Session = onnxruntime.InferenceSession
+    OrtValue = onnxruntime.OrtValue
 
     class CudaSession(Session):
         def __init__(self, path, options, providers, **more):
-            self._is_cuda, self._captured, self._threads = providers != [CPU], {}, set()
+            self._is_cuda = providers != [CPU]
+            self._captured = {}
+            self._threads = set()
             self._has_graphs = self._is_cuda and providers[0][1].get("enable_cuda_graph") == "1"
             super().__init__(path, options, [CPU], **more)
 

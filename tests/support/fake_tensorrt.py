@@ -1,6 +1,6 @@
-"""A strict stand-in for tensorrt and tensorrt_rtx, whose engines compute with ONNX Runtime.
+"""A strict mock of tensorrt and tensorrt_rtx, whose engines compute with ONNX Runtime.
 
-Public names are TensorRT's own, and test_gpu_names holds them to the real module. Helpers start with `_`.
+Public names are TensorRT's own, and test_gpu_names checks them against the real module. Helpers start with `_`.
 """
 
 import enum
@@ -40,9 +40,11 @@ def _tensors(session):
 
 def fake_tensorrt(cuda, name, version):
     """The module. Its `state` records what happened, and lets a test plant faults."""
-    is_rtx, check = name == "tensorrt_rtx", cuda.check
+    is_rtx = name == "tensorrt_rtx"
+    check = cuda.check
     state = SimpleNamespace(builds=[], alive=weakref.WeakSet(), enqueues=0, build_seconds=0, kernels_loaded=0)
-    state.fail, state.corrupt = lambda method: False, lambda name, array: array
+    state.fail = lambda method: False
+    state.corrupt = lambda name, array: array
 
     TensorIOMode = enum.Enum("TensorIOMode", "INPUT OUTPUT")
     BuilderFlag = enum.Enum("BuilderFlag", "TF32 REQUIRE_USER_ALLOCATION" if is_rtx else "TF32")
@@ -76,7 +78,9 @@ def fake_tensorrt(cuda, name, version):
         __slots__ = ("_flags", "_profiles", "_timings", "num_compute_capabilities", "progress_monitor")
 
         def __init__(self):
-            self._flags, self._profiles, self._timings = {BuilderFlag.TF32}, [], None
+            self._flags = {BuilderFlag.TF32}
+            self._profiles = []
+            self._timings = None
 
         def set_flag(self, flag):
             self._flags.add(flag)
@@ -112,7 +116,8 @@ def fake_tensorrt(cuda, name, version):
             self._network = network
 
         def parse_from_file(self, model):
-            self._network._path, self._network._parser = model, weakref.ref(self)
+            self._network._path = model
+            self._network._parser = weakref.ref(self)
             self._network._inputs = [t for t in _tensors(cpu_session(model, 1)).values() if t.is_input]
             return True
 
@@ -139,7 +144,8 @@ def fake_tensorrt(cuda, name, version):
             config.progress_monitor.step_complete("Timing tactics", 0)
             config.progress_monitor.phase_finish("Timing tactics")
             if state.fail("build_serialized_network"):
-                return self._logger.log(ILogger.Severity.ERROR, "no tactic fits")
+                self._logger.log(ILogger.Severity.ERROR, "no tactic fits")
+                return None
             state.builds.append(SimpleNamespace(path=network._path, timings=config._timings, flags=config._flags))
             plan = {"path": network._path, "profiles": config._profiles, "for": [version, cuda.name.decode()]}
             return json.dumps(plan).encode()
@@ -153,7 +159,8 @@ def fake_tensorrt(cuda, name, version):
             plan = json.loads(serialized_engine)
             check(plan["for"] == [version, cuda.name.decode()], "an engine from another version or GPU")
             if state.fail("deserialize_cuda_engine"):
-                return self._logger.log(ILogger.Severity.ERROR, "the plan is stale")
+                self._logger.log(ILogger.Severity.ERROR, "the plan is stale")
+                return None
             return ICudaEngine(plan, self)
 
     class IRuntimeCache:
@@ -180,8 +187,10 @@ def fake_tensorrt(cuda, name, version):
         device_memory_size_v2 = _SCRATCH
 
         def __init__(self, plan, runtime):
-            self._session, self._profiles = cpu_session(plan["path"], 1, fuse=False), plan["profiles"]
-            self._tensors, self._runtime = _tensors(self._session), weakref.ref(runtime)
+            self._session = cpu_session(plan["path"], 1, fuse=False)
+            self._profiles = plan["profiles"]
+            self._tensors = _tensors(self._session)
+            self._runtime = weakref.ref(runtime)
             state.alive.add(self)
 
         def __del__(self):
@@ -219,8 +228,13 @@ def fake_tensorrt(cuda, name, version):
 
     class IExecutionContext:
         def __init__(self, engine):
-            self._engine, self._profile, self._scratch = weakref.ref(engine), 0, None
-            self._shapes, self._addresses, self._is_warm, self._is_captured = {}, {}, False, False
+            self._engine = weakref.ref(engine)
+            self._profile = 0
+            self._scratch = None
+            self._shapes = {}
+            self._addresses = {}
+            self._is_warm = False
+            self._is_captured = False
             state.alive.add(self)
 
         def _change(self):
@@ -234,7 +248,8 @@ def fake_tensorrt(cuda, name, version):
 
         def set_optimization_profile_async(self, profile_index, stream_handle):
             self._change()
-            self._profile, self._shapes = profile_index, {}
+            self._profile = profile_index
+            self._shapes = {}
             return profile_index < len(self._engine()._profiles)
 
         def set_input_shape(self, name, shape):
@@ -242,7 +257,8 @@ def fake_tensorrt(cuda, name, version):
             declared = self._engine()._tensors[name].shape
             low, high = self._engine()._profiles[self._profile].get(name, declared[:1] * 2)
             self._shapes[name] = tuple(shape)
-            return low <= shape[0] <= high and tuple(shape[1:]) == declared[1:] and not state.fail("set_input_shape")
+            fits = low <= shape[0] <= high and tuple(shape[1:]) == declared[1:]
+            return fits and not state.fail("set_input_shape")
 
         def set_tensor_address(self, name, memory):
             self._change()
@@ -258,7 +274,8 @@ def fake_tensorrt(cuda, name, version):
                 self._is_captured = True
             if state.fail("execute_async_v3"):
                 return False
-            self._is_warm, state.enqueues = True, state.enqueues + 1
+            self._is_warm = True
+            state.enqueues += 1
             context = weakref.ref(self)
             with cuda.lock:
                 cuda.enqueue(stream_handle, lambda: _execute(context()))
@@ -271,15 +288,19 @@ def fake_tensorrt(cuda, name, version):
 
         def view(name, shape):
             dtype = np.dtype(engine._tensors[name].dtype)
-            return cuda.memory(context._addresses[name], math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+            memory = cuda.memory(context._addresses[name], math.prod(shape) * dtype.itemsize)
+            return memory.view(dtype).reshape(shape)
 
         names = [tensor.name for tensor in engine._tensors.values() if not tensor.is_input]
-        results = engine._session.run(names, {name: view(name, shape) for name, shape in context._shapes.items()})
+        inputs = {name: view(name, shape) for name, shape in context._shapes.items()}
+        results = engine._session.run(names, inputs)
         for name, result in zip(names, results, strict=True):
             view(name, result.shape)[:] = state.corrupt(name, result)
         cuda.clock += 1
 
     module = types.ModuleType(name)
     vars(module).update({key: value for key, value in locals().items() if isinstance(value, type)})
-    module.__version__, module.__spec__, module.state = version, ModuleSpec(name, None), state
+    module.__version__ = version
+    module.__spec__ = ModuleSpec(name, None)
+    module.state = state
     return module

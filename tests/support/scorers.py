@@ -14,14 +14,18 @@ FUSIONS = {
 
 def random_scorer(fusion, bias=0.25, states=4, objects=5, groups=3, width=8):
     random = np.random.default_rng(0)
-    vocabulary = Vocabulary(tuple(f"s{i}" for i in range(states)), tuple(f"o{i}" for i in range(objects)))
+    state_names = tuple(f"s{i}" for i in range(states))
+    object_names = tuple(f"o{i}" for i in range(objects))
+    vocabulary = Vocabulary(state_names, object_names)
     pairs = vocabulary.all_pairs()
     shapes = {"pairs": (len(pairs), width)} if fusion.pair_queries else {}
     if fusion.primitives:
         shapes |= {"states": (states, groups, width), "objects": (objects, 1, width)}
     matrices = {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
-    return Scorer(fusion, vocabulary, pairs, np.arange(len(pairs)) % 2 == 0, matrices, bias)
+    seen = np.arange(len(pairs)) % 2 == 0
+    return Scorer(fusion, vocabulary, pairs, seen, matrices, bias)
 
 
 def random_queries(scorer, batch=5):
-    return np.random.default_rng(1).normal(size=(batch, scorer.fusion.queries, scorer.width)).astype(np.float32)
+    shape = (batch, scorer.fusion.queries, scorer.width)
+    return np.random.default_rng(1).normal(size=shape).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Video whose frames say their own number, as a file and as a network camera."""
+"""Video whose frames encode their own number, as a file and as a network camera."""
 
 import contextlib
 import io
@@ -15,12 +15,14 @@ def numbered(number):
     """Red above, and the number's ten bits below."""
     pixels = np.zeros((64, 160, 3), np.uint8)
     pixels[:32, :, 0] = 255
-    pixels[32:] = np.repeat(255 * (number >> np.arange(10) & 1), 16)[:, None]
+    bits = (number >> np.arange(10)) & 1
+    pixels[32:] = np.repeat(255 * bits, 16)[:, None]
     return pixels
 
 
 def number_of(pixels):
-    return int((pixels[48, 8::16, 1] > 127) @ (1 << np.arange(10)))
+    bits = pixels[48, 8::16, 1] > 127
+    return int(bits @ (1 << np.arange(10)))
 
 
 def write_video(path, count):
@@ -43,9 +45,11 @@ def network_camera(count, damaged=None):
             self.end_headers()
             with contextlib.suppress(OSError):
                 for number in range(count):
-                    Image.fromarray(numbered(number)).save(file := io.BytesIO(), "JPEG")
+                    file = io.BytesIO()
+                    Image.fromarray(numbered(number)).save(file, "JPEG")
                     if number == damaged:
-                        file.truncate(file.seek(30))
+                        file.seek(30)
+                        file.truncate()
                     head = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % file.tell()
                     self.wfile.write(head + file.getvalue() + b"\r\n")
                     server.sent = number

@@ -1,4 +1,4 @@
-"""The one interface behind which every engine runs."""
+"""The interface that every backend implements. This package's `__init__.py` lists the steps to add one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,12 +9,19 @@ import numpy as np
 from czsl_core.errors import CzslError
 from czsl_core.types import Array
 
+# A batch of preprocessed images, each uint8 RGB [H, W, 3].
 Frames = Sequence[Array] | Array
 
 
 @dataclass(frozen=True, eq=False)
 class Outputs:
-    """The best `scores` [B, K] with their `columns` [B, K], and `queries` [B, Q, D] if they were asked for."""
+    """A backend's outputs for one batch.
+
+    Attributes:
+        scores: [B, K], each image's best scores including the offsets, best first.
+        columns: [B, K], the index of the candidate that each belongs to.
+        queries: [B, Q, D], the image embeddings, if they were asked for.
+    """
 
     scores: Array
     columns: Array
@@ -22,20 +29,33 @@ class Outputs:
 
     @classmethod
     def joined(cls, batches: Iterable["Outputs"]) -> "Outputs":
+        """Concatenate outputs along the batch axis.
+
+        Args:
+            batches: At least one. Either all have embeddings, or none.
+
+        Returns:
+            The outputs of all their images, in order.
+        """
         parts = list(batches)
         if len(parts) == 1:
             return parts[0]
-        queries = None if parts[0].queries is None else np.concatenate([p.require_queries() for p in parts])
-        return cls(np.concatenate([p.scores for p in parts]), np.concatenate([p.columns for p in parts]), queries)
+        scores = np.concatenate([part.scores for part in parts])
+        columns = np.concatenate([part.columns for part in parts])
+        queries = None
+        if parts[0].queries is not None:
+            queries = np.concatenate([part.require_queries() for part in parts])
+        return cls(scores, columns, queries)
 
     def require_queries(self) -> Array:
+        """Return the image embeddings, which must have been asked for."""
         assert self.queries is not None, "infer was called without with_queries"
         return self.queries
 
 
 @dataclass(frozen=True)
 class Stages:
-    """Milliseconds of one batch on a GPU, by its own clock, and of the host's calls that enqueued it."""
+    """The milliseconds of one batch's stages by the GPU's clock, and of the host's calls that enqueued it."""
 
     upload: float
     compute: float
@@ -44,40 +64,98 @@ class Stages:
 
 
 class Backend(ABC):
-    """Runs the encoder and the scorer. Any number of threads may call it at once."""
+    """Runs a bundle's image encoder and scorer. It must be safe to call from several threads at once.
+
+    The graph `ENCODER` takes `pixels` and gives `queries`. The graph `SCORER` takes `queries` and the constant arrays
+    of `bundle.scorer.graph_inputs()`, and gives `scores` and `columns`. A subclass sets the two attributes, and
+    implements `infer`, `set_offsets` and `close`. After `close`, the other two raise `closed_error()`.
+
+    Attributes:
+        name: The name that it is registered under.
+        top_k: K, the number of scores that it returns for each image. For a bundle, this is `manifest.top_k`.
+    """
 
     name: str
     top_k: int
 
     @abstractmethod
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
-        """`frames` are one or more uint8 [H, W, 3]."""
+        """Run one batch.
+
+        Args:
+            frames: One or more preprocessed images. There is no upper limit, so `split` them if necessary.
+            with_queries: Whether to return the image embeddings too.
+
+        Returns:
+            The outputs, in arrays that no later call overwrites.
+
+        Raises:
+            CzslError: The backend is closed, or its library failed.
+        """
 
     def stream(self, batches: Iterable[Frames], with_queries: bool = False) -> Iterator[Outputs]:
-        """As `infer` for each batch. A backend may read ahead, to overlap copies with compute."""
+        """Run batches lazily. An override may read ahead, to overlap transfers with compute.
+
+        Args:
+            batches: Each as for `infer`.
+            with_queries: Whether to return the image embeddings too.
+
+        Returns:
+            An iterator over each batch's outputs, in order.
+        """
         return (self.infer(frames, with_queries) for frames in batches)
 
     @abstractmethod
     def set_offsets(self, offsets: Array) -> None:
-        """What each candidate's score gains [C], in the batches that start from now on."""
+        """Replace the scorer's input `offsets`, for all batches that start from now on.
+
+        Args:
+            offsets: [C], what is added to each candidate's score. The graph takes them as float32.
+        """
 
     def time_stages(self, frames: Frames) -> Stages | None:
-        """Run one batch with a clock around each stage, if this backend can."""
+        """Run one batch, and time each stage on the GPU.
+
+        Args:
+            frames: As for `infer`.
+
+        Returns:
+            The times, or None if this backend cannot measure them.
+        """
         return None
 
     @abstractmethod
     def close(self) -> None:
-        """Free everything. Closing twice is harmless."""
+        """Free all resources. Closing twice is harmless."""
 
 
 def closed_error() -> CzslError:
+    """Make the error that a backend raises when it is used after `close`."""
     return CzslError("This Predictor is closed.")
 
 
 def graph_batch(count: int, max_batch: int) -> int:
-    """A CUDA graph has one shape, so batches are padded to a power of two and few graphs are needed."""
-    return min(1 << (count - 1).bit_length(), max_batch)
+    """Choose the padded size of a batch. A CUDA graph has a fixed shape, so padding keeps the number of graphs small.
+
+    Args:
+        count: The number of images, at most `max_batch`.
+        max_batch: The largest size allowed.
+
+    Returns:
+        The next power of two, or `max_batch` if that is smaller.
+    """
+    power_of_two = 1 << (count - 1).bit_length()
+    return min(power_of_two, max_batch)
 
 
 def split(frames: Frames, max_batch: int) -> list[Frames]:
+    """Split a batch that may be too large.
+
+    Args:
+        frames: The images.
+        max_batch: The largest size allowed.
+
+    Returns:
+        Batches of at most that size, in order.
+    """
     return [frames[start : start + max_batch] for start in range(0, len(frames), max_batch)]

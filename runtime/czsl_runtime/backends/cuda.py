@@ -1,4 +1,4 @@
-"""The CUDA runtime through cuda-bindings, with every status checked and every resource owned."""
+"""A wrapper of the CUDA runtime (cuda-bindings) that checks every status and frees every resource."""
 
 import contextlib
 import ctypes
@@ -18,6 +18,8 @@ VISIBILITY_ADVICE = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and start a cont
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU's properties. `driver` is the newest CUDA version that its driver supports."""
+
     name: str
     compute_capability: str
     multiprocessors: int
@@ -26,30 +28,47 @@ class Gpu:
 
 
 class Cuda:
-    """Uses device 0, which CUDA_VISIBLE_DEVICES chooses. Raises CzslError if there is no GPU.
+    """The CUDA runtime on device 0, which CUDA_VISIBLE_DEVICES chooses. It owns all that is created through it.
 
-    `close` frees all that was made through it, in reverse order.
+    Args:
+        extra: The package extra to suggest if cuda-bindings is missing.
+
+    Raises:
+        CzslError: cuda-bindings, the driver or the GPU is missing.
     """
 
     def __init__(self, extra: str) -> None:
         self.api: Any = require("cuda.bindings.runtime", extra)
-        self.owned = contextlib.ExitStack()
+        self._owned = contextlib.ExitStack()
         try:
             status, count = self.api.cudaGetDeviceCount()
         except RuntimeError as error:  # older bindings raise when the driver's library is missing
             raise CzslError(f"No NVIDIA driver was found ({first_line(error)}). {DRIVER_ADVICE}") from error
         if status == self.api.cudaError_t.cudaErrorInsufficientDriver:
-            if version := self.api.cudaDriverGetVersion()[1]:
+            _, version = self.api.cudaDriverGetVersion()
+            if version:
+                major = version // 1000
                 raise CzslError(
-                    f"The NVIDIA driver is for CUDA {version // 1000}, which is older than cuda-bindings. "
-                    f"Run: pip install 'cuda-bindings=={version // 1000}.*'"
+                    f"The NVIDIA driver is for CUDA {major}, which is older than cuda-bindings. "
+                    f"Run: pip install 'cuda-bindings=={major}.*'"
                 )
             raise CzslError(f"No NVIDIA driver was found. {DRIVER_ADVICE}")
         if status != self.api.cudaError_t.cudaSuccess or not count:
             raise CzslError(f"No NVIDIA GPU can be used ({status.name}). {VISIBILITY_ADVICE}")
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """Return the function's result without its status: one value, or a tuple of any other number."""
+        """Call a function of the CUDA runtime, and check its status.
+
+        Args:
+            name: The function's name.
+            *arguments: Its arguments.
+
+        Returns:
+            Its results without the status: one value as it is, and any other number of them as a tuple.
+
+        Raises:
+            CzslError: The call failed.
+        """
         status, *values = getattr(self.api, name)(*arguments)
         if status == self.api.cudaError_t.cudaErrorMemoryAllocation:
             raise CzslError(f"The GPU is out of memory ({name}). Lower --max-batch, or use an fp16 bundle.")
@@ -58,44 +77,74 @@ class Cuda:
         return values[0] if len(values) == 1 else tuple(values)
 
     def gpu(self) -> Gpu:
-        found, driver = self.call("cudaGetDeviceProperties", 0), self.call("cudaDriverGetVersion")
+        """Read the device's properties."""
+        properties = self.call("cudaGetDeviceProperties", 0)
+        driver = self.call("cudaDriverGetVersion")  # 1000 * major + 10 * minor
         return Gpu(
-            name=found.name.split(b"\0")[0].decode(),
-            compute_capability=f"{found.major}.{found.minor}",
-            multiprocessors=found.multiProcessorCount,
-            memory_bytes=found.totalGlobalMem,
+            name=properties.name.split(b"\0")[0].decode(),
+            compute_capability=f"{properties.major}.{properties.minor}",
+            multiprocessors=properties.multiProcessorCount,
+            memory_bytes=properties.totalGlobalMem,
             driver=f"{driver // 1000}.{driver % 1000 // 10}",
         )
 
     def device_memory(self, size: int) -> int:
-        return int(self._own("cudaFree", self.call("cudaMalloc", size)))
+        """Allocate `size` bytes on the GPU, and return their address."""
+        address = self.call("cudaMalloc", size)
+        return int(self._own("cudaFree", address))
 
     def pinned_array(self, shape: tuple[int, ...], dtype: "np.dtype[Any]") -> Array:
-        """Page-locked, so that copies are asynchronous. It must not be touched after `close`."""
+        """Allocate page-locked host memory, which can be copied to and from asynchronously.
+
+        Args:
+            shape: The array's shape.
+            dtype: Its type.
+
+        Returns:
+            An uninitialised array. It must not be touched after `close`.
+        """
         size = math.prod(shape) * dtype.itemsize
-        address = self._own("cudaFreeHost", self.call("cudaHostAlloc", size, self.api.cudaHostAllocDefault))
-        return np.ctypeslib.as_array((ctypes.c_byte * size).from_address(int(address))).view(dtype).reshape(shape)
+        address = self.call("cudaHostAlloc", size, self.api.cudaHostAllocDefault)
+        self._own("cudaFreeHost", address)
+        buffer = (ctypes.c_byte * size).from_address(int(address))
+        return np.ctypeslib.as_array(buffer).view(dtype).reshape(shape)
 
     def stream(self) -> Any:
-        return self._own("cudaStreamDestroy", self.call("cudaStreamCreateWithFlags", self.api.cudaStreamNonBlocking))
+        """Create a non-blocking stream."""
+        stream = self.call("cudaStreamCreateWithFlags", self.api.cudaStreamNonBlocking)
+        return self._own("cudaStreamDestroy", stream)
 
     def event(self, timed: bool = False) -> Any:
+        """Create an event. Only a `timed` one can measure elapsed time."""
         flags = self.api.cudaEventDefault if timed else self.api.cudaEventDisableTiming
-        return self._own("cudaEventDestroy", self.call("cudaEventCreateWithFlags", flags))
+        event = self.call("cudaEventCreateWithFlags", flags)
+        return self._own("cudaEventDestroy", event)
 
     def upload(self, address: int, array: Array, stream: Any) -> None:
+        """Enqueue on `stream` a copy of the contiguous `array` to the device `address`."""
         kind = self.api.cudaMemcpyKind.cudaMemcpyHostToDevice
         self.call("cudaMemcpyAsync", address, array.ctypes.data, array.nbytes, kind, stream)
 
     def download(self, array: Array, address: int, stream: Any) -> None:
+        """Enqueue on `stream` a copy from the device `address` that fills the contiguous `array`."""
         kind = self.api.cudaMemcpyKind.cudaMemcpyDeviceToHost
         self.call("cudaMemcpyAsync", array.ctypes.data, address, array.nbytes, kind, stream)
 
     def copy(self, target: int, source: int, size: int, stream: Any) -> None:
-        self.call("cudaMemcpyAsync", target, source, size, self.api.cudaMemcpyKind.cudaMemcpyDeviceToDevice, stream)
+        """Enqueue on `stream` a copy of `size` bytes between two device addresses."""
+        kind = self.api.cudaMemcpyKind.cudaMemcpyDeviceToDevice
+        self.call("cudaMemcpyAsync", target, source, size, kind, stream)
 
     def capture(self, stream: Any, enqueue: Callable[[], None]) -> Any:
-        """What `enqueue` puts on `stream`, as a graph to launch."""
+        """Capture work as a CUDA graph.
+
+        Args:
+            stream: The stream to capture.
+            enqueue: Puts the work on that stream.
+
+        Returns:
+            An executable graph, to launch.
+        """
         # Thread-local, so that other threads' CUDA calls do not break the capture.
         self.call("cudaStreamBeginCapture", stream, self.api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal)
         try:
@@ -107,14 +156,16 @@ class Cuda:
             raise
         graph = self.call("cudaStreamEndCapture", stream)
         try:
-            return self._own("cudaGraphExecDestroy", self.call("cudaGraphInstantiate", graph, 0))
+            executable = self.call("cudaGraphInstantiate", graph, 0)
+            return self._own("cudaGraphExecDestroy", executable)
         finally:
             self.api.cudaGraphDestroy(graph)
 
     def close(self) -> None:
-        self.owned.close()
+        """Free all that was created through this object, in reverse order."""
+        self._owned.close()
 
     def _own(self, destroy: str, handle: Any) -> Any:
         # Unchecked: after a fault every call fails, and the fault is the error worth seeing.
-        self.owned.callback(getattr(self.api, destroy), handle)
+        self._owned.callback(getattr(self.api, destroy), handle)
         return handle

@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU."""
+"""The backend `onnx-cpu`: ONNX Runtime on the CPU."""
 
 import os
 from pathlib import Path
@@ -13,22 +13,31 @@ from czsl_runtime.bundle import CPU_SCORER, ENCODER, SCORER, Bundle
 from czsl_runtime.scoring.scorer import Scorer
 
 # Below this many weights, waking other threads costs more than the scorer's products.
-_THREADED_SCORER = 1 << 20
+_MIN_THREADED_WEIGHTS = 1 << 20
 
 
 def cpu_session(model: Path | bytes, threads: int | None = None, fuse: bool = True) -> Any:
-    """A graph that was made for a GPU runs without `fuse`.
+    """Load an ONNX graph on ONNX Runtime's CPU provider.
 
-    Its Q/DQ pairs are then computed in float, which is slow but cannot saturate.
-    Nor is its attention fused, which fails on fp16 weights.
+    Args:
+        model: The graph's file, or its bytes.
+        threads: How many threads an operator may use. By default, all the cores that this process may run on.
+        fuse: Turn this off for a graph that was made for a GPU. Its Q/DQ pairs are then computed in float, which is
+            slow but cannot saturate. Its attention is not fused either, since that fails on fp16 weights.
+
+    Returns:
+        An `onnxruntime.InferenceSession`.
+
+    Raises:
+        CzslError: ONNX Runtime is not installed, or cannot load the graph.
     """
     ort = require("onnxruntime", "cpu")
     options = ort.SessionOptions()
     options.log_severity_level = 3
-    options.intra_op_num_threads = threads or _threads()
+    options.intra_op_num_threads = threads or _default_threads()
     # Idle threads would otherwise spin between calls, on the cores that decoding needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.add_session_config_entry("session.disable_quant_qdq", str(int(not fuse)))
+    options.add_session_config_entry("session.disable_quant_qdq", "0" if fuse else "1")
     disabled = [] if fuse else ["AttentionFusion"]
     try:
         source = model if isinstance(model, bytes) else str(model)
@@ -37,51 +46,68 @@ def cpu_session(model: Path | bytes, threads: int | None = None, fuse: bool = Tr
         raise CzslError(f"ONNX Runtime {ort.__version__} cannot load the graph: {first_line(error)}.") from error
 
 
-def _threads() -> int:
-    """0 leaves it to ONNX Runtime, which counts physical cores but ignores a process's affinity."""
+def _default_threads() -> int:
+    """Count the usable cores. 0 leaves it to ONNX Runtime, which counts physical cores but ignores CPU affinity."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
     return allowed if allowed != os.cpu_count() else 0
 
 
 class CpuScorer:
-    """Queries [B, Q, D] to the best scores and their columns."""
+    """The scorer graph on the CPU.
+
+    Args:
+        folder: Holds the scorer's ONNX files.
+        scorer: Gives the graph's constant inputs.
+    """
 
     def __init__(self, folder: Path, scorer: Scorer) -> None:
         inputs = scorer.graph_inputs(for_cpu=True)
-        is_small = sum(value.size for value in inputs.values()) < _THREADED_SCORER
+        is_small = sum(value.size for value in inputs.values()) < _MIN_THREADED_WEIGHTS
         graph = folder / (SCORER if scorer.form == "dense" else CPU_SCORER)
         self._session = cpu_session(graph, threads=1 if is_small else None)
-        self._inputs = {value.name: inputs[value.name] for value in self._session.get_inputs()[1:]}
+        constants = self._session.get_inputs()[1:]  # the first input is the queries
+        self._inputs = {tensor.name: inputs[tensor.name] for tensor in constants}
 
     def __call__(self, queries: Array) -> list[Array]:
+        """Return the best scores [B, K] and their columns [B, K] for image embeddings [B, Q, D]."""
         return self._session.run(None, {"queries": queries, **self._inputs})
 
     def set_offsets(self, offsets: Array) -> None:
+        """Replace what is added to each candidate's score [C]."""
         self._inputs["offsets"] = offsets.astype(np.float32)
 
 
 class OnnxCpu(Backend):
+    """Runs any bundle on the CPU, including one that was exported for a GPU."""
+
     name = "onnx-cpu"
 
     def __init__(self, bundle: Bundle) -> None:
-        self.top_k, int8 = bundle.manifest.top_k, bundle.manifest.int8
-        is_for_cpu = int8.form == "cpu" if int8 else bundle.manifest.precision == "fp32"
+        manifest = bundle.manifest
+        self.top_k = manifest.top_k
+        is_for_cpu = manifest.int8.form == "cpu" if manifest.int8 else manifest.precision == "fp32"
         encoder = cpu_session(bundle.folder / ENCODER, fuse=is_for_cpu)
-        self._sessions: list[Any] = [encoder, CpuScorer(bundle.folder, bundle.scorer)]
+        scorer = CpuScorer(bundle.folder, bundle.scorer)
+        self._sessions: tuple[Any, CpuScorer] | None = (encoder, scorer)
 
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
+        """Run one batch of any size."""
         encoder, scorer = self._open_sessions()
         (queries,) = encoder.run(None, {"pixels": np.asarray(frames)})
         scores, columns = scorer(queries)
         return Outputs(scores, columns, queries if with_queries else None)
 
     def set_offsets(self, offsets: Array) -> None:
-        self._open_sessions()[1].set_offsets(offsets)
+        """Replace the scorer's offsets."""
+        _, scorer = self._open_sessions()
+        scorer.set_offsets(offsets)
 
     def close(self) -> None:
-        self._sessions = []
+        """Drop both sessions."""
+        self._sessions = None
 
-    def _open_sessions(self) -> list[Any]:
-        if not (sessions := self._sessions):
+    def _open_sessions(self) -> tuple[Any, CpuScorer]:
+        sessions = self._sessions  # read once, since another thread may close the backend
+        if sessions is None:
             raise closed_error()
         return sessions

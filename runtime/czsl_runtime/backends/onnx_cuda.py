@@ -1,4 +1,4 @@
-"""ONNX Runtime's CUDA provider, with IO binding and CUDA graphs."""
+"""The backend `onnx-cuda`: ONNX Runtime's CUDA provider, with IO binding and CUDA graphs."""
 
 import contextlib
 import ctypes
@@ -21,19 +21,27 @@ from czsl_runtime.bundle import ENCODER, SCORER, Bundle
 _PROVIDER = "CUDAExecutionProvider"
 
 
-def is_installed(distribution: str = "onnxruntime-gpu") -> bool:
+def is_installed() -> bool:
+    """Tell whether onnxruntime-gpu is installed, without importing it."""
     try:
-        metadata.version(distribution)
+        metadata.version("onnxruntime-gpu")
     except metadata.PackageNotFoundError:
         return False
     return True
 
 
 def load_runtime() -> Any:
-    """The onnxruntime module, if it has a CUDA provider and a GPU to use it on."""
+    """Import ONNX Runtime, and check that it can use a GPU.
+
+    Returns:
+        The `onnxruntime` module.
+
+    Raises:
+        CzslError: It is not installed, has no CUDA provider, or has no GPU to run on.
+    """
     ort = require("onnxruntime", "gpu")
     if _PROVIDER not in ort.get_available_providers():
-        # Both packages own the same files, so both must go before either is whole again.
+        # Both packages own the same files, so both must go before either can be reinstalled.
         fix = f"Run: pip uninstall -y onnxruntime onnxruntime-gpu. {install_hint('gpu')}"
         if is_installed():
             raise CzslError(f"onnxruntime was installed over onnxruntime-gpu, and removed its CUDA provider. {fix}")
@@ -55,6 +63,19 @@ def _probe_driver() -> None:
 
 
 def cuda_session(ort: Any, graph: Path, provider_options: dict[str, str]) -> Any:
+    """Load an ONNX graph on the CUDA provider, with no fallback to the CPU.
+
+    Args:
+        ort: The module that `load_runtime` returns.
+        graph: The graph's file.
+        provider_options: The CUDA provider's options.
+
+    Returns:
+        An `onnxruntime.InferenceSession`.
+
+    Raises:
+        CzslError: The provider does not start, or cannot run the whole graph.
+    """
     options = ort.SessionOptions()
     options.log_severity_level = 3
     try:
@@ -77,24 +98,37 @@ def cuda_session(ort: Any, graph: Path, provider_options: dict[str, str]) -> Any
 
 
 @dataclass(frozen=True, eq=False)
-class _Replay:
-    """The fixed GPU tensors of one batch size, as a CUDA graph needs, and both sessions' bindings to them."""
+class _BatchBuffers:
+    """The GPU tensors of one batch size, at the fixed addresses that a CUDA graph needs, and each session's binding."""
 
     host_pixels: Array
     values: dict[str, Any]
     bindings: list[Any]
-    options: Any
+    run_options: Any
+
+    def download(self, name: str, rows: int) -> Array:
+        """Copy a tensor to the host, without the rows that are padding."""
+        return self.values[name].numpy()[:rows].copy()
 
 
 class OnnxCuda(Backend):
-    """One thread makes every call, since ONNX Runtime's CUDA graphs do not support several."""
+    """Runs a float bundle on a GPU. One worker thread makes every call, as ONNX Runtime's CUDA graphs require.
+
+    Args:
+        bundle: The opened bundle.
+        max_batch: Larger batches are split.
+    """
 
     name = "onnx-cuda"
 
     def __init__(self, bundle: Bundle, max_batch: int) -> None:
-        self.top_k, self._max_batch, self._ort = bundle.manifest.top_k, max_batch, load_runtime()
-        size, scorer = bundle.manifest.framing.size, bundle.scorer
-        self._rows = {
+        self.top_k = bundle.manifest.top_k
+        self._max_batch = max_batch
+        self._ort = load_runtime()
+        size = bundle.manifest.framing.size
+        scorer = bundle.scorer
+        # The shape and the type of one image's row, in each tensor that has a batch axis.
+        self._row_specs = {
             "pixels": ((size, size, 3), np.uint8),
             "queries": ((scorer.fusion.queries, scorer.width), np.float32),
             "scores": ((self.top_k,), np.float32),
@@ -102,7 +136,7 @@ class OnnxCuda(Backend):
         }
         self._sessions: list[Any] = []
         self._constants: dict[str, Any] = {}
-        self._replays: dict[int, _Replay] = {}
+        self._buffers: dict[int, _BatchBuffers] = {}
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="czsl-onnx-cuda")
         try:
             self._thread.submit(self._open, bundle).result()
@@ -111,17 +145,24 @@ class OnnxCuda(Backend):
             raise
 
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
-        parts = [self._submit(self._run, part, with_queries) for part in split(frames, self._max_batch)]
-        return Outputs.joined(part.result() for part in parts)
+        """Run one batch on the worker thread, in parts of at most `max_batch`."""
+        futures = [self._submit(self._run, part, with_queries) for part in split(frames, self._max_batch)]
+        return Outputs.joined(future.result() for future in futures)
 
     def set_offsets(self, offsets: Array) -> None:
-        # In place, because the CUDA graphs hold its address.
-        self._submit(lambda: self._constants["offsets"].update_inplace(offsets.astype(np.float32))).result()
+        """Overwrite the offsets on the GPU. This is in place, because the CUDA graphs hold their address."""
+
+        def overwrite() -> None:
+            self._constants["offsets"].update_inplace(offsets.astype(np.float32))
+
+        self._submit(overwrite).result()
 
     def close(self) -> None:
+        """Wait for the worker thread, then free the GPU's memory."""
         self._thread.shutdown()
-        for held in (self._replays, self._constants, self._sessions):
-            held.clear()
+        self._buffers.clear()
+        self._constants.clear()
+        self._sessions.clear()
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         try:
@@ -136,29 +177,39 @@ class OnnxCuda(Backend):
             self._constants[name] = self._ort.OrtValue.ortvalue_from_numpy(array, "cuda", 0)
 
     def _run(self, frames: Frames, with_queries: bool) -> Outputs:
-        count, batch = len(frames), graph_batch(len(frames), self._max_batch)
+        count = len(frames)
+        batch = graph_batch(count, self._max_batch)
         try:
-            replay = self._replays.get(batch) or self._replays.setdefault(batch, self._bind(batch))
-            replay.host_pixels[:count] = frames
-            replay.values["pixels"].update_inplace(replay.host_pixels)
-            for session, binding in zip(self._sessions, replay.bindings, strict=True):
-                session.run_with_iobinding(binding, replay.options)
-            scores, columns = (replay.values[name].numpy()[:count].copy() for name in ("scores", "columns"))
-            queries = replay.values["queries"].numpy()[:count].copy() if with_queries else None
+            if batch not in self._buffers:
+                self._buffers[batch] = self._bind(batch)
+            buffers = self._buffers[batch]
+            buffers.host_pixels[:count] = frames
+            buffers.values["pixels"].update_inplace(buffers.host_pixels)
+            for session, binding in zip(self._sessions, buffers.bindings, strict=True):
+                session.run_with_iobinding(binding, buffers.run_options)
+            scores = buffers.download("scores", count)
+            columns = buffers.download("columns", count)
+            queries = buffers.download("queries", count) if with_queries else None
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise CzslError(f"onnx-cuda failed on a batch of {batch}: {first_line(error)}.") from error
         return Outputs(scores, columns, queries)
 
-    def _bind(self, batch: int) -> _Replay:
-        allocate = self._ort.OrtValue.ortvalue_from_shape_and_type
-        values = {name: allocate([batch, *row], dtype, "cuda", 0) for name, (row, dtype) in self._rows.items()}
-        values |= self._constants
-        bindings = [session.io_binding() for session in self._sessions]
-        for session, binding in zip(self._sessions, bindings, strict=True):
+    def _bind(self, batch: int) -> _BatchBuffers:
+        values = dict(self._constants)
+        for name, (row_shape, dtype) in self._row_specs.items():
+            values[name] = self._ort.OrtValue.ortvalue_from_shape_and_type([batch, *row_shape], dtype, "cuda", 0)
+
+        bindings = []
+        for session in self._sessions:
+            binding = session.io_binding()
             for tensor in session.get_inputs():
                 binding.bind_ortvalue_input(tensor.name, values[tensor.name])
             for tensor in session.get_outputs():
                 binding.bind_ortvalue_output(tensor.name, values[tensor.name])
-        options = self._ort.RunOptions()
-        options.add_run_config_entry("gpu_graph_id", str(batch))
-        return _Replay(np.zeros((batch, *self._rows["pixels"][0]), dtype=np.uint8), values, bindings, options)
+            bindings.append(binding)
+
+        run_options = self._ort.RunOptions()
+        run_options.add_run_config_entry("gpu_graph_id", str(batch))
+        image_shape, _ = self._row_specs["pixels"]
+        host_pixels = np.zeros((batch, *image_shape), dtype=np.uint8)
+        return _BatchBuffers(host_pixels, values, bindings, run_options)

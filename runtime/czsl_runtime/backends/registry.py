@@ -1,4 +1,7 @@
-"""Chooses a backend, opens it, and checks it before it serves."""
+"""The table of backends, and the code that chooses one, opens it and checks it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from czsl_core.errors import CheckFailed, CzslError, require
 from czsl_core.log import log
@@ -8,56 +11,145 @@ from czsl_runtime.backends.onnx_cpu import OnnxCpu
 from czsl_runtime.backends.trt import loader
 from czsl_runtime.backends.trt.backend import TensorRTBackend
 from czsl_runtime.backends.trt.cache import EngineOptions
-from czsl_runtime.bundle import Bundle
+from czsl_runtime.bundle import Bundle, Int8Form
 from czsl_runtime.selfcheck import check_backend
 
-# In the order that `auto` prefers them.
-GPU_BACKENDS = ("tensorrt", "tensorrt-rtx", "onnx-cuda")
-BACKENDS = (*GPU_BACKENDS, "onnx-cpu")
+
+@dataclass(frozen=True, kw_only=True)
+class BackendSpec:
+    """What must be known about a backend before it is opened.
+
+    Attributes:
+        name: What users call it. It must equal the `name` of the opened backend.
+        on_gpu: Whether it runs on a GPU. If so, its outputs are checked on opening, and it refuses any int8 bundle
+            that is not in its `int8_form`.
+        int8_form: The quantization scheme that suits it, or None if it has no int8.
+        is_installed: Tells whether its library is there, without importing it. `auto` silently skips it if not.
+        probe: Raises CzslError, with the cause and the fix, unless it has its library and its device.
+        open: Loads a bundle on it.
+        advice: What to suggest if its outputs are wrong.
+    """
+
+    name: str
+    on_gpu: bool
+    int8_form: Int8Form | None
+    is_installed: Callable[[], bool]
+    probe: Callable[[], object]
+    open: Callable[[Bundle, EngineOptions], Backend]
+    advice: str = ""
 
 
-def is_installed(name: str) -> bool:
-    """Whether a GPU backend's library is there, without importing it."""
-    return onnx_cuda.is_installed() if name == "onnx-cuda" else loader.is_installed(name)
+def _tensorrt_spec(name: str) -> BackendSpec:
+    return BackendSpec(
+        name=name,
+        on_gpu=True,
+        int8_form="tensorrt",
+        is_installed=lambda: loader.is_installed(name),
+        probe=lambda: loader.TensorRT.load(name),
+        open=lambda bundle, engine: TensorRTBackend(bundle, name, engine),
+        advice="Some TensorRT releases miscompile ViTs: try build --force, another release, or onnx-cuda.",
+    )
+
+
+# In the order that `auto` prefers them. The last is its fallback, and is not probed.
+_SPECS = (
+    _tensorrt_spec("tensorrt"),
+    _tensorrt_spec("tensorrt-rtx"),
+    BackendSpec(
+        name="onnx-cuda",
+        on_gpu=True,
+        int8_form=None,
+        is_installed=lambda: onnx_cuda.is_installed(),
+        probe=lambda: onnx_cuda.load_runtime(),
+        open=lambda bundle, engine: onnx_cuda.OnnxCuda(bundle, engine.max_batch),
+    ),
+    BackendSpec(
+        name="onnx-cpu",
+        on_gpu=False,
+        int8_form="cpu",
+        is_installed=lambda: True,
+        probe=lambda: require("onnxruntime", "cpu"),
+        open=lambda bundle, engine: OnnxCpu(bundle),
+    ),
+)
+BACKENDS = tuple(spec.name for spec in _SPECS)
+GPU_BACKENDS = tuple(spec.name for spec in _SPECS if spec.on_gpu)
+
+
+def backend_spec(name: str) -> BackendSpec:
+    """Look a backend up.
+
+    Args:
+        name: One of `BACKENDS`.
+
+    Returns:
+        Its entry in the table.
+
+    Raises:
+        CzslError: There is no such backend.
+    """
+    for spec in _SPECS:
+        if spec.name == name:
+            return spec
+    raise CzslError(f"There is no backend '{name}'. Use auto, {', '.join(BACKENDS)}.")
 
 
 def probe(name: str) -> None:
-    """Raise CzslError, with the cause and the fix, unless the backend has its library and its device."""
-    if name == "onnx-cpu":
-        require("onnxruntime", "cpu")
-    elif name == "onnx-cuda":
-        onnx_cuda.load_runtime()
-    else:
-        loader.TensorRT.load(name)
+    """Check that a backend has its library and its device.
+
+    Args:
+        name: One of `BACKENDS`.
+
+    Raises:
+        CzslError: It cannot run here. The message gives the cause and the fix.
+    """
+    backend_spec(name).probe()
 
 
 def open_backend(bundle: Bundle, name: str, engine: EngineOptions | None = None, checked: bool = True) -> Backend:
-    """The backend runs or fails. Only `auto` looks further, and only for a missing library or device."""
-    engine = engine or EngineOptions()
+    """Load a bundle on a backend. A backend that is named never falls back to another.
+
+    Args:
+        bundle: The opened bundle.
+        name: One of `BACKENDS`, or `auto` for the first that has its library and its device and supports the bundle.
+        engine: Options for the GPU backends.
+        checked: Whether a GPU backend must first reproduce the bundle's expected outputs.
+
+    Returns:
+        The backend, which the caller must close.
+
+    Raises:
+        CzslError: The backend is unknown, or cannot run the bundle.
+        CheckFailed: Its outputs are wrong.
+    """
     if name == "auto":
         name = _first_usable(bundle)
         log.info("Using the backend %s", name)
-    if name not in BACKENDS:
-        raise CzslError(f"There is no backend '{name}'. Use auto, {', '.join(BACKENDS)}.")
-    check_suits(bundle, name)
-    if name == "onnx-cpu":
-        return OnnxCpu(bundle)
-    backend = (
-        onnx_cuda.OnnxCuda(bundle, engine.max_batch) if name == "onnx-cuda" else TensorRTBackend(bundle, name, engine)
-    )
-    try:
-        if checked:
-            _refuse_if_wrong(bundle, backend)
-    except BaseException:
-        backend.close()
-        raise
+    spec = backend_spec(name)
+    check_supported(bundle, name)
+    backend = spec.open(bundle, engine or EngineOptions())
+    if checked and spec.on_gpu:
+        try:
+            _check_outputs(bundle, backend, spec)
+        except BaseException:
+            backend.close()
+            raise
     return backend
 
 
-def check_suits(bundle: Bundle, name: str) -> None:
-    """The CPU can run any bundle, if slowly. A GPU runs int8 only through TensorRT, and only in its own form."""
+def check_supported(bundle: Bundle, name: str) -> None:
+    """Check that a backend supports a bundle's quantization. A CPU can run any bundle, if slowly.
+
+    Args:
+        bundle: The opened bundle.
+        name: One of `BACKENDS`.
+
+    Raises:
+        CzslError: The backend is a GPU's, and the bundle's int8 is in another form than its own.
+    """
+    spec = backend_spec(name)
     int8 = bundle.manifest.int8
-    if int8 and name != "onnx-cpu" and (int8.form == "cpu" or name not in loader.MODULES):
+    if int8 and spec.on_gpu and int8.form != spec.int8_form:
         raise CzslError(
             f"{name} cannot run this bundle, whose int8 is made for {int8.form}. "
             "Export int8 with --backend tensorrt for TensorRT, or use --precision fp16."
@@ -65,25 +157,28 @@ def check_suits(bundle: Bundle, name: str) -> None:
 
 
 def _first_usable(bundle: Bundle) -> str:
-    for name in filter(is_installed, GPU_BACKENDS):
+    *preferred, fallback = _SPECS
+    for spec in preferred:
+        if not spec.is_installed():
+            continue
         try:
-            check_suits(bundle, name)
-            probe(name)
+            check_supported(bundle, spec.name)
+            spec.probe()
         except CzslError as error:
-            log.warning("%s is installed but cannot run. %s", name, error)
+            log.warning("%s is installed but cannot run. %s", spec.name, error)
         else:
-            return name
-    return "onnx-cpu"
+            return spec.name
+    return fallback.name
 
 
-def _refuse_if_wrong(bundle: Bundle, backend: Backend) -> None:
-    failed = [f"{check.name}: {check.detail}" for check in check_backend(bundle, backend) if not check.passed]
-    if not failed:
+def _check_outputs(bundle: Bundle, backend: Backend, spec: BackendSpec) -> None:
+    failures = [f"{check.name}: {check.detail}" for check in check_backend(bundle, backend) if not check.passed]
+    if not failures:
         return
-    advice = ["Export with --precision fp32, in case fp16 overflowed."] if bundle.manifest.precision != "fp32" else []
-    if backend.name in loader.MODULES:
-        advice.append("Some TensorRT releases miscompile ViTs: try build --force, another release, or onnx-cuda.")
-    raise CheckFailed(
-        f"{backend.name} does not give the bundle's expected outputs, so it is refused ({'; '.join(failed)}). "
-        + " ".join([*advice, "verify --backend onnx-cpu tells whether the bundle itself is sound."])
-    )
+    sentences = [f"{spec.name} does not give the bundle's expected outputs, so it is refused ({'; '.join(failures)})."]
+    if bundle.manifest.precision != "fp32":
+        sentences.append("Export with --precision fp32, in case fp16 overflowed.")
+    if spec.advice:
+        sentences.append(spec.advice)
+    sentences.append("To check the bundle itself, run verify --backend onnx-cpu.")
+    raise CheckFailed(" ".join(sentences))

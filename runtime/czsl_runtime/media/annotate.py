@@ -1,4 +1,4 @@
-"""An image with its answer written under it."""
+"""Draws an image with its predictions as a caption."""
 
 import contextlib
 import functools
@@ -8,26 +8,55 @@ from PIL import Image, ImageDraw, ImageFont
 from czsl_core.images.preprocess import ImageSource, decode
 from czsl_runtime.results import Answer
 
-_LEAST_WIDTH, _MOST_LINES = 320, 3
-_SURE, _UNSURE, _OTHER, _GROUND = "#ffffff", "#ffc94d", "#b4b4b4", "#1c1c1c"
+_MIN_WIDTH = 320
+_MAX_PAIRS = 3
+_TOP_PAIR_COLOUR = "#ffffff"
+_OTHER_PAIR_COLOUR = "#b4b4b4"
+_UNSURE_COLOUR = "#ffc94d"
+_BACKGROUND = "#1c1c1c"
 
 
 def annotate(image: ImageSource, answer: Answer) -> Image.Image:
-    """The caption is added below, so that it hides nothing."""
+    """Add a caption with the best pairs. It goes below the image, so that it hides nothing.
+
+    Args:
+        image: The image at its full size.
+        answer: Its predictions.
+
+    Returns:
+        A new RGB image.
+
+    Raises:
+        ImageError: The image cannot be read.
+    """
     photo = decode(image)
-    lines = [("unsure", _UNSURE)] if answer.unsure else []
-    for pair in answer[:_MOST_LINES]:
-        share = "" if pair.confidence is None else f"{pair.confidence:.0%}  "
-        lines.append((f"{share}{pair.state} {pair.object}", _OTHER if lines else _SURE))
-    size = max(max(photo.size) // 36, 14)
-    font, step, margin = _font(size), round(1.35 * size), size // 2
-    width = max(photo.width, _LEAST_WIDTH, *(round(font.getlength(text)) + 2 * margin for text, _ in lines))
-    canvas = Image.new("RGB", (width, photo.height + step * len(lines) + 2 * margin), _GROUND)
+    lines = _caption_lines(answer)
+    font_size = max(max(photo.size) // 36, 14)
+    font = _font(font_size)
+    line_height = round(1.35 * font_size)
+    margin = font_size // 2
+
+    line_widths = [round(font.getlength(text)) + 2 * margin for text, _ in lines]
+    width = max(photo.width, _MIN_WIDTH, *line_widths)
+    height = photo.height + line_height * len(lines) + 2 * margin
+    canvas = Image.new("RGB", (width, height), _BACKGROUND)
     canvas.paste(photo, ((width - photo.width) // 2, 0))
+
     draw = ImageDraw.Draw(canvas)
     for row, (text, colour) in enumerate(lines):
-        draw.text((margin, photo.height + margin + step * row), text, colour, font)
+        top = photo.height + margin + line_height * row
+        draw.text((margin, top), text, colour, font)
     return canvas
+
+
+def _caption_lines(answer: Answer) -> list[tuple[str, str]]:
+    """List each line's text and colour. Only the first line stands out."""
+    lines = [("unsure", _UNSURE_COLOUR)] if answer.unsure else []
+    for pair in answer[:_MAX_PAIRS]:
+        percentage = "" if pair.confidence is None else f"{pair.confidence:.0%}  "
+        colour = _OTHER_PAIR_COLOUR if lines else _TOP_PAIR_COLOUR
+        lines.append((f"{percentage}{pair.state} {pair.object}", colour))
+    return lines
 
 
 @functools.lru_cache(8)

@@ -1,4 +1,4 @@
-"""From what a user names to frames: files, folders, globs, a list on standard input, videos and cameras."""
+"""Expands the inputs that a user names into frames: files, folders, globs, standard input, videos and cameras."""
 
 import codecs
 import glob
@@ -12,89 +12,134 @@ from pathlib import Path
 from czsl_core.errors import CzslError, ImageError
 from czsl_core.images.discovery import find_photos, is_annotated, is_hidden, is_photo
 from czsl_core.log import log
-from czsl_runtime.media.video import Frame, is_live, is_video, live_frames, load_opencv, video_frames, without_secrets
+from czsl_runtime.media.camera import camera_frames, is_camera, redact_credentials
+from czsl_runtime.media.video import Frame, is_video, load_opencv, video_frames
 
 _STDIN = "-"
 _READ_BYTES = 1 << 16
+# How UTF-16 text, a JPEG and a PNG start.
+_NOT_A_LIST = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\xff\xd8", b"\x89PNG")
 
 
 def check_sources(names: Sequence[str], every: int) -> None:
-    """Fail before any work is done."""
+    """Check a list of sources before any work is done.
+
+    Args:
+        names: The sources.
+        every: Use one in this many frames of a video file.
+
+    Raises:
+        CzslError: The sources cannot be read in this order or with this `every`, or they need OpenCV and it is missing.
+    """
     if every < 1:
         raise CzslError(f"every must be at least 1, not {every}.")
-    if any(map(is_live, names[:-1])):
+    if any(map(is_camera, names[:-1])):
         raise CzslError("A camera never ends, so nothing can follow it. Give each its own command or thread.")
     if _STDIN in names and sys.stdin is None:
         raise CzslError("Standard input is closed, so - has no list to read.")
-    if every > 1 and any(map(is_live, names)):
-        raise CzslError("--every is for video files. A camera already drops the frames that there is no time for.")
-    if any(is_live(name) or is_video(name) for name in names):
+    if every > 1 and any(map(is_camera, names)):
+        raise CzslError("--every is for video files. A camera already drops the frames that arrive during inference.")
+    if any(is_camera(name) or is_video(name) for name in names):
         load_opencv()
 
 
-def bursts(names: Sequence[str], every: int) -> Generator[Iterable[Frame], None, None]:
-    """Runs of frames that are at hand. Each is answered before the next is asked for, which may take any time."""
-    for waits, group in itertools.groupby(names, lambda name: name == _STDIN or is_live(name)):
-        if not waits:
-            yield (frame for name in group for frame in _expanded(name, every))
+def frame_groups(names: Sequence[str], every: int) -> Generator[Iterable[Frame], None, None]:
+    """Read sources as groups of frames that are available without waiting.
+
+    The next group may take any time to arrive, so the caller should finish each one before it asks for another.
+
+    Args:
+        names: The sources, which have passed `check_sources`.
+        every: Use one in this many frames of a video file.
+
+    Yields:
+        Lazy groups of frames. A source that cannot be read gives a frame that holds the error.
+
+    Raises:
+        CzslError: A camera cannot be opened, or standard input is not a list of names.
+    """
+    for may_block, group in itertools.groupby(names, lambda name: name == _STDIN or is_camera(name)):
+        if not may_block:
+            yield (frame for name in group for frame in _expand(name, every))
             continue
         for name in group:
             if name == _STDIN:
-                yield from ((frame for line in lines for frame in _file(line, every)) for lines in _listed())
+                for files in _read_stdin():
+                    yield (frame for file in files for frame in _file_frames(file, every))
             else:
-                yield from ([frame] for frame in live_frames(name))
+                for frame in camera_frames(name):
+                    yield [frame]
 
 
-def _expanded(name: str, every: int) -> Iterator[Frame]:
+def _expand(name: str, every: int) -> Iterator[Frame]:
+    """Yield the frames of a folder, a file or a glob pattern."""
     if os.path.isdir(name):  # noqa: PTH112 (Path raises for a name that is too long, and takes "" for ".")
-        files, problem = _in_folder(name), "holds no photos"
+        files = _photos_in(name)
+        if not files:
+            yield Frame(name, ImageError(f"{name} holds no photos."))
     elif os.path.lexists(name) or not re.search(r"[*?[]", name):
-        files, problem = [name], ""
+        files = [name]
     else:
-        matches = sorted(glob.glob(os.path.expanduser(name), recursive=True))  # noqa: PTH111, PTH207
-        files, problem = list(dict.fromkeys(itertools.chain(*map(_matched, matches)))), "matches no photos or videos"
-    if not files:
-        yield Frame(name, ImageError(f"{name} {problem}."))
+        files = _glob_files(name)
+        if not files:
+            yield Frame(name, ImageError(f"{name} matches no photos or videos."))
     for file in files:
-        yield from _file(file, every)
+        yield from _file_frames(file, every)
 
 
-def _matched(match: str) -> list[str]:
-    path = Path(match)
-    if is_annotated(path) or is_annotated(path.parent):
-        return []
-    if path.is_dir():
-        return _in_folder(match)
-    return [str(path)] if is_photo(path.name) or (is_video(match) and not is_hidden(path.name)) else []
+def _glob_files(pattern: str) -> list[str]:
+    """List the photos and videos that a pattern matches, and the photos in the folders that it matches, each once."""
+    matches = glob.glob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
+    files = []
+    for match in sorted(matches):
+        path = Path(match)
+        if is_annotated(path) or is_annotated(path.parent):
+            continue
+        if path.is_dir():
+            files.extend(_photos_in(match))
+        elif is_photo(path.name) or (is_video(match) and not is_hidden(path.name)):
+            files.append(str(path))
+    return list(dict.fromkeys(files))
 
 
-def _in_folder(name: str) -> list[str]:
-    """Spelt from the folder as it was given."""
+def _photos_in(name: str) -> list[str]:
+    """List a folder's photos, with paths that start with the folder as the user wrote it."""
     folder = Path(name)
     return [str(folder / path.relative_to(folder.absolute())) for path in find_photos(folder)]
 
 
-def _file(name: str, every: int) -> Iterable[Frame]:
-    if is_live(name):
-        shown = without_secrets(name)
+def _file_frames(name: str, every: int) -> Iterable[Frame]:
+    if is_camera(name):
+        shown = redact_credentials(name)
         return [Frame(shown, ImageError(f"{shown} is a camera, and a list holds only files. Give it as an input."))]
-    return video_frames(name, every) if is_video(name) else [Frame(name, name)]
+    if is_video(name):
+        return video_frames(name, every)
+    return [Frame(source=name, image=name)]
 
 
-def _listed() -> Iterator[list[str]]:
-    """The lines of standard input as they arrive, so that a program that writes one gets its answer."""
-    unfinished, is_empty = b"", True
+def _read_stdin() -> Iterator[list[str]]:
+    """Yield the file names on standard input as they arrive, so that a program that writes one gets its answer."""
+    unfinished_line = b""
+    is_empty = True
     while data := sys.stdin.buffer.read1(_READ_BYTES):  # type: ignore[union-attr]
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\xff\xd8", b"\x89PNG")):
+        if data.startswith(_NOT_A_LIST):
             raise CzslError("Standard input must list the names of files, one to a line, in UTF-8.")
-        *lines, unfinished = re.split(rb"[\r\n\0]", unfinished + data)
-        is_empty = is_empty and not data.strip()
-        yield _names(lines)
+        *lines, unfinished_line = re.split(rb"[\r\n\0]", unfinished_line + data)
+        if data.strip():
+            is_empty = False
+        yield _file_names(lines)
     if is_empty:
         log.warning("Standard input listed no files.")
-    yield _names([unfinished])
+    yield _file_names([unfinished_line])
 
 
-def _names(lines: list[bytes]) -> list[str]:
-    names = (os.fsdecode(line.removeprefix(codecs.BOM_UTF8)) for line in lines)
-    return [name if os.path.lexists(name) else name.strip().strip('"') for name in names if name.strip()]
+def _file_names(lines: list[bytes]) -> list[str]:
+    names = []
+    for line in lines:
+        name = os.fsdecode(line.removeprefix(codecs.BOM_UTF8))
+        if not name.strip():
+            continue
+        if not os.path.lexists(name):  # spaces and quotes may be part of a real name
+            name = name.strip().strip('"')
+        names.append(name)
+    return names

@@ -1,6 +1,6 @@
-"""From an image's best scores to the chance that each of those pairs is right.
+"""Confidence calibration: turns an image's best scores into the probability that each of those pairs is right.
 
-Only the scores that a graph returns are read, so this costs the GPU nothing and suits a shortlist too.
+It reads only the top scores that the scorer graph returns, so it costs the GPU nothing and also suits a shortlist.
 """
 
 import dataclasses
@@ -12,15 +12,18 @@ import numpy as np
 from czsl_core.metrics.calibration import calibration_error
 from czsl_core.types import Array
 
-# A graph ranks this many pairs. Longer lists are ranked with numpy.
+# The scorer graph ranks this many pairs. Longer lists are ranked with numpy.
 GRAPH_TOP_K = 16
-_MARGINS, _OTHERS_SHARE = (0.001, 0.01, 0.1), 0.1
-_NEWTON_STEPS, _HALVINGS = 100, 30
+_MARGINS = (0.001, 0.01, 0.1)
+# Photos that show no candidate make up at most this fraction of a fit's weight.
+_OTHERS_FRACTION = 0.1
+_NEWTON_STEPS = 100
+_LINE_SEARCH_STEPS = 30
 
 
 @dataclass(frozen=True)
 class CalibrationErrors:
-    """Of the top pair, the likeliest state and the likeliest object, as fractions."""
+    """The expected calibration errors of the top pair, the likeliest state and the likeliest object, as fractions."""
 
     pair: float
     state: float
@@ -28,20 +31,36 @@ class CalibrationErrors:
 
     @classmethod
     def of(cls, confidences: Array, pairs: Array, labels: Array) -> "CalibrationErrors":
-        """For the listed `pairs` [N, K, 2] of photos with `labels` [N, 2]."""
-        errors = [calibration_error(confidences[:, 0], (pairs[:, 0] == labels).all(axis=1))]
-        for kind in (0, 1):
-            names, totals = likeliest(confidences, pairs[..., kind])
-            errors.append(calibration_error(totals, names == labels[:, kind]))
-        return cls(*errors)
+        """Measure the errors on labelled photos.
+
+        Args:
+            confidences: [N, K], best first.
+            pairs: [N, K, 2], the pairs that those belong to.
+            labels: [N, 2], the true pairs.
+
+        Returns:
+            The three errors.
+        """
+        is_top_pair_right = (pairs[:, 0] == labels).all(axis=1)
+        states, state_confidences = likeliest(confidences, pairs[..., 0])
+        objects, object_confidences = likeliest(confidences, pairs[..., 1])
+        return cls(
+            pair=calibration_error(confidences[:, 0], is_top_pair_right),
+            state=calibration_error(state_confidences, states == labels[:, 0]),
+            object=calibration_error(object_confidences, objects == labels[:, 1]),
+        )
 
 
 @dataclass(frozen=True)
 class Confidence:
-    """A softmax over `scale` times the listed scores, and over `rest`, which stands for none of them.
+    """Temperature scaling with a reject class: a softmax over the top scores and one more logit, for "none of these".
 
-    `rest` is the same for every image, so one whose scores are all low is given little confidence in any.
-    Scores that are sums of probabilities have a `floor`, and count as log(max(score - floor, 0) + `margin`).
+    Attributes:
+        scale: The inverse temperature, which multiplies the scores.
+        rest: The reject class's logit. It is the same for every image, so one whose scores are all low gets little
+            confidence in any pair.
+        floor: Set if the scores are sums of probabilities. Each then counts as log(max(score - floor, 0) + margin).
+        margin: Keeps that logarithm finite.
     """
 
     scale: float
@@ -53,70 +72,124 @@ class Confidence:
     def fit(
         cls, scores: Array, hits: Array, floors: Collection[float] = (), others: Array | None = None
     ) -> "Confidence":
-        """By maximum likelihood. `hits` [N, K] marks the true pair among `scores` [N, K], if it is there.
+        """Fit by maximum likelihood.
 
-        `others` [M, K] are the scores of photos of no candidate. They count as a small share of all, however many.
+        Args:
+            scores: [N, K], the top scores of labelled photos.
+            hits: [N, K], which marks the true pair if it is among them.
+            floors: The values of `floor` to try. Empty if the scores are already logits.
+            others: [M, K], the top scores of photos that show no candidate. However many there are, they get only
+                a small fraction of the weight.
+
+        Returns:
+            The best fit over all floors and margins.
         """
-        targets = np.column_stack([hits, ~hits.any(axis=1)])
-        doubt = 1 / (len(hits) + 2)  # as in Platt scaling, so that a few easy photos do not give certainty
-        targets = (1 - doubt) * targets + doubt / targets.shape[1]
+        targets = np.column_stack([hits, ~hits.any(axis=1)])  # the last column is the reject class
+        smoothing = 1 / (len(hits) + 2)  # as in Platt scaling, so that a few easy photos do not give certainty
+        targets = (1 - smoothing) * targets + smoothing / targets.shape[1]
+
         if others is not None and len(others):
-            weight = min(_OTHERS_SHARE / (1 - _OTHERS_SHARE) * len(hits) / len(others), 1)
-            none = np.pad(np.full((len(others), 1), weight), ((0, 0), (hits.shape[1], 0)))
-            scores, targets = np.concatenate([scores, others]), np.concatenate([targets, none])
-        forms = [cls(1.0, 0.0, floor, margin) for floor in floors for margin in _MARGINS] or [cls(1.0, 0.0)]
-        return max((form._fitted(scores, targets) for form in forms), key=lambda fit: fit._likelihood(scores, targets))
+            weight = min(_OTHERS_FRACTION / (1 - _OTHERS_FRACTION) * len(hits) / len(others), 1)
+            reject_targets = np.zeros((len(others), targets.shape[1]))
+            reject_targets[:, -1] = weight
+            scores = np.concatenate([scores, others])
+            targets = np.concatenate([targets, reject_targets])
+
+        if floors:
+            starts = [cls(1.0, 0.0, floor, margin) for floor in floors for margin in _MARGINS]
+        else:
+            starts = [cls(1.0, 0.0)]
+        fits = [start._fit_scale_and_rest(scores, targets) for start in starts]
+        return max(fits, key=lambda fit: fit._log_likelihood(scores, targets))
 
     def of(self, scores: Array) -> Array:
-        """Scores [B, K], best first, to confidences [B, K]."""
-        logits = self.scale * self._evidence(scores)
+        """Turn scores into confidences.
+
+        Args:
+            scores: [B, K], best first.
+
+        Returns:
+            [B, K]. Each row sums to at most 1.
+        """
+        logits = self.scale * self._unscaled_logits(scores)
         peak = np.maximum(logits[:, :1], self.rest)
-        weights, rest = np.exp(logits - peak), np.exp(self.rest - peak)
-        if scores.shape[1] > GRAPH_TOP_K:  # these are part of the rest, and cannot outweigh it
+        weights = np.exp(logits - peak)
+        reject_weight = np.exp(self.rest - peak)
+        if scores.shape[1] > GRAPH_TOP_K:  # the further pairs are part of the reject class, and cannot outweigh it
             tail = weights[:, GRAPH_TOP_K:]
-            tail *= np.minimum(rest / tail.sum(axis=1, keepdims=True).clip(1e-300), 1)
-        return weights / (weights[:, :GRAPH_TOP_K].sum(axis=1, keepdims=True) + rest)
+            tail_weight = tail.sum(axis=1, keepdims=True).clip(1e-300)
+            tail *= np.minimum(reject_weight / tail_weight, 1)
+        total = weights[:, :GRAPH_TOP_K].sum(axis=1, keepdims=True) + reject_weight
+        return weights / total
 
-    def _evidence(self, scores: Array) -> Array:
+    def _unscaled_logits(self, scores: Array) -> Array:
         scores = scores.astype(np.float64)
-        return scores if self.floor is None else np.log(np.maximum(scores - self.floor, 0) + self.margin)
+        if self.floor is None:
+            return scores
+        return np.log(np.maximum(scores - self.floor, 0) + self.margin)
 
-    def _fitted(self, scores: Array, targets: Array) -> "Confidence":
-        evidence, features = self._evidence(scores), np.zeros((*targets.shape, 2))
-        centre, spread = float(evidence.mean()), max(float(evidence.std()), 1e-6)
-        features[:, :-1, 0], features[:, -1, 1] = (evidence - centre) / spread, 1
+    def _fit_scale_and_rest(self, scores: Array, targets: Array) -> "Confidence":
+        logits = self._unscaled_logits(scores)
+        mean = float(logits.mean())
+        std = max(float(logits.std()), 1e-6)
+        # Two features: a pair's standardised logit, and an indicator of the reject class.
+        features = np.zeros((*targets.shape, 2))
+        features[:, :-1, 0] = (logits - mean) / std
+        features[:, -1, 1] = 1
+
         slope, rest = _softmax_regression(features, targets).tolist()
-        if slope <= 0:  # the scores say nothing, and the ranking must stand
-            share = float(targets[:, -1].sum() / targets.sum())
-            slope, rest = 0.0, float(np.log(scores.shape[1] * share / (1 - share)))
-        return dataclasses.replace(self, scale=slope / spread, rest=rest + slope * centre / spread)
+        if slope <= 0:  # the scores are uninformative, and a negative scale would reverse the ranking
+            rejected = float(targets[:, -1].sum() / targets.sum())
+            slope = 0.0
+            rest = float(np.log(scores.shape[1] * rejected / (1 - rejected)))
+        return dataclasses.replace(self, scale=slope / std, rest=rest + slope * mean / std)
 
-    def _likelihood(self, scores: Array, targets: Array) -> float:
-        logits = np.pad(self.scale * self._evidence(scores), ((0, 0), (0, 1)), constant_values=self.rest)
+    def _log_likelihood(self, scores: Array, targets: Array) -> float:
+        pair_logits = self.scale * self._unscaled_logits(scores)
+        logits = np.pad(pair_logits, ((0, 0), (0, 1)), constant_values=self.rest)
         return float((targets * _log_softmax(logits)).sum())
 
 
 def likeliest(confidences: Array, names: Array) -> tuple[Array, Array]:
-    """Of the listed pairs' states or objects [B, K], the one whose pairs have most confidence [B], and how much [B]."""
-    names, confidences, rows = names[:, :GRAPH_TOP_K], confidences[:, :GRAPH_TOP_K], np.arange(len(names))
-    totals = ((names[:, :, None] == names[:, None]) * confidences[:, None]).sum(axis=2)
+    """Find each image's most probable state, or object, by summing the confidences of the pairs that have it.
+
+    Args:
+        confidences: [B, K], of the top pairs.
+        names: [B, K], the index of each of those pairs' state, or object.
+
+    Returns:
+        The best index [B], and its total confidence [B].
+    """
+    names = names[:, :GRAPH_TOP_K]
+    confidences = confidences[:, :GRAPH_TOP_K]
+    has_same_name = names[:, :, None] == names[:, None]
+    totals = (has_same_name * confidences[:, None]).sum(axis=2)
     best = totals.argmax(axis=1)
+    rows = np.arange(len(names))
     return names[rows, best], totals[rows, best]
 
 
 def _softmax_regression(features: Array, targets: Array) -> Array:
-    """The weights [F] of `features` [N, K, F] with the least cross-entropy to `targets` [N, K], by Newton's method."""
+    """Find the weights [F] of `features` [N, K, F] with the least cross-entropy to `targets`, by Newton's method."""
     weights = np.zeros(features.shape[2])
+    row_weights = targets.sum(axis=1, keepdims=True)
     for _ in range(_NEWTON_STEPS):
-        logs = _log_softmax(features @ weights)
-        centred = features - np.einsum("nk,nkf->nf", np.exp(logs), features)[:, None]
-        hessian = np.einsum("nk,nkf,nkg->fg", np.exp(logs) * targets.sum(axis=1, keepdims=True), centred, centred)
-        step = np.linalg.pinv(hessian) @ np.einsum("nk,nkf->f", targets, centred)
-        trials = (weights + step / 2**halvings for halvings in range(_HALVINGS))
-        better = next((w for w in trials if (targets * (_log_softmax(features @ w) - logs)).sum() > 1e-9), None)
-        if better is None:
+        log_probabilities = _log_softmax(features @ weights)
+        probabilities = np.exp(log_probabilities)
+        mean_features = np.einsum("nk,nkf->nf", probabilities, features)
+        centred = features - mean_features[:, None]
+        gradient = np.einsum("nk,nkf->f", targets, centred)
+        hessian = np.einsum("nk,nkf,nkg->fg", probabilities * row_weights, centred, centred)
+        step = np.linalg.pinv(hessian) @ gradient
+
+        for halvings in range(_LINE_SEARCH_STEPS):
+            trial = weights + step / 2**halvings
+            gain = (targets * (_log_softmax(features @ trial) - log_probabilities)).sum()
+            if gain > 1e-9:
+                weights = trial
+                break
+        else:  # no step improves the fit, so it has converged
             break
-        weights = better
     return weights
 
 

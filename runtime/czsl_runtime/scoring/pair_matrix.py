@@ -1,13 +1,14 @@
-"""The pairs' text vectors [C, D], in the forms that a bundle can hold them in.
+"""The pairs' text embeddings [C, D], in each of the forms that a bundle can store.
 
-Most of a pair's vector is a part for its state plus a part for its object. The compact forms keep those two small
-matrices in fp32, and so round or cut only the `rest`, which is short.
+Most of a pair's embedding is a part for its state plus a part for its object. The compressed forms keep those as
+`state_part` [S, D] and `object_part` [O, D] in fp32. They quantize or truncate only the residual `rest`, whose norm
+is small.
 
-| Form | Holds, besides `state_part` [S, D] and `object_part` [O, D] |
-| dense | `pairs` [C, D] and nothing else |
-| fp16 | `rest` [D, C] |
-| int8 | `rest` [D, C], `rest_scales` [C] |
-| shortlist | `rest` [r, C], `rest_basis` [r, D], and `pairs` to score the shortlist exactly |
+| Form | Matrices |
+| dense | `pairs` [C, D] alone |
+| fp16 | The parts, and `rest` [D, C] |
+| int8 | The parts, `rest` [D, C] and `rest_scales` [C] |
+| shortlist | The parts, `rest` [r, C], `rest_basis` [r, D], and `pairs` to score the shortlist exactly |
 """
 
 from collections.abc import Mapping
@@ -19,51 +20,116 @@ from czsl_core.types import Array
 
 ScorerForm = Literal["dense", "fp16", "int8", "shortlist"]
 Matrices = Mapping[str, Array]
-# Seven bits, so that two products with int8 weights cannot saturate a CPU's 16-bit sum.
-QUERY_LIMIT, LEAST_QUERY_SCALE = 63, 1e-12
-_COLUMNS = 8192
+
+# Image embeddings are quantized to 7 bits, so that two products with int8 weights cannot saturate a CPU's 16-bit sum.
+QUERY_LIMIT = 63
+LEAST_QUERY_SCALE = 1e-12
+_CHUNK_COLUMNS = 8192
+# The axis that runs over the candidates, in each matrix that has one.
+_CANDIDATE_AXES = {"pairs": 0, "rest_scales": 0, "rest": 1}
 
 
 def form_of(matrices: Matrices) -> ScorerForm:
+    """Tell which form some matrices are in.
+
+    Args:
+        matrices: A scorer's matrices, by name.
+
+    Returns:
+        The form, judged by the names.
+    """
     if "rest" not in matrices:
         return "dense"
-    return "shortlist" if "rest_basis" in matrices else "int8" if "rest_scales" in matrices else "fp16"
+    if "rest_basis" in matrices:
+        return "shortlist"
+    if "rest_scales" in matrices:
+        return "int8"
+    return "fp16"
 
 
 def products(matrices: Matrices, pairs: Array, queries: Array) -> Array:
-    """[N, D] to [N, C]."""
+    """Multiply image embeddings by every candidate's text embedding.
+
+    Args:
+        matrices: A scorer's matrices, by name.
+        pairs: [C, 2], the candidates.
+        queries: [N, D], the image embeddings.
+
+    Returns:
+        The dot products [N, C].
+    """
     if "pairs" in matrices:
         return queries @ matrices["pairs"].T
-    rest, total = matrices["rest"], _parts(matrices, pairs, queries)
-    if "rest_scales" in matrices:
-        scale = np.maximum(np.abs(queries).max(axis=1, keepdims=True) / QUERY_LIMIT, LEAST_QUERY_SCALE)
+
+    total = _part_products(matrices, pairs, queries)
+    is_int8 = "rest_scales" in matrices
+    if is_int8:  # quantize the embeddings as the scorer graph does
+        peak = np.abs(queries).max(axis=1, keepdims=True)
+        scale = np.maximum(peak / QUERY_LIMIT, LEAST_QUERY_SCALE)
         queries = np.rint(queries / scale) * scale
-    for start in range(0, len(pairs), _COLUMNS):
-        span = slice(start, start + _COLUMNS)
-        found = queries @ rest[:, span].astype(np.float32)
-        total[:, span] += found * matrices["rest_scales"][span] if "rest_scales" in matrices else found
+    for start in range(0, len(pairs), _CHUNK_COLUMNS):
+        chunk = slice(start, start + _CHUNK_COLUMNS)
+        residual = queries @ matrices["rest"][:, chunk].astype(np.float32)
+        if is_int8:
+            residual = residual * matrices["rest_scales"][chunk]
+        total[:, chunk] += residual
     return total
 
 
 def rough_products(matrices: Matrices, pairs: Array, queries: Array) -> Array:
-    """What a shortlist is drawn up by: [N, D] to [N, C]."""
-    return _parts(matrices, pairs, queries) + (queries @ matrices["rest_basis"].T) @ matrices["rest"]
+    """Approximate `products` with the low-rank residual, which is how the shortlist form picks its shortlist.
+
+    Args:
+        matrices: A scorer's matrices, by name.
+        pairs: [C, 2], the candidates.
+        queries: [N, D], the image embeddings.
+
+    Returns:
+        The approximate dot products [N, C].
+    """
+    projected = queries @ matrices["rest_basis"].T
+    return _part_products(matrices, pairs, queries) + projected @ matrices["rest"]
 
 
 def vectors(matrices: Matrices, pairs: Array, columns: Array) -> Array:
-    """The fp32 vectors [n, D] of the candidates `columns` [n]."""
+    """Decompress some candidates' text embeddings.
+
+    Args:
+        matrices: A scorer's matrices, by name.
+        pairs: [C, 2], the candidates.
+        columns: [n], which of them to take.
+
+    Returns:
+        Their embeddings [n, D] in fp32.
+    """
     if "pairs" in matrices:
         return matrices["pairs"][columns]
-    rest = matrices["rest"][:, columns] * (matrices["rest_scales"][columns] if "rest_scales" in matrices else 1)
-    return matrices["state_part"][pairs[columns, 0]] + matrices["object_part"][pairs[columns, 1]] + rest.T
+    residuals = matrices["rest"][:, columns]
+    if "rest_scales" in matrices:
+        residuals = residuals * matrices["rest_scales"][columns]
+    state_parts = matrices["state_part"][pairs[columns, 0]]
+    object_parts = matrices["object_part"][pairs[columns, 1]]
+    return state_parts + object_parts + residuals.T
 
 
 def select(matrices: Matrices, columns: Array) -> dict[str, Array]:
-    """The matrices of the candidates `columns` alone."""
-    axes = {"pairs": 0, "rest_scales": 0, "rest": 1}
-    return {name: m.take(columns, axis=axes[name]) if name in axes else m for name, m in matrices.items()}
+    """Keep only some candidates.
+
+    Args:
+        matrices: A scorer's matrices, by name.
+        columns: The candidates to keep, in their new order.
+
+    Returns:
+        Their matrices, in the same form.
+    """
+    selected = dict(matrices)
+    for name, axis in _CANDIDATE_AXES.items():
+        if name in matrices:
+            selected[name] = matrices[name].take(columns, axis=axis)
+    return selected
 
 
-def _parts(matrices: Matrices, pairs: Array, queries: Array) -> Array:
-    states, objects = queries @ matrices["state_part"].T, queries @ matrices["object_part"].T
+def _part_products(matrices: Matrices, pairs: Array, queries: Array) -> Array:
+    states = queries @ matrices["state_part"].T
+    objects = queries @ matrices["object_part"].T
     return states[:, pairs[:, 0]] + objects[:, pairs[:, 1]]

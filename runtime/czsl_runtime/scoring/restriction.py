@@ -1,4 +1,4 @@
-"""Limits a scorer to some of its candidates, by offsets alone, so that no graph changes."""
+"""Restricts a scorer to some of its candidates. Only the score offsets change, so no graph is rebuilt."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from czsl_core.vocabulary import checked_pair
 from czsl_runtime.scoring.scorer import Scorer
 
 # Far below any score, and finite, so that no kernel meets an infinity.
-_RULED_OUT = -1e30
+_MASKED = -1e30
 
 
 @dataclass(frozen=True, eq=False)
 class Restriction:
-    """What each candidate's score gains [C]: the bias, or enough of a loss to rule it out."""
+    """The `offsets` [C] to add to the scores: the usual biases, or a huge negative number for a masked candidate."""
 
     offsets: Array
 
@@ -28,21 +28,48 @@ class Restriction:
         states: Iterable[str] | None = None,
         objects: Iterable[str] | None = None,
     ) -> "Restriction":
-        """A candidate stays if it meets every limit that is given."""
+        """Mask every candidate that fails one of the filters given.
+
+        Args:
+            scorer: Has the candidates and their biases.
+            pairs: The allowed pairs, or None for all.
+            states: The allowed states, or None for all.
+            objects: The allowed objects, or None for all.
+
+        Returns:
+            The restriction.
+
+        Raises:
+            CzslError: A name or a pair is unknown, or no candidate is left.
+        """
         allowed = np.ones(len(scorer.pairs), dtype=bool)
         if pairs is not None:
+            pair_indices = scorer.vocabulary.index(map(checked_pair, pairs))
             allowed[:] = False
-            allowed[scorer.columns(scorer.vocabulary.index(map(checked_pair, pairs)))] = True
-        limits: dict[Kind, Iterable[str] | None] = {"state": states, "object": objects}
-        for column, (kind, names) in enumerate(limits.items()):
-            if names is not None:
-                found = [scorer.vocabulary.find(kind, name) for name in ([names] if isinstance(names, str) else names)]
-                allowed &= np.isin(scorer.pairs[:, column], found)
+            allowed[scorer.columns(pair_indices)] = True
+        if states is not None:
+            allowed &= np.isin(scorer.pairs[:, 0], _word_indices(scorer, "state", states))
+        if objects is not None:
+            allowed &= np.isin(scorer.pairs[:, 1], _word_indices(scorer, "object", objects))
         if not allowed.any():
-            raise CzslError("None of the model's pairs is within these limits. Allow more.")
-        return cls(np.where(allowed, scorer.offsets(), _RULED_OUT))
+            raise CzslError("None of the model's pairs meets this restriction. Allow more.")
+        return cls(np.where(allowed, scorer.offsets(), _MASKED))
 
 
 def count_allowed(scores: Array) -> int:
-    """How many of the best `scores` [B, K] are not ruled out, in every row."""
-    return int((scores > _RULED_OUT / 2).sum(axis=1).min())
+    """Count the leading columns that hold no masked candidate.
+
+    Args:
+        scores: [B, K], best first.
+
+    Returns:
+        The smallest number of unmasked scores in any row.
+    """
+    is_allowed = scores > _MASKED / 2
+    return int(is_allowed.sum(axis=1).min())
+
+
+def _word_indices(scorer: Scorer, kind: Kind, names: Iterable[str]) -> list[int]:
+    if isinstance(names, str):
+        names = [names]
+    return [scorer.vocabulary.find(kind, name) for name in names]

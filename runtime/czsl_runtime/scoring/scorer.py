@@ -1,4 +1,4 @@
-"""The frozen form that every method shares, and the plain numpy scorer that all others are held to."""
+"""The scoring rule that every method shares, and its numpy implementation, which is the reference for all others."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,19 +14,50 @@ from czsl_core.vocabulary import Vocabulary, union
 from czsl_runtime.scoring import pair_matrix
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K, CalibrationErrors, Confidence
 
-_CHUNK_SCORES = 1 << 23
-# Up to this many times the top k, sorting is as quick as selecting first.
-_SORTED_WHOLE = 32
+_CHUNK_SCORES = 1 << 23  # bounds the size of temporary arrays
+# Up to this many times k, sorting a whole row is as fast as selecting its top k first.
+_FULL_SORT_FACTOR = 32
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """How an image's queries [Q, D] meet the text matrices. The queries already carry 1 / temperature.
+    """The scoring rule: how an image's embeddings and the text embeddings give one score for each candidate pair.
 
-    The first `pair_queries` meet `pairs` [C, D]. With `primitives`, the last two meet `states`
-    [S, groups, D] and `objects` [O, groups, D]. In `probability` space, the score is the sum of each
-    pair query's softmax, plus p(s) p(o). In `log` space, it is the sum of their products, plus
-    log p(s) + log p(o).
+    A method gives each image Q embeddings of width D, its *queries*. They are already divided by the temperature, and
+    nothing here normalises or scales them or the text embeddings, so a dot product is a logit. Their order is:
+
+        q[0], ..., q[pair_queries - 1]    the pair queries
+        q_state, q_object                 only with `primitives`
+
+    Each pair query is multiplied by the same matrix `pairs` [C, D], which is the method's `pair_vectors` for the C
+    candidates:
+
+        logit[i, c] = q[i] . pairs[c]
+
+    With `primitives`, the method's `primitive_vectors` are `states` [S, groups, D] and `objects` [O, groups, D]. A word
+    may have several embeddings, one in each group, and the two matrices may differ in their number of groups. One
+    softmax runs over all words and groups, and a word's probability is the sum over its groups (HGRL's Eq. 21):
+
+        p(s) = sum_g exp(q_state . states[s, g]) / sum_t sum_g exp(q_state . states[t, g])
+
+    and likewise p(o). With one group, that is a plain softmax. The score of the candidate c = (s, o) is then:
+
+        in `probability` space:   sum_i softmax(logit[i])[c] + p(s) * p(o)
+        in `log` space:           sum_i logit[i, c] + log p(s) + log p(o)
+
+    Without `primitives`, the terms in p are left out. With no pair queries, the sum over i is. At least one of the two
+    must be there. The softmax runs over the C candidates, so in `probability` space a pair's score depends on which
+    others are candidates. In `log` space it does not.
+
+    `Scorer` then adds the unseen bias to each pair that had no training photos, and the word biases to each pair with
+    a word that was added after training. The highest total is the prediction.
+
+    For example, `Fusion("log", 1, primitives=False)` is CLIP's rule: one dot product with each pair's embedding.
+
+    Attributes:
+        space: Whether probabilities or logits are summed.
+        pair_queries: How many queries are multiplied by `pairs`.
+        primitives: Whether two more queries score the state and the object separately.
     """
 
     space: Literal["probability", "log"]
@@ -35,14 +66,20 @@ class Fusion:
 
     @property
     def queries(self) -> int:
-        return self.pair_queries + 2 * self.primitives
+        """Q, the number of embeddings for each image."""
+        primitive_queries = 2 if self.primitives else 0
+        return self.pair_queries + primitive_queries
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The chosen bias and its accuracy on validation. If none could be chosen, `uncalibrated` says why.
+    """The calibration of the unseen bias and of the confidence, on validation photos.
 
-    `confidence` was fitted to the same photos, if there were any, and `errors` are what it leaves on them.
+    Attributes:
+        validation: The chosen bias, and the accuracies at it.
+        uncalibrated: Why no bias could be chosen, or None if one was.
+        confidence: The confidence calibration, or None if there were no photos.
+        errors: Its remaining calibration errors on the same photos.
     """
 
     validation: OperatingPoint
@@ -53,11 +90,19 @@ class Calibration:
 
 @dataclass(frozen=True, eq=False)
 class Scorer:
-    """Scores the candidates `pairs` [C, 2]. `bias` is added to those that are not `seen` [C].
+    """Scores image embeddings against a set of candidate pairs. A candidate's index is called its column.
 
-    `feasibility` is the threshold under which pairs were dropped on purpose, if any were.
-    The graph of a scorer with a `shortlist` scores only that many candidates exactly. This class scores all.
-    `word_biases` are what a pair gains for its state [S] and for its object [O], whatever `bias` is.
+    Attributes:
+        fusion: The scoring rule.
+        vocabulary: The names of the states and the objects.
+        pairs: [C, 2], each candidate's state and object index.
+        seen: [C], whether each had training photos.
+        matrices: The text embeddings by name. See `Fusion`, and `pair_matrix` for the compressed forms.
+        bias: The unseen bias, which is added to the scores of the candidates that are not `seen`.
+        feasibility: The threshold under which pairs were dropped as infeasible, if any were.
+        shortlist: How many candidates the scorer graph scores exactly, if not all. This class always scores all.
+        confidence: Turns scores into probabilities, if it was calibrated.
+        word_biases: What is added to a pair's score for its state [S] and for its object [O], besides `bias`.
     """
 
     fusion: Fusion
@@ -73,22 +118,38 @@ class Scorer:
 
     @property
     def width(self) -> int:
-        return int(next(m for name, m in self.matrices.items() if not name.startswith("rest")).shape[-1])
+        """D, the width of the embeddings."""
+        # The residual's matrices are the only ones whose last axis may not be D.
+        matrix = next(matrix for name, matrix in self.matrices.items() if not name.startswith("rest"))
+        return int(matrix.shape[-1])
 
     @property
     def form(self) -> pair_matrix.ScorerForm:
+        """How the pair matrix is stored."""
         return pair_matrix.form_of(self.matrices)
 
     def scores(self, queries: Array, rough: bool = False) -> Array:
-        """[B, Q, D] to [B, C], before the bias. `rough` scores are those that draw up the shortlist."""
-        batch, count, in_log_space = len(queries), self.fusion.pair_queries, self.fusion.space == "log"
+        """Apply the scoring rule, without any bias.
+
+        Args:
+            queries: [B, Q, D], the image embeddings.
+            rough: Give the approximate scores that a shortlist is picked by.
+
+        Returns:
+            The scores [B, C].
+        """
+        batch = len(queries)
+        pair_queries = self.fusion.pair_queries
+        in_log_space = self.fusion.space == "log"
         total = np.zeros((batch, len(self.pairs)), dtype=np.float32)
-        if count:
-            # Stacked, so that the matrix is read once.
-            stacked = queries[:, :count].reshape(-1, self.width)
-            products = pair_matrix.rough_products if rough else pair_matrix.products
-            logits = products(self.matrices, self.pairs, stacked).reshape(batch, count, len(self.pairs))
-            total += (logits if in_log_space else np.exp(logits - _logsumexp(logits))).sum(axis=1)
+
+        if pair_queries:
+            stacked = queries[:, :pair_queries].reshape(-1, self.width)  # so that the matrix is read once
+            multiply = pair_matrix.rough_products if rough else pair_matrix.products
+            logits = multiply(self.matrices, self.pairs, stacked).reshape(batch, pair_queries, len(self.pairs))
+            terms = logits if in_log_space else np.exp(logits - _logsumexp(logits))
+            total += terms.sum(axis=1)
+
         if self.fusion.primitives:
             states = _log_probabilities(queries[:, -2], self.matrices["states"])
             objects = _log_probabilities(queries[:, -1], self.matrices["objects"])
@@ -97,27 +158,41 @@ class Scorer:
         return total
 
     def offsets(self) -> Array:
-        """What each candidate's score gains [C]."""
+        """Return what is added to each candidate's score [C]: the unseen bias and the word biases."""
         return np.where(self.seen, 0.0, self.bias) + self._word_offsets()
 
-    def _word_offsets(self) -> Array | float:
-        if self.word_biases is None:
-            return 0.0
-        states, objects = self.word_biases
-        return states[self.pairs[:, 0]] + objects[self.pairs[:, 1]]
-
     def rank(self, queries: Array, top_k: int, offsets: Array | None = None) -> tuple[Array, Array]:
-        """The best scores with the bias, or with other `offsets`, and their columns, each [N, min(top_k, C)]."""
-        offsets, rows = self.offsets() if offsets is None else offsets, max(_CHUNK_SCORES // len(self.pairs), 1)
-        best, found = [], []
-        for chunk in np.split(queries, range(rows, len(queries), rows)):
+        """Find each image's best candidates.
+
+        Args:
+            queries: [N, Q, D], the image embeddings.
+            top_k: How many candidates to keep.
+            offsets: [C], to add to the scores in place of `self.offsets()`.
+
+        Returns:
+            The best scores, including the offsets, and their columns. Each is [N, min(top_k, C)], best first.
+        """
+        if offsets is None:
+            offsets = self.offsets()
+        chunk_rows = max(_CHUNK_SCORES // len(self.pairs), 1)
+        best_scores = []
+        best_columns = []
+        for chunk in np.split(queries, range(chunk_rows, len(queries), chunk_rows)):
             scores = self.scores(chunk) + offsets
-            found.append(scores.argmax(axis=1)[:, None] if top_k == 1 else _best_columns(scores, top_k))
-            best.append(np.take_along_axis(scores, found[-1], axis=1))
-        return np.concatenate(best), np.concatenate(found)
+            columns = scores.argmax(axis=1)[:, None] if top_k == 1 else _best_columns(scores, top_k)
+            best_scores.append(np.take_along_axis(scores, columns, axis=1))
+            best_columns.append(columns)
+        return np.concatenate(best_scores), np.concatenate(best_columns)
 
     def graph_inputs(self, for_cpu: bool = False) -> dict[str, Array]:
-        """Everything that the scorer's ONNX graph takes besides the queries."""
+        """Collect everything that the scorer's ONNX graph takes besides the image embeddings.
+
+        Args:
+            for_cpu: Lay the residual out for the CPU's graph, in place of the GPU's.
+
+        Returns:
+            Contiguous arrays, by input name.
+        """
         inputs = {**self.matrices, "offsets": self.offsets().astype(np.float32)}
         if "rest" in inputs and not for_cpu:  # tensor cores read each candidate's values side by side
             inputs["rest"] = inputs["rest"].T
@@ -126,9 +201,21 @@ class Scorer:
         return {name: np.ascontiguousarray(value) for name, value in inputs.items()}
 
     def columns(self, pairs: Array) -> Array:
+        """Look pairs up among the candidates.
+
+        Args:
+            pairs: [n, 2], as indices.
+
+        Returns:
+            Their columns [n].
+
+        Raises:
+            CzslError: A pair is not a candidate.
+        """
         columns = self.vocabulary.locate(pairs, self.pairs)
         if (columns < 0).any():
-            example = " ".join(self.vocabulary.name(pairs[columns.argmin()]))
+            missing = pairs[columns.argmin()]
+            example = " ".join(self.vocabulary.name(missing))
             raise CzslError(
                 f"The bundle's {len(self.pairs)} candidates do not include '{example}'. "
                 "Export the run with --world open, or add the pair with relabel."
@@ -136,9 +223,19 @@ class Scorer:
         return columns
 
     def narrowed(self, pairs: Array) -> "Scorer":
-        """The same model over fewer candidates, whose softmaxes then run over those alone."""
+        """Keep only some candidates. Unlike a restriction, this makes the softmaxes run over those alone.
+
+        Args:
+            pairs: [n, 2], the new candidates. Any that were dropped as infeasible stay dropped.
+
+        Returns:
+            A scorer of the same model over those pairs.
+
+        Raises:
+            CzslError: A pair is not a candidate, and the scorer has no feasibility threshold to explain that.
+        """
         if self.feasibility is not None:
-            pairs = pairs[self.vocabulary.locate(pairs, self.pairs) >= 0]
+            pairs = pairs[self._is_candidate(pairs)]
         if np.array_equal(pairs, self.pairs):
             return self
         columns = self.columns(pairs)
@@ -146,59 +243,109 @@ class Scorer:
         return dataclasses.replace(self, pairs=self.pairs[columns], seen=self.seen[columns], matrices=matrices)
 
     def sweep(self, queries: Array, labels: Array, max_k: int = 1) -> BiasSweep:
-        """Evaluate queries [N, Q, D] against labels [N, 2], never holding all N x C scores."""
+        """Evaluate labelled photos at every unseen bias, without holding all N x C scores at once.
+
+        Args:
+            queries: [N, Q, D], the photos' embeddings.
+            labels: [N, 2], their true pairs.
+            max_k: The largest k that top-k accuracy will be asked for.
+
+        Returns:
+            The filled sweep.
+
+        Raises:
+            CzslError: A label is not a candidate, and the scorer has no feasibility threshold to explain that.
+        """
         # A photo of a dropped pair still counts, as wrong: its pair gets a column that can never win.
-        dropped = union(labels[self.vocabulary.locate(labels, self.pairs) < 0])
+        dropped = union(labels[~self._is_candidate(labels)])
         if self.feasibility is None:
-            self.columns(dropped)
-        pairs, padding = np.concatenate([self.pairs, dropped]), (0, len(dropped))
-        sweep, truth = BiasSweep(pairs, np.pad(self.seen, padding), max_k), self.vocabulary.locate(labels, pairs)
-        rows = max(_CHUNK_SCORES // len(pairs), 1)
-        for start in range(0, len(truth), rows):
-            scores = self.scores(queries[start : start + rows])
+            self.columns(dropped)  # raises if there are any
+        pairs = np.concatenate([self.pairs, dropped])
+        padding = (0, len(dropped))
+        sweep = BiasSweep(pairs, np.pad(self.seen, padding), max_k)
+        true_columns = self.vocabulary.locate(labels, pairs)
+
+        chunk_rows = max(_CHUNK_SCORES // len(pairs), 1)
+        for start in range(0, len(true_columns), chunk_rows):
+            chunk = slice(start, start + chunk_rows)
+            scores = self.scores(queries[chunk])
             scores += self._word_offsets()
             if len(dropped):
                 scores = np.pad(scores, ((0, 0), padding), constant_values=-np.inf)
-            sweep.add(scores, truth[start : start + rows])
+            sweep.add(scores, true_columns[chunk])
         return sweep
 
     def dropped(self) -> list[NamedPair]:
-        """The pairs that were found infeasible."""
+        """List the pairs that were dropped as infeasible."""
         if self.feasibility is None:
             return []
-        every = self.vocabulary.all_pairs()
-        return [self.vocabulary.name(pair) for pair in every[self.vocabulary.locate(every, self.pairs) < 0].tolist()]
+        all_pairs = self.vocabulary.all_pairs()
+        dropped = all_pairs[~self._is_candidate(all_pairs)]
+        return [self.vocabulary.name(pair) for pair in dropped.tolist()]
 
     def calibrated(self, queries: Array, labels: Array, others: Array | None = None) -> tuple["Scorer", Calibration]:
-        """A copy with the bias that gives the best harmonic mean on these validation queries, and its confidence.
+        """Choose the unseen bias with the best harmonic mean, then calibrate the confidence at that bias.
 
-        `others` are the queries of photos that show no candidate, which it is to be unsure of.
+        Args:
+            queries: [N, Q, D], the embeddings of validation photos.
+            labels: [N, 2], their true pairs.
+            others: [M, Q, D], the embeddings of photos that show no candidate, which should get low confidence.
+
+        Returns:
+            A calibrated copy of this scorer, and the record of its calibration.
         """
         if not len(labels):
             uncalibrated = Calibration(OperatingPoint(0.0, None, None, None), "there are no photos")
             return dataclasses.replace(self, bias=0.0, confidence=None), uncalibrated
         curve = self.sweep(queries, labels).curve()
-        scorer, errors = dataclasses.replace(self, bias=curve.best_bias()).with_confidence(queries, labels, others)
-        return scorer, Calibration(curve.at(scorer.bias), curve.undefined_because(), scorer.confidence, errors)
+        biased = dataclasses.replace(self, bias=curve.best_bias())
+        scorer, errors = biased.with_confidence(queries, labels, others)
+        calibration = Calibration(curve.at(scorer.bias), curve.undefined_because(), scorer.confidence, errors)
+        return scorer, calibration
 
     def with_confidence(
         self, queries: Array, labels: Array, others: Array | None
     ) -> tuple["Scorer", CalibrationErrors]:
-        """A copy with a confidence that is fitted at the present bias."""
+        """Calibrate the confidence at the current unseen bias.
+
+        Args:
+            queries: [N, Q, D], the embeddings of validation photos.
+            labels: [N, 2], their true pairs.
+            others: [M, Q, D], the embeddings of photos that show no candidate, which should get low confidence.
+
+        Returns:
+            A copy of this scorer with that confidence, and its calibration errors on the same photos.
+        """
         scores, columns = self.rank(queries, GRAPH_TOP_K)
-        hits = columns == self.vocabulary.locate(labels, self.pairs)[:, None]
+        true_columns = self.vocabulary.locate(labels, self.pairs)
+        hits = columns == true_columns[:, None]
+        other_scores = None
+        if others is not None:
+            other_scores, _ = self.rank(others, GRAPH_TOP_K)
         # In probability space, a pair with no evidence at all scores 0 or the bias.
         floors = () if self.fusion.space == "log" else sorted({0.0, self.bias})
-        confidence = Confidence.fit(scores, hits, floors, None if others is None else self.rank(others, GRAPH_TOP_K)[0])
+
+        confidence = Confidence.fit(scores, hits, floors, other_scores)
         errors = CalibrationErrors.of(confidence.of(scores), self.pairs[columns], labels)
         return dataclasses.replace(self, confidence=confidence), errors
 
+    def _word_offsets(self) -> Array | float:
+        if self.word_biases is None:
+            return 0.0
+        states, objects = self.word_biases
+        return states[self.pairs[:, 0]] + objects[self.pairs[:, 1]]
+
+    def _is_candidate(self, pairs: Array) -> Array:
+        return self.vocabulary.locate(pairs, self.pairs) >= 0
+
 
 def _best_columns(scores: Array, top_k: int) -> Array:
-    if scores.shape[1] <= _SORTED_WHOLE * top_k:
+    if scores.shape[1] <= _FULL_SORT_FACTOR * top_k:
         return np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
-    columns = np.sort(np.argpartition(-scores, top_k, axis=1)[:, :top_k], axis=1)
-    return np.take_along_axis(columns, _best_columns(np.take_along_axis(scores, columns, axis=1), top_k), axis=1)
+    unordered = np.argpartition(-scores, top_k, axis=1)[:, :top_k]
+    columns = np.sort(unordered, axis=1)  # so that ties keep the order of their columns
+    order = _best_columns(np.take_along_axis(scores, columns, axis=1), top_k)
+    return np.take_along_axis(columns, order, axis=1)
 
 
 def _logsumexp(logits: Array) -> Array:
@@ -207,19 +354,32 @@ def _logsumexp(logits: Array) -> Array:
 
 
 def _log_probabilities(query: Array, matrix: Array) -> Array:
-    """HGRL's Eq. 21: [B, D] and [N, groups, D] to [B, N]."""
-    names, groups, width = matrix.shape
-    logits = _logsumexp((query @ matrix.reshape(-1, width).T).reshape(-1, names, groups))[..., 0]
-    return logits - _logsumexp(logits)
+    """Compute log p(word) [B, N] from embeddings [B, D] and a matrix [N, groups, D], as `Fusion` defines it."""
+    words, groups, width = matrix.shape
+    group_logits = query @ matrix.reshape(-1, width).T
+    word_logits = _logsumexp(group_logits.reshape(-1, words, groups))[..., 0]
+    return word_logits - _logsumexp(word_logits)
 
 
 def protocol_scorer(scorer: Scorer, world: World, split_pairs: Array) -> Scorer:
-    """The closed world is the training pairs and the split's. The open world is every pair."""
+    """Give a scorer the candidates that the standard evaluation protocol prescribes.
+
+    Args:
+        scorer: A run's or a bundle's scorer.
+        world: The closed world is the training pairs and the split's. The open world is every pair.
+        split_pairs: [n, 2], the pairs of the split to be evaluated.
+
+    Returns:
+        A scorer over those candidates.
+
+    Raises:
+        CzslError: The scorer lacks some of them.
+    """
     if world == "closed":
-        return scorer.narrowed(union(scorer.pairs[scorer.seen], split_pairs))
-    if scorer.feasibility is None and len(scorer.pairs) < len(scorer.vocabulary.states) * len(
-        scorer.vocabulary.objects
-    ):
+        seen_pairs = scorer.pairs[scorer.seen]
+        return scorer.narrowed(union(seen_pairs, split_pairs))
+    open_world_size = len(scorer.vocabulary.states) * len(scorer.vocabulary.objects)
+    if scorer.feasibility is None and len(scorer.pairs) < open_world_size:
         raise CzslError(
             "This bundle holds a closed world. Leave out --world open, and read the figures as deployed, "
             "which cover all of its pairs. Or export the run with --world open."

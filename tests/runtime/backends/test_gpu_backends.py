@@ -1,4 +1,4 @@
-"""What every GPU backend must do: on the stand-ins always, and on a real GPU under `make gpu-check`."""
+"""What every GPU backend must do: on the mocks always, and on a real GPU under `make gpu-check`."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,9 +36,9 @@ def scores(results):
 
 
 def assert_agree(results, expected):
-    for found, every in zip(scores(results), expected, strict=True):
-        assert found == pytest.approx({pair: every[pair] for pair in found}, abs=2e-3)
-        assert list(found.values()) == pytest.approx(list(every.values())[: len(found)], abs=2e-3)
+    for found, all_scores in zip(scores(results), expected, strict=True):
+        assert found == pytest.approx({pair: all_scores[pair] for pair in found}, abs=2e-3)
+        assert list(found.values()) == pytest.approx(list(all_scores.values())[: len(found)], abs=2e-3)
 
 
 @pytest.mark.parametrize(("batch_size", "max_batch"), [(1, 8), (3, 8), (17, 8), (17, 6), (5, 1)])
@@ -48,7 +48,7 @@ def test_any_batch_gives_the_cpus_answers(backend, stored_bundle, pictures, expe
         assert_agree(predictor.predict(pictures, batch_size=batch_size), expected)
 
 
-def test_a_top_k_past_the_graphs(backend, stored_bundle, pictures, expected):
+def test_a_top_k_above_the_graphs_k(backend, stored_bundle, pictures, expected):
     with Predictor(stored_bundle, backend) as predictor:
         results = predictor.predict(pictures, top_k=30)
     assert len(results[0]) == 30
@@ -58,7 +58,8 @@ def test_a_top_k_past_the_graphs(backend, stored_bundle, pictures, expected):
 def test_threads_share_one_predictor(backend, stored_bundle, pictures, expected):
     def work(seed):
         order = np.random.default_rng(seed).permutation(len(pictures))
-        assert_agree(predictor.predict([pictures[i] for i in order], batch_size=1 + seed), [expected[i] for i in order])
+        results = predictor.predict([pictures[i] for i in order], batch_size=1 + seed)
+        assert_agree(results, [expected[i] for i in order])
         return seed
 
     with Predictor(stored_bundle, backend) as predictor, ThreadPoolExecutor(8) as pool:
@@ -87,10 +88,11 @@ def test_closing_ends_a_stream_with_a_clear_error(backend, stored_bundle, pictur
 def test_a_restriction_switches_within_a_running_stream(backend, stored_bundle, pictures, expected):
     with Predictor(stored_bundle, backend) as predictor:
         stream = predictor.stream(pictures, batch_size=4)
-        for number, every in enumerate(expected):
+        for number, all_scores in enumerate(expected):
             shape = (None, "star", "ring")[number // 5 % 3]
             if number % 5 == 0:
                 predictor.restrict(objects=shape)
-            assert_agree([next(stream)], [{pair: x for pair, x in every.items() if shape in (None, pair[1])}])
+            allowed = {pair: score for pair, score in all_scores.items() if shape in (None, pair[1])}
+            assert_agree([next(stream)], [allowed])
     with pytest.raises(CzslError, match="closed"):
         predictor.restrict()

@@ -1,4 +1,4 @@
-"""The stand-ins offer nothing that the real modules lack, and the source names nothing that they lack."""
+"""The mocks offer nothing that the real modules lack, and the source names nothing that they lack."""
 
 import enum
 import inspect
@@ -14,28 +14,33 @@ SOURCE = "\n".join(path.read_text() for folder in ("runtime", "benchmarks") for 
 
 
 def public(thing):
-    return list(thing.__members__) if issubclass(thing, enum.Enum) else [n for n in vars(thing) if n[0] != "_"]
+    if issubclass(thing, enum.Enum):
+        return list(thing.__members__)
+    return [name for name in vars(thing) if not name.startswith("_")]
 
 
 def documented_parameters(function):
     """The parameters of each overload, from the signatures that Cython and pybind11 put in docstrings."""
     signatures = re.findall(rf"^(?:\d\. )?{function.__name__}\((.*)\)(?: ->.*)?$", function.__doc__, re.MULTILINE)
-    signatures = [re.sub(r"\[.*?\]|<.*?>", "", signature) for signature in signatures]
-    return [[re.split("[:=]", part)[0].split()[-1] for part in text.split(",") if part] for text in signatures]
+    overloads = []
+    for signature in signatures:
+        without_brackets = re.sub(r"\[.*?\]|<.*?>", "", signature)
+        declarations = [re.split("[:=]", part)[0] for part in without_brackets.split(",") if part]
+        overloads.append([declaration.split()[-1] for declaration in declarations])
+    return overloads
 
 
 def test_cuda_names_values_and_signatures():
     real = pytest.importorskip("cuda.bindings.runtime")
+    scopes = (real, real.cudaError_t, real.cudaMemcpyKind, real.cudaStreamCaptureMode)
     for name in re.findall(r"\bcuda[A-Z]\w+", SOURCE):
-        assert any(
-            hasattr(scope, name) for scope in (real, real.cudaError_t, real.cudaMemcpyKind, real.cudaStreamCaptureMode)
-        ), name
+        assert any(hasattr(scope, name) for scope in scopes), name
     for name in (name for name in public(FakeCuda) if name.startswith("cuda")):
-        ours, theirs = getattr(FakeCuda, name), getattr(real, name)
+        ours = getattr(FakeCuda, name)
+        theirs = getattr(real, name)
         if isinstance(ours, type):
-            assert {member.name: int(getattr(theirs, member.name)) for member in ours} == {
-                m.name: m.value for m in ours
-            }
+            for member in ours:
+                assert int(getattr(theirs, member.name)) == member.value, member.name
         elif callable(ours):
             assert list(inspect.signature(ours).parameters)[1:] in documented_parameters(theirs), name
         else:
@@ -46,7 +51,8 @@ def test_cuda_names_values_and_signatures():
 
 def test_tensorrt_names_and_signatures():
     real = pytest.importorskip("tensorrt_rtx")
-    classes = [c for c in vars(fake_tensorrt(FakeCuda(), "tensorrt_rtx", "1")).values() if isinstance(c, type)]
+    mock = fake_tensorrt(FakeCuda(), "tensorrt_rtx", "1")
+    classes = [value for value in vars(mock).values() if isinstance(value, type)]
     assert len(classes) > 15
     for ours in classes:
         for name in public(ours):

@@ -5,14 +5,16 @@ import pytest
 
 from czsl_core import CheckFailed, CzslError
 from czsl_runtime import Predictor, build
-from czsl_runtime.backends import onnx_cuda
+from czsl_runtime.backends import onnx_cuda, registry
+from czsl_runtime.backends.onnx_cpu import OnnxCpu
 from tests.support.fake_cuda import cudaError_t
 
 
 @pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-rtx", "onnx-cuda"])
 def test_with_no_gpu_a_named_backend_exits_with_2(no_gpu, cli, stored_bundle, pictures, backend):
     result = cli("predict", stored_bundle, pictures[0], "--backend", backend)
-    assert (result.status, result.out) == (2, "")
+    assert result.status == 2
+    assert result.out == ""
     assert any(cause in result.err for cause in ("is not installed", "No NVIDIA driver", "no CUDA provider"))
 
 
@@ -25,7 +27,8 @@ def test_with_no_gpu_a_named_backend_exits_with_2(no_gpu, cli, stored_bundle, pi
     ],
 )
 def test_the_driver_is_probed_before_tensorrt(gpu, stored_bundle, status, driver, message):
-    gpu.cuda.fail, gpu.cuda.driver = lambda name: status if name == "cudaGetDeviceCount" else None, driver
+    gpu.cuda.fail = lambda name: status if name == "cudaGetDeviceCount" else None
+    gpu.cuda.driver = driver
     with pytest.raises(CzslError, match=message):
         Predictor(stored_bundle, "tensorrt")
 
@@ -80,3 +83,23 @@ def test_rtx_builds_for_other_cards_on_a_gpu_that_it_does_not_support(gpu, store
     with pytest.raises(CzslError, match="does not support the Stand-in GPU"):
         Predictor(stored_bundle, "tensorrt-rtx")
     assert build(stored_bundle, "tensorrt-rtx").gpu is None
+
+
+def test_one_entry_in_the_table_adds_a_backend(cli, stored_bundle, pictures, monkeypatch):
+    class Custom(OnnxCpu):
+        name = "custom"
+
+    spec = registry.BackendSpec(
+        name="custom",
+        on_gpu=False,
+        int8_form=None,
+        is_installed=lambda: True,
+        probe=lambda: None,
+        open=lambda bundle, engine: Custom(bundle),
+    )
+    monkeypatch.setattr(registry, "_SPECS", (spec, *registry._SPECS))
+    for name in ("custom", "auto"):
+        with Predictor(stored_bundle, name) as predictor:
+            assert predictor.backend == "custom"
+            assert len(predictor.predict(pictures[:2])) == 2
+    assert cli("verify", stored_bundle, "--backend", "custom").status == 0

@@ -25,14 +25,16 @@ def predictor(stored_bundle):
 @pytest.fixture
 def tree(pictures, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("in/deep").mkdir(parents=True), Path("empty").mkdir()
+    Path("in/deep").mkdir(parents=True)
+    Path("empty").mkdir()
     for name, picture in zip(["b.jpg", "a [1].JPG", "deep/c.jpg", ".hidden.jpg"], pictures[::9], strict=True):
         shutil.copy(picture, f"in/{name}")
     Path("in/notes.txt").write_text("no image")
 
 
 def names(results):
-    return [frame.source + "!" * isinstance(result, ImageError) for frame, result in results]
+    """Each frame's source, with "!" after those that failed."""
+    return [f"{frame.source}!" if isinstance(result, ImageError) else frame.source for frame, result in results]
 
 
 @pytest.mark.parametrize(
@@ -119,14 +121,17 @@ def test_a_damaged_frame_does_not_end_a_camera(predictor):
 def test_a_camera_in_a_list_is_refused_without_its_password(predictor, monkeypatch, address, shown):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(address.encode())))
     ((frame, error),) = predictor.scan(["-"])
-    assert (frame.source, str(error).startswith(f"{shown} is a camera")) == (shown, True)
+    assert frame.source == shown
+    assert str(error).startswith(f"{shown} is a camera")
 
 
 def test_a_slow_reader_of_a_camera_gets_fresh_frames(predictor):
     with network_camera(1000) as camera, closing(predictor.scan([camera.url])) as results:
-        frames, lags = [], []
+        frames = []
+        lags = []
         for frame, _ in itertools.islice(results, 8):
-            frames.append(frame), lags.append(camera.sent - number_of(frame.image))
+            frames.append(frame)
+            lags.append(camera.sent - number_of(frame.image))
             time.sleep(0.3)
     print(f"frames behind the camera: {lags}")
     assert sorted(lags)[4] < 10  # a queue would be about 100 behind by then
@@ -139,7 +144,8 @@ def test_a_camera_that_stops_is_an_error_without_its_password(predictor):
     with network_camera(20) as camera:
         *results, (last, error) = predictor.scan([camera.url.replace("//", "//admin:s3@cret@") + "?pwd=s3cret"])
     assert len({frame.index for frame, _ in results}) == len(results) > 0
-    assert (last.source, str(error)) == (f"{camera.url}?pwd=***", f"{camera.url}?pwd=*** stopped sending frames.")
+    assert last.source == f"{camera.url}?pwd=***"
+    assert str(error) == f"{camera.url}?pwd=*** stopped sending frames."
 
 
 @pytest.mark.parametrize(
@@ -147,8 +153,14 @@ def test_a_camera_that_stops_is_an_error_without_its_password(predictor):
     [("camera:2", (2,)), ("/dev/video1", ("/dev/video1", cv2.CAP_V4L2)), ("gst:a ! b", ("a ! b", cv2.CAP_GSTREAMER))],
 )
 def test_each_kind_of_camera_is_opened_its_own_way(predictor, monkeypatch, source, opened):
-    calls, closed = [], cv2.VideoCapture()
-    monkeypatch.setattr(cv2, "VideoCapture", lambda *arguments: calls.append(arguments) or closed)
+    calls = []
+    closed = cv2.VideoCapture()
+
+    def record(*arguments):
+        calls.append(arguments)
+        return closed
+
+    monkeypatch.setattr(cv2, "VideoCapture", record)
     with pytest.raises(CzslError, match="cannot be opened"):
         next(predictor.scan([source]))
     assert calls == [opened]

@@ -18,12 +18,12 @@ def drawn(truth, count, seed):
 
 @pytest.mark.parametrize("truth", [Confidence(0.4, 11.0), Confidence(2.0, 5.0, floor=15.0, margin=0.1)])
 def test_the_fit_finds_the_truth_and_is_calibrated_on_other_photos(truth):
-    fitted, (scores, hits) = (
-        Confidence.fit(*drawn(truth, 8000, 0), [0.0, 15.0] if truth.floor else []),
-        drawn(truth, 8000, 1),
-    )
+    floors = [0.0, 15.0] if truth.floor else []
+    fitted = Confidence.fit(*drawn(truth, 8000, seed=0), floors)
+    scores, hits = drawn(truth, 8000, seed=1)
     assert (fitted.scale, fitted.rest) == pytest.approx((truth.scale, truth.rest), rel=0.06)
-    assert (fitted.floor, fitted.margin) == (truth.floor, truth.margin)
+    assert fitted.floor == truth.floor
+    assert fitted.margin == truth.margin
     assert calibration_error(fitted.of(scores)[:, 0], hits[:, 0]) < 0.02
     assert calibration_error(Confidence(1.0, 0.0).of(scores)[:, 0], hits[:, 0]) > 0.2
 
@@ -33,12 +33,14 @@ def test_calibration_error_by_hand():
 
 
 def test_few_easy_photos_do_not_give_certainty():
-    scores, hits = np.tile([9.0, 1.0, 0.0], (8, 1)), np.tile([True, False, False], (8, 1))
+    scores = np.tile([9.0, 1.0, 0.0], (8, 1))
+    hits = np.tile([True, False, False], (8, 1))
     assert 0.85 < Confidence.fit(scores, hits).of(scores)[0, 0] < 0.95
 
 
-def test_misleading_scores_do_not_turn_the_ranking_round():
-    scores, hits = np.tile([2.0, 1.0, 0.0], (50, 1)), np.tile([False, False, True], (50, 1))
+def test_misleading_scores_do_not_reverse_the_ranking():
+    scores = np.tile([2.0, 1.0, 0.0], (50, 1))
+    hits = np.tile([False, False, True], (50, 1))
     assert Confidence.fit(scores, hits).of(scores)[0] == pytest.approx([1 / 3] * 3, abs=0.01)
 
 
@@ -47,12 +49,16 @@ def test_low_scores_all_round_give_low_confidence():
     assert (high, low) == pytest.approx((0.993, 0.007), abs=1e-3)
 
 
-def test_photos_of_no_candidate_teach_it_doubt():
-    random, hits = np.random.default_rng(0), np.tile([True, False], (200, 1))
-    own, others = (random.normal(level, 1, (n, 1)) - np.array([0, 4]) for level, n in ((10, 200), (6, 5000)))
-    without, taught = Confidence.fit(own, hits), Confidence.fit(own, hits, others=others)
-    assert taught.of(others)[:, 0].mean() < 0.2 < 0.5 < without.of(others)[:, 0].mean()
-    assert taught.of(own)[:, 0].mean() > 0.95
+def test_photos_of_no_candidate_get_low_confidence():
+    random = np.random.default_rng(0)
+    hits = np.tile([True, False], (200, 1))
+    gaps = np.array([0, 4])
+    own = random.normal(10, 1, (200, 1)) - gaps
+    others = random.normal(6, 1, (5000, 1)) - gaps
+    without = Confidence.fit(own, hits)
+    with_others = Confidence.fit(own, hits, others=others)
+    assert with_others.of(others)[:, 0].mean() < 0.2 < 0.5 < without.of(others)[:, 0].mean()
+    assert with_others.of(own)[:, 0].mean() > 0.95
 
 
 def test_the_likeliest_state_need_not_be_the_top_pairs():
@@ -63,7 +69,8 @@ def test_the_likeliest_state_need_not_be_the_top_pairs():
 @pytest.mark.parametrize("fusion", FUSIONS)
 def test_every_fusion_is_calibrated_along_with_its_bias(fusion):
     scorer = random_scorer(FUSIONS[fusion], bias=0)
-    queries, random = random_queries(scorer, 4000), np.random.default_rng(0)
+    queries = random_queries(scorer, 4000)
+    random = np.random.default_rng(0)
     scores = scorer.scores(queries)
     logits = scores / 2 if scorer.fusion.space == "log" else np.log(scores)
     labels = scorer.pairs[(logits + random.gumbel(size=scores.shape)).argmax(axis=1)]
@@ -76,10 +83,10 @@ def test_every_fusion_is_calibrated_along_with_its_bias(fusion):
 def test_answers_carry_confidences_that_do_not_depend_on_top_k(confident_bundle, pictures):
     with Predictor(confident_bundle, "onnx-cpu") as predictor:
         for one, listed, every in zip(*(predictor.predict(pictures, k) for k in (1, 16, 36)), strict=True):
-            chances = [pair.confidence for pair in every]
-            assert chances == sorted(chances, reverse=True)
-            assert 0 < sum(chances) <= 1 + 1e-9
-            assert one[0].confidence == pytest.approx(chances[0], abs=1e-5)
+            confidences = [pair.confidence for pair in every]
+            assert confidences == sorted(confidences, reverse=True)
+            assert 0 < sum(confidences) <= 1 + 1e-9
+            assert one[0].confidence == pytest.approx(confidences[0], abs=1e-5)
             for kind in ("state", "object"):
                 names = {getattr(pair, kind) for pair in listed}
                 totals = {n: sum(pair.confidence for pair in listed if getattr(pair, kind) == n) for n in names}
@@ -87,7 +94,7 @@ def test_answers_carry_confidences_that_do_not_depend_on_top_k(confident_bundle,
                 assert totals[alone.name] == pytest.approx(max(totals.values())) == alone.confidence
 
 
-def test_unsure_is_below_the_least_confidence(confident_bundle, pictures):
+def test_unsure_is_below_the_minimum_confidence(confident_bundle, pictures):
     with Predictor(confident_bundle, "onnx-cpu") as predictor:
         plain = predictor.predict(pictures)
         middle = sorted(answer[0].confidence for answer in plain)[18]
@@ -104,4 +111,6 @@ def test_an_uncalibrated_bundle_makes_up_no_confidence(stored_bundle, pictures):
         (answer,) = predictor.predict(pictures[:1])
         with pytest.raises(CzslError, match="no calibrated confidence"):
             predictor.predict(pictures, min_confidence=0.5)
-    assert (answer[0].confidence, answer.state.confidence, answer.state.name) == (None, None, answer[0].state)
+    assert answer[0].confidence is None
+    assert answer.state.confidence is None
+    assert answer.state.name == answer[0].state

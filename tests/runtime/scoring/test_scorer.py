@@ -18,18 +18,24 @@ def eq21(query, matrix):
 
 def test_eq_20_to_22_as_printed():
     scorer = random_scorer(FUSIONS["probability"])
-    queries, text = random_queries(scorer), scorer.matrices
+    queries = random_queries(scorer)
+    text = scorer.matrices
     for (base, pair, state, obj), scores in zip(queries, scorer.scores(queries), strict=True):
-        p_base, p_pair = (softmax([query @ t for t in text["pairs"]]) for query in (base, pair))
-        p_state, p_object = eq21(state, text["states"]), eq21(obj, text["objects"])
+        p_base = softmax([base @ vector for vector in text["pairs"]])
+        p_pair = softmax([pair @ vector for vector in text["pairs"]])
+        p_state = eq21(state, text["states"])
+        p_object = eq21(obj, text["objects"])
         expected = [p_base[c] + p_pair[c] + p_state[s] * p_object[o] for c, (s, o) in enumerate(scorer.pairs)]
         assert scores == pytest.approx(expected, rel=1e-4)
 
 
 def test_log_space_is_the_sum_of_log_probabilities_up_to_a_constant():
     scorer = random_scorer(FUSIONS["log"])
-    (pair, state, obj), text = random_queries(scorer)[0], scorer.matrices
-    p_pair, p_state, p_object = softmax(text["pairs"] @ pair), eq21(state, text["states"]), eq21(obj, text["objects"])
+    (pair, state, obj) = random_queries(scorer)[0]
+    text = scorer.matrices
+    p_pair = softmax(text["pairs"] @ pair)
+    p_state = eq21(state, text["states"])
+    p_object = eq21(obj, text["objects"])
     expected = [math.log(p_pair[c] * p_state[s] * p_object[o]) for c, (s, o) in enumerate(scorer.pairs)]
     assert np.ptp(scorer.scores(random_queries(scorer))[0] - expected) < 1e-4
 

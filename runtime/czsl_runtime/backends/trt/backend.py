@@ -1,4 +1,4 @@
-"""TensorRT and TensorRT-RTX, on cuda-bindings."""
+"""Runs a bundle on TensorRT or TensorRT-RTX."""
 
 import contextlib
 import weakref
@@ -18,61 +18,94 @@ from czsl_runtime.backends.trt.loader import TensorRT
 from czsl_runtime.backends.trt.pipeline import Pipeline, Ticket
 from czsl_runtime.bundle import ENCODER, SCORER, Bundle
 
-_TOP_K = ("scores", "columns")
+_TOP_K_OUTPUTS = ("scores", "columns")
 
 
 class TensorRTBackend(Backend):
+    """Runs a bundle's engines, which it builds first if they are not in the cache.
+
+    Args:
+        bundle: The opened bundle.
+        name: `tensorrt` or `tensorrt-rtx`.
+        options: The engine cache and the largest batch.
+
+    Raises:
+        CzslError: The library or the GPU is missing, or an engine cannot be built or loaded.
+    """
+
     def __init__(self, bundle: Bundle, name: str, options: EngineOptions) -> None:
-        self.name, self.top_k, self._max_batch = name, bundle.manifest.top_k, options.max_batch
-        trt, cuda = TensorRT.load(name), Cuda(name)
-        cache, constants = EngineCache(trt, bundle, options), bundle.scorer.graph_inputs()
+        self.name = name
+        self.top_k = bundle.manifest.top_k
+        self._max_batch = options.max_batch
+        trt = TensorRT.load(name)
+        cuda = Cuda(name)
+        cache = EngineCache(trt, bundle, options)
+        constants = bundle.scorer.graph_inputs()
+
+        # Undone in reverse: work finishes, then graphs and memory go, and only then the engines.
         with contextlib.ExitStack() as stack:
-            # Undone in reverse: work finishes, then graphs and memory go, and only then the engines.
-            engines = [
-                stack.enter_context(contextlib.closing(_load(trt, cache, g, constants))) for g in (ENCODER, SCORER)
-            ]
+            engines = []
+            for graph in (ENCODER, SCORER):
+                engine = _load_engine(trt, cache, graph, constants)
+                stack.callback(engine.close)
+                engines.append(engine)
             stack.callback(cuda.close)
-            self._pipeline = Pipeline(cuda, Chain(cuda, engines, constants, options.max_batch))
+            chain = Chain(cuda, engines, constants, options.max_batch)
+            self._pipeline = Pipeline(cuda, chain)
             stack.callback(self._pipeline.drain)
-            self._finalise = weakref.finalize(self, stack.pop_all().close)
+            cleanup = stack.pop_all()
+            self._finalise = weakref.finalize(self, cleanup.close)
 
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
+        """Run one batch, in parts of at most `max_batch`."""
         return _collect(self._submit(frames, with_queries))
 
     def stream(self, batches: Iterable[Frames], with_queries: bool = False) -> Iterator[Outputs]:
-        running: list[Ticket] = []
+        """Submit each batch before waiting for the previous one, so that its upload overlaps with compute."""
+        previous: list[Ticket] = []
         for frames in batches:
-            previous, running = running, self._submit(frames, with_queries)
+            current = self._submit(frames, with_queries)
             if previous:
                 yield _collect(previous)
-        if running:
-            yield _collect(running)
+            previous = current
+        if previous:
+            yield _collect(previous)
 
     def set_offsets(self, offsets: Array) -> None:
+        """Overwrite the offsets on the GPU."""
         self._pipeline.replace("offsets", offsets.astype(np.float32))
 
     def time_stages(self, frames: Frames) -> Stages | None:
-        return self._pipeline.time_stages(frames, _TOP_K) if len(frames) <= self._max_batch else None
+        """Time one batch's stages, unless it is too large to run in one part."""
+        if len(frames) > self._max_batch:
+            return None
+        return self._pipeline.time_stages(frames, _TOP_K_OUTPUTS)
 
     def close(self) -> None:
+        """Finish all work and free the GPU's resources. Garbage collection does the same."""
         self._finalise()
 
     def _submit(self, frames: Frames, with_queries: bool) -> list[Ticket]:
-        outputs = (*_TOP_K, "queries") if with_queries else _TOP_K
+        outputs = (*_TOP_K_OUTPUTS, "queries") if with_queries else _TOP_K_OUTPUTS
         return [self._pipeline.submit(part, outputs) for part in split(frames, self._max_batch)]
 
 
 def _collect(tickets: list[Ticket]) -> Outputs:
-    results = (ticket.result() for ticket in tickets)
-    return Outputs.joined(Outputs(found["scores"], found["columns"], found.get("queries")) for found in results)
+    parts = []
+    for ticket in tickets:
+        arrays = ticket.result()
+        parts.append(Outputs(arrays["scores"], arrays["columns"], arrays.get("queries")))
+    return Outputs.joined(parts)
 
 
-def _load(trt: TensorRT, cache: EngineCache, graph: str, constants: Collection[str]) -> Engine:
+def _load_engine(trt: TensorRT, cache: EngineCache, graph: str, constants: Collection[str]) -> Engine:
+    """Deserialise a graph's engine. A cached one that does not load is rebuilt, once."""
     plan = cache.plan(graph)
     try:
         return Engine(trt, plan.data, cache.kernels(graph), constants)
     except CzslError as error:
         if plan.is_new:
             raise
-        log.warning("%s %s is built anew.", error, plan.path)
-        return Engine(trt, cache.plan(graph, rebuild=True).data, cache.kernels(graph), constants)
+        log.warning("%s %s is being rebuilt.", error, plan.path)
+        plan = cache.plan(graph, rebuild=True)
+        return Engine(trt, plan.data, cache.kernels(graph), constants)

@@ -1,4 +1,4 @@
-"""From an ONNX file to a serialised engine, by one code path for TensorRT 10.3 to 11 and RTX."""
+"""Builds a serialised engine from an ONNX file, by one code path for TensorRT 10.3 to 11 and TensorRT-RTX."""
 
 import time
 from pathlib import Path
@@ -13,15 +13,35 @@ _PROGRESS_SECONDS = 10
 
 
 def batch_profiles(max_batch: int) -> list[tuple[int, int]]:
-    """Batch 1 has a profile to itself, so that its kernels are chosen for exactly that shape."""
+    """Choose an engine's optimization profiles. Batch 1 has its own, so that its kernels suit exactly that shape.
+
+    Args:
+        max_batch: The largest batch size.
+
+    Returns:
+        The smallest and the largest batch size of each profile.
+    """
     return [(1, 1)] if max_batch == 1 else [(1, 1), (2, max_batch)]
 
 
 def parse(trt: TensorRT, builder: Any, graph: Path) -> tuple[Any, Any]:
-    """The network, and the parser, which owns its weights and so must outlive the build."""
+    """Parse an ONNX file into a strongly typed network.
+
+    Args:
+        trt: The library.
+        builder: Its `Builder`.
+        graph: The ONNX file.
+
+    Returns:
+        The network, and the parser, which owns its weights and so must outlive the build.
+
+    Raises:
+        CzslError: TensorRT cannot parse the graph.
+    """
     # Strong typing takes precision from the file. The flag's value differs between versions.
     flag = getattr(trt.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
-    network = builder.create_network(0 if flag is None else 1 << int(flag))
+    flags = 0 if flag is None else 1 << int(flag)
+    network = builder.create_network(flags)
     parser = trt.api.OnnxParser(network, trt.logger)
     if not parser.parse_from_file(str(graph)):
         errors = "; ".join(parser.get_error(i).desc() for i in range(parser.num_errors))
@@ -30,25 +50,34 @@ def parse(trt: TensorRT, builder: Any, graph: Path) -> tuple[Any, Any]:
 
 
 def build_plan(trt: TensorRT, graph: Path, max_batch: int, timing_cache: Path) -> bytes:
+    """Build an engine, logging the progress.
+
+    Args:
+        trt: The library.
+        graph: The ONNX file.
+        max_batch: The largest batch size that the engine must take.
+        timing_cache: The file of kernel timings, which is read and updated. TensorRT-RTX has none.
+
+    Returns:
+        The serialised engine, which TensorRT calls a plan.
+
+    Raises:
+        CzslError: TensorRT cannot parse or build the graph.
+    """
     builder = trt.api.Builder(trt.logger)
     network, _parser = parse(trt, builder, graph)
     config = builder.create_builder_config()
-    config.clear_flag(trt.api.BuilderFlag.TF32)  # fp32 is held to fp32's tolerance
-    for smallest, largest in batch_profiles(max_batch):
-        profile = builder.create_optimization_profile()
-        for tensor in (network.get_input(i) for i in range(network.num_inputs)):
-            batch, *rest = tensor.shape
-            if batch == -1:
-                profile.set_shape(tensor.name, (smallest, *rest), (largest, *rest), (largest, *rest))
-        if config.add_optimization_profile(profile) < 0:
-            raise trt.failure(f"accept batches of {smallest} to {largest}")
+    config.clear_flag(trt.api.BuilderFlag.TF32)  # an fp32 bundle must meet fp32's tolerance
+    _add_profiles(trt, builder, network, config, max_batch)
     if trt.is_rtx:
         _configure_rtx(trt, config)
     else:
-        timings = _attach_timings(config, timing_cache)
-    monitor = config.progress_monitor = _progress_monitor(trt.api, graph.name)
+        timings = _attach_timing_cache(config, timing_cache)
+
+    monitor = _progress_monitor(trt.api, graph.name)
+    config.progress_monitor = monitor
     plan = builder.build_serialized_network(network, config)
-    del monitor  # TensorRT holds no reference of its own
+    del monitor  # kept alive until here, since TensorRT holds no reference of its own
     if plan is None:
         raise trt.failure(f"build {graph}")
     if not trt.is_rtx:
@@ -56,8 +85,20 @@ def build_plan(trt: TensorRT, graph: Path, max_batch: int, timing_cache: Path) -
     return bytes(plan)
 
 
+def _add_profiles(trt: TensorRT, builder: Any, network: Any, config: Any, max_batch: int) -> None:
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    for smallest, largest in batch_profiles(max_batch):
+        profile = builder.create_optimization_profile()
+        for tensor in inputs:
+            batch, *rest = tensor.shape
+            if batch == -1:
+                profile.set_shape(tensor.name, (smallest, *rest), (largest, *rest), (largest, *rest))
+        if config.add_optimization_profile(profile) < 0:
+            raise trt.failure(f"accept batches of {smallest} to {largest}")
+
+
 def _configure_rtx(trt: TensorRT, config: Any) -> None:
-    """RTX times nothing while building. It compiles kernels on the device that loads the engine."""
+    """Configure TensorRT-RTX, which times nothing while building. It compiles kernels when the engine is loaded."""
     config.set_flag(trt.api.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or the engine may not be capturable
     if trt.gpu is not None:
         config.num_compute_capabilities = 1
@@ -65,8 +106,8 @@ def _configure_rtx(trt: TensorRT, config: Any) -> None:
             raise trt.failure(f"target the {trt.gpu.name}")
 
 
-def _attach_timings(config: Any, path: Path) -> Any:
-    """The stored kernel timings, or an empty cache if they are damaged or from another device."""
+def _attach_timing_cache(config: Any, path: Path) -> Any:
+    """Attach and return the stored timing cache, or an empty one if that is damaged or from another device."""
     for stored in (read_checked(path) or b"", b""):
         timings = config.create_timing_cache(bytes(stored))
         if timings is not None and config.set_timing_cache(timings, False):
@@ -79,7 +120,8 @@ def _progress_monitor(api: Any, name: str) -> Any:
         def __init__(self) -> None:
             api.IProgressMonitor.__init__(self)
             self.steps: dict[str, int] = {}
-            self.started = self.reported = time.monotonic()
+            self.started = time.monotonic()
+            self.reported = self.started
 
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
             self.steps[phase] = steps
@@ -91,14 +133,8 @@ def _progress_monitor(api: Any, name: str) -> Any:
             if time.monotonic() - self.reported >= _PROGRESS_SECONDS:
                 self.reported = time.monotonic()
                 seconds = self.reported - self.started
-                log.info(
-                    "Building %s, %.0f s: %s, %d of %d",
-                    name,
-                    seconds,
-                    phase,
-                    step + 1,
-                    self.steps.get(phase, 0),
-                )
+                steps = self.steps.get(phase, 0)
+                log.info("Building %s, %.0f s: %s, %d of %d", name, seconds, phase, step + 1, steps)
             return True
 
     return Monitor()

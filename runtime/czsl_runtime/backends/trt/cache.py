@@ -1,4 +1,4 @@
-"""Engines on disk, keyed by graph, TensorRT version, GPU and batch profile."""
+"""The cache of engines on disk, keyed by graph, TensorRT version, GPU and largest batch size."""
 
 import contextlib
 import hashlib
@@ -18,12 +18,17 @@ from czsl_runtime.backends.trt.loader import TensorRT
 from czsl_runtime.bundle import Bundle
 
 # Part of the key: raise it whenever the builder's settings change.
-_RECIPE = 1
+_BUILDER_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """`cache` is the folder of engines. Batches above `max_batch` are split."""
+    """Options for the GPU backends.
+
+    Attributes:
+        cache: The folder of TensorRT engines. By default `$CZSL_ENGINE_CACHE`, or `engines` in the user's cache folder.
+        max_batch: The largest batch that runs at once. Larger ones are split.
+    """
 
     cache: StrPath | None = None
     max_batch: int = 8
@@ -35,7 +40,7 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class Plan:
-    """A serialised engine. `is_new` if it was built just now."""
+    """A serialised engine and its file. `is_new` tells that it was built just now."""
 
     path: Path
     data: bytes
@@ -43,34 +48,54 @@ class Plan:
 
 
 class EngineCache:
-    """A file's name ends in its own checksum, so one atomic write stores both. A hit writes nothing."""
+    """Finds or builds the engines of one bundle.
+
+    A file's name ends in its own checksum, so one atomic write stores both. A cache hit writes nothing.
+    """
 
     def __init__(self, trt: TensorRT, bundle: Bundle, options: EngineOptions) -> None:
-        self._trt, self._bundle, self._max_batch = trt, bundle, options.max_batch
+        self._trt = trt
+        self._bundle = bundle
+        self._max_batch = options.max_batch
         self.folder = Path(options.cache or os.environ.get("CZSL_ENGINE_CACHE") or cache_folder() / "engines")
 
     def plan(self, graph: str, rebuild: bool = False) -> Plan:
-        """The engine of the bundle's file `graph`, built if the cache has no whole one."""
-        if not rebuild and (found := self._find(graph)):
-            return found
+        """Get a graph's engine, and build it if the cache has no intact one.
+
+        Args:
+            graph: The name of one of the bundle's ONNX files.
+            rebuild: Build it even if it is cached.
+
+        Returns:
+            The serialised engine.
+
+        Raises:
+            CzslError: The build fails, or one is needed and the cache cannot be written.
+        """
+        if not rebuild and (cached := self._find(graph)):
+            return cached
         stem = self._stem(graph, self._trt.gpu)
         try:
             with _locked(self.folder / f"{stem}.lock"):
                 # Another process may have built it while this one waited.
-                return (None if rebuild else self._find(graph)) or self._build(graph, stem)
+                if not rebuild and (cached := self._find(graph)):
+                    return cached
+                return self._build(graph, stem)
         except OSError as error:
             raise CzslError(
-                f"{self.folder} has no whole engine for this {graph}, TensorRT, GPU and max_batch, and cannot be "
+                f"{self.folder} has no valid engine for this {graph}, TensorRT, GPU and max_batch, and cannot be "
                 f"written ({error.strerror}). Run build while it is writable, or choose another --engine-cache."
             ) from error
 
     def kernels(self, graph: str) -> Path:
-        """Where TensorRT-RTX's compiled kernels for `graph` are kept."""
+        """Return the file in which TensorRT-RTX's compiled kernels for `graph` are cached."""
         return self.folder / f"{self._stem(graph, self._trt.gpu)}.kernels"
 
     def _find(self, graph: str) -> Plan | None:
-        # What TensorRT-RTX built with no GPU at hand runs on any that it supports.
-        for gpu in dict.fromkeys([self._trt.gpu, None] if self._trt.is_rtx else [self._trt.gpu]):
+        gpus = [self._trt.gpu]
+        if self._trt.is_rtx and self._trt.gpu is not None:
+            gpus.append(None)  # what TensorRT-RTX built without a GPU runs on any that it supports
+        for gpu in gpus:
             for path in self.folder.glob(f"{self._stem(graph, gpu)}-*.engine"):
                 with contextlib.suppress(FileNotFoundError):  # a rebuild has just replaced it
                     data = path.read_bytes()
@@ -90,12 +115,15 @@ class EngineCache:
         return Plan(path, data, is_new=True)
 
     def _stem(self, graph: str, gpu: Gpu | None) -> str:
+        # The prefix also matches the graph's file of external weights.
         checksums = sorted(value for name, value in self._bundle.checksums.items() if name.startswith(graph))
-        return f"{Path(graph).stem}-{self._key(gpu, *checksums, self._max_batch)}"
+        key = self._key(gpu, *checksums, self._max_batch)
+        return f"{Path(graph).stem}-{key}"
 
     def _key(self, gpu: Gpu | None, *more: object) -> str:
-        device = gpu and (gpu.name, gpu.compute_capability, gpu.multiprocessors)
-        return _digest(repr((_RECIPE, self._trt.name, self._trt.api.__version__, sys.platform, device, more)).encode())
+        device = None if gpu is None else (gpu.name, gpu.compute_capability, gpu.multiprocessors)
+        parts = (_BUILDER_VERSION, self._trt.name, self._trt.api.__version__, sys.platform, device, more)
+        return _digest(repr(parts).encode())
 
 
 def _digest(data: bytes) -> str:
@@ -104,7 +132,7 @@ def _digest(data: bytes) -> str:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """Spares a second process the build. Writes are atomic, so Windows is safe without it."""
+    """Hold a file lock, so that two processes do not both build. Writes are atomic, so Windows is safe without it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         if sys.platform != "win32":

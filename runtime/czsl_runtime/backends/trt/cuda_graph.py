@@ -1,34 +1,60 @@
-"""Engines that feed one another by tensor name, replayed as one CUDA graph."""
+"""Runs several engines in sequence as one CUDA graph."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from czsl_core.types import Array
 from czsl_runtime.backends.cuda import Cuda
-from czsl_runtime.backends.trt.engine import Engine
+from czsl_runtime.backends.trt.engine import Engine, Tensor
 
 
 class Chain:
-    """Allocates every tensor once, and uploads `constants` once. The first engine's input is `source`."""
+    """Engines that feed one another by tensor name. Every tensor is allocated once, for the largest batch.
+
+    Args:
+        cuda: Owns the memory, the stream and the graphs.
+        engines: In the order that they run. The first must have exactly one input.
+        constants: The inputs that are the same for every batch. They are uploaded once.
+        max_batch: The largest batch size.
+
+    Attributes:
+        stream: The compute stream.
+        input_name: The name of the first engine's input.
+        tensors: Every engine's inputs and outputs, by name.
+        addresses: Their device addresses, by name.
+    """
 
     def __init__(self, cuda: Cuda, engines: Sequence[Engine], constants: Mapping[str, Array], max_batch: int) -> None:
-        self._cuda, self._engines, self.max_batch = cuda, engines, max_batch
+        self._cuda = cuda
+        self._engines = engines
         self._graphs: dict[int, Any] = {}
+        self.max_batch = max_batch
         self.stream = cuda.stream()
-        (self.source,) = (name for name, tensor in engines[0].tensors.items() if tensor.is_input)
-        self.tensors = {name: tensor for engine in engines for name, tensor in engine.tensors.items()}
-        sizes = {name: math.prod(t.sized(max_batch)) * t.dtype.itemsize for name, t in self.tensors.items()}
-        self.addresses = {name: cuda.device_memory(size) for name, size in sizes.items()}
+        (self.input_name,) = (name for name, tensor in engines[0].tensors.items() if tensor.is_input)
+        self.tensors: dict[str, Tensor] = {}
+        for engine in engines:
+            self.tensors.update(engine.tensors)
+
+        self.addresses = {name: cuda.device_memory(tensor.nbytes(max_batch)) for name, tensor in self.tensors.items()}
         # The engines never run at the same time, so they share their scratch memory.
-        self._scratch = cuda.device_memory(max(1, *(engine.scratch_bytes for engine in engines)))
-        cuda.call("cudaMemsetAsync", self.addresses[self.source], 0, sizes[self.source], self.stream)
+        scratch_bytes = max(engine.scratch_bytes for engine in engines)
+        self._scratch = cuda.device_memory(max(scratch_bytes, 1))
+
+        input_bytes = self.tensors[self.input_name].nbytes(max_batch)
+        cuda.call("cudaMemsetAsync", self.addresses[self.input_name], 0, input_bytes, self.stream)
         for name, array in constants.items():
             cuda.upload(self.addresses[name], array, self.stream)
         cuda.call("cudaStreamSynchronize", self.stream)
 
     def graph(self, batch: int) -> Any:
-        """The graph for exactly `batch` rows, captured on first use."""
+        """Get the CUDA graph for one batch size, capturing it on first use.
+
+        Args:
+            batch: The exact number of rows.
+
+        Returns:
+            An executable graph, to launch on `stream`.
+        """
         if batch not in self._graphs:
             for engine in self._engines:
                 engine.prepare(batch, self.addresses, self._scratch, int(self.stream))

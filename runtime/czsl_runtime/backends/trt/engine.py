@@ -1,5 +1,6 @@
 """One deserialised engine, and its execution contexts."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,24 +17,42 @@ _TYPES = {"FLOAT": np.float32, "HALF": np.float16, "INT32": np.int32, "INT8": np
 
 @dataclass(frozen=True)
 class Tensor:
-    """`shape` starts with -1 if the tensor has a batch."""
+    """An engine's input or output. Its `shape` starts with -1 if it has a batch axis."""
 
     shape: tuple[int, ...]
     dtype: "np.dtype[Any]"
     is_input: bool
 
-    def sized(self, batch: int) -> tuple[int, ...]:
-        return (batch, *self.shape[1:]) if self.shape[0] == -1 else self.shape
+    @property
+    def has_batch(self) -> bool:
+        """Whether the first axis is the batch."""
+        return self.shape[0] == -1
+
+    def shape_for(self, batch: int) -> tuple[int, ...]:
+        """Return the concrete shape at a batch size."""
+        return (batch, *self.shape[1:]) if self.has_batch else self.shape
+
+    def nbytes(self, batch: int) -> int:
+        """Return the size in bytes at a batch size."""
+        return math.prod(self.shape_for(batch)) * self.dtype.itemsize
 
 
 class Engine:
-    """Holds every TensorRT object itself, because they must be destroyed in order.
+    """A deserialised engine. It keeps all of its TensorRT objects to itself, because they must be destroyed in order.
 
-    Every tensor has a batch but the `constants`. The engine cannot tell, as it reports a batch of one as static.
+    Args:
+        trt: The library.
+        plan: The serialised engine.
+        kernels: The file in which TensorRT-RTX's compiled kernels are cached.
+        constants: The tensors that have no batch axis. The engine cannot tell, as it reports a batch of one as static.
+
+    Raises:
+        CzslError: TensorRT cannot load the plan.
     """
 
     def __init__(self, trt: TensorRT, plan: bytes, kernels: Path, constants: Collection[str] = ()) -> None:
-        self._trt, self._kernels_file = trt, kernels
+        self._trt = trt
+        self._kernels_file = kernels
         self._contexts: dict[int, Any] = {}
         self._config: Any = None
         self._kernels: Any = None
@@ -43,11 +62,21 @@ class Engine:
             self.close()
             raise trt.failure("load the engine")
         names = [self._engine.get_tensor_name(i) for i in range(self._engine.num_io_tensors)]
-        self.tensors = {name: self._describe(name, name not in constants) for name in names}
+        self.tensors = {name: self._describe(name, has_batch=name not in constants) for name in names}
         self.scratch_bytes: int = self._engine.device_memory_size_v2
 
     def prepare(self, batch: int, addresses: Mapping[str, int], scratch: int, stream: int) -> None:
-        """Make the context for one batch size. A captured context may never change, so each size has its own."""
+        """Create the execution context for one batch size. Each size has its own, as a captured one may never change.
+
+        Args:
+            batch: The batch size.
+            addresses: Each tensor's device address, by name.
+            scratch: The device address of at least `scratch_bytes` of working memory.
+            stream: The handle of the stream that it will run on.
+
+        Raises:
+            CzslError: TensorRT refuses the context, a shape or an address.
+        """
         self._contexts[batch] = self._new_context()
         if self._contexts[batch] is None:
             raise self._trt.failure("create an execution context")
@@ -55,23 +84,35 @@ class Engine:
             raise self._trt.failure(f"prepare for batches of {batch}")
 
     def enqueue(self, batch: int, stream: int) -> None:
+        """Enqueue one run.
+
+        Args:
+            batch: A batch size that has been prepared.
+            stream: The stream's handle.
+
+        Raises:
+            CzslError: TensorRT refuses to run.
+        """
         if not self._contexts[batch].execute_async_v3(stream):
             raise self._trt.failure("run the engine")
 
     def save_kernels(self) -> None:
-        """Spare the next process TensorRT-RTX's compilation."""
+        """Store TensorRT-RTX's compiled kernels, so that the next process need not compile them."""
         if self._kernels is None:
             return
         data = bytes(self._kernels.serialize())
         try:
-            if bytes(read_checked(self._kernels_file) or b"") != data:
+            stored = read_checked(self._kernels_file) or b""
+            if bytes(stored) != data:
                 write_checked(self._kernels_file, data)
         except OSError as error:
-            log.info("Compiled kernels are not kept, as %s: %s", self._kernels_file.parent, error.strerror)
+            log.info("Compiled kernels cannot be cached in %s: %s", self._kernels_file.parent, error.strerror)
 
     def close(self) -> None:
+        """Destroy the TensorRT objects, each before the one that made it."""
         self._contexts.clear()
-        self._config = self._kernels = None
+        self._config = None
+        self._kernels = None
         self._engine = None
         self._runtime = None
 
@@ -92,7 +133,7 @@ class Engine:
         if self._config is None:
             self._config = self._engine.create_runtime_config()
             self._config.set_execution_context_allocation_strategy(shared_scratch)
-            # By default RTX compiles in the background, and a graph would capture its slow stand-by kernels.
+            # By default RTX compiles in the background, and a graph would capture its slow fallback kernels.
             eager = api.DynamicShapesKernelSpecializationStrategy.EAGER
             self._config.dynamic_shapes_kernel_specialization_strategy = eager
             self._kernels = self._config.create_runtime_cache()
@@ -103,11 +144,12 @@ class Engine:
         return self._engine.create_execution_context(self._config)
 
     def _bind(self, batch: int, addresses: Mapping[str, int], scratch: int, stream: int) -> bool:
+        """Set a context's memory, profile, shapes and addresses, and return whether TensorRT accepted them all."""
         context = self._contexts[batch]
         context.set_device_memory(scratch, self.scratch_bytes)
-        inputs = {name: tensor.sized(batch) for name, tensor in self.tensors.items() if tensor.is_input}
-        return (
-            (batch == 1 or context.set_optimization_profile_async(1, stream))  # see batch_profiles
-            and all(context.set_input_shape(name, shape) for name, shape in inputs.items())
-            and all(context.set_tensor_address(name, addresses[name]) for name in self.tensors)
-        )
+        if batch > 1 and not context.set_optimization_profile_async(1, stream):  # see batch_profiles
+            return False
+        for name, tensor in self.tensors.items():
+            if tensor.is_input and not context.set_input_shape(name, tensor.shape_for(batch)):
+                return False
+        return all(context.set_tensor_address(name, addresses[name]) for name in self.tensors)

@@ -1,4 +1,4 @@
-"""TensorRT or TensorRT-RTX, and the GPU that it will build for."""
+"""Imports TensorRT or TensorRT-RTX, and finds the GPU that it will build for."""
 
 import functools
 import importlib.util
@@ -12,13 +12,19 @@ from czsl_core.log import log
 from czsl_runtime.backends.cuda import Cuda, Gpu
 
 MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
-_OLDEST = (10, 3)
+_MIN_VERSION = (10, 3)
 _JETSON_ADVICE = "To use JetPack's, make the environment with: python3 -m venv --system-site-packages"
 
 
 @dataclass(frozen=True)
 class TensorRT:
-    """`gpu` is None only for TensorRT-RTX, which can build without one."""
+    """An imported TensorRT library.
+
+    Attributes:
+        name: `tensorrt` or `tensorrt-rtx`.
+        api: Its Python module.
+        gpu: The GPU to build for. It is None only for TensorRT-RTX, which can build without one.
+    """
 
     name: str
     api: Any
@@ -26,29 +32,31 @@ class TensorRT:
 
     @classmethod
     def load(cls, name: str, needs_gpu: bool = True) -> "TensorRT":
-        if name == "auto":
-            name = next((n for n in MODULES if is_installed(n)), "")
-            if not name:
-                raise CzslError(f"TensorRT is not installed. {install_hint('tensorrt')}, or the extra tensorrt-rtx.")
-        if name not in MODULES:
-            raise CzslError(f"Engines are built by {' or '.join(MODULES)}, not '{name}'.")
-        if not is_installed(name):
-            on_jetson = name == "tensorrt" and platform.machine() == "aarch64"
-            raise CzslError(f"{name} is not installed. {_JETSON_ADVICE if on_jetson else install_hint(name)}")
+        """Import a library, and check its version and the GPU.
+
+        Args:
+            name: `tensorrt`, `tensorrt-rtx`, or `auto` for the first that is installed.
+            needs_gpu: If False, TensorRT-RTX may load without a GPU that it supports, in order to build for others.
+
+        Returns:
+            The library.
+
+        Raises:
+            CzslError: The library is missing or too old, or has no GPU that it can use.
+        """
+        name = _installed_name(name)
+        is_rtx = name == "tensorrt-rtx"
         try:
             gpu = Cuda(name).gpu()  # first, because with no driver TensorRT fails obscurely
         except CzslError:
-            if needs_gpu or name != "tensorrt-rtx":
+            if needs_gpu or not is_rtx:
                 raise
             gpu = None
+
         api = require(MODULES[name], name)
-        if name == "tensorrt" and tuple(map(int, api.__version__.split(".")[:2])) < _OLDEST:
+        if not is_rtx and _major_minor(api.__version__) < _MIN_VERSION:
             raise CzslError(f"TensorRT {api.__version__} is too old. Use 10.3 or later, which JetPack 6.1 has.")
-        if (
-            name == "tensorrt-rtx"
-            and gpu
-            and not hasattr(api.ComputeCapability, f"SM{gpu.compute_capability.replace('.', '')}")
-        ):
+        if is_rtx and gpu and not _rtx_supports(api, gpu):
             if needs_gpu:
                 raise CzslError(
                     f"TensorRT-RTX does not support the {gpu.name}. Use tensorrt. {install_hint('tensorrt')}"
@@ -58,14 +66,23 @@ class TensorRT:
 
     @property
     def is_rtx(self) -> bool:
+        """Whether this is TensorRT-RTX."""
         return self.name == "tensorrt-rtx"
 
     @property
     def logger(self) -> Any:
+        """The library's one logger, which keeps its latest errors."""
         return _logger(self.api)
 
     def failure(self, action: str) -> CzslError:
-        """TensorRT signals failure by returning False or None, and tells only its logger why."""
+        """Make the error for a call that returned False or None. TensorRT tells only its logger why.
+
+        Args:
+            action: What failed, to follow "could not".
+
+        Returns:
+            An error that quotes the logger's latest errors, which are then cleared.
+        """
         errors = self.logger.errors
         reason = "; ".join(errors) or "it gave no reason"
         errors.clear()
@@ -73,7 +90,33 @@ class TensorRT:
 
 
 def is_installed(name: str) -> bool:
+    """Tell whether the library of `tensorrt` or `tensorrt-rtx` is installed, without importing it."""
     return importlib.util.find_spec(MODULES[name]) is not None
+
+
+def _installed_name(name: str) -> str:
+    """Resolve `auto`, and check that the library is installed."""
+    if name == "auto":
+        for candidate in MODULES:
+            if is_installed(candidate):
+                return candidate
+        raise CzslError(f"TensorRT is not installed. {install_hint('tensorrt')}, or the extra tensorrt-rtx.")
+    if name not in MODULES:
+        raise CzslError(f"Engines are built by {' or '.join(MODULES)}, not '{name}'.")
+    if not is_installed(name):
+        on_jetson = name == "tensorrt" and platform.machine() == "aarch64"
+        advice = _JETSON_ADVICE if on_jetson else install_hint(name)
+        raise CzslError(f"{name} is not installed. {advice}")
+    return name
+
+
+def _major_minor(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
+def _rtx_supports(api: Any, gpu: Gpu) -> bool:
+    architecture = "SM" + gpu.compute_capability.replace(".", "")
+    return hasattr(api.ComputeCapability, architecture)
 
 
 @functools.cache  # TensorRT keeps the first logger that it is given, which must outlive all its objects

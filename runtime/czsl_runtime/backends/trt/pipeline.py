@@ -1,11 +1,11 @@
-"""Moves batches through a chain of engines, uploading the next while the GPU computes this one."""
+"""Feeds batches to a chain of engines with double buffering: one is uploaded while the GPU computes another."""
 
 import contextlib
 import itertools
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from czsl_core.errors import CzslError
 from czsl_core.types import Array
@@ -15,14 +15,24 @@ from czsl_runtime.backends.trt.cuda_graph import Chain
 
 
 class Ticket:
-    """A batch in flight. Whichever thread first needs its result, or its buffers, copies the result out."""
+    """A batch in flight. The first thread that needs its result, or needs its buffers, copies the result out."""
 
     def __init__(self, cuda: Cuda, done: Any, pinned: dict[str, Array]) -> None:
-        self._cuda, self._done, self._pinned = cuda, done, pinned
+        self._cuda = cuda
+        self._done = done
+        self._pinned = pinned
         self._result: dict[str, Array] | None = None
         self._lock = threading.Lock()
 
     def result(self) -> dict[str, Array]:
+        """Wait for the batch.
+
+        Returns:
+            Its output arrays, by name.
+
+        Raises:
+            CzslError: The GPU failed, or the buffers were released before a result could be copied.
+        """
         with self._lock:
             if self._result is None:
                 if not self._pinned:
@@ -40,36 +50,68 @@ class Ticket:
 
 
 class _Slot:
-    """One batch's pinned buffers, and its landing place on the GPU."""
+    """One batch's pinned host buffers, and the staging buffer on the GPU that its input is uploaded to."""
 
     def __init__(self, cuda: Cuda, chain: Chain) -> None:
-        names = [name for name, tensor in chain.tensors.items() if tensor.shape[0] == -1]
-        self.pinned = {
-            n: cuda.pinned_array(chain.tensors[n].sized(chain.max_batch), chain.tensors[n].dtype) for n in names
-        }
-        self.landing = cuda.device_memory(self.pinned[chain.source].nbytes)
-        self.uploaded, self.done = cuda.event(), cuda.event()
+        self.pinned: dict[str, Array] = {}
+        for name, tensor in chain.tensors.items():
+            if tensor.has_batch:
+                self.pinned[name] = cuda.pinned_array(tensor.shape_for(chain.max_batch), tensor.dtype)
+        self.staging = cuda.device_memory(self.pinned[chain.input_name].nbytes)
+        self.uploaded = cuda.event()
+        self.done = cuda.event()
         self.ticket: Ticket | None = None
 
 
+class _TimingEvents(NamedTuple):
+    upload_start: Any
+    upload_end: Any
+    compute_start: Any
+    compute_end: Any
+    download_end: Any
+
+
 class Pipeline:
-    """Any thread may submit. They take turns on one set of contexts, so threads cost no GPU memory."""
+    """Runs batches from any thread. Threads take turns on one set of contexts, so they cost no GPU memory."""
 
     def __init__(self, cuda: Cuda, chain: Chain) -> None:
-        self._cuda, self._chain = cuda, chain
+        self._cuda = cuda
+        self._chain = chain
         self._copy_stream = cuda.stream()
         self._slots = [_Slot(cuda, chain), _Slot(cuda, chain)]
-        self._turns = itertools.cycle(range(len(self._slots)))
-        self._marks = [cuda.event(timed=True) for _ in range(5)]
+        self._slot_order = itertools.cycle(range(len(self._slots)))
+        self._timing = _TimingEvents._make(cuda.event(timed=True) for _ in _TimingEvents._fields)
         self._lock = threading.Lock()
 
     def submit(self, frames: Frames, outputs: Sequence[str]) -> Ticket:
-        """Start at most `max_batch` frames, and download only the tensors `outputs`."""
+        """Start a batch, without waiting for it.
+
+        Args:
+            frames: At most `max_batch` images.
+            outputs: The names of the tensors to download.
+
+        Returns:
+            The ticket to get them from.
+
+        Raises:
+            CzslError: The pipeline has been drained, or the GPU failed.
+        """
         with self._lock:
-            return self._enqueue(*self._fill(frames), outputs, timed=False)
+            slot, graph = self._fill_next_slot(frames)
+            return self._enqueue(slot, len(frames), graph, outputs, timed=False)
 
     def replace(self, constant: str, array: Array) -> None:
-        """In place, because the graphs hold its address, and on their stream, so that no batch sees it change."""
+        """Overwrite a constant input.
+
+        This is in place, because the graphs hold its address, and on their stream, so that no batch sees it change.
+
+        Args:
+            constant: The input's name.
+            array: Its new value, of the same shape and type.
+
+        Raises:
+            CzslError: The pipeline has been drained, or the GPU failed.
+        """
         with self._lock:
             if not self._slots:
                 raise closed_error()
@@ -77,59 +119,80 @@ class Pipeline:
             self._cuda.call("cudaStreamSynchronize", self._chain.stream)
 
     def time_stages(self, frames: Frames, outputs: Sequence[str]) -> Stages:
+        """Run a batch to its end, with CUDA events around each stage.
+
+        Args:
+            frames: At most `max_batch` images.
+            outputs: The names of the tensors to download.
+
+        Returns:
+            The time of each stage.
+        """
         with self._lock:
-            filled, start = self._fill(frames), time.perf_counter()
-            ticket = self._enqueue(*filled, outputs, timed=True)
+            slot, graph = self._fill_next_slot(frames)
+            start = time.perf_counter()
+            ticket = self._enqueue(slot, len(frames), graph, outputs, timed=True)
             enqueue = 1000 * (time.perf_counter() - start)
             ticket.result()
-            upload, compute, download = (
-                self._cuda.call("cudaEventElapsedTime", *self._marks[first : first + 2]) for first in (0, 2, 3)
-            )
+            events = self._timing
+            upload = self._cuda.call("cudaEventElapsedTime", events.upload_start, events.upload_end)
+            compute = self._cuda.call("cudaEventElapsedTime", events.compute_start, events.compute_end)
+            download = self._cuda.call("cudaEventElapsedTime", events.compute_end, events.download_end)
         return Stages(upload, compute, download, enqueue)
 
     def drain(self) -> None:
         """Finish all work and refuse any more, after which the buffers can be freed."""
         with self._lock:
-            slots, self._slots = self._slots, []
+            slots = self._slots
+            if not slots:
+                return
+            self._slots = []
             for slot in slots:
                 if slot.ticket:
                     slot.ticket.release()
-            for stream in (self._copy_stream, self._chain.stream) if slots else ():
-                self._cuda.api.cudaStreamSynchronize(stream)
+            # Unchecked, so that the rest is still freed after a GPU fault.
+            self._cuda.api.cudaStreamSynchronize(self._copy_stream)
+            self._cuda.api.cudaStreamSynchronize(self._chain.stream)
 
-    def _fill(self, frames: Frames) -> tuple[_Slot, int, Any]:
-        """The next slot with `frames` in it, their number, and their graph."""
+    def _fill_next_slot(self, frames: Frames) -> tuple[_Slot, Any]:
+        """Copy images into the next slot, and return it with the CUDA graph for their number."""
         if not self._slots:
             raise closed_error()
-        slot = self._slots[next(self._turns)]
+        slot = self._slots[next(self._slot_order)]
         if slot.ticket:
-            slot.ticket.result()
+            slot.ticket.result()  # saves the previous batch's result before its buffers are reused
         graph = self._chain.graph(graph_batch(len(frames), self._chain.max_batch))
+        pixels = slot.pinned[self._chain.input_name]
         for row, frame in enumerate(frames):
-            slot.pinned[self._chain.source][row] = frame
-        return slot, len(frames), graph
+            pixels[row] = frame
+        return slot, graph
 
     def _enqueue(self, slot: _Slot, count: int, graph: Any, outputs: Sequence[str], timed: bool) -> Ticket:
-        cuda, chain, marks = self._cuda, self._chain, iter(self._marks)
-        source, results = slot.pinned[chain.source][:count], {name: slot.pinned[name][:count] for name in outputs}
+        cuda = self._cuda
+        chain = self._chain
+        events = self._timing
+        pixels = slot.pinned[chain.input_name][:count]
+        results = {name: slot.pinned[name][:count] for name in outputs}
 
-        def mark(stream: Any) -> None:
+        def record_time(event: Any, stream: Any) -> None:
             if timed:
-                cuda.call("cudaEventRecord", next(marks), stream)
+                cuda.call("cudaEventRecord", event, stream)
 
-        mark(self._copy_stream)
-        cuda.upload(slot.landing, source, self._copy_stream)
-        mark(self._copy_stream)
+        record_time(events.upload_start, self._copy_stream)
+        cuda.upload(slot.staging, pixels, self._copy_stream)
+        record_time(events.upload_end, self._copy_stream)
         cuda.call("cudaEventRecord", slot.uploaded, self._copy_stream)
+
         cuda.call("cudaStreamWaitEvent", chain.stream, slot.uploaded, 0)
-        mark(chain.stream)
+        record_time(events.compute_start, chain.stream)
         # The graph's input may still be in use during the upload, and this copy on the GPU takes microseconds.
-        cuda.copy(chain.addresses[chain.source], slot.landing, source.nbytes, chain.stream)
+        cuda.copy(chain.addresses[chain.input_name], slot.staging, pixels.nbytes, chain.stream)
         cuda.call("cudaGraphLaunch", graph, chain.stream)
-        mark(chain.stream)
+        record_time(events.compute_end, chain.stream)
+
         for name, array in results.items():
             cuda.download(array, chain.addresses[name], chain.stream)
-        mark(chain.stream)
+        record_time(events.download_end, chain.stream)
         cuda.call("cudaEventRecord", slot.done, chain.stream)
         slot.ticket = Ticket(cuda, slot.done, results)
         return slot.ticket

@@ -7,7 +7,7 @@ from pathlib import Path
 from czsl_core.errors import CzslError
 from czsl_core.io.files import write_atomically
 from czsl_core.types import StrPath
-from czsl_runtime.backends.registry import check_suits, open_backend
+from czsl_runtime.backends.registry import check_supported, open_backend
 from czsl_runtime.backends.trt.cache import EngineCache, EngineOptions
 from czsl_runtime.backends.trt.loader import TensorRT
 from czsl_runtime.bundle import ENCODER, SCORER, Bundle
@@ -15,7 +15,17 @@ from czsl_runtime.bundle import ENCODER, SCORER, Bundle
 
 @dataclass(frozen=True)
 class Build:
-    """`gpu` is None where the engines were built without one, and so could not be checked."""
+    """What `build` did.
+
+    Attributes:
+        backend: The library that built the engines.
+        version: Its version.
+        gpu: The GPU's name, or None if the engines were built without one, and so could not be checked.
+        encoder: The image encoder's engine file.
+        scorer: The scorer's engine file.
+        cached: Whether both were already in the cache.
+        seconds: How long it took.
+    """
 
     backend: str
     version: str
@@ -34,19 +44,38 @@ def build(
     engine: EngineOptions | None = None,
     force: bool = False,
 ) -> Build:
-    """Put both engines in the cache, and copy the encoder's to `out`. `force` rebuilds and replaces."""
-    stored, start = Bundle.open(bundle), time.perf_counter()
+    """Build a bundle's two TensorRT engines into the cache, and check them if there is a GPU.
+
+    Args:
+        bundle: The bundle's folder.
+        backend: `tensorrt`, `tensorrt-rtx`, or `auto` for the first that is installed.
+        out: A file to copy the image encoder's engine to.
+        engine: The engine cache and the largest batch.
+        force: Rebuild cached engines, and overwrite `out`.
+
+    Returns:
+        Where the engines are, and what they were built for.
+
+    Raises:
+        CzslError: `out` cannot be used, TensorRT is missing, or the build fails.
+        CheckFailed: The engines do not reproduce the bundle's expected outputs.
+    """
+    opened = Bundle.open(bundle)
+    start = time.perf_counter()
     if out is not None and Path(out).is_dir():
         raise CzslError(f"{out} is a folder. Give --out a file name, or use --engine-cache.")
     if out is not None and Path(out).exists() and not force:
         raise CzslError(f"{out} exists. Choose another --out, or add --force.")
+
     trt = TensorRT.load(backend, needs_gpu=False)
-    check_suits(stored, trt.name)
-    cache = EngineCache(trt, stored, engine or EngineOptions())
+    check_supported(opened, trt.name)
+    cache = EngineCache(trt, opened, engine or EngineOptions())
     are_new = [cache.plan(graph, rebuild=force).is_new for graph in (ENCODER, SCORER)]
     if trt.gpu is not None:
-        open_backend(stored, trt.name, engine).close()  # this checks them, and replaces one that does not load
-    encoder, scorer = cache.plan(ENCODER), cache.plan(SCORER)
+        open_backend(opened, trt.name, engine).close()  # this checks them, and replaces one that does not load
+
+    encoder = cache.plan(ENCODER)
+    scorer = cache.plan(SCORER)
     if out is not None:
         write_atomically(Path(out), encoder.data)
     return Build(

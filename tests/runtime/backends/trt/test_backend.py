@@ -1,4 +1,4 @@
-"""Buffers, capture and clean-up, on the stand-ins. The `gpu` fixture fails any test that leaks."""
+"""Buffers, capture and clean-up, on the mocks. The `gpu` fixture fails any test that leaks."""
 
 import gc
 import itertools
@@ -24,7 +24,8 @@ def test_a_warm_call_is_one_launch_with_pixels_up_and_the_top_k_down(gpu, stored
     with Predictor(stored_bundle, "tensorrt") as predictor:
         constants = sorted(copy.size for copy in gpu.cuda.copies if not copy.pinned)
         assert constants == sorted(a.nbytes for a in Bundle.open(stored_bundle).scorer.graph_inputs().values())
-        gpu.cuda.calls.clear(), gpu.cuda.copies.clear()
+        gpu.cuda.calls.clear()
+        gpu.cuda.copies.clear()
         enqueues = gpu.trt.enqueues
         predictor.predict(pictures[:3])
         assert gpu.trt.enqueues == enqueues
@@ -35,7 +36,8 @@ def test_a_warm_call_is_one_launch_with_pixels_up_and_the_top_k_down(gpu, stored
             "cudaGraphLaunch": 1,
             "cudaEventSynchronize": 1,
         }
-    pixels, top_k = 3 * 64 * 64 * 3, 3 * 16 * 4
+    pixels = 3 * 64 * 64 * 3
+    top_k = 3 * 16 * 4
     assert [(copy.kind[len("cudaMemcpy") :], copy.size, copy.pinned) for copy in gpu.cuda.copies] == [
         ("HostToDevice", pixels, True),
         ("DeviceToDevice", pixels, True),
@@ -56,11 +58,15 @@ def test_buffers_are_allocated_once_whatever_the_batches(gpu, stored_bundle, pic
 
 def test_the_next_upload_is_queued_on_its_own_stream_before_this_batch_is_awaited(gpu, stored_bundle, pictures):
     with Predictor(stored_bundle, "tensorrt") as predictor:
-        gpu.cuda.calls.clear(), gpu.cuda.copies.clear()
+        gpu.cuda.calls.clear()
+        gpu.cuda.copies.clear()
         predictor.predict(pictures[:12], batch_size=4)
         order = [name for name in gpu.cuda.calls if name in ("cudaGraphLaunch", "cudaEventSynchronize")]
-    assert "".join("L" if "Launch" in name else "w" for name in order) == "LLwLww"
-    uploads, others = ({c.stream for c in gpu.cuda.copies if ("HostTo" in c.kind) == up} for up in (True, False))
+    launch = "cudaGraphLaunch"
+    wait = "cudaEventSynchronize"
+    assert order == [launch, launch, wait, launch, wait, wait]
+    uploads = {copy.stream for copy in gpu.cuda.copies if "HostTo" in copy.kind}
+    others = {copy.stream for copy in gpu.cuda.copies if "HostTo" not in copy.kind}
     assert len(uploads) == len(others) == 1
     assert uploads != others
 
@@ -118,7 +124,8 @@ def test_a_wrong_engine_is_refused_with_advice(gpu, stored_bundle, tmp_path, cli
         build(stored_bundle, out=tmp_path / "engine")
     assert not (tmp_path / "engine").exists()
     result = cli("verify", stored_bundle, "--backend", "tensorrt", "--json")
-    assert (result.status, result.json["passed"]) == (1, False)
+    assert result.status == 1
+    assert result.json["passed"] is False
 
 
 def test_scores_that_turn_non_finite_later_are_refused(gpu, stored_bundle, pictures):
@@ -135,15 +142,21 @@ def test_rtx_keeps_its_compiled_kernels(gpu, stored_bundle):
     assert {flag.name for flag in gpu.rtx.builds[0].flags} == {"REQUIRE_USER_ALLOCATION"}
 
 
-def test_the_stand_in_notices_a_missing_wait(gpu, stored_bundle, monkeypatch):
+def test_the_mock_notices_a_missing_wait(gpu, stored_bundle, monkeypatch):
     monkeypatch.setattr(gpu.cuda, "cudaStreamWaitEvent", lambda *_: (cudaError_t.cudaSuccess,))
     with pytest.raises(CheckFailed):
         Predictor(stored_bundle, "tensorrt")
 
 
-def test_the_stand_in_notices_a_cold_capture(gpu, stored_bundle, monkeypatch):
-    enqueue, calls = Chain._enqueue, itertools.count()
-    monkeypatch.setattr(Chain, "_enqueue", lambda *arguments: next(calls) and enqueue(*arguments))
+def test_the_mock_notices_a_cold_capture(gpu, stored_bundle, monkeypatch):
+    enqueue = Chain._enqueue
+    calls = itertools.count()
+
+    def skip_the_warm_up(*arguments):
+        if next(calls) > 0:
+            enqueue(*arguments)
+
+    monkeypatch.setattr(Chain, "_enqueue", skip_the_warm_up)
     with pytest.raises(Misuse, match="before a first enqueue"):
         Predictor(stored_bundle, "tensorrt")
     gpu.cuda.misuses.clear()

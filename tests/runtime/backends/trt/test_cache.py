@@ -87,7 +87,8 @@ def test_a_prebuilt_engine_loads_from_a_read_only_disk(gpu, stored_bundle, monke
     build(stored_bundle, backend)
     for path in gpu.engines.glob("*.kernels"):
         path.unlink()
-    before, real_open = contents(gpu.engines), Path.open
+    before = contents(gpu.engines)
+    real_open = Path.open
 
     def read_only(path, mode="r", *arguments, **options):  # permissions would not stop root
         if set(mode) & set("wax+"):
@@ -101,10 +102,11 @@ def test_a_prebuilt_engine_loads_from_a_read_only_disk(gpu, stored_bundle, monke
         start(stored_bundle, backend, max_batch=2)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins reach the children by fork")
+@pytest.mark.skipif(sys.platform != "linux", reason="the mocks reach the children by fork")
 def test_two_processes_that_start_together_build_once(gpu, stored_bundle):
     context = multiprocessing.get_context("fork")
-    barrier, results = context.Barrier(2), context.SimpleQueue()
+    barrier = context.Barrier(2)
+    results = context.SimpleQueue()
     gpu.trt.build_seconds = 0.5
 
     def work():
