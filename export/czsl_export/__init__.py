@@ -1,4 +1,4 @@
-"""Turns a run into a bundle, and a bundle into one with other labels or into files for other runtimes."""
+"""Exports a run as a bundle, optimizes it, relabels it, and writes it for other runtimes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -29,11 +29,25 @@ def export(
     feasible: bool = False,
     force: bool = False,
 ) -> Manifest:
-    """Write the bundle `out` and return its manifest. One that disagrees with the run raises CheckFailed.
+    """Export a run as a bundle, and check the bundle against the run.
 
-    Parity and ranges are measured on the photos of `data`, or else on those the run keeps. int8 needs `data`,
-    and takes the form that suits `backend`. `scorer` is the form of the pairs' matrix.
-    `feasible` leaves implausible pairs out of the open world.
+    Args:
+        run: The run's folder.
+        out: The bundle's folder.
+        world: Whether the bundle scores every pair ("open") or only the data set's ("closed").
+        precision: The image encoder's precision. int8 needs `data`.
+        scorer: How the matrix of pair embeddings is stored.
+        backend: The backend that an int8 encoder is quantized for.
+        data: The photos on which activation ranges and parity are measured. By default, those that the run keeps.
+        feasible: Whether to leave implausible pairs out of the open world.
+        force: Whether to replace a bundle at `out`.
+
+    Returns:
+        The bundle's manifest.
+
+    Raises:
+        CheckFailed: If the bundle disagrees with the run. Nothing is written then.
+        CzslError: If an argument is invalid, or `out` may not be replaced.
     """
     require_training()
     require("onnxruntime", "cpu")
@@ -50,9 +64,21 @@ def export_standalone(
     name: str = "czsl",
     force: bool = False,
 ) -> list[Path]:
-    """Write a bundle as one ONNX file, check that file, and return the paths of all that was written.
+    """Write a bundle as one checked ONNX file, with the configuration that another runtime needs.
 
-    `out` is the file, or Triton's model repository, in which the model is called `name`, or DeepStream's folder.
+    Args:
+        bundle: The bundle's folder.
+        out: The ONNX file, Triton's model repository, or the folder for DeepStream.
+        target: Which of those three to write.
+        name: The model's name in Triton.
+        force: Whether to replace existing files.
+
+    Returns:
+        The paths of all files written, the model first.
+
+    Raises:
+        CheckFailed: If the file's outputs differ from the bundle's.
+        CzslError: If the target cannot run this bundle, or a file may not be replaced.
     """
     require("onnx", "train")
     require("onnxruntime", "cpu")
@@ -71,10 +97,24 @@ def relabel(
     scorer: ScorerForm | None = None,
     force: bool = False,
 ) -> Manifest:
-    """Write the bundle `out`, with the encoder of `bundle` and just `pairs`: a CSV of `state,object`, or a list.
+    """Write a bundle that has the image encoder of another, and a new label set.
 
-    It is calibrated on the validation photos of `data`, or else on the stored validation queries.
-    `scorer` is the form of the pairs' matrix, and by default the bundle's.
+    Args:
+        bundle: The folder of the bundle whose encoder is kept.
+        run: The run that it was exported from.
+        pairs: All pairs of the new bundle: a CSV of `state,object`, or a list.
+        out: The new bundle's folder.
+        data: A data set whose validation photos calibrate the unseen bias and the confidence. By default, the stored
+            validation queries do.
+        scorer: How the matrix of pair embeddings is stored. By default, as in `bundle`.
+        force: Whether to replace a bundle at `out`.
+
+    Returns:
+        The new bundle's manifest.
+
+    Raises:
+        CheckFailed: If the new bundle fails its self-check.
+        CzslError: If `bundle` is not from `run`, the pairs are invalid, or `out` may not be replaced.
     """
     require_training()
     require("onnxruntime", "cpu")
@@ -102,10 +142,33 @@ def optimize(
     engine: EngineOptions | None = None,
     force: bool = False,
 ) -> Optimization:
-    """Write to `out` the fastest bundle for `backend` that loses at most `max_auc_drop` points on validation.
+    """Search for the fastest bundle whose loss of accuracy on validation is within a budget.
 
-    `students` are distilled runs or backbones to try too, and by default `small` if the run's tower is larger.
-    Where `backend` cannot run, only `candidates` are written, for `czsl_benchmarks.pick` on the device.
+    Where `backend` cannot run, only the candidates are written, for `czsl_benchmarks.pick` on the device.
+
+    Args:
+        run: The run's folder.
+        data: The data set that it was trained on.
+        out: The folder for the selected bundle.
+        max_auc_drop: The AUC that may be lost, in points.
+        max_recall_drop: The recall that may be lost, in points, by state.
+        confidence: If given, the AUC budget must hold at this confidence level.
+        backend: The backend to optimize for.
+        minutes: The time limit of the search.
+        students: Distilled runs or backbones to try too. By default `small`, if the run's image encoder is larger.
+        unlabelled: Folders of further photos to distil on.
+        world: Whether the bundle scores every pair ("open") or only the data set's ("closed").
+        feasible: Whether to leave implausible pairs out of the open world.
+        candidates: A folder in which to keep all candidate bundles.
+        seconds: How long each candidate is timed.
+        engine: How TensorRT engines are built and cached.
+        force: Whether to replace `out` and `candidates`.
+
+    Returns:
+        Every candidate's measurements, and which was selected.
+
+    Raises:
+        CzslError: If an argument is invalid, or an output folder may not be replaced.
     """
     require_training()
     require("onnxruntime", "cpu")

@@ -1,6 +1,7 @@
 """Assembles a bundle from a run, and keeps it only if it agrees with the run."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from functools import cached_property
@@ -16,7 +17,7 @@ from czsl_core.images.preprocess import ImageSource
 from czsl_core.log import log
 from czsl_core.types import Array, StrPath, World
 from czsl_core.vocabulary import check_world
-from czsl_export.golden_outputs import expected_outputs, steady_pictures
+from czsl_export.golden_outputs import expected_outputs, stable_test_images
 from czsl_export.graph.encoder import EncoderGraph, encoder_graph
 from czsl_export.graph.scorer import write_scorer_graphs
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
@@ -24,18 +25,20 @@ from czsl_export.quantization.fp16 import convert_to_fp16
 from czsl_export.quantization.int8 import convert_to_int8
 from czsl_export.quantization.scorer_compression import compress
 from czsl_runtime.backends.onnx_cpu import cpu_session
-from czsl_runtime.backends.registry import BACKENDS
-from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, Bundle, Int8Form, Manifest, Precision, write_arrays
+from czsl_runtime.backends.registry import BACKENDS, backend_spec
+from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, Bundle, Int8, Int8Form, Manifest, Precision, write_arrays
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.pair_matrix import ScorerForm
-from czsl_runtime.scoring.scorer import Scorer
+from czsl_runtime.scoring.scorer import Calibration, Scorer
 from czsl_runtime.selfcheck import Check, check_backend
 from czsl_runtime.session import Session
 from czsl_train.inference.torch_backend import TorchBackend, deployed_scorer
 from czsl_train.model import Model
 from czsl_train.run import Run
 
+# How many photos activation ranges are measured on, at most.
 _RANGE_PHOTOS = 64
+_ADVICE = {"fp32": "", "fp16": " Try --precision fp32.", "int8": " Try --precision fp16."}
 
 
 def export_bundle(
@@ -49,71 +52,127 @@ def export_bundle(
     feasible: bool,
     force: bool,
 ) -> Manifest:
+    """Carry out `czsl_export.export`, which documents the arguments, the result and the errors."""
     check_world(world, feasible)
     if precision not in get_args(Precision):
         raise CzslError(f"The precision must be one of {', '.join(get_args(Precision))}, not '{precision}'.")
-    form = int8_form(backend)
-    if precision == "int8" and form is None:
+    int8_form = int8_form_for(backend)
+    if precision == "int8" and int8_form is None:
         raise CzslError(f"{backend} has no int8 kernels. Use --precision fp16, or --backend tensorrt.")
     if precision == "int8" and data is None:
         raise CzslError("int8 is calibrated and checked on your photos. Add --data.")
     run = Run.open(run_folder)
     BUNDLE_FORMAT.check_target(Path(out), force)
-    photos = examples = Photos.kept_in(run)
-    if data is not None:
-        dataset = load_dataset(data)
-        photos = Photos.of(run.held_out(dataset, "val"), "val")
-        examples = Photos.of(run.held_out(dataset, "train"), "train") if dataset.splits["train"].paths else photos
-    if precision == "fp16" and not photos.images:
+    parity_photos, range_photos = _choose_photos(run, data)
+    if precision == "fp16" and not parity_photos.images:
         raise CzslError("fp16 measures activations on real photos, and this run keeps none. Add --data.")
 
     model = Model.load(run)
-    dense = deployed_scorer(run, model.build_scorer(model.candidates(world)), feasible)[0]
-    bundler = Bundler(run, model, dense, world, examples.images)
+    dense, calibration = deployed_scorer(run, model.build_scorer(model.candidates(world)), feasible)
+    writer = BundleWriter(run, model, dense, calibration, world, range_photos.images)
     with BUNDLE_FORMAT.staging(Path(out)) as folder:
-        bundle = bundler.write(folder, precision, scorer_form, form)
-        return bundler.measure(bundle, photos).manifest if photos.images else bundle.manifest
+        return writer.write(folder, precision, scorer_form, int8_form, parity_photos).manifest
 
 
-def int8_form(backend: str) -> Int8Form | None:
+def int8_form_for(backend: str) -> Int8Form | None:
+    """Find which kind of int8 graph a backend runs.
+
+    Args:
+        backend: The backend's name.
+
+    Returns:
+        The kind, or None if the backend has no int8 kernels.
+
+    Raises:
+        CzslError: If there is no such backend.
+    """
     if backend not in BACKENDS:
         raise CzslError(f"There is no backend '{backend}' to make a bundle for. Use {', '.join(BACKENDS)}.")
-    return "cpu" if backend == "onnx-cpu" else None if backend == "onnx-cuda" else "tensorrt"
+    return backend_spec(backend).int8_form
 
 
-class Bundler:
-    """Writes any number of bundles of one run, which it traces once. Ranges are measured on `examples`."""
+class BundleWriter:
+    """Writes any number of bundles of one run, whose encoder it traces once.
 
-    def __init__(self, run: Run, model: Model, dense: Scorer, world: World, examples: Sequence[ImageSource]) -> None:
-        self._run, self._model, self._world, self._examples = run, model, world, examples
+    Args:
+        run: The run to export.
+        model: Its model.
+        dense: The uncompressed scorer, already calibrated on the run's validation queries.
+        calibration: The result of that calibration.
+        world: The world of the scorer's pairs.
+        range_photos: Photos on which activation ranges are measured, for fp16 and int8.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        model: Model,
+        dense: Scorer,
+        calibration: Calibration,
+        world: World,
+        range_photos: Sequence[ImageSource],
+    ) -> None:
+        self._run = run
+        self._model = model
+        self._dense = dense
+        self._calibration = calibration
+        self._world = world
+        self._range_photos = range_photos
         self._validation = run.validation()
-        self._dense, self._calibration = dense.calibrated(self._validation.queries, self._validation.labels)
 
-    def write(self, folder: Path, precision: Precision, scorer_form: ScorerForm, form: Int8Form | None) -> Bundle:
-        """Into an empty folder."""
-        record, validation, calibration = self._run.record, self._validation, self._calibration
+    def write(
+        self,
+        folder: Path,
+        precision: Precision,
+        scorer_form: ScorerForm,
+        int8_form: Int8Form | None,
+        parity_photos: Photos | None = None,
+    ) -> Bundle:
+        """Write one bundle, and check it on the CPU.
+
+        Args:
+            folder: An empty folder.
+            precision: The image encoder's precision.
+            scorer_form: How the matrix of pair embeddings is stored.
+            int8_form: The kind of int8 graph. Only int8 needs one.
+            parity_photos: If there are any, parity with the run is measured on them, checked and recorded.
+
+        Returns:
+            The opened bundle.
+
+        Raises:
+            CheckFailed: If the bundle disagrees with the run.
+        """
+        scorer, manifest = self._write_graphs_and_arrays(folder, precision, scorer_form, int8_form)
+        if parity_photos is None or not parity_photos.images:
+            return finish_bundle(folder, manifest)
+        return self._finish_with_parity(folder, scorer, manifest, parity_photos)
+
+    def _write_graphs_and_arrays(
+        self, folder: Path, precision: Precision, scorer_form: ScorerForm, int8_form: Int8Form | None
+    ) -> tuple[Scorer, Manifest]:
+        """Write every file but the manifest, which is returned with the bundle's scorer."""
+        validation = self._validation
+        calibration = self._calibration
         scorer, compression = compress(self._dense, scorer_form, validation.queries)
-        if compression:
+        if compression:  # it shifts the scores
             scorer, calibration = scorer.calibrated(validation.queries, validation.labels)
         if calibration.uncalibrated:
             log.warning("The bias stays at 0, because in validation %s.", calibration.uncalibrated)
 
-        encoder, overflow_layers, int8 = self._encoder.copy(), tuple[str, ...](), None
-        if precision == "fp16":
-            overflow_layers = convert_to_fp16(encoder, np.concatenate([self._spread, self._pictures[0]]))
-            log.info("%d layers come near overflow and stay in fp32", len(overflow_layers))
-        elif precision == "int8":
-            assert form is not None
-            int8, overflow_layers = convert_to_int8(encoder, self._spread, form)
-            log.info("%d layers are int8, and %d are too sensitive", int8.layers, len(int8.float_layers))
-        encoder.save(folder)
-        del encoder
+        int8, overflow_layers = self._write_encoder(folder, precision, int8_form)
 
-        top_k, (pixels, queries) = min(GRAPH_TOP_K, len(scorer.pairs)), self._pictures
-        if int8:  # the pictures lie outside the ranges of real photos, so a device is held to this graph's own result
-            queries = cpu_session(folder / ENCODER, fuse=form == "cpu").run(None, {"pixels": pixels})[0]
+        pixels, queries = self._test_images
+        if int8:
+            # The test images lie outside the ranges of real photos, so a device must match this graph's own result.
+            encoder = cpu_session(folder / ENCODER, fuse=int8_form == "cpu")
+            queries = encoder.run(None, {"pixels": pixels})[0]
+            del encoder
+        top_k = min(GRAPH_TOP_K, len(scorer.pairs))
         write_arrays(folder, scorer, expected_outputs(pixels, queries, scorer))
         write_scorer_graphs(folder, scorer, top_k)
+
+        record = self._run.record
         manifest = Manifest(
             method=Path(record.config.method).name,
             backbone=portable_name(record.config.backbone),
@@ -130,22 +189,60 @@ class Bundler:
             int8=int8,
             compression=compression,
         )
-        return sealed(folder, manifest)
+        return scorer, manifest
 
-    def measure(self, bundle: Bundle, photos: Photos) -> Bundle:
-        """Record parity with the run, which must hold. int8 shifts scores, so its bias is calibrated anew."""
-        dense, manifest, own = self._dense, bundle.manifest, None
-        with closing(Session.of(bundle, "onnx-cpu")) as exported:
-            ours = Answers.of(exported, photos)
-        theirs = Answers.of(Session(manifest.framing, dense, TorchBackend(self._model, dense)), photos)
+    def _write_encoder(
+        self, folder: Path, precision: Precision, int8_form: Int8Form | None
+    ) -> tuple[Int8 | None, tuple[str, ...]]:
+        """Convert and save the encoder. Return its int8 record, and the layers that would overflow in fp16."""
+        encoder = self._encoder.copy()
+        int8 = None
+        overflow_layers: tuple[str, ...] = ()
+        if precision == "fp16":
+            test_pixels, _ = self._test_images
+            overflow_layers = convert_to_fp16(encoder, np.concatenate([self._range_pixels, test_pixels]))
+            log.info("%d layers come near overflow and stay in fp32", len(overflow_layers))
+        elif precision == "int8":
+            assert int8_form is not None
+            int8, overflow_layers = convert_to_int8(encoder, self._range_pixels, int8_form)
+            log.info("%d layers are int8, and %d stay in float", int8.layers, len(int8.float_layers))
+        encoder.save(folder)
+        return int8, overflow_layers
+
+    def _finish_with_parity(self, folder: Path, scorer: Scorer, manifest: Manifest, photos: Photos) -> Bundle:
+        """Measure parity, write the manifest that records it, and open and check the finished bundle."""
+        # Opening a bundle hashes all its files, so until the manifest is final the scorer in memory is used.
+        matrices = {name: np.ascontiguousarray(matrix) for name, matrix in scorer.matrices.items()}
+        draft = Bundle(folder.absolute(), manifest, {}, dataclasses.replace(scorer, matrices=matrices))
+        with closing(Session.of(draft, "onnx-cpu")) as session:
+            _require_passed(check_backend(draft, session.backend), manifest)
+            manifest, validation = self._measure_parity(manifest, session, photos)
+            bundle = draft.copy_with_manifest(folder, manifest, validation)
+
+            # Check again, with the matrices and the bias as they were read back from the files.
+            session.backend.set_offsets(bundle.scorer.offsets())
+            _require_passed(check_backend(bundle, session.backend), manifest)
+        return bundle
+
+    def _measure_parity(
+        self, manifest: Manifest, session: Session, photos: Photos
+    ) -> tuple[Manifest, tuple[Array, Array] | None]:
+        """Check parity with the run. Return the final manifest, and any queries and labels that the bundle keeps."""
+        exported = Answers.of(session, photos)
+        run_session = Session(manifest.framing, self._dense, TorchBackend(self._model, self._dense))
+        reference = Answers.of(run_session, photos)
+
+        validation = None
         if manifest.int8 and photos.split:
-            own = ours.queries, photos.split.labels
-            scorer, calibration = bundle.scorer.calibrated(*own)
-            ours = Answers.ranked(ours.backend, scorer, ours.queries)
+            # Quantization shifts the scores, so the unseen bias is calibrated on the int8 encoder's own queries.
+            validation = (exported.queries, photos.split.labels)
+            scorer, calibration = session.scorer.calibrated(*validation)
+            exported = Answers.ranked(exported.backend, scorer, exported.queries)
             manifest = dataclasses.replace(manifest, calibration=calibration)
-        parity = measure_parity(theirs, ours, photos)
-        _require(check_parity(parity, manifest), manifest)
-        return bundle.copy_with_manifest(bundle.folder, dataclasses.replace(manifest, parity=parity), own)
+
+        parity = measure_parity(reference, exported, photos)
+        _require_passed(check_parity(parity, manifest), manifest)
+        return dataclasses.replace(manifest, parity=parity), validation
 
     @cached_property
     def _encoder(self) -> EncoderGraph:
@@ -153,26 +250,51 @@ class Bundler:
         return encoder_graph(self._model)
 
     @cached_property
-    def _pictures(self) -> tuple[Array, Array]:
-        return steady_pictures(self._model)
+    def _test_images(self) -> tuple[Array, Array]:
+        return stable_test_images(self._model)
 
     @cached_property
-    def _spread(self) -> Array:
-        """Photos from all through the list, which is often sorted by label."""
-        step = -(-len(self._examples) // _RANGE_PHOTOS)
-        return np.stack([self._run.record.framing.load(image) for image in self._examples[::step]])
+    def _range_pixels(self) -> Array:
+        """Preprocess photos from all through the list, which is often sorted by label."""
+        step = math.ceil(len(self._range_photos) / _RANGE_PHOTOS)
+        preprocessing = self._run.record.framing
+        return np.stack([preprocessing.load(image) for image in self._range_photos[::step]])
 
 
-def sealed(folder: Path, manifest: Manifest) -> Bundle:
-    """Finish a bundle, which must give its expected outputs on the CPU."""
+def finish_bundle(folder: Path, manifest: Manifest) -> Bundle:
+    """Write a bundle's manifest, open the bundle, and run its self-check on the CPU.
+
+    Args:
+        folder: A staging folder that has all the other files.
+        manifest: The manifest to write.
+
+    Returns:
+        The opened bundle.
+
+    Raises:
+        CheckFailed: If it does not give its expected outputs.
+    """
     BUNDLE_FORMAT.write_index(folder, manifest)
     bundle = Bundle.open(folder)
-    with closing(Session.of(bundle, "onnx-cpu")) as exported:
-        _require(check_backend(bundle, exported.backend), manifest)
+    with closing(Session.of(bundle, "onnx-cpu")) as session:
+        _require_passed(check_backend(bundle, session.backend), manifest)
     return bundle
 
 
-def _require(checks: list[Check], manifest: Manifest) -> None:
-    if failed := [f"{check.name} ({check.detail})" for check in checks if not check.passed]:
-        advice = {"fp32": "", "fp16": " Try --precision fp32.", "int8": " Try --precision fp16."}[manifest.precision]
+def _choose_photos(run: Run, data: StrPath | None) -> tuple[Photos, Photos]:
+    """Choose the photos for parity, and those for activation ranges."""
+    if data is None:
+        kept = Photos.kept_in(run)
+        return kept, kept
+    dataset = load_dataset(data)
+    val = Photos.of(run.held_out(dataset, "val"), "val")
+    if not dataset.splits["train"].paths:
+        return val, val
+    return val, Photos.of(run.held_out(dataset, "train"), "train")
+
+
+def _require_passed(checks: list[Check], manifest: Manifest) -> None:
+    failed = [f"{check.name} ({check.detail})" for check in checks if not check.passed]
+    if failed:
+        advice = _ADVICE[manifest.precision]
         raise CheckFailed(f"The bundle disagrees with its run, so none was written: {'; '.join(failed)}.{advice}")

@@ -1,4 +1,4 @@
-"""The synthetic inputs that a bundle checks itself with."""
+"""Makes the synthetic test images and the expected outputs with which a bundle checks itself."""
 
 import numpy as np
 import torch
@@ -11,37 +11,66 @@ from czsl_runtime.selfcheck import query_errors
 from czsl_train.backbones.base import Features
 from czsl_train.model import Model
 
-_CANDIDATES, _KEPT, _TRIALS, _NOISE = 10, 4, 32, 0.02
+_IMAGES_DRAWN = 10
+_IMAGES_KEPT = 4
+_NOISE_TRIALS = 32
+_RELATIVE_NOISE = 0.02
 
 
 def expected_outputs(pixels: Array, queries: Array, scorer: Scorer) -> Expected:
+    """Compute what a bundle must output for its test images.
+
+    Args:
+        pixels: The test images [N, H, W, 3].
+        queries: Their queries [N, Q, D].
+        scorer: The bundle's scorer.
+
+    Returns:
+        The images, their queries, and their scores with the bias.
+    """
     return Expected(pixels, queries, scorer.scores(queries) + scorer.offsets())
 
 
-def steady_pictures(model: Model) -> tuple[Array, Array]:
-    """The pictures whose queries move least under noise, and those queries.
+def stable_test_images(model: Model) -> tuple[Array, Array]:
+    """Draw synthetic images, and keep those whose queries change least under noise.
 
     Near a tie between two experts, rounding alone can change the queries, and a good engine would be refused.
+
+    Args:
+        model: The model to be exported.
+
+    Returns:
+        The images [N, H, W, 3], and their queries [N, Q, D].
     """
     random = np.random.default_rng(0)
-    pixels = np.stack([_picture(model.backbone.preprocessing.size, random) for _ in range(_CANDIDATES)])
+    size = model.backbone.preprocessing.size
+    pixels = np.stack([_draw_image(size, random) for _ in range(_IMAGES_DRAWN)])
+
     generator = torch.Generator().manual_seed(0)
+    largest_change = np.zeros(len(pixels))
     with torch.no_grad():
         features = model.tower(torch.from_numpy(pixels))
-        queries, movement = model.heads(features).numpy(), np.zeros(len(pixels))
-        for _ in range(_TRIALS):
-            noisy = Features(*(f * (1 + _NOISE * torch.randn(f.shape, generator=generator)) for f in features))
-            movement = np.maximum(movement, query_errors(model.heads(noisy).numpy(), queries))
-    kept = np.argsort(movement)[:_KEPT]
+        queries = model.heads(features).numpy()
+        for _ in range(_NOISE_TRIALS):
+            noisy_features = Features(*(_add_noise(tensor, generator) for tensor in features))
+            noisy_queries = model.heads(noisy_features).numpy()
+            largest_change = np.maximum(largest_change, query_errors(noisy_queries, queries))
+    kept = np.argsort(largest_change)[:_IMAGES_KEPT]
     return pixels[kept], queries[kept]
 
 
-def _picture(size: int, random: np.random.Generator) -> Array:
-    """Blobs on a smooth ground, which is closer to a photo than noise is."""
-    ground = Image.fromarray(random.integers(0, 256, (3, 3, 3), dtype=np.uint8))
-    image = ground.resize((size, size), Image.Resampling.BICUBIC)
+def _add_noise(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    noise = torch.randn(tensor.shape, generator=generator)
+    return tensor * (1 + _RELATIVE_NOISE * noise)
+
+
+def _draw_image(size: int, random: np.random.Generator) -> Array:
+    """Draw shapes on a smooth background, which is closer to a photo than noise is."""
+    background = Image.fromarray(random.integers(0, 256, (3, 3, 3), dtype=np.uint8))
+    image = background.resize((size, size), Image.Resampling.BICUBIC)
     draw = ImageDraw.Draw(image)
-    for shape in (draw.ellipse, draw.rectangle) * 3:
+    for draw_shape in (draw.ellipse, draw.rectangle) * 3:
         corners = np.sort(random.integers(0, size, (2, 2)), axis=0)
-        shape(corners.ravel().tolist(), fill=tuple(random.integers(0, 256, 3).tolist()))
+        colour = tuple(random.integers(0, 256, 3).tolist())
+        draw_shape(corners.ravel().tolist(), fill=colour)
     return np.asarray(image)

@@ -1,7 +1,8 @@
-"""How closely a bundle follows its run on real photos."""
+"""Measures how closely a bundle agrees with its run on real photos, and checks that against limits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,30 +17,69 @@ from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, query_errors
 from czsl_runtime.session import Session
 from czsl_train.run import Run
 
-# The share of photos whose top pair may differ, and how far AUC may move.
-_LIMITS = {"fp32": (0.001, 0.0005), "fp16": (0.01, 0.003), "int8": (0.2, 0.02)}
+
+class _Limits(NamedTuple):
+    """The share of photos whose top pair may differ, and how far AUC may move."""
+
+    differing_share: float
+    auc_gap: float
+
+
+_LIMITS = {"fp32": _Limits(0.001, 0.0005), "fp16": _Limits(0.01, 0.003), "int8": _Limits(0.2, 0.02)}
 # With fewer photos, a single near tie moves AUC by more than its limit.
-_PHOTOS_TO_JUDGE_AUC = 500
+_MIN_PHOTOS_FOR_AUC = 500
 
 
 @dataclass(frozen=True)
 class Photos:
+    """The photos on which two models are compared.
+
+    Attributes:
+        source: Where they come from, in words.
+        images: Their paths or pixels.
+        split: Their labels, if they have any.
+    """
+
     source: str
     images: Sequence[ImageSource]
     split: Split | None = None
 
     @classmethod
     def of(cls, split: Split, name: str) -> "Photos":
+        """Take the photos of a split.
+
+        Args:
+            split: The split.
+            name: Its name, such as "val".
+
+        Returns:
+            Its photos, with their labels.
+        """
         return cls(f"{name} photos", split.paths, split)
 
     @classmethod
     def kept_in(cls, run: Run) -> "Photos":
+        """Take the validation photos that a run keeps.
+
+        Args:
+            run: The run.
+
+        Returns:
+            The photos, without labels. There may be none.
+        """
         return cls("photos kept in the run", list(run.validation().pixels))
 
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    """A model's queries [N, Q, D] and top pairs [N, 2] for some photos."""
+    """A model's predictions for some photos.
+
+    Attributes:
+        backend: The name of the backend that computed them.
+        scorer: The model's scorer.
+        queries: The photos' queries [N, Q, D].
+        top: Their top pairs [N, 2].
+    """
 
     backend: str
     scorer: Scorer
@@ -47,26 +87,70 @@ class Answers:
     top: Array
 
     @classmethod
-    def of(cls, model: Session, photos: Photos) -> "Answers":
-        """As deployed, through the backend's own scorer."""
-        outputs, scorer = model.infer_all(photos.images), model.scorer
-        return cls(model.backend.name, scorer, outputs.require_queries(), scorer.pairs[outputs.columns[:, 0]])
+    def of(cls, session: Session, photos: Photos) -> "Answers":
+        """Predict as in deployment, through the backend's own scorer.
+
+        Args:
+            session: The loaded model.
+            photos: The photos to run it on.
+
+        Returns:
+            Its predictions.
+
+        Raises:
+            ImageError: If a photo cannot be read.
+        """
+        outputs = session.infer_all(photos.images)
+        top_pairs = session.scorer.pairs[outputs.columns[:, 0]]
+        return cls(session.backend.name, session.scorer, outputs.require_queries(), top_pairs)
 
     @classmethod
     def ranked(cls, backend: str, scorer: Scorer, queries: Array) -> "Answers":
-        return cls(backend, scorer, queries, scorer.pairs[scorer.rank(queries, 1)[1][:, 0]])
+        """Predict from queries that are already computed.
+
+        Args:
+            backend: The name of the backend that computed them.
+            scorer: The scorer that ranks the pairs.
+            queries: The photos' queries [N, Q, D].
+
+        Returns:
+            The predictions.
+        """
+        _, columns = scorer.rank(queries, 1)
+        return cls(backend, scorer, queries, scorer.pairs[columns[:, 0]])
 
     def closed_sweep(self, split: Split) -> BiasSweep:
+        """Evaluate the queries in the closed world.
+
+        Args:
+            split: The labelled photos that the queries are from.
+
+        Returns:
+            The sweep over the unseen bias.
+        """
         return protocol_scorer(self.scorer, "closed", split.pairs).sweep(self.queries, split.labels)
 
 
 def measure_parity(run: Answers, bundle: Answers, photos: Photos) -> Parity:
-    """AUC is the closed world's."""
-    run_auc = bundle_auc = drop = None
+    """Compare a bundle's predictions with its run's.
+
+    Args:
+        run: The run's predictions.
+        bundle: The bundle's predictions.
+        photos: The photos that both are for.
+
+    Returns:
+        The agreement of top pairs and of queries and, if the photos have labels, of closed-world AUC.
+    """
+    run_auc = None
+    bundle_auc = None
+    drop = None
     if photos.split is not None:
-        theirs, ours = run.closed_sweep(photos.split), bundle.closed_sweep(photos.split)
-        run_auc, bundle_auc = theirs.metrics().auc, ours.metrics().auc
-        drop = AucDrop.between(theirs, ours)
+        run_sweep = run.closed_sweep(photos.split)
+        bundle_sweep = bundle.closed_sweep(photos.split)
+        run_auc = run_sweep.metrics().auc
+        bundle_auc = bundle_sweep.metrics().auc
+        drop = AucDrop.between(run_sweep, bundle_sweep)
     return Parity(
         backend=bundle.backend,
         photos=len(bundle.top),
@@ -81,20 +165,41 @@ def measure_parity(run: Answers, bundle: Answers, photos: Photos) -> Parity:
 
 
 def check_parity(parity: Parity, manifest: Manifest) -> list[Check]:
-    drop = parity.auc_drop
+    """Check measured parity against the limits for a bundle's precision, or an optimized bundle's budget.
+
+    Args:
+        parity: The measurements.
+        manifest: The bundle's manifest.
+
+    Returns:
+        Each check that applies, passed or not.
+    """
     if manifest.optimized:
-        # It is another model than the run, and owes it only the budget. Other photos may miss that by chance.
-        budget = manifest.optimized.max_auc_drop
-        detail = f"{100 * drop.value:.2f} points lost, at least {100 * drop.low:.2f}" if drop else ""
-        return [Check("budget", drop.low <= budget, f"{detail}, budget {100 * budget:g}")] if drop else []
-    share, auc_limit = _LIMITS["fp16" if manifest.compression and manifest.precision == "fp32" else manifest.precision]
+        return _check_budget(parity.auc_drop, manifest.optimized.max_auc_drop)
+
+    limits = _LIMITS[manifest.precision]
+    if manifest.compression and manifest.precision == "fp32":
+        limits = _LIMITS["fp16"]
     differing = round((1 - parity.top1_agreement) * parity.photos)
-    allowed = max(int(share * parity.photos), 1)  # any set may hold one near tie
+    allowed = max(int(limits.differing_share * parity.photos), 1)  # any set may hold one near tie
     checks = [
         Check.at_most("queries", parity.median_query_error, QUERY_TOLERANCE[manifest.precision]),
         Check("top-1", differing <= allowed, f"{differing} of {parity.photos} photos differ, limit {allowed}"),
     ]
     # By the exact curve, because one photo can shift the whole published grid, and with it that AUC.
-    if (gap := parity.exact_auc_gap) is not None and parity.photos >= _PHOTOS_TO_JUDGE_AUC:
-        checks.append(Check("AUC", gap <= auc_limit, f"{100 * gap:.3f} points apart, limit {100 * auc_limit:g}"))
+    gap = parity.exact_auc_gap
+    if gap is not None and parity.photos >= _MIN_PHOTOS_FOR_AUC:
+        detail = f"{100 * gap:.3f} points apart, limit {100 * limits.auc_gap:g}"
+        checks.append(Check("AUC", gap <= limits.auc_gap, detail))
     return checks
+
+
+def _check_budget(drop: AucDrop | None, budget: float) -> list[Check]:
+    """An optimized bundle is another model than its run, and only has to keep to the budget.
+
+    Other photos may miss the budget by chance, so it is the lower end of the interval that counts.
+    """
+    if drop is None:
+        return []
+    detail = f"{100 * drop.value:.2f} points lost, at least {100 * drop.low:.2f}, budget {100 * budget:g}"
+    return [Check("budget", drop.low <= budget, detail)]

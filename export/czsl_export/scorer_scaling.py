@@ -1,13 +1,13 @@
-"""The compact scorers at the size of C-GQA's open world: their speed, their memory and what they change.
+"""Measures the compressed scorers at the size of C-GQA's open world: speed, memory and top-1 agreement.
 
 python -m czsl_export.scorer_scaling RUN DATA GLOVE.txt
 """
 
-import dataclasses
 import json
+import math
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,110 +29,176 @@ from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Fusion, Scorer
 from czsl_runtime.timing import measure_interleaved
 
+_BATCH_SIZE = 32
+# A memory-mapped matrix becomes resident only as it is read, so memory is measured after this many photos.
 _PHOTOS_BEFORE_MEMORY = 100
-_FUSIONS = {"dense": Fusion("probability", 2, True), "int8": Fusion("probability", 2, True)}
-_FUSIONS["shortlist"] = Fusion("log", 1, True)
+# The forms that are timed. A shortlist needs log space.
+_FUSIONS: dict[ScorerForm, Fusion] = {
+    "dense": Fusion("probability", pair_queries=2, primitives=True),
+    "int8": Fusion("probability", pair_queries=2, primitives=True),
+    "shortlist": Fusion("log", pair_queries=1, primitives=True),
+}
 
 
 def agreement(run_folder: Path, data: Path, words: Path, sizes: tuple[int, int]) -> dict[str, Any]:
-    """Top-1 against dense scoring on the test photos. The bias and the shortlist's length come from validation."""
+    """Measure each compressed scorer's top-1 agreement with the dense one, on the test photos.
+
+    The unseen bias and the shortlist's length come from validation.
+
+    Args:
+        run_folder: A run whose method can encode new words.
+        data: Its data set.
+        words: A GloVe file, whose words pad the vocabulary.
+        sizes: The numbers of states and objects to pad it to.
+
+    Returns:
+        The agreement by form, the shortlist's length, and the size of the problem.
+    """
     from czsl_export.quantization.scorer_compression import compress
     from czsl_train.inference.extend_vocabulary import load_with_vocabulary
     from czsl_train.run import Run
     from czsl_train.training.features import FeatureSource
 
     run = Run.open(run_folder)
-    model, validation = load_with_vocabulary(run, _filled(run.record.vocabulary, words, sizes)), run.validation()
-    photos, features = load_dataset(data).split("test").paths, FeatureSource(model, run.record.config)
+    model = load_with_vocabulary(run, _pad_vocabulary(run.record.vocabulary, words, sizes))
+    validation = run.validation()
+    photos = load_dataset(data).split("test").paths
+    features = FeatureSource(model, run.record.config)
     features.prepare((), photos)
-    batches = np.array_split(features.queries(photos), -(-len(photos) // 32))
-    dense = model.build_scorer(model.candidates("open")).calibrated(validation.queries, validation.labels)[0]
-    best = np.concatenate([dense.rank(batch, 1)[1][:, 0] for batch in batches])
+    batches = np.array_split(features.queries(photos), math.ceil(len(photos) / _BATCH_SIZE))
+
+    dense, _ = model.build_scorer(model.candidates("open")).calibrated(validation.queries, validation.labels)
+    dense_top = _top_columns(partial(dense.rank, top_k=1), batches)
     result: dict[str, Any] = {"pairs": len(dense.pairs), "width": dense.width, "photos": len(photos)}
     forms: tuple[ScorerForm, ...] = ("fp16", "int8", "shortlist")
     for form in forms:
+        scorer, _ = compress(dense, form, validation.queries)
         with tempfile.TemporaryDirectory() as folder:
-            scorer = compress(dense, form, validation.queries)[0]
-            _write(Path(folder), scorer)
-            graph = CpuScorer(Path(folder), scorer)
-            result[form] = float((np.concatenate([graph(batch)[1][:, 0] for batch in batches]) == best).mean())
-    return {**result, "shortlist_length": scorer.shortlist}
+            _write_scorer(Path(folder), scorer)
+            top = _top_columns(CpuScorer(Path(folder), scorer), batches)
+        result[form] = float((top == dense_top).mean())
+    result["shortlist_length"] = scorer.shortlist
+    return result
 
 
 def speed(sizes: tuple[int, int], width: int, shortlist: int, seconds: float) -> dict[str, Any]:
-    """At batch 1 on random vectors, against a product and a softmax for each of HGRL's two pair queries."""
+    """Measure each scorer's latency and memory at batch 1, on random embeddings.
+
+    The baseline is a matrix product and a softmax for each of HGRL's two pair queries.
+
+    Args:
+        sizes: The numbers of states and objects.
+        width: The embeddings' width.
+        shortlist: The shortlist's length.
+        seconds: How long to time for.
+
+    Returns:
+        The milliseconds, speed-up and megabytes of each form. The baseline, `two_products`, has no megabytes.
+    """
     from czsl_export.quantization.scorer_compression import factorised
 
-    random, labels = np.random.default_rng(0), _unscored(sizes, "dense", {}, None)
-    shapes = {"pairs": (len(labels.pairs), width), "states": (sizes[0], 5, width), "objects": (sizes[1], 5, width)}
+    random = np.random.default_rng(0)
+    states, objects = sizes
+    shapes = {"pairs": (states * objects, width), "states": (states, 5, width), "objects": (objects, 5, width)}
     matrices = {name: random.standard_normal(shape, np.float32) / width**0.5 for name, shape in shapes.items()}
     queries = random.standard_normal((1, 4, width), np.float32)
+
     calls: dict[str, Callable[[], object]] = {"two_products": lambda: _two_products(matrices["pairs"], queries[0])}
-    memory = {}
+    memory: dict[str, dict[str, float]] = {}
     with tempfile.TemporaryDirectory() as root:
-        for form in _FUSIONS:
-            folder, scorer = Path(root) / form, _unscored(sizes, form, matrices, shortlist)
+        for form, fusion in _FUSIONS.items():
+            scorer = _synthetic_scorer(sizes, form, matrices, shortlist)
+            if form != "dense":
+                scorer = factorised(scorer, form)
+            folder = Path(root) / form
             folder.mkdir()
-            _write(folder, scorer if form == "dense" else factorised(scorer, form))  # type: ignore[arg-type]
-            memory[form] = isolated(_memory, folder, sizes, form, shortlist)
-            calls[form] = partial(_open(folder, sizes, form, shortlist), queries[:, -scorer.fusion.queries :])
-        times = {name: latency.median for name, latency in measure_interleaved(calls, seconds).items()}
+            _write_scorer(folder, scorer)
+            memory[form] = isolated(_measure_memory, folder, sizes, form, shortlist)
+            calls[form] = partial(_open_scorer(folder, sizes, form, shortlist), queries[:, -fusion.queries :])
+        latencies = measure_interleaved(calls, seconds)
+
+    baseline = latencies["two_products"].median
     return {
-        name: {"ms": time, "speed_up": times["two_products"] / time, **memory.get(name, {})}
-        for name, time in times.items()
+        name: {"ms": latency.median, "speed_up": baseline / latency.median, **memory.get(name, {})}
+        for name, latency in latencies.items()
     }
 
 
-def _two_products(matrix: Array, queries: Array) -> Array:
-    exponentials = (np.exp(logits - logits.max()) for logits in (matrix @ queries[0], matrix @ queries[1]))
-    return np.add(*(values / values.sum() for values in exponentials)).argmax()
+def _top_columns(rank: Callable[[Array], Sequence[Array]], batches: Sequence[Array]) -> Array:
+    """Find each photo's best column [N], where `rank` gives a batch's best scores and their columns."""
+    top = []
+    for batch in batches:
+        _, columns = rank(batch)
+        top.append(columns[:, 0])
+    return np.concatenate(top)
 
 
-def _memory(folder: Path, sizes: tuple[int, int], form: str, shortlist: int) -> dict[str, float]:
-    """What a new process gains by opening the scorer and using it. Mapped pages can be taken back by the system."""
+def _two_products(matrix: Array, queries: Array) -> int:
+    first = _softmax(matrix @ queries[0])
+    second = _softmax(matrix @ queries[1])
+    return int((first + second).argmax())
+
+
+def _softmax(logits: Array) -> Array:
+    exponentials = np.exp(logits - logits.max())
+    return exponentials / exponentials.sum()
+
+
+def _measure_memory(folder: Path, sizes: tuple[int, int], form: ScorerForm, shortlist: int) -> dict[str, float]:
+    """Measure how much a new process grows by opening and using the scorer. The system can reclaim mapped pages."""
     import onnxruntime  # noqa: F401
 
-    before, width = resident_mb(), map_arrays(folder / MATRICES)["states"].shape[2]
-    graph, random = _open(folder, sizes, form, shortlist), np.random.default_rng(1)
-    for _ in range(1 if form == "dense" else _PHOTOS_BEFORE_MEMORY):
-        graph(random.standard_normal((1, _FUSIONS[form].queries, width), np.float32))
+    before = resident_mb()
+    width = map_arrays(folder / MATRICES)["states"].shape[2]
+    scorer = _open_scorer(folder, sizes, form, shortlist)
+    random = np.random.default_rng(1)
+    photos = 1 if form == "dense" else _PHOTOS_BEFORE_MEMORY
+    for _ in range(photos):
+        scorer(random.standard_normal((1, _FUSIONS[form].queries, width), np.float32))
     return {f"{kind}_mb": megabytes - before[kind] for kind, megabytes in resident_mb().items()}
 
 
-def _open(folder: Path, sizes: tuple[int, int], form: str, shortlist: int) -> CpuScorer:
-    """As a bundle would: dense matrices are read, and the others are mapped."""
-    arrays = {name: m.copy() if form == "dense" else m for name, m in map_arrays(folder / MATRICES).items()}
-    return CpuScorer(folder, _unscored(sizes, form, arrays, shortlist))
+def _open_scorer(folder: Path, sizes: tuple[int, int], form: ScorerForm, shortlist: int) -> CpuScorer:
+    """Open a scorer as a bundle would: dense matrices are read, and the others are mapped."""
+    matrices = map_arrays(folder / MATRICES)
+    if form == "dense":
+        matrices = {name: matrix.copy() for name, matrix in matrices.items()}
+    return CpuScorer(folder, _synthetic_scorer(sizes, form, matrices, shortlist))
 
 
-def _unscored(sizes: tuple[int, int], form: str, matrices: dict[str, Array], shortlist: int | None) -> Scorer:
-    vocabulary = Vocabulary(*(tuple(map(str, range(size))) for size in sizes))
+def _synthetic_scorer(sizes: tuple[int, int], form: ScorerForm, matrices: dict[str, Array], shortlist: int) -> Scorer:
+    """Make an open-world scorer whose words are numbers, and whose pairs are all unseen."""
+    states, objects = sizes
+    vocabulary = Vocabulary(tuple(map(str, range(states))), tuple(map(str, range(objects))))
     pairs = vocabulary.all_pairs()
-    scorer = Scorer(_FUSIONS[form], vocabulary, pairs, np.zeros(len(pairs), dtype=bool), matrices)
-    return dataclasses.replace(scorer, shortlist=shortlist)
+    seen = np.zeros(len(pairs), dtype=bool)
+    return Scorer(_FUSIONS[form], vocabulary, pairs, seen, matrices, shortlist=shortlist)
 
 
-def _write(folder: Path, scorer: Scorer) -> None:
+def _write_scorer(folder: Path, scorer: Scorer) -> None:
     from czsl_export.graph.scorer import write_scorer_graphs
 
     save_arrays(folder / MATRICES, scorer.matrices)
     write_scorer_graphs(folder, scorer, GRAPH_TOP_K)
 
 
-def _filled(vocabulary: Vocabulary, file: Path, sizes: tuple[int, int]) -> Vocabulary:
-    """With the words of a GloVe file, drawn at random."""
+def _pad_vocabulary(vocabulary: Vocabulary, glove_file: Path, sizes: tuple[int, int]) -> Vocabulary:
+    """Add words of a GloVe file, drawn at random."""
     known = set(map(label_key, vocabulary.states + vocabulary.objects))
-    words = [line.partition(" ")[0] for line in read_text(file).splitlines()]
-    spare = np.random.default_rng(0).permutation([w for w in words if w.isalpha() and w not in known]).tolist()
-    states = (*vocabulary.states, *spare)[: sizes[0]]
-    return Vocabulary(states, (*vocabulary.objects, *reversed(spare))[: sizes[1]])
+    words = [line.partition(" ")[0] for line in read_text(glove_file).splitlines()]
+    unused = [word for word in words if word.isalpha() and word not in known]
+    shuffled = np.random.default_rng(0).permutation(unused).tolist()
+    states = (*vocabulary.states, *shuffled)[: sizes[0]]
+    objects = (*vocabulary.objects, *reversed(shuffled))[: sizes[1]]
+    return Vocabulary(states, objects)
 
 
 if __name__ == "__main__":
+    # The child process that measures memory must find its function under the module's real name.
     from czsl_export import scorer_scaling
 
-    world = COUNTS["c-gqa"]["states"], COUNTS["c-gqa"]["objects"]
+    cgqa_sizes = (COUNTS["c-gqa"]["states"], COUNTS["c-gqa"]["objects"])
     run_path, data_path, words_path = map(Path, sys.argv[1:])
-    agreed = agreement(run_path, data_path, words_path, world)
-    timed = scorer_scaling.speed(world, 768, agreed["shortlist_length"], seconds=3)
+    agreed = agreement(run_path, data_path, words_path, cgqa_sizes)
+    timed = scorer_scaling.speed(cgqa_sizes, width=768, shortlist=agreed["shortlist_length"], seconds=3)
     print(json.dumps({"agreement": agreed, "speed": timed}, indent=1))

@@ -18,11 +18,20 @@ from czsl_train.inference.load_model import labelled_photos, load_source, open_s
 from czsl_train.run import Run
 
 _MATRIX_TOLERANCE = {"dense": 1e-4, "shortlist": 1e-4, "fp16": 1e-3, "int8": 1e-2}
-_COMPARED_AT_ONCE = 8192
+_PAIRS_PER_CHUNK = 8192
 
 
 @dataclass(frozen=True)
 class Verification:
+    """The result of `verify`.
+
+    Attributes:
+        passed: Whether every check passed.
+        backend: The backend that ran the bundle, or None if its files are damaged.
+        checks: Each check that was made.
+        parity: The agreement with the run, if it was measured.
+    """
+
     passed: bool
     backend: str | None
     checks: tuple[Check, ...]
@@ -38,60 +47,108 @@ def verify(
     backend: str = "auto",
     engine: EngineOptions | None = None,
 ) -> Verification:
-    """With `run` but no `data`, parity is measured on the photos that the run keeps."""
+    """Check a bundle's files and its outputs on this machine and, given its run, its parity with that run.
+
+    Args:
+        bundle: The bundle's folder.
+        run: The run that it was exported from.
+        data: The data set to measure parity on. By default, the photos that the run keeps.
+        split: The split of `data`.
+        backend: The backend to check.
+        engine: How TensorRT engines are built and cached.
+
+    Returns:
+        The checks. One that fails raises no error.
+
+    Raises:
+        CzslError: If the backend cannot run, the run has other labels, `data` comes without `run`, or there are no
+            photos to measure parity on.
+    """
     if data is not None and run is None:
         raise CzslError("Parity compares a bundle with its run. Add --run, or use evaluate for accuracy alone.")
     try:
         stored = Bundle.open(bundle)
     except CorruptFileError as error:
-        return Verification(False, None, (Check("files", False, str(error)),), None)
-    checks, parity = [Check("files", True, f"{len(stored.checksums) + 1} checksums match")], None
-    source = None if run is None else _open_run(run, stored, data, split)
-    with closing(Session.of(stored, backend, engine, checked=False)) as loaded:
-        checks += check_backend(stored, loaded.backend)
-        if source is not None:
-            reference, photos = load_source(source[0], stored), source[1]
-            checks.append(_same_text(reference.scorer, stored.scorer))
+        return Verification(passed=False, backend=None, checks=(Check("files", False, str(error)),), parity=None)
+
+    checks = [Check("files", True, f"{len(stored.checksums) + 1} checksums match")]
+    parity = None
+    run_and_photos = None if run is None else _open_run_and_photos(run, stored, data, split)
+    with closing(Session.of(stored, backend, engine, checked=False)) as session:
+        checks += check_backend(stored, session.backend)
+        if run_and_photos is not None:
+            source, photos = run_and_photos
+            reference = load_source(source, stored)
+            checks.append(_check_text_embeddings(reference.scorer, stored.scorer))
             if all(check.passed for check in checks):
-                parity = measure_parity(Answers.of(reference, photos), Answers.of(loaded, photos), photos)
+                parity = measure_parity(Answers.of(reference, photos), Answers.of(session, photos), photos)
                 checks += check_parity(parity, stored.manifest)
-    return Verification(all(check.passed for check in checks), loaded.backend.name, tuple(checks), parity)
+    passed = all(check.passed for check in checks)
+    return Verification(passed, session.backend.name, tuple(checks), parity)
 
 
-def _open_run(folder: StrPath, bundle: Bundle, data: StrPath | None, split: str) -> tuple[Run, Photos]:
+def require_origin(bundle: Bundle, run: Run, run_session: Session) -> None:
+    """Check that a bundle was exported from a run.
+
+    Args:
+        bundle: The bundle.
+        run: The run that it is said to come from.
+        run_session: The run, loaded with some or all of the bundle's pairs.
+
+    Raises:
+        CzslError: If their text embeddings or their image encoders differ.
+    """
+    matches = _has_same_text(bundle, run_session)
+    # A student has its teacher's text embeddings, so the queries count too.
+    if matches and not bundle.manifest.has_own_queries:
+        matches = _has_same_queries(bundle, run_session)
+    if not matches:
+        raise CzslError(f"{bundle.folder} was not exported from {run.folder}. Give --run the one that it was.")
+
+
+def _open_run_and_photos(folder: StrPath, bundle: Bundle, data: StrPath | None, split: str) -> tuple[Run, Photos]:
     run = open_source(folder, bundle)
     if data is not None:
-        return run, Photos.of(run.checked(labelled_photos(bundle, data, split), split), split)
+        labelled = run.checked(labelled_photos(bundle, data, split), split)
+        return run, Photos.of(labelled, split)
     photos = Photos.kept_in(run)
     if not photos.images:
         raise CzslError(f"{folder} keeps no photos to measure parity on. Add --data.")
     return run, photos
 
 
-def require_origin(bundle: Bundle, run: Run, loaded: Session) -> None:
-    """`loaded` is the run over some of the bundle's pairs. A student has its teacher's text, so queries count too."""
-    scorer, pairs = bundle.scorer, loaded.scorer.pairs
-    fits = bool((scorer.vocabulary.locate(pairs, scorer.pairs) >= 0).all())
-    fits = fits and _same_text(loaded.scorer, scorer.narrowed(pairs)).passed
-    if fits and not bundle.manifest.has_own_queries:
-        expected = bundle.expected()
-        fits = loaded.preprocessing == bundle.manifest.framing and bool(
-            query_errors(loaded.backend.infer(expected.pixels, True).require_queries(), expected.queries).max()
-            <= QUERY_TOLERANCE["fp32"]
-        )
-    if not fits:
-        raise CzslError(f"{bundle.folder} was not exported from {run.folder}. Give --run the one that it was.")
+def _has_same_text(bundle: Bundle, run_session: Session) -> bool:
+    scorer = bundle.scorer
+    pairs = run_session.scorer.pairs
+    if (scorer.vocabulary.locate(pairs, scorer.pairs) < 0).any():
+        return False
+    return _check_text_embeddings(run_session.scorer, scorer.narrowed(pairs)).passed
 
 
-def _same_text(theirs: Scorer, ours: Scorer) -> Check:
-    """A run's scorer against its bundle's."""
-    primitives = [name for name in theirs.matrices if name != "pairs"]
-    if (ours.fusion, ours.width, len(ours.pairs)) != (theirs.fusion, theirs.width, len(theirs.pairs)) or any(
-        ours.matrices[name].shape != theirs.matrices[name].shape for name in primitives
-    ):
+def _has_same_queries(bundle: Bundle, run_session: Session) -> bool:
+    if run_session.preprocessing != bundle.manifest.framing:
+        return False
+    expected = bundle.expected()
+    queries = run_session.backend.infer(expected.pixels, with_queries=True).require_queries()
+    return bool(query_errors(queries, expected.queries).max() <= QUERY_TOLERANCE["fp32"])
+
+
+def _check_text_embeddings(run: Scorer, bundle: Scorer) -> Check:
+    """Compare the matrices of a bundle's scorer, which may be compressed, with those of its run's."""
+    primitives = [name for name in run.matrices if name != "pairs"]
+    has_same_shapes = (
+        bundle.fusion == run.fusion
+        and bundle.width == run.width
+        and len(bundle.pairs) == len(run.pairs)
+        and all(bundle.matrices[name].shape == run.matrices[name].shape for name in primitives)
+    )
+    if not has_same_shapes:
         return Check("run's text", False, "the bundle was exported from another run")
-    errors = [np.abs(ours.matrices[name] - theirs.matrices[name]).max() for name in primitives]
-    for start in range(0, len(ours.pairs) if ours.fusion.pair_queries else 0, _COMPARED_AT_ONCE):
-        columns = np.arange(start, min(start + _COMPARED_AT_ONCE, len(ours.pairs)))
-        errors.append(np.abs(vectors(ours.matrices, ours.pairs, columns) - theirs.matrices["pairs"][columns]).max())
-    return Check.at_most("run's text", np.max(errors), _MATRIX_TOLERANCE[ours.form])
+
+    errors = [np.abs(bundle.matrices[name] - run.matrices[name]).max() for name in primitives]
+    if bundle.fusion.pair_queries:
+        for start in range(0, len(bundle.pairs), _PAIRS_PER_CHUNK):
+            columns = np.arange(start, min(start + _PAIRS_PER_CHUNK, len(bundle.pairs)))
+            embeddings = vectors(bundle.matrices, bundle.pairs, columns)
+            errors.append(np.abs(embeddings - run.matrices["pairs"][columns]).max())
+    return Check.at_most("run's text", np.max(errors), _MATRIX_TOLERANCE[bundle.form])

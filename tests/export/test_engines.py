@@ -20,26 +20,31 @@ def trt():
     return TensorRT.load("tensorrt-rtx", needs_gpu=False)
 
 
-def parsed(trt, graph):
-    """The network's inputs and outputs, and the types that its layers produce."""
+def types_and_shapes(tensors):
+    return {tensor.name: (tensor.dtype.name, tuple(tensor.shape)) for tensor in tensors}
+
+
+def describe_network(trt, graph):
+    """The network's inputs and outputs, and the types that its convolutions produce."""
     builder = trt.api.Builder(trt.logger)
     network, _parser = parse(trt, builder, graph)
-    inputs = [network.get_input(i) for i in range(network.num_inputs)]
-    outputs = [network.get_output(i) for i in range(network.num_outputs)]
-    layers = [network.get_layer(i) for i in range(network.num_layers)]
-    convolutions = {x.get_output(0).dtype.name for x in layers if x.type == trt.api.LayerType.CONVOLUTION}
-    return *({t.name: (t.dtype.name, tuple(t.shape)) for t in tensors} for tensors in (inputs, outputs)), convolutions
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    convolutions = [layer for layer in layers if layer.type == trt.api.LayerType.CONVOLUTION]
+    convolution_types = {layer.get_output(0).dtype.name for layer in convolutions}
+    return types_and_shapes(inputs), types_and_shapes(outputs), convolution_types
 
 
-@pytest.mark.parametrize(("tower", "size", "queries"), [("resnet", 64, 4), ("clip", 32, 3)])
-@pytest.mark.parametrize(("precision", "inner"), [("fp32", "FLOAT"), ("fp16", "HALF")])
-def test_bundles_build(trt, bundles, tmp_path, tower, size, queries, precision, inner):
-    bundle = bundles(tower, precision)
-    assert parsed(trt, bundle / "encoder.onnx") == (
-        {"pixels": ("UINT8", (-1, size, size, 3))},
-        {"queries": ("FLOAT", (-1, queries, Bundle.open(bundle).scorer.width))},
-        {inner},
-    )
+@pytest.mark.parametrize(("backbone", "size", "queries"), [("resnet", 64, 4), ("clip", 32, 3)])
+@pytest.mark.parametrize(("precision", "compute_type"), [("fp32", "FLOAT"), ("fp16", "HALF")])
+def test_bundles_build(trt, bundles, tmp_path, backbone, size, queries, precision, compute_type):
+    bundle = bundles(backbone, precision)
+    inputs, outputs, convolution_types = describe_network(trt, bundle / "encoder.onnx")
+    assert inputs == {"pixels": ("UINT8", (-1, size, size, 3))}
+    assert outputs == {"queries": ("FLOAT", (-1, queries, Bundle.open(bundle).scorer.width))}
+    assert convolution_types == {compute_type}
+
     result = build(bundle, "tensorrt-rtx", out=tmp_path / "out.engine", engine=EngineOptions(cache=tmp_path))
     assert not result.cached
     assert (tmp_path / "out.engine").read_bytes() == next(tmp_path.glob("encoder-*.engine")).read_bytes()
@@ -50,10 +55,10 @@ def test_bundles_build(trt, bundles, tmp_path, tower, size, queries, precision, 
 def test_each_fusion_rule_builds(trt, tmp_path, fusion):
     scorer = random_scorer(FUSIONS[fusion])
     onnx.save(scorer_graph(scorer, 6), tmp_path / "scorer.onnx")
-    inputs, outputs, _ = parsed(trt, tmp_path / "scorer.onnx")
+    inputs, outputs, _ = describe_network(trt, tmp_path / "scorer.onnx")
     assert inputs.pop("queries") == ("FLOAT", (-1, scorer.fusion.queries, 8))
-    kinds = {"float32": "FLOAT", "int32": "INT32"}
-    assert inputs == {name: (kinds[value.dtype.name], value.shape) for name, value in scorer.graph_inputs().items()}
+    types = {"float32": "FLOAT", "int32": "INT32"}
+    assert inputs == {name: (types[value.dtype.name], value.shape) for name, value in scorer.graph_inputs().items()}
     assert outputs == {"scores": ("FLOAT", (-1, 6)), "columns": ("INT32", (-1, 6))}
     assert build_plan(trt, tmp_path / "scorer.onnx", 4, tmp_path / "timings")[:4] == MAGIC
 

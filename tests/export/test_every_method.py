@@ -32,15 +32,18 @@ def test_train_export_build_and_verify(shapes, clip_config, tmp_path, settings):
 
 
 def test_zero_shot_needs_only_a_list_of_pairs(cli, clip_folder, pictures, tmp_path):
-    pairs, run, bundle = tmp_path / "pairs.csv", tmp_path / "run", tmp_path / "bundle"
+    pairs = tmp_path / "pairs.csv"
+    run = tmp_path / "run"
+    bundle = tmp_path / "bundle"
     pairs.write_text("state,object\nRotten,Banana\nfresh,banana\ndented,tin can\n")
-    assert "no column named image" in cli("train", pairs, "--out", run, "--backbone", clip_folder).err
+    needs_photos = cli("train", pairs, "--out", run, "--backbone", clip_folder, "--method", "hgrl")
+    assert "no column named image" in needs_photos.err
     assert "no photos" in cli("train", pairs, "--out", run, "--backbone", clip_folder, "--method", "zero-shot").out
     assert "none: there are no photos" in cli("export", run, "--out", bundle, "--world", "closed").out
     assert cli("inspect", run).status == cli("verify", bundle).status == 0
     with Predictor(bundle, "onnx-cpu") as predictor:
-        named = {(pair.state, pair.object, pair.seen) for pair in predictor.predict(pictures[:1])[0]}
-    assert named == {("Rotten", "Banana", False), ("fresh", "Banana", False), ("dented", "tin can", False)}
+        predicted = {(pair.state, pair.object, pair.seen) for pair in predictor.predict(pictures[:1])[0]}
+    assert predicted == {("Rotten", "Banana", False), ("fresh", "Banana", False), ("dented", "tin can", False)}
 
 
 def test_the_tutorial(cli, shapes, tmp_path, monkeypatch):

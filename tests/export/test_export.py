@@ -1,5 +1,6 @@
 import dataclasses
 import shutil
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -12,8 +13,10 @@ from czsl_export import bundle_writer, export
 from czsl_export.graph.encoder import encoder_graph
 from czsl_export.quantization import fp16
 from czsl_runtime import Predictor, build
-from czsl_runtime.bundle import Bundle
+from czsl_runtime.bundle import Bundle, write_arrays
+from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.selfcheck import query_errors
+from czsl_runtime.session import Session
 from czsl_train import train
 from czsl_train.model import Model
 from czsl_train.run import Run
@@ -31,7 +34,8 @@ def test_a_bundle_agrees_with_its_run(bundles, runs, shapes, tower, precision):
 
 
 def test_a_transformers_vit_exports_and_builds(shapes, config, tmp_path):
-    train(shapes, tmp_path / "run", dataclasses.replace(config, backbone=str(save_hugging_face_vit(tmp_path / "vit"))))
+    backbone = save_hugging_face_vit(tmp_path / "vit")
+    train(shapes, tmp_path / "run", dataclasses.replace(config, backbone=str(backbone)))
     assert export(tmp_path / "run", tmp_path / "bundle", precision="fp16").parity.median_query_error < 2e-2
     operators = {node.op_type for node in onnx.load(tmp_path / "bundle" / "encoder.onnx").graph.node}
     assert not operators & {"IsNaN", "Where"}  # a mask, with which TensorRT cannot build DINOv2 in fp16
@@ -39,13 +43,17 @@ def test_a_transformers_vit_exports_and_builds(shapes, config, tmp_path):
 
 
 def test_a_vits_batch_is_not_baked_in(bundles, pictures):
+    scores = []
     with Predictor(bundles("clip"), "onnx-cpu") as predictor:
-        scores = [[p.score for top in predictor.predict(pictures, batch_size=n) for p in top] for n in (1, 3, 17)]
+        for batch_size in (1, 3, 17):
+            predictions = predictor.predict(pictures, batch_size=batch_size)
+            scores.append([pair.score for prediction in predictions for pair in prediction])
     assert np.ptp(scores, axis=0).max() < 1e-3
 
 
-def test_the_encoder_knows_no_labels(bundles):
-    open_world, closed_world = (Bundle.open(bundles(world=world)) for world in ("open", "closed"))
+def test_the_encoder_does_not_depend_on_the_label_set(bundles):
+    open_world = Bundle.open(bundles(world="open"))
+    closed_world = Bundle.open(bundles(world="closed"))
     assert open_world.checksums["encoder.onnx"] == closed_world.checksums["encoder.onnx"]
 
 
@@ -58,8 +66,10 @@ def test_a_bundle_holds_no_path_and_no_photo(bundles, runs, precision):
 
 
 def test_the_bias_is_calibrated_on_validation(bundles, runs, shapes):
-    bundle, validation = Bundle.open(bundles()), Run.open(runs("resnet")).validation()
-    point, sweep = bundle.manifest.calibration.validation, bundle.scorer.sweep(validation.queries, validation.labels)
+    bundle = Bundle.open(bundles())
+    validation = Run.open(runs("resnet")).validation()
+    point = bundle.manifest.calibration.validation
+    sweep = bundle.scorer.sweep(validation.queries, validation.labels)
     assert bundle.manifest.calibration.uncalibrated is None
     assert sweep.curve().at(bundle.scorer.bias) == point
     assert point.hm >= sweep.metrics().best_hm > 0
@@ -69,8 +79,49 @@ def test_the_bias_is_calibrated_on_validation(bundles, runs, shapes):
     assert round(24 * abs(deployed.seen - point.seen) + 12 * abs(deployed.unseen - point.unseen)) <= 1
 
 
-def test_fp16_keeps_norms_softmax_and_heads_in_fp32(bundles):
-    model = onnx.shape_inference.infer_shapes(onnx.load(bundles("clip", "fp16") / "encoder.onnx"), check_type=True)
+@pytest.mark.parametrize(
+    ("precision", "scorer", "calibrated_forms"),
+    [
+        ("fp32", "dense", ["dense"]),
+        ("fp16", "dense", ["dense"]),
+        # Compression and int8 shift the scores, so each needs one calibration of its own.
+        ("fp32", "int8", ["dense", "int8"]),
+        ("int8", "dense", ["dense", "dense"]),
+    ],
+)
+def test_an_export_opens_its_bundle_once_and_repeats_no_calibration(
+    runs, shapes, tmp_path, precision, scorer, calibrated_forms
+):
+    run = runs("resnet")
+    with (
+        mock.patch.object(Bundle, "open", wraps=Bundle.open) as open_bundle,
+        mock.patch.object(Session, "of", wraps=Session.of) as open_session,
+        mock.patch.object(Scorer, "calibrated", autospec=True, side_effect=Scorer.calibrated) as calibrate,
+    ):
+        manifest = export(run, tmp_path / "bundle", precision=precision, scorer=scorer, data=shapes)
+    assert open_bundle.call_count == 1
+    assert open_session.call_count == 1
+    assert [call.args[0].form for call in calibrate.call_args_list] == calibrated_forms
+    assert manifest.parity is not None
+    assert manifest == Bundle.open(tmp_path / "bundle").manifest
+
+
+def test_an_export_checks_the_matrices_that_it_wrote(runs, tmp_path, monkeypatch):
+    def write_reversed_pairs(folder, scorer, expected):
+        matrices = {**scorer.matrices, "pairs": scorer.matrices["pairs"][::-1]}
+        write_arrays(folder, dataclasses.replace(scorer, matrices=matrices), expected)
+
+    monkeypatch.setattr(bundle_writer, "write_arrays", write_reversed_pairs)
+    with pytest.raises(CheckFailed, match="matrices"):
+        export(runs("resnet"), tmp_path / "bundle")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_fp16_keeps_norms_softmax_and_heads_in_fp32(shapes, clip_config, tmp_path):
+    # Validation might otherwise choose a head weight of 0, which leaves the heads out of the graph.
+    train(shapes, tmp_path / "run", clip_config.updated({"head_weight": 1.0, "epochs": 1}))
+    export(tmp_path / "run", tmp_path / "bundle", precision="fp16")
+    model = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "bundle" / "encoder.onnx"), check_type=True)
     types = {v.name: v.type.tensor_type.elem_type for v in [*model.graph.value_info, *model.graph.output]}
 
     def produced(op):
@@ -85,7 +136,8 @@ def test_fp16_keeps_norms_softmax_and_heads_in_fp32(bundles):
 def test_fp16_leaves_overflowing_layers_in_fp32(runs, tmp_path, monkeypatch):
     """ONNX's reference evaluator really computes in fp16, which ONNX Runtime on a CPU does not."""
     run = Run.open(runs("clip"))
-    model, pixels = Model.load(run), run.validation().pixels[:3]
+    model = Model.load(run)
+    pixels = run.validation().pixels[:3]
     mlp = model.tower.network.transformer.resblocks[0].mlp
     mlp.c_fc.weight *= 1e3
     mlp.c_proj.weight *= 1e3

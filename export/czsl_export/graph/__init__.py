@@ -1,1 +1,7 @@
-"""Builds and edits the ONNX graphs of the encoder and the scorer."""
+"""Builds and edits the ONNX graphs of the encoder and the scorer.
+
+- `encoder`: the image encoder and heads, exported by `trace` and simplified by `passes`.
+- `scorer`: from queries to the top k pairs, written node by node with `builder`.
+- `single_file`: both merged into one model, for servers that do not use the runtime.
+- `ir_utils` and `activations`: finding layers and capturing activations, which the passes and quantization build on.
+"""

@@ -1,4 +1,4 @@
-"""Looks at the values inside an encoder's graph while it runs on photos."""
+"""Captures the intermediate activations of an encoder's graph while it runs on photos."""
 
 import contextlib
 import tempfile
@@ -16,30 +16,51 @@ from czsl_runtime.backends.onnx_cpu import cpu_session
 
 
 @contextlib.contextmanager
-def probe_session(model: ir.Model, values: Sequence[ir.Value], fuse: bool = True) -> Iterator[Any]:
-    """A session whose outputs are `values`."""
-    graph, outputs = model.graph, list(model.graph.outputs)
+def session_with_outputs(model: ir.Model, values: Sequence[ir.Value], fuse: bool = True) -> Iterator[Any]:
+    """Open a CPU session that returns the given values in place of the model's outputs.
+
+    Args:
+        model: The model, which is left as it was.
+        values: Any values of its graph.
+        fuse: Passed to `cpu_session`. Turn it off to run QDQ nodes as written.
+
+    Yields:
+        An ONNX Runtime session.
+    """
+    graph = model.graph
+    original_outputs = list(graph.outputs)
     with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "probe.onnx"
         graph.outputs[:] = values
         try:
-            ir.save(model, Path(folder) / "probe.onnx", external_data="probe.data")
+            ir.save(model, path, external_data="probe.data")
         finally:
-            graph.outputs[:] = outputs
-        yield cpu_session(Path(folder) / "probe.onnx", fuse=fuse)
+            graph.outputs[:] = original_outputs
+        yield cpu_session(path, fuse=fuse)
 
 
-def observe(model: ir.Model, values: Sequence[ir.Value], photos: Array, fuse: bool = True) -> Iterator[list[Array]]:
-    """For each of `photos` [N, H, W, 3], what `values` hold."""
-    with probe_session(model, values, fuse) as session:
+def capture_activations(
+    model: ir.Model, values: Sequence[ir.Value], photos: Array, fuse: bool = True
+) -> Iterator[list[Array]]:
+    """Run the model on one photo at a time, and capture some of its activations.
+
+    Args:
+        model: The encoder.
+        values: The values to capture.
+        photos: Preprocessed pixels [N, H, W, 3].
+        fuse: As in `session_with_outputs`.
+
+    Yields:
+        For each photo, one array for each of `values`, with a batch of 1.
+
+    Raises:
+        CzslError: An activation is infinite or NaN.
+    """
+    with session_with_outputs(model, values, fuse) as session:
         for pixels in track(photos, "Measuring ranges", len(photos)):
-            found = session.run(None, {"pixels": pixels[None]})
-            if not all(np.isfinite(array).all() for array in found):
-                raise CzslError("The tower's activations are not finite even in fp32. Check the backbone's weights.")
-            yield found
-
-
-def layer_name(node: ir.Node) -> str:
-    """The module that torch traced the node from, where the exporter still knows it."""
-    scopes = node.metadata_props.get("namespace", "").split("/")
-    module = scopes[-2].partition(":")[0] if len(scopes) > 1 else ""
-    return module.removeprefix("model.tower.network.") or str(node.name)
+            activations = session.run(None, {"pixels": pixels[None]})
+            if not all(np.isfinite(array).all() for array in activations):
+                raise CzslError(
+                    "The image encoder's activations are not finite even in fp32. Check the backbone's weights."
+                )
+            yield activations

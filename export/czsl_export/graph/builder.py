@@ -8,35 +8,82 @@ from onnx import helper, numpy_helper
 
 from czsl_core.types import Array
 
+# The name of a value in the graph, or a constant.
 Operand = str | int | list[int] | Array
 
 
 class GraphBuilder:
+    """Collects nodes and constants, and names them. Calling it adds a node, as in `op("Add", a, b)`.
+
+    Args:
+        prefix: Starts every generated name, so that the nodes can be merged into another graph.
+
+    Attributes:
+        nodes: The nodes, in the order they were added.
+        constants: The initializers that they read.
+    """
+
     def __init__(self, prefix: str = "") -> None:
         self._prefix = prefix
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
 
-    def __call__(self, op: str, *inputs: Operand, **attributes: Any) -> str:
-        """Add a node and return its output's name. Numbers become int64 constants, and arrays keep their type."""
-        return self._add(op, inputs, 1, attributes)[0]
+    def __call__(self, op_type: str, *inputs: Operand, **attributes: Any) -> str:
+        """Add a node that has one output.
 
-    def top_k(self, scores: str, k: int) -> list[str]:
-        return self._add("TopK", (scores, [k]), 2, {"axis": 1})
+        Args:
+            op_type: The ONNX operator.
+            *inputs: Its inputs. Integers become int64 constants, and arrays become constants of their own type.
+            **attributes: Its attributes.
+
+        Returns:
+            The output's name.
+        """
+        return self._add_node(op_type, inputs, attributes, output_count=1)[0]
+
+    def top_k(self, scores: str, k: int) -> tuple[str, str]:
+        """Add a TopK node.
+
+        Args:
+            scores: The name of a value [B, N].
+            k: How many to keep in each row.
+
+        Returns:
+            The names of the largest scores and of their indices, each [B, k].
+        """
+        values, indices = self._add_node("TopK", (scores, [k]), {"axis": 1}, output_count=2)
+        return values, indices
 
     def output(self, value: str, name: str) -> None:
+        """Give a value the name of a graph output.
+
+        Args:
+            value: Its generated name.
+            name: The output's name, which gets no prefix.
+        """
         self.nodes.append(helper.make_node("Identity", [value], [name]))
 
     def reads(self, name: str) -> bool:
+        """Tell whether a value is used.
+
+        Args:
+            name: The value's name.
+
+        Returns:
+            Whether any node so far has it as an input.
+        """
         return any(name in node.input for node in self.nodes)
 
-    def _add(self, op: str, inputs: tuple[Operand, ...], count: int, attributes: dict[str, Any]) -> list[str]:
-        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
-        outputs = [f"{self._prefix}{op.lower()}_{len(self.nodes)}_{index}" for index in range(count)]
-        self.nodes.append(helper.make_node(op, names, outputs, **attributes))
-        return outputs
+    def _add_node(
+        self, op_type: str, inputs: tuple[Operand, ...], attributes: dict[str, Any], output_count: int
+    ) -> list[str]:
+        input_names = [value if isinstance(value, str) else self._add_constant(value) for value in inputs]
+        stem = f"{self._prefix}{op_type.lower()}_{len(self.nodes)}"
+        output_names = [f"{stem}_{index}" for index in range(output_count)]
+        self.nodes.append(helper.make_node(op_type, input_names, output_names, **attributes))
+        return output_names
 
-    def _constant(self, value: int | list[int] | Array) -> str:
+    def _add_constant(self, value: int | list[int] | Array) -> str:
         name = f"{self._prefix}constant_{len(self.constants)}"
         array = value if isinstance(value, np.ndarray) else np.array(value, dtype=np.int64)
         self.constants.append(numpy_helper.from_array(array, name))

@@ -1,5 +1,6 @@
-"""The encoder as ONNX: uint8 pixels to queries, with a dynamic batch."""
+"""Exports the encoder to ONNX: from uint8 pixels, through the backbone and the heads, to queries."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,44 +14,82 @@ from czsl_export.graph.trace import trace
 from czsl_runtime.bundle import ENCODER, ENCODER_DATA
 from czsl_train.model import Model
 
-# An ONNX file cannot pass 2 GiB.
+# An ONNX file cannot exceed 2 GiB, so larger weights go into a file of external data.
 _SINGLE_FILE_BYTES = 1900 << 20
-_FEATURES = ("pooled", "tokens")
+_FEATURE_NAMES = ("pooled", "tokens")
 
 
 @dataclass(frozen=True)
 class EncoderGraph:
-    """`tower` lists the nodes before the heads, in order."""
+    """The encoder's ONNX model, and which part of it is the backbone.
+
+    Attributes:
+        model: Maps `pixels` [B, H, W, 3] to `queries` [B, Q, D].
+        backbone_nodes: The nodes before the heads, in order. Only these are converted to fp16 or int8.
+    """
 
     model: ir.Model
-    tower: list[ir.Node]
+    backbone_nodes: list[ir.Node]
 
     def feature_values(self) -> list[ir.Value]:
-        """The tower's outputs that the heads read."""
-        return [value for node in self.model.graph for value in node.outputs if value.name in _FEATURES]
+        """Find where the backbone ends.
+
+        Returns:
+            Those of its outputs that the heads read.
+        """
+        return [value for node in self.model.graph for value in node.outputs if value.name in _FEATURE_NAMES]
 
     def copy(self) -> "EncoderGraph":
-        """One to convert. It shares the weights, which are replaced and never changed."""
-        model, tower = self.model.clone(), set(self.tower)
-        twins = zip(self.model.graph, model.graph, strict=True)
-        return EncoderGraph(model, [twin for node, twin in twins if node in tower])
+        """Copy the graph, so that it can be converted without tracing again.
+
+        Returns:
+            The copy. It shares the weights, which conversions replace and never modify.
+        """
+        model = self.model.clone()
+        in_backbone = set(self.backbone_nodes)
+        nodes_and_copies = zip(self.model.graph, model.graph, strict=True)
+        return EncoderGraph(model, [copied for node, copied in nodes_and_copies if node in in_backbone])
 
     def save(self, folder: Path) -> None:
-        # The exporter's notes hold stack traces, and so absolute paths.
-        ClearMetadataAndDocStringPass()(self.model)
-        graph = self.model.graph
-        for value in [
-            *graph.inputs,
-            *graph.initializers.values(),
-            *(v for node in graph for v in node.outputs),
-        ]:
-            value.metadata_props.clear()
-        size = sum(v.const_value.nbytes for v in graph.initializers.values() if v.const_value is not None)
-        ir.save(self.model, folder / ENCODER, external_data=ENCODER_DATA if size > _SINGLE_FILE_BYTES else None)
+        """Strip the exporter's metadata, and write the model.
+
+        Args:
+            folder: The bundle's folder.
+        """
+        _clear_metadata(self.model)
+        tensors = [value.const_value for value in self.model.graph.initializers.values()]
+        weight_bytes = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        external_data = ENCODER_DATA if weight_bytes > _SINGLE_FILE_BYTES else None
+        ir.save(self.model, folder / ENCODER, external_data=external_data)
+
+
+def encoder_graph(model: Model) -> EncoderGraph:
+    """Trace a model's image encoder and heads, and simplify the graph.
+
+    Args:
+        model: The trained model, on the CPU.
+
+    Returns:
+        The graph in fp32, with a dynamic batch.
+
+    Raises:
+        CzslError: torch cannot export the model.
+    """
+    size = model.backbone.preprocessing.size
+    example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
+    traced = trace(_WithFeatures(model).eval(), example, "pixels", ["queries", *_FEATURE_NAMES], TRANSLATIONS)
+    graph = traced.graph
+    fold_weights(graph)
+    fold_layer_scales(graph)
+
+    features = [graph.outputs.pop() for _ in _FEATURE_NAMES]
+    in_backbone = _ancestors(features)
+    RemoveUnusedNodesPass()(traced)
+    return EncoderGraph(traced, [node for node in graph if node in in_backbone])
 
 
 class _WithFeatures(nn.Module):
-    """Also returns the tower's features, to mark in the graph where the heads begin."""
+    """Also returns the backbone's features, to mark in the graph where the heads begin."""
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -61,20 +100,22 @@ class _WithFeatures(nn.Module):
         return self.model.heads(features), *features
 
 
-def encoder_graph(model: Model) -> EncoderGraph:
-    size = model.backbone.preprocessing.size
-    example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
-    traced = trace(_WithFeatures(model).eval(), example, "pixels", ["queries", *_FEATURES], TRANSLATIONS)
-    graph = traced.graph
-    fold_weights(graph)
-    fold_layer_scales(graph)
-    pending: list[ir.Value | None] = [graph.outputs.pop(), graph.outputs.pop()]
-    tower = set()
+def _ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:
+    """Find every node that the values depend on."""
+    nodes = set()
+    pending = list(values)
     while pending:
-        value = pending.pop()
-        node = value.producer() if value is not None else None
-        if node is not None and node not in tower:
-            tower.add(node)
-            pending.extend(node.inputs)
-    RemoveUnusedNodesPass()(traced)
-    return EncoderGraph(traced, [node for node in graph if node in tower])
+        node = pending.pop().producer()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            pending.extend(value for value in node.inputs if value is not None)
+    return nodes
+
+
+def _clear_metadata(model: ir.Model) -> None:
+    """Remove the exporter's metadata, which holds stack traces and so absolute paths."""
+    ClearMetadataAndDocStringPass()(model)
+    graph = model.graph
+    node_outputs = [value for node in graph for value in node.outputs]
+    for value in [*graph.inputs, *graph.initializers.values(), *node_outputs]:
+        value.metadata_props.clear()

@@ -1,4 +1,4 @@
-"""Takes out of a traced graph what torch's exporter leaves for the runtime to do."""
+"""Simplifies the traced graph: leaner translations of two torch operators, and constant folding."""
 
 import math
 from typing import Any
@@ -9,7 +9,8 @@ import torch
 from onnxscript import opset19
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 
-from czsl_export.graph.ir_utils import add_constant, constant, find_layers, with_bias
+from czsl_core.types import Array
+from czsl_export.graph.ir_utils import add_constant, constant_array, find_bias, find_layers, only_consumer
 
 op: Any = opset19  # its annotations are for compiled scripts, and this is traced
 
@@ -24,62 +25,96 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Two products and a softmax. torch's own form also copies the keys twice, and scales them."""
+    """Write attention as two products and a softmax. torch's own form also copies the keys twice, and scales them."""
     if attn_mask is not None or dropout_p or is_causal or enable_gqa or len(key.shape) != 4:
         return aten_scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    scale = scale or 1 / math.sqrt(query.shape[-1])
     # Scaled before the product, which could overflow in fp16.
-    factor = op.Constant(value=ir.tensor(scale or 1 / math.sqrt(query.shape[-1]), dtype=query.dtype))
-    scores = op.MatMul(op.Mul(query, factor), op.Transpose(key, perm=[0, 1, 3, 2]))
+    scaled_query = op.Mul(query, _scalar(scale, like=query))
+    scores = op.MatMul(scaled_query, op.Transpose(key, perm=[0, 1, 3, 2]))
     return op.MatMul(op.Softmax(scores, axis=-1), value)
 
 
-def _gelu(values: Any, approximate: str = "none") -> Any:
-    """In the order of operations that runtimes recognise and fuse."""
-
-    def number(value: float) -> Any:
-        return op.Constant(value=ir.tensor(value, dtype=values.dtype))
-
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    """Write GELU in the order of operations that runtimes recognise and fuse."""
     if approximate == "none":
-        return op.Mul(op.Mul(values, op.Add(op.Erf(op.Div(values, number(math.sqrt(2)))), number(1.0))), number(0.5))
-    factor = op.Add(op.Mul(op.Mul(values, number(0.044715)), values), number(1.0))
-    tanh = op.Tanh(op.Mul(op.Mul(values, number(math.sqrt(2 / math.pi))), factor))
-    return op.Mul(op.Mul(values, number(0.5)), op.Add(tanh, number(1.0)))
+        # x * (erf(x / sqrt(2)) + 1) * 0.5
+        erf = op.Erf(op.Div(x, _scalar(math.sqrt(2), like=x)))
+        gate = op.Add(erf, _scalar(1.0, like=x))
+        return op.Mul(op.Mul(x, gate), _scalar(0.5, like=x))
+
+    # x * 0.5 * (tanh(x * sqrt(2 / pi) * (0.044715 * x * x + 1)) + 1)
+    quadratic = op.Mul(op.Mul(x, _scalar(0.044715, like=x)), x)
+    polynomial = op.Add(quadratic, _scalar(1.0, like=x))
+    scaled = op.Mul(x, _scalar(math.sqrt(2 / math.pi), like=x))
+    tanh = op.Tanh(op.Mul(scaled, polynomial))
+    half = op.Mul(x, _scalar(0.5, like=x))
+    return op.Mul(half, op.Add(tanh, _scalar(1.0, like=x)))
 
 
-TRANSLATIONS = {torch.ops.aten.scaled_dot_product_attention.default: _attention, torch.ops.aten.gelu.default: _gelu}
+def _scalar(number: float, like: Any) -> Any:
+    return op.Constant(value=ir.tensor(number, dtype=like.dtype))
+
+
+# The exporter's `custom_translation_table`.
+TRANSLATIONS = {
+    torch.ops.aten.scaled_dot_product_attention.default: _attention,
+    torch.ops.aten.gelu.default: _gelu,
+}
 
 
 def fold_weights(graph: ir.Graph) -> None:
-    """Split and transpose weights now, so that each layer has a constant of its own to convert."""
+    """Constant-fold the Split and Transpose nodes of weights, so that each layer has its own initializer to convert.
+
+    Args:
+        graph: Is changed in place. The folded nodes stay in it, unused.
+    """
     for node in list(graph):
-        source = node.inputs[0] if node.op_type in ("Split", "Transpose") and len(node.inputs) == 1 else None
-        if source is None or source.const_value is None:
+        if node.op_type not in ("Split", "Transpose") or len(node.inputs) != 1:
             continue
-        array, attributes = source.const_value.numpy(), node.attributes
-        if node.op_type == "Transpose":
-            parts = [array.transpose(attributes.get_ints("perm"))]
-        else:
-            axis = attributes.get_int("axis", 0)
-            length = -(-array.shape[axis] // len(node.outputs))
-            parts = np.split(array, range(length, array.shape[axis], length), axis)
-        for value, part in zip(node.outputs, parts, strict=True):
-            tensor = ir.tensor(np.ascontiguousarray(part), name=f"{value.name}_folded")
-            folded = ir.Value(name=tensor.name, type=value.type, shape=ir.Shape(part.shape), const_value=tensor)
+        weight = constant_array(node.inputs[0])
+        if weight is None:
+            continue
+        for value, array in zip(node.outputs, _evaluate(node, weight), strict=True):
+            tensor = ir.tensor(np.ascontiguousarray(array), name=f"{value.name}_folded")
+            folded = ir.Value(name=tensor.name, type=value.type, shape=ir.Shape(array.shape), const_value=tensor)
             graph.register_initializer(folded)
             value.replace_all_uses_with(folded)
 
 
 def fold_layer_scales(graph: ir.Graph) -> None:
-    """A linear layer followed by a fixed factor for each channel, as in DINOv2, becomes one layer."""
-    for layer in (layer for layer in find_layers(graph) if layer.node.op_type == "MatMul"):
-        last, bias = with_bias(layer.node, layer.weight.shape[1])
-        readers = last.outputs[0].consumers()
-        if len(readers) != 1 or readers[0].op_type != "Mul" or last.outputs[0].is_graph_output():
+    """Fold LayerScale, a constant factor for each channel as in DINOv2, into the linear layer before it.
+
+    Args:
+        graph: Is changed in place. The folded nodes stay in it, unused.
+    """
+    for layer in find_layers(graph):
+        if layer.node.op_type != "MatMul":
             continue
-        factors, scaled = constant(readers[0].inputs[1]), readers[0].outputs[0]
-        if factors is None or factors.shape != layer.weight.shape[1:] or scaled.is_graph_output():
+        last_node, bias = find_bias(layer)
+        multiply = only_consumer(last_node, "Mul")
+        if multiply is None:
             continue
+        unscaled = last_node.outputs[0]
+        scaled = multiply.outputs[0]
+        if unscaled.is_graph_output() or scaled.is_graph_output():
+            continue
+        factors = constant_array(multiply.inputs[1])
+        if factors is None or factors.shape != layer.weight.shape[1:]:
+            continue
+
         layer.node.replace_input_with(1, add_constant(graph, "scaled", layer.weight * factors))
         if bias is not None:
-            last.replace_input_with(last.inputs.index(bias), add_constant(graph, "scaled", constant(bias) * factors))
-        scaled.replace_all_uses_with(last.outputs[0])
+            scaled_bias = add_constant(graph, "scaled", constant_array(bias) * factors)
+            last_node.replace_input_with(last_node.inputs.index(bias), scaled_bias)
+        scaled.replace_all_uses_with(unscaled)
+
+
+def _evaluate(node: ir.Node, weight: Array) -> list[Array]:
+    """Compute the outputs of a Transpose, or of a Split into equal parts."""
+    if node.op_type == "Transpose":
+        return [weight.transpose(node.attributes.get_ints("perm"))]
+    axis = node.attributes.get_int("axis", 0)
+    length = weight.shape[axis]
+    part_length = math.ceil(length / len(node.outputs))
+    return np.split(weight, range(part_length, length, part_length), axis)

@@ -1,7 +1,11 @@
-"""The scorer as ONNX: queries, matrices and offsets to the top k.
+"""Builds the scorer's ONNX graph: from queries, matrices and offsets to the top k pairs.
 
-The matrices are inputs, so a GPU is given them once and the graph stays a few kilobytes. A compact scorer has a second
-graph for the CPU, where only a constant is packed for fast products. That constant points into the matrices' file.
+The matrices are inputs, so they are copied to a GPU once and the graph stays a few kilobytes. A compressed scorer has a
+second graph for the CPU, where ONNX Runtime prepacks only a constant for fast products. That constant is external data
+that points into the matrices' file.
+
+Shapes: B photos, C candidate pairs, S states, O objects, D channels. `czsl_runtime.scoring.pair_matrix` describes the
+matrices, among them `rest`, the residual of each pair's embedding.
 """
 
 from pathlib import Path
@@ -17,146 +21,227 @@ from czsl_runtime.bundle import CPU_SCORER, MATRICES, SCORER
 from czsl_runtime.scoring.pair_matrix import LEAST_QUERY_SCALE, QUERY_LIMIT
 from czsl_runtime.scoring.scorer import Scorer
 
-_ONE = np.array(1, dtype=np.float32)
+_UNIT_SCALE = np.array(1, dtype=np.float32)
 
 
 def write_scorer_graphs(folder: Path, scorer: Scorer, top_k: int) -> None:
-    """`folder` already holds the matrices."""
+    """Write the scorer's graph, and for a compressed scorer also the CPU's.
+
+    Args:
+        folder: The bundle's folder, which already holds the matrices.
+        scorer: The scorer to export.
+        top_k: How many pairs the graphs return for each photo.
+    """
     onnx.save(scorer_graph(scorer, top_k), folder / SCORER)
     if scorer.form != "dense":
-        (folder / CPU_SCORER).write_bytes(scorer_graph(scorer, top_k, folder / MATRICES).SerializeToString())
+        cpu_model = scorer_graph(scorer, top_k, cpu_matrices=folder / MATRICES)
+        (folder / CPU_SCORER).write_bytes(cpu_model.SerializeToString())
 
 
 def scorer_graph(scorer: Scorer, top_k: int, cpu_matrices: Path | None = None) -> onnx.ModelProto:
-    op = _ScorerBuilder(scorer, for_cpu=cpu_matrices is not None)
-    scores, columns = op.shortlisted(top_k) if scorer.form == "shortlist" else op.top_k(op.all_scores(), top_k)
+    """Build the graph that ranks pairs as `scorer` does.
+
+    Args:
+        scorer: The scorer to export.
+        top_k: How many pairs the graph returns for each photo.
+        cpu_matrices: The file of the scorer's matrices. If given, the graph is the CPU's.
+
+    Returns:
+        A model from `queries` and the scorer's `graph_inputs` to `scores` and `columns`, each [B, top_k].
+    """
+    for_cpu = cpu_matrices is not None
+    op = GraphBuilder()
+    scores, columns = _ScorerNodes(op, scorer, for_cpu).top_k(top_k)
     op.output(scores, "scores")
     op.output(op("Cast", columns, to=TensorProto.INT32), "columns")
 
-    info = helper.make_tensor_value_info
-    inputs = [info("queries", TensorProto.FLOAT, ["batch", scorer.fusion.queries, scorer.width])]
-    for name, value in scorer.graph_inputs(for_cpu=op.for_cpu).items():
+    query_shape: list[str | int] = ["batch", scorer.fusion.queries, scorer.width]
+    inputs = [helper.make_tensor_value_info("queries", TensorProto.FLOAT, query_shape)]
+    for name, array in scorer.graph_inputs(for_cpu=for_cpu).items():
         if op.reads(name):
-            inputs.append(info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape))
+            element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+            inputs.append(helper.make_tensor_value_info(name, element_type, array.shape))
     outputs = [
-        info("scores", TensorProto.FLOAT, ["batch", top_k]),
-        info("columns", TensorProto.INT32, ["batch", top_k]),
+        helper.make_tensor_value_info("scores", TensorProto.FLOAT, ["batch", top_k]),
+        helper.make_tensor_value_info("columns", TensorProto.INT32, ["batch", top_k]),
     ]
+
     graph = helper.make_graph(op.nodes, "scorer", inputs, outputs, op.constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
     onnx.checker.check_model(model, full_check=True)
     if cpu_matrices is not None and scorer.form != "shortlist":
-        _make_constant(model.graph, "rest", cpu_matrices)
+        _input_to_external_data(model.graph, "rest", cpu_matrices)
     return model
 
 
-def _make_constant(graph: onnx.GraphProto, name: str, file: Path) -> None:
-    declared, place = next(value for value in graph.input if value.name == name), locate_arrays(file)[name]
-    graph.input.remove(declared)
-    tensor = graph.initializer.add(name=name, data_type=declared.type.tensor_type.elem_type, dims=place.shape)
+def _input_to_external_data(graph: onnx.GraphProto, name: str, file: Path) -> None:
+    """Replace an input with an initializer that points at the array of that name in a safetensors file."""
+    graph_input = next(value for value in graph.input if value.name == name)
+    location = locate_arrays(file)[name]
+    graph.input.remove(graph_input)
+    tensor = graph.initializer.add(name=name, data_type=graph_input.type.tensor_type.elem_type, dims=location.shape)
     tensor.data_location = TensorProto.EXTERNAL
-    for key, value in (("location", file.name), ("offset", place.offset), ("length", place.size)):
-        tensor.external_data.add(key=key, value=str(value))
+    tensor.external_data.add(key="location", value=file.name)
+    tensor.external_data.add(key="offset", value=str(location.offset))
+    tensor.external_data.add(key="length", value=str(location.size))
 
 
-class _ScorerBuilder(GraphBuilder):
-    def __init__(self, scorer: Scorer, for_cpu: bool) -> None:
-        super().__init__()
-        self.scorer, self.fusion, self.for_cpu = scorer, scorer.fusion, for_cpu
+class _ScorerNodes:
+    """Adds the scorer's nodes to a builder. The methods take and return the names of values."""
 
-    def all_scores(self) -> str:
-        """[B, C]."""
-        terms = [self._pair_term()] if self.fusion.pair_queries else []
-        if self.fusion.primitives:
-            terms.append(self._joined("Add" if self.fusion.space == "log" else "Mul", *self._primitives()))
+    def __init__(self, op: GraphBuilder, scorer: Scorer, for_cpu: bool) -> None:
+        self._op = op
+        self._scorer = scorer
+        self._fusion = scorer.fusion
+        self._for_cpu = for_cpu
+
+    def top_k(self, k: int) -> tuple[str, str]:
+        """Find the best scores and their columns, each [B, k]."""
+        if self._scorer.form == "shortlist":
+            return self._top_k_of_shortlist(k)
+        return self._op.top_k(self._all_scores(), k)
+
+    def _all_scores(self) -> str:
+        """Score every candidate: [B, C]."""
+        terms = []
+        if self._fusion.pair_queries:
+            terms.append(self._pair_term())
+        if self._fusion.primitives:
+            op_type = "Add" if self._fusion.space == "log" else "Mul"
+            states, objects = self._primitive_scores()
+            terms.append(self._combine(op_type, states, objects))
         return self._sum(*terms, "offsets")
 
-    def shortlisted(self, top_k: int) -> tuple[str, str]:
-        """The best of the shortlist's exact scores, and their columns, each [B, top_k]."""
-        assert self.scorer.shortlist is not None
-        query = self("ReduceSum", self._pair_queries(), [1], keepdims=0)
-        parts, primitives = self._parts(query), self._primitives() if self.fusion.primitives else []
-        if primitives:
-            parts = [self("Add", *pair) for pair in zip(parts, primitives, strict=True)]
-        rest = self._times_rest(self("Gemm", query, "rest_basis", transB=1))
-        listed = self.top_k(self._sum(self._joined("Add", *parts), rest, "offsets"), self.scorer.shortlist)[1]
+    def _top_k_of_shortlist(self, k: int) -> tuple[str, str]:
+        """Shortlist the candidates by their low-rank scores, and rank only those exactly."""
+        op = self._op
+        assert self._scorer.shortlist is not None
+        query = op("ReduceSum", self._pair_queries(), [1], keepdims=0)
+        states, objects = self._part_logits(query)
+        if self._fusion.primitives:
+            state_scores, object_scores = self._primitive_scores()
+            states = op("Add", states, state_scores)
+            objects = op("Add", objects, object_scores)
+        residual = self._times_residual(op("Gemm", query, "rest_basis", transB=1))
+        approximate = self._sum(self._combine("Add", states, objects), residual, "offsets")
+        _, shortlist = op.top_k(approximate, self._scorer.shortlist)
 
-        exact = self("MatMul", self("Gather", "pairs", listed), self("Unsqueeze", query, [2]))
-        terms = [self("Squeeze", exact, [2]), self("Gather", "offsets", listed)]
-        for values, index in zip(primitives, ("state_index", "object_index"), strict=False):
-            terms.append(self("GatherElements", values, self("Gather", index, listed), axis=1))
-        scores, places = self.top_k(self._sum(*terms), top_k)
-        return scores, self("GatherElements", listed, places, axis=1)
+        embeddings = op("Gather", "pairs", shortlist)
+        logits = op("MatMul", embeddings, op("Unsqueeze", query, [2]))
+        terms = [op("Squeeze", logits, [2]), op("Gather", "offsets", shortlist)]
+        if self._fusion.primitives:
+            terms.append(op("GatherElements", state_scores, op("Gather", "state_index", shortlist), axis=1))
+            terms.append(op("GatherElements", object_scores, op("Gather", "object_index", shortlist), axis=1))
+        scores, positions = op.top_k(self._sum(*terms), k)
+        return scores, op("GatherElements", shortlist, positions, axis=1)
 
     def _pair_term(self) -> str:
-        """[B, C]. The pair queries are stacked, so that the matrix is read once."""
-        count, stacked = self.fusion.pair_queries, self("Reshape", self._pair_queries(), [-1, self.scorer.width])
-        if self.scorer.form == "dense":
-            logits = self("Gemm", stacked, "pairs", transB=1)
+        """Score the pair queries against every candidate's embedding: [B, C]."""
+        op = self._op
+        # Stacked, so that the matrix is read once.
+        stacked = op("Reshape", self._pair_queries(), [-1, self._scorer.width])
+        scores = self._pair_logits(stacked)
+        if self._fusion.space == "probability":
+            scores = op("Softmax", scores, axis=1)
+        if self._fusion.pair_queries == 1:
+            return scores
+        by_query = op("Reshape", scores, [-1, self._fusion.pair_queries, len(self._scorer.pairs)])
+        return op("ReduceSum", by_query, [1], keepdims=0)
+
+    def _pair_logits(self, queries: str) -> str:
+        """Multiply queries [N, D] by the pair matrix, in whichever form it is stored: [N, C]."""
+        op = self._op
+        if self._scorer.form == "dense":
+            return op("Gemm", queries, "pairs", transB=1)
+        residual = self._int8_residual(queries) if self._scorer.form == "int8" else self._fp16_residual(queries)
+        states, objects = self._part_logits(queries)
+        return op("Add", self._combine("Add", states, objects), residual)
+
+    def _fp16_residual(self, queries: str) -> str:
+        op = self._op
+        if self._for_cpu:  # which has no fp16 product, and so converts the constant once, on loading
+            return op("MatMul", queries, op("Cast", "rest", to=TensorProto.FLOAT))
+        product = self._times_residual(op("Cast", queries, to=TensorProto.FLOAT16))
+        return op("Cast", product, to=TensorProto.FLOAT)
+
+    def _int8_residual(self, queries: str) -> str:
+        """Quantize each query dynamically, and multiply it by the int8 residual."""
+        op = self._op
+        peak = op("ReduceMax", op("Abs", queries), [1])
+        scale = op("Div", peak, np.array(QUERY_LIMIT, np.float32))
+        scale = op("Max", scale, np.array(LEAST_QUERY_SCALE, np.float32))
+        zero_point = np.array(QUERY_LIMIT + 1, dtype=np.uint8) if self._for_cpu else np.array(0, dtype=np.int8)
+        quantized = op("QuantizeLinear", op("Div", queries, scale), _UNIT_SCALE, zero_point)
+
+        if self._for_cpu:
+            integer_product = op("MatMulInteger", quantized, "rest", zero_point)
+            product = op("Cast", integer_product, to=TensorProto.FLOAT)
         else:
-            rest = self._int8_rest(stacked) if self.scorer.form == "int8" else self._half_rest(stacked)
-            logits = self("Add", self._joined("Add", *self._parts(stacked)), rest)
-        if self.fusion.space == "probability":
-            logits = self("Softmax", logits, axis=1)
-        if count == 1:
-            return logits
-        return self("ReduceSum", self("Reshape", logits, [-1, count, len(self.scorer.pairs)]), [1], keepdims=0)
+            float_queries = op("DequantizeLinear", quantized, _UNIT_SCALE, zero_point)
+            float_residual = op("DequantizeLinear", "rest", _UNIT_SCALE, zero_point)
+            product = op("Gemm", float_queries, float_residual, transB=1)
+        return op("Mul", op("Mul", product, "rest_scales"), scale)
 
-    def _half_rest(self, queries: str) -> str:
-        if self.for_cpu:  # which has no fp16 product, and so converts the constant once, on loading
-            return self("MatMul", queries, self("Cast", "rest", to=TensorProto.FLOAT))
-        return self("Cast", self._times_rest(self("Cast", queries, to=TensorProto.FLOAT16)), to=TensorProto.FLOAT)
-
-    def _int8_rest(self, queries: str) -> str:
-        peak = self("ReduceMax", self("Abs", queries), [1])
-        scale = self("Max", self("Div", peak, np.array(QUERY_LIMIT, np.float32)), np.array(LEAST_QUERY_SCALE, "f4"))
-        zero = np.array(QUERY_LIMIT + 1, dtype=np.uint8) if self.for_cpu else np.array(0, dtype=np.int8)
-        integers = self("QuantizeLinear", self("Div", queries, scale), _ONE, zero)
-        if self.for_cpu:
-            product = self("Cast", self("MatMulInteger", integers, "rest", zero), to=TensorProto.FLOAT)
-        else:
-            product = self("Gemm", *(self("DequantizeLinear", x, _ONE, zero) for x in (integers, "rest")), transB=1)
-        return self("Mul", self("Mul", product, "rest_scales"), scale)
-
-    def _times_rest(self, values: str) -> str:
-        return self("MatMul", values, "rest") if self.for_cpu else self("Gemm", values, "rest", transB=1)
+    def _times_residual(self, values: str) -> str:
+        """Multiply by the residual, which the CPU's graph takes with a column for each pair, and others with a row."""
+        if self._for_cpu:
+            return self._op("MatMul", values, "rest")
+        return self._op("Gemm", values, "rest", transB=1)
 
     def _pair_queries(self) -> str:
-        return self("Slice", "queries", [0], [self.fusion.pair_queries], [1])
+        return self._op("Slice", "queries", [0], [self._fusion.pair_queries], [1])
 
-    def _parts(self, queries: str) -> list[str]:
-        return [self("Gemm", queries, name, transB=1) for name in ("state_part", "object_part")]
+    def _part_logits(self, queries: str) -> tuple[str, str]:
+        """Multiply queries [N, D] by the state and object parts of the pair matrix: [N, S] and [N, O]."""
+        states = self._op("Gemm", queries, "state_part", transB=1)
+        objects = self._op("Gemm", queries, "object_part", transB=1)
+        return states, objects
 
-    def _primitives(self) -> list[str]:
-        """[B, S] and [B, O]: each state's and each object's probability, or its logarithm."""
-        return [self._primitive(self.fusion.pair_queries + i, name) for i, name in enumerate(("states", "objects"))]
+    def _primitive_scores(self) -> tuple[str, str]:
+        """Compute each state's and each object's probability, or its logarithm: [B, S] and [B, O]."""
+        state_query = self._fusion.pair_queries
+        states = self._primitive_score(state_query, "states")
+        objects = self._primitive_score(state_query + 1, "objects")
+        return states, objects
 
-    def _primitive(self, query: int, matrix: str) -> str:
-        names, groups, width = self.scorer.matrices[matrix].shape
-        logits = self("Gemm", self("Gather", "queries", query, axis=1), self("Reshape", matrix, [-1, width]), transB=1)
-        if self.fusion.space == "probability":
-            grouped = self("Reshape", self("Softmax", logits, axis=1), [-1, names, groups])
-            return self("ReduceSum", grouped, [2], keepdims=0)
+    def _primitive_score(self, query_index: int, matrix: str) -> str:
+        op = self._op
+        word_count, groups, width = self._scorer.matrices[matrix].shape
+        grouped_shape = [-1, word_count, groups]
+        query = op("Gather", "queries", query_index, axis=1)
+        logits = op("Gemm", query, op("Reshape", matrix, [-1, width]), transB=1)
+
+        if self._fusion.space == "probability":
+            grouped = op("Reshape", op("Softmax", logits, axis=1), grouped_shape)
+            return op("ReduceSum", grouped, [2], keepdims=0)
         if groups > 1:
-            logits = self("Squeeze", self._log_sum_exp(self("Reshape", logits, [-1, names, groups]), axis=2), [2])
+            grouped = op("Reshape", logits, grouped_shape)
+            logits = op("Squeeze", self._log_sum_exp(grouped, axis=2), [2])
         # TensorRT computes LogSoftmax as log(softmax), which is -inf for a logit about 90 under the best.
-        return self("Sub", logits, self._log_sum_exp(logits, axis=1))
+        return op("Sub", logits, self._log_sum_exp(logits, axis=1))
 
     def _log_sum_exp(self, values: str, axis: int) -> str:
-        """Spelt out, so that it does not rest on each engine's ReduceLogSumExp being safe from overflow."""
-        peak = self("ReduceMax", values, [axis])
-        total = self("ReduceSum", self("Exp", self("Sub", values, peak)), [axis])
-        return self("Add", peak, self("Log", total))
+        """Spell out log-sum-exp, so as not to rely on each engine's ReduceLogSumExp being safe from overflow."""
+        op = self._op
+        peak = op("ReduceMax", values, [axis])
+        exponentials = op("Exp", op("Sub", values, peak))
+        total = op("ReduceSum", exponentials, [axis])
+        return op("Add", peak, op("Log", total))
 
-    def _joined(self, op: str, states: str, objects: str) -> str:
-        """[N, S] and [N, O] to each candidate's [N, C]."""
-        pairs = self.scorer.pairs
-        if self.for_cpu and np.array_equal(pairs, self.scorer.vocabulary.all_pairs()):  # a CPU gathers slowly
-            grid = self(op, self("Unsqueeze", states, [2]), self("Unsqueeze", objects, [1]))
-            return self("Reshape", grid, [-1, len(pairs)])
-        return self(op, self("Gather", states, "state_index", axis=1), self("Gather", objects, "object_index", axis=1))
+    def _combine(self, op_type: str, states: str, objects: str) -> str:
+        """Add or multiply the values of each candidate's state [N, S] and object [N, O]: [N, C]."""
+        op = self._op
+        pairs = self._scorer.pairs
+        # A CPU gathers slowly, so it broadcasts when every pair is a candidate.
+        if self._for_cpu and np.array_equal(pairs, self._scorer.vocabulary.all_pairs()):
+            table = op(op_type, op("Unsqueeze", states, [2]), op("Unsqueeze", objects, [1]))
+            return op("Reshape", table, [-1, len(pairs)])
+        state_of_pair = op("Gather", states, "state_index", axis=1)
+        object_of_pair = op("Gather", objects, "object_index", axis=1)
+        return op(op_type, state_of_pair, object_of_pair)
 
     def _sum(self, first: str, *others: str) -> str:
+        total = first
         for term in others:
-            first = self("Add", first, term)
-        return first
+            total = self._op("Add", total, term)
+        return total

@@ -1,4 +1,4 @@
-"""A bundle's encoder, scorer, matrices and confidence as one ONNX graph, from pixels to answers."""
+"""Merges a bundle's encoder, scorer, matrices and confidence into one ONNX model, from pixels to predictions."""
 
 import json
 from dataclasses import asdict
@@ -17,97 +17,160 @@ from czsl_runtime.scoring.confidence import Confidence
 from czsl_runtime.selfcheck import check_outputs
 
 _MOST_BYTES = 2040 << 20
-_SCORER, _CONFIDENCE_TOLERANCE = "scorer/", 1e-3
-Shape = tuple[int, ...]
+_SCORER_PREFIX = "scorer/"
+_TOLERANCE = 1e-3
 
 
 def single_file_graph(bundle: Bundle) -> onnx.ModelProto:
-    """docs/serving.md lists its outputs. It is checked against the bundle."""
-    scorer, manifest, constants = bundle.scorer, bundle.manifest, bundle.scorer.graph_inputs()
-    size = (bundle.folder / ENCODER).stat().st_size + sum(array.nbytes for array in constants.values())
-    if ENCODER_DATA in bundle.checksums or size > _MOST_BYTES:
+    """Merge a bundle into one model, and check that against the bundle's golden outputs.
+
+    Args:
+        bundle: The bundle to merge.
+
+    Returns:
+        The model, with the vocabulary and the preprocessing in its metadata. docs/serving.md lists its outputs.
+
+    Raises:
+        CzslError: The model is too large for one ONNX file.
+        CheckFailed: Its outputs differ from the bundle's.
+    """
+    scorer_inputs = bundle.scorer.graph_inputs()
+    encoder_bytes = (bundle.folder / ENCODER).stat().st_size
+    scorer_bytes = sum(array.nbytes for array in scorer_inputs.values())
+    if ENCODER_DATA in bundle.checksums or encoder_bytes + scorer_bytes > _MOST_BYTES:
         raise CzslError("One ONNX file cannot pass 2 GiB, and this would. Use --precision fp16, or --scorer int8.")
-    model, scoring = onnx.load(bundle.folder / ENCODER), onnx.load(bundle.folder / SCORER)
-    graph, part = model.graph, compose.add_prefix_graph(scoring.graph, _SCORER)
-    graph.node.extend([helper.make_node("Identity", ["queries"], [f"{_SCORER}queries"]), *part.node])
-    graph.initializer.extend(part.initializer)
-    for value in part.input[1:]:
-        graph.initializer.append(numpy_helper.from_array(constants[value.name.removeprefix(_SCORER)], value.name))
 
-    op, top_k = GraphBuilder("answer/"), manifest.top_k
-    pairs = op("Gather", scorer.pairs.astype(np.int32), f"{_SCORER}columns")
-    outputs: dict[str, tuple[str, int, Shape]] = {
-        "pairs": (pairs, TensorProto.INT32, (top_k, 2)),
-        "scores": (f"{_SCORER}scores", TensorProto.FLOAT, (top_k,)),
-    }
-    if scorer.confidence:
-        confidences = _confidences(op, scorer.confidence, f"{_SCORER}scores", top_k)
-        outputs["confidences"] = confidences, TensorProto.FLOAT, (top_k,)
-        for kind, (name, names) in enumerate(asdict(scorer.vocabulary).items()):
-            outputs[name] = _totals(op, confidences, pairs, kind, len(names)), TensorProto.FLOAT, (len(names),)
-    batch = graph.input[0].type.tensor_type.shape.dim[0].dim_param
-    for name, (source, element, shape) in outputs.items():
-        op.output(source, name)
-        graph.output.append(helper.make_tensor_value_info(name, element, [batch, *shape]))
-    graph.node.extend(op.nodes)
-    graph.initializer.extend(op.constants)
+    model = onnx.load(bundle.folder / ENCODER)
+    _append_scorer(model.graph, onnx.load(bundle.folder / SCORER).graph, scorer_inputs)
+    _append_outputs(model.graph, bundle)
+    _check_against_bundle(model, bundle)
+    del model.graph.output[0]  # the queries, which only the check reads
 
-    _check(model, bundle)
-    del graph.output[0]  # the queries, which only the check reads
-    facts = {**asdict(scorer.vocabulary), "framing": asdict(manifest.framing)}
-    helper.set_model_props(model, {key: json.dumps(value) for key, value in facts.items()})
+    metadata = {**asdict(bundle.scorer.vocabulary), "framing": asdict(bundle.manifest.framing)}
+    helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     return model
 
 
 def take_float_planes(model: onnx.ModelProto, bundle: Bundle) -> None:
-    """Make the input float32 [B, 3, H, W], from 0 to 255. Engines cancel this transpose against the encoder's own."""
-    graph, pixels = model.graph, bundle.expected().pixels
+    """Change the input to `planes`, float32 NCHW from 0 to 255.
+
+    This adds a transpose, which engines cancel against the encoder's own.
+
+    Args:
+        model: A result of `single_file_graph`, which is changed in place.
+        bundle: The bundle that it was made from.
+
+    Raises:
+        CheckFailed: The outputs have changed.
+    """
+    graph = model.graph
+    pixels = bundle.expected().pixels
     before = _run(model, bundle, {"pixels": pixels})
-    batch, size = graph.input[0].type.tensor_type.shape.dim[0].dim_param, bundle.manifest.framing.size
-    graph.input[0].CopyFrom(helper.make_tensor_value_info("planes", TensorProto.FLOAT, [batch, 3, size, size]))
+
+    size = bundle.manifest.framing.size
+    nchw_input = helper.make_tensor_value_info("planes", TensorProto.FLOAT, [_batch_dimension(graph), 3, size, size])
+    graph.input[0].CopyFrom(nchw_input)
     graph.node.insert(0, helper.make_node("Transpose", ["planes"], ["pixels"], perm=[0, 2, 3, 1]))
-    _require_close(_run(model, bundle, {"planes": pixels.transpose(0, 3, 1, 2).astype(np.float32)}), before)
+
+    nchw_pixels = pixels.transpose(0, 3, 1, 2).astype(np.float32)
+    after = _run(model, bundle, {"planes": nchw_pixels})
+    _require_close(after, before)
+
+
+def _append_scorer(graph: onnx.GraphProto, scorer_graph: onnx.GraphProto, scorer_inputs: dict[str, Array]) -> None:
+    """Feed the encoder's queries to the scorer, and turn the scorer's other inputs into initializers."""
+    prefixed = compose.add_prefix_graph(scorer_graph, _SCORER_PREFIX)
+    graph.node.append(helper.make_node("Identity", ["queries"], [f"{_SCORER_PREFIX}queries"]))
+    graph.node.extend(prefixed.node)
+    graph.initializer.extend(prefixed.initializer)
+    for value in prefixed.input[1:]:
+        array = scorer_inputs[value.name.removeprefix(_SCORER_PREFIX)]
+        graph.initializer.append(numpy_helper.from_array(array, value.name))
+
+
+def _append_outputs(graph: onnx.GraphProto, bundle: Bundle) -> None:
+    """Add the top pairs and their scores as outputs, and the confidences if the bundle has them."""
+    scorer = bundle.scorer
+    top_k = bundle.manifest.top_k
+    op = GraphBuilder("answer/")
+    scores = f"{_SCORER_PREFIX}scores"
+    pairs = op("Gather", scorer.pairs.astype(np.int32), f"{_SCORER_PREFIX}columns")
+
+    # Each output's name, value, element type, and shape after the batch.
+    outputs = [
+        ("pairs", pairs, TensorProto.INT32, [top_k, 2]),
+        ("scores", scores, TensorProto.FLOAT, [top_k]),
+    ]
+    if scorer.confidence:
+        confidences = _confidences(op, scorer.confidence, scores, top_k)
+        outputs.append(("confidences", confidences, TensorProto.FLOAT, [top_k]))
+        for column, (name, words) in enumerate(asdict(scorer.vocabulary).items()):
+            marginals = _marginals(op, confidences, pairs, column, len(words))
+            outputs.append((name, marginals, TensorProto.FLOAT, [len(words)]))
+
+    for name, value, element_type, shape in outputs:
+        op.output(value, name)
+        graph.output.append(helper.make_tensor_value_info(name, element_type, [_batch_dimension(graph), *shape]))
+    graph.node.extend(op.nodes)
+    graph.initializer.extend(op.constants)
 
 
 def _confidences(op: GraphBuilder, confidence: Confidence, scores: str, top_k: int) -> str:
+    """Add the nodes of `Confidence.of`, which is temperature scaling with a reject class: [B, top_k]."""
     if confidence.floor is not None:
-        above = op("Relu", op("Sub", scores, np.array(confidence.floor, np.float32)))
-        scores = op("Log", op("Add", above, np.array(confidence.margin, np.float32)))
+        above_floor = op("Relu", op("Sub", scores, np.array(confidence.floor, np.float32)))
+        scores = op("Log", op("Add", above_floor, np.array(confidence.margin, np.float32)))
     logits = op("Mul", scores, np.array(confidence.scale, np.float32))
-    padded = op("Pad", logits, [0, 0, 0, 1], np.array(confidence.rest, np.float32))
-    return op("Slice", op("Softmax", padded, axis=1), [0], [top_k], [1])
+    with_reject_class = op("Pad", logits, [0, 0, 0, 1], np.array(confidence.rest, np.float32))
+    probabilities = op("Softmax", with_reject_class, axis=1)
+    return op("Slice", probabilities, [0], [top_k], [1])
 
 
-def _totals(op: GraphBuilder, confidences: str, pairs: str, kind: int, count: int) -> str:
-    """Each state's or object's confidence [B, count]. TensorRT cannot build a scatter that adds."""
-    has_name = op("Equal", op("Slice", pairs, [kind], [kind + 1], [2]), np.arange(count, dtype=np.int32))
-    shares = op("Mul", op("Cast", has_name, to=TensorProto.FLOAT), op("Unsqueeze", confidences, [2]))
+def _marginals(op: GraphBuilder, confidences: str, pairs: str, column: int, word_count: int) -> str:
+    """Sum the pairs' confidences by state (column 0) or by object (column 1): [B, word_count]."""
+    # One-hot, because TensorRT cannot build a scatter that adds.
+    words = op("Slice", pairs, [column], [column + 1], [2])
+    is_word = op("Equal", words, np.arange(word_count, dtype=np.int32))
+    one_hot = op("Cast", is_word, to=TensorProto.FLOAT)
+    shares = op("Mul", one_hot, op("Unsqueeze", confidences, [2]))
     return op("ReduceSum", shares, [1], keepdims=0)
 
 
-def _check(model: onnx.ModelProto, bundle: Bundle) -> None:
-    scorer, expected = bundle.scorer, bundle.expected()
-    found = _run(model, bundle, {"pixels": expected.pixels})
-    pairs = found["pairs"]
-    columns = scorer.vocabulary.locate(pairs.reshape(-1, 2), scorer.pairs).reshape(pairs.shape[:2])
-    for check in check_outputs(bundle, [Outputs(found["scores"], columns, found["queries"])]):
+def _batch_dimension(graph: onnx.GraphProto) -> str:
+    return graph.input[0].type.tensor_type.shape.dim[0].dim_param
+
+
+def _check_against_bundle(model: onnx.ModelProto, bundle: Bundle) -> None:
+    scorer = bundle.scorer
+    actual = _run(model, bundle, {"pixels": bundle.expected().pixels})
+    pairs = actual["pairs"]
+    columns = scorer.vocabulary.locate(pairs.reshape(-1, 2), scorer.pairs)
+    outputs = Outputs(actual["scores"], columns.reshape(pairs.shape[:2]), actual["queries"])
+    for check in check_outputs(bundle, [outputs]):
         if not check.passed:
-            raise CheckFailed(f"The joined graph fails the {check.name} check ({check.detail}), so none was written.")
+            raise CheckFailed(
+                f"The single-file model fails the {check.name} check ({check.detail}), so none was written."
+            )
+
     if scorer.confidence:
-        wanted = {"confidences": scorer.confidence.of(found["scores"])}
-        for kind, name in enumerate(("states", "objects")):
-            wanted[name] = np.zeros(found[name].shape)
-            np.add.at(wanted[name], (np.arange(len(pairs))[:, None], pairs[..., kind]), wanted["confidences"])
-        _require_close(found, wanted)
+        confidences = scorer.confidence.of(actual["scores"])
+        expected = {"confidences": confidences}
+        rows = np.arange(len(pairs))[:, None]
+        for column, name in enumerate(("states", "objects")):
+            expected[name] = np.zeros(actual[name].shape)
+            np.add.at(expected[name], (rows, pairs[..., column]), confidences)
+        _require_close(actual, expected)
 
 
 def _run(model: onnx.ModelProto, bundle: Bundle, inputs: dict[str, Array]) -> dict[str, Array]:
     int8 = bundle.manifest.int8
-    session = cpu_session(model.SerializeToString(), fuse=int8 is not None and int8.form == "cpu")
-    return dict(zip((value.name for value in session.get_outputs()), session.run(None, inputs), strict=True))
+    is_cpu_int8 = int8 is not None and int8.form == "cpu"
+    session = cpu_session(model.SerializeToString(), fuse=is_cpu_int8)
+    names = [value.name for value in session.get_outputs()]
+    return dict(zip(names, session.run(None, inputs), strict=True))
 
 
-def _require_close(found: dict[str, Array], wanted: dict[str, Array]) -> None:
-    for name, values in wanted.items():
-        if not np.allclose(found[name], values, atol=_CONFIDENCE_TOLERANCE):
-            raise CheckFailed(f"The joined graph's {name} are not the bundle's, so none was written.")
+def _require_close(actual: dict[str, Array], expected: dict[str, Array]) -> None:
+    for name, values in expected.items():
+        if not np.allclose(actual[name], values, atol=_TOLERANCE):
+            raise CheckFailed(f"The single-file model's {name} are not the bundle's, so none was written.")

@@ -1,4 +1,4 @@
-"""From a torch module to an ONNX graph that ONNX Runtime and TensorRT both take."""
+"""Exports a torch module to an ONNX graph that both ONNX Runtime and TensorRT accept."""
 
 import contextlib
 import logging
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from czsl_core.errors import CzslError, first_line
 
 # From opset 23 torch emits Attention, with which TensorRT does not build an fp32 ViT.
-OPSET, IR_VERSION = 19, 9
+OPSET = 19
+IR_VERSION = 9
 
 
 def trace(
@@ -23,9 +24,23 @@ def trace(
     output_names: list[str],
     translations: dict[Any, Any] | None = None,
 ) -> ir.Model:
-    """The first dimension stays dynamic, for which `example` needs a batch of 2 or more."""
+    """Export a module that has one input, with a dynamic batch.
+
+    Args:
+        module: The module to export.
+        example: An input. With a batch of less than 2, torch would fix the batch size.
+        input_name: The name of the graph's input.
+        output_names: The names of its outputs.
+        translations: Replacements for the exporter's translations of torch operators.
+
+    Returns:
+        The ONNX model.
+
+    Raises:
+        CzslError: torch cannot export the module, or not with a dynamic batch at `OPSET`.
+    """
     try:
-        with _quiet(), torch.no_grad():
+        with _silence_exporter(), torch.no_grad():
             program = torch.onnx.export(
                 module,
                 (example,),
@@ -37,7 +52,9 @@ def trace(
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        raise CzslError(f"torch cannot export this model to ONNX: {first_line(error.__cause__ or error)}.") from error
+        reason = first_line(error.__cause__ or error)
+        raise CzslError(f"torch cannot export this model to ONNX: {reason}.") from error
+
     assert program is not None
     model = program.model
     shape = model.graph.inputs[0].shape
@@ -48,8 +65,8 @@ def trace(
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns about its own internals. What it produces is checked against the run."""
+def _silence_exporter() -> Iterator[None]:
+    """Hide the exporter's warnings, which are about its own internals. Its result is checked against the run."""
     loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
     levels = [logger.level for logger in loggers]
     try:

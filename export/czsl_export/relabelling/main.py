@@ -1,23 +1,22 @@
-"""Gives a bundle other pairs. Its encoder is copied as it is, so the encoder's engine is found again."""
+"""Gives a bundle another label set. Its encoder is copied unchanged, so its cached engine stays valid."""
 
 import dataclasses
-import os
+import math
 import shutil
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
 from czsl_core.data import load_dataset
-from czsl_core.data.csv_reader import read_pairs
 from czsl_core.errors import CzslError
-from czsl_core.log import log
 from czsl_core.types import Array, NamedPair, StrPath
-from czsl_core.vocabulary import Descriptions, Vocabulary, checked_pair, union
-from czsl_export.bundle_writer import sealed
+from czsl_core.vocabulary import Vocabulary
+from czsl_export.bundle_writer import finish_bundle
 from czsl_export.golden_outputs import expected_outputs
 from czsl_export.graph.scorer import write_scorer_graphs
 from czsl_export.quantization.scorer_compression import compress
-from czsl_export.relabelling.new_words import calibrate_new_words
+from czsl_export.relabelling.label_set import read_label_set
+from czsl_export.relabelling.new_words import calibrate_new_words, warn_of_new_words
 from czsl_export.relabelling.recalibration import Recalibration
 from czsl_export.verify import require_origin
 from czsl_runtime.bundle import (
@@ -34,135 +33,117 @@ from czsl_runtime.bundle import (
 )
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.pair_matrix import ScorerForm
+from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.session import Session
 from czsl_train.inference.extend_vocabulary import build_extended_scorer, load_with_vocabulary
 from czsl_train.inference.load_model import open_source
 from czsl_train.inference.torch_backend import TorchBackend
-from czsl_train.label_text import check_descriptions, descriptions_in, phrases_of, with_descriptions
+from czsl_train.label_text import descriptions_in
+from czsl_train.model import Model
 from czsl_train.run import Run
 
-_COMPARED_PAIRS, _NAMES_SHOWN = 64, 20
+# How many of the bundle's pairs are encoded again to check that it comes from the run, at most.
+_COMPARED_PAIRS = 64
+_COPIED_FILES = {ENCODER, ENCODER_DATA, VALIDATION, FRONT}
 
 
 def relabel_bundle(
     bundle: Bundle,
     run_folder: StrPath,
-    named: StrPath | Iterable[NamedPair],
+    named_pairs: StrPath | Iterable[NamedPair],
     out: Path,
     data: StrPath | None,
-    form: ScorerForm | None,
+    scorer_form: ScorerForm | None,
     force: bool,
 ) -> Manifest:
-    run, old = open_source(run_folder, bundle), bundle.manifest
+    """Carry out `czsl_export.relabel`, which documents the arguments, the result and the errors."""
+    run = open_source(run_folder, bundle)
     BUNDLE_FORMAT.check_target(out, force)
-    vocabulary, pairs, descriptions = _label_set(named, run, old)
+    vocabulary, pairs, descriptions = read_label_set(named_pairs, run, bundle.manifest)
     trained = run.record.vocabulary
+    all_words = trained.joined(bundle.manifest.vocabulary).joined(vocabulary)
+    model = load_with_vocabulary(run, all_words, descriptions)
+    _check_origin(bundle, run, model)
+
     new_words = vocabulary.beyond(trained)
-    model = load_with_vocabulary(run, trained.joined(old.vocabulary).joined(vocabulary), descriptions)
-    sample = build_extended_scorer(
-        model, old.vocabulary, bundle.scorer.pairs[:: -(-len(bundle.scorer.pairs) // _COMPARED_PAIRS)]
-    )
-    require_origin(bundle, run, Session(run.record.framing, sample, TorchBackend(model, sample)))
     setup = model.method.setup
-    reads_new_words = setup.aligned or setup.uses_offsets
-    _warn_of_new_words(new_words, reads_new_words)
-    queries, labels = _stored(bundle, run, vocabulary) if data is None else _measured(bundle, run, vocabulary, data)
+    understands_new_words = setup.aligned or setup.uses_offsets
+    warn_of_new_words(new_words, understands_new_words)
 
-    photos = Recalibration(model, vocabulary, pairs, queries, labels)
-    scorer, calibration = photos.calibrated(build_extended_scorer(model, vocabulary, pairs))
-    added = None
+    if data is None:
+        queries, labels = _stored_validation(bundle, run, vocabulary)
+    else:
+        queries, labels = _encode_validation(bundle, run, vocabulary, data)
+    recalibration = Recalibration(model, vocabulary, pairs, queries, labels)
+    scorer, calibration = recalibration.calibrate(build_extended_scorer(model, vocabulary, pairs))
+
+    # Word biases and compression each shift the scores, so the scorer is calibrated again after either.
+    added_words = None
     if new_words.states or new_words.objects:
-        biases = (0.0, 0.0)
-        if reads_new_words and model.method.trains and scorer.fusion.space == "log":
-            biases = calibrate_new_words(scorer, trained, queries, labels)
-        if any(biases) or descriptions != descriptions_in(run.record.config):
-            added = AddedWords(*biases, descriptions)
-            scorer = dataclasses.replace(scorer, word_biases=added.biases(vocabulary, trained))
-            scorer, calibration = photos.calibrated(scorer)
-    scorer, compression = compress(scorer, form or bundle.scorer.form, photos.queries)
+        word_biases = (0.0, 0.0)
+        if understands_new_words and model.method.trains and scorer.fusion.space == "log":
+            word_biases = calibrate_new_words(scorer, trained, queries, labels)
+        if any(word_biases) or descriptions != descriptions_in(run.record.config):
+            added_words = AddedWords(*word_biases, descriptions)
+            scorer = dataclasses.replace(scorer, word_biases=added_words.biases(vocabulary, trained))
+            scorer, calibration = recalibration.calibrate(scorer)
+    scorer, compression = compress(scorer, scorer_form or bundle.scorer.form, recalibration.queries)
     if compression:
-        scorer, calibration = photos.calibrated(scorer)
-    photos.warn(calibration)
+        scorer, calibration = recalibration.calibrate(scorer)
+    recalibration.warn(calibration)
 
+    has_every_pair = len(pairs) == len(vocabulary.states) * len(vocabulary.objects)
     manifest = dataclasses.replace(
-        old,
-        world="open" if len(pairs) == len(vocabulary.states) * len(vocabulary.objects) else "closed",
+        bundle.manifest,
+        world="open" if has_every_pair else "closed",
         feasibility=None,
         top_k=min(GRAPH_TOP_K, len(pairs)),
         calibration=calibration,
         parity=None,
         vocabulary=vocabulary,
         compression=compression,
-        relabelled=Relabelled(trained, len(photos.labels), photos.is_borrowed),
-        added_words=added,
+        relabelled=Relabelled(trained, len(recalibration.labels), recalibration.is_borrowed),
+        added_words=added_words,
     )
+    return _write_with_same_encoder(bundle, scorer, manifest, out)
+
+
+def _check_origin(bundle: Bundle, run: Run, model: Model) -> None:
+    """Check, on a sample of the bundle's pairs, that it was exported from the run."""
+    pairs = bundle.scorer.pairs
+    step = math.ceil(len(pairs) / _COMPARED_PAIRS)
+    scorer = build_extended_scorer(model, bundle.manifest.vocabulary, pairs[::step])
+    require_origin(bundle, run, Session(run.record.framing, scorer, TorchBackend(model, scorer)))
+
+
+def _stored_validation(bundle: Bundle, run: Run, vocabulary: Vocabulary) -> tuple[Array, Array]:
+    """Read the validation queries that the bundle or else the run keeps, and their labels in `vocabulary`."""
+    stored = bundle.validation()
+    if stored is not None:
+        queries, labels = stored
+    elif bundle.manifest.has_own_queries:
+        raise CzslError("This bundle's encoder is not the run's, and it keeps no queries to calibrate on. Add --data.")
+    else:
+        validation = run.validation()
+        queries = validation.queries
+        labels = validation.labels
+    return queries, vocabulary.translated(labels, run.record.vocabulary)
+
+
+def _encode_validation(bundle: Bundle, run: Run, vocabulary: Vocabulary, data: StrPath) -> tuple[Array, Array]:
+    """Run the bundle on the validation photos of `data`. Return their queries, and their labels in `vocabulary`."""
+    dataset = load_dataset(data)
+    photos = run.checked(dataset.split("val"), "val")
+    with closing(Session.of(bundle, "onnx-cpu")) as session:
+        queries = session.infer_all(photos.paths).require_queries()
+    return queries, vocabulary.translated(photos.labels, dataset.vocabulary)
+
+
+def _write_with_same_encoder(bundle: Bundle, scorer: Scorer, manifest: Manifest, out: Path) -> Manifest:
     with BUNDLE_FORMAT.staging(out) as folder:
-        for name in bundle.checksums.keys() & {ENCODER, ENCODER_DATA, VALIDATION, FRONT}:
+        for name in bundle.checksums.keys() & _COPIED_FILES:
             shutil.copyfile(bundle.folder / name, folder / name)
         expected = bundle.expected()
         write_arrays(folder, scorer, expected_outputs(expected.pixels, expected.queries, scorer))
         write_scorer_graphs(folder, scorer, manifest.top_k)
-        return sealed(folder, manifest).manifest
-
-
-def _label_set(named: StrPath | Iterable[NamedPair], run: Run, old: Manifest) -> tuple[Vocabulary, Array, Descriptions]:
-    """The run's other names stay in the vocabulary. Their share of each softmax is what marks a photo of them."""
-    if isinstance(named, (str, os.PathLike)):
-        listing = read_pairs(Path(named))
-        listed, given = listing.listed["test"], listing.descriptions
-    else:
-        listed, given = [checked_pair(pair) for pair in named], Descriptions()
-    if not listed:
-        raise CzslError("A bundle needs at least one pair.")
-    vocabulary = Vocabulary.of([*listed, *map(run.record.vocabulary.name, run.task().known_pairs.tolist())])
-    check_descriptions(vocabulary, given)
-    return vocabulary, union(vocabulary.index(listed)), _all_descriptions(given, run, old)
-
-
-def _all_descriptions(given: Descriptions, run: Run, old: Manifest) -> Descriptions:
-    """Those of the run, of the bundle and `given`, which may not change the reading of a word that the bundle has."""
-    before = with_descriptions(run.record.config, old.added_words.descriptions if old.added_words else Descriptions())
-    after = with_descriptions(before, given)
-    phrases = [phrases_of(old.vocabulary, config) for config in (before, after)]
-    names = (words.states + words.objects for words in (old.vocabulary, *phrases))
-    for name, was, would_be in zip(*names, strict=True):
-        if was != would_be:
-            raise CzslError(
-                f"The bundle already reads {name!r} as {was!r}, and only new words can be described. "
-                "Remove its description, or train again with it."
-            )
-    return descriptions_in(after)
-
-
-def _warn_of_new_words(new: Vocabulary, reads_new_words: bool) -> None:
-    advice = "evaluate on photos of them before you rely on them"
-    if not reads_new_words:
-        advice = "train with photos of them: without an image-text backbone, such words are hardly ever named rightly"
-    for kind, names in (("states", new.states), ("objects", new.objects)):
-        if names:
-            log.warning(
-                "These %s were not trained, and have only the text tower's reading of their names: %s. "
-                "Check their spelling, and %s.",
-                kind,
-                ", ".join(names[:_NAMES_SHOWN]) + (f", ... ({len(names)})" if len(names) > _NAMES_SHOWN else ""),
-                advice,
-            )
-
-
-def _stored(bundle: Bundle, run: Run, vocabulary: Vocabulary) -> tuple[Array, Array]:
-    """The kept validation queries, and their labels in `vocabulary`."""
-    kept = bundle.validation()
-    if kept is None and bundle.manifest.has_own_queries:
-        raise CzslError("This bundle's encoder is not the run's, and it keeps no queries to calibrate on. Add --data.")
-    if kept is None:
-        validation = run.validation()
-        kept = validation.queries, validation.labels
-    return kept[0], vocabulary.translated(kept[1], run.record.vocabulary)
-
-
-def _measured(bundle: Bundle, run: Run, vocabulary: Vocabulary, data: StrPath) -> tuple[Array, Array]:
-    dataset = load_dataset(data)
-    photos = run.checked(dataset.split("val"), "val")
-    with closing(Session.of(bundle, "onnx-cpu")) as loaded:
-        queries = loaded.infer_all(photos.paths).require_queries()
-    return queries, vocabulary.translated(photos.labels, dataset.vocabulary)
+        return finish_bundle(folder, manifest).manifest

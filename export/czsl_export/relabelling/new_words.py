@@ -1,58 +1,101 @@
-"""Calibrates the bias of words that were never trained, which trained words would otherwise outscore."""
+"""Warns of words that were never trained, and calibrates their bias, as trained words would outscore them."""
 
 import numpy as np
 
+from czsl_core.log import log
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.scoring.scorer import Scorer
 
 # With fewer validation photos of new words, the bias is set on the other photos alone.
-_LEAST_PHOTOS = 30
+_MIN_PHOTOS_OF_NEW_WORDS = 30
+_MAX_NAMES_SHOWN = 20
+# The columns of a pair.
+_STATE = 0
+_OBJECT = 1
+
+
+def warn_of_new_words(new_words: Vocabulary, understands_new_words: bool) -> None:
+    """Log a warning that lists the untrained states, and one that lists the untrained objects.
+
+    Args:
+        new_words: The words that the run was not trained on. There may be none.
+        understands_new_words: Whether the model can be expected to recognise a word from its text alone.
+    """
+    advice = "evaluate on photos of them before you rely on them"
+    if not understands_new_words:
+        advice = "train with photos of them: without an image-text backbone, such words are rarely predicted correctly"
+    for kind, names in (("states", new_words.states), ("objects", new_words.objects)):
+        if not names:
+            continue
+        shown = ", ".join(names[:_MAX_NAMES_SHOWN])
+        if len(names) > _MAX_NAMES_SHOWN:
+            shown += f", ... ({len(names)})"
+        log.warning(
+            "These %s were not trained, and have only the text encoder's embedding of their names: %s. "
+            "Check their spelling, and %s.",
+            kind,
+            shown,
+            advice,
+        )
 
 
 def calibrate_new_words(scorer: Scorer, trained: Vocabulary, queries: Array, labels: Array) -> tuple[float, float]:
-    """What a pair's score is to gain for a new state, and for a new object.
+    """Choose the biases that let untrained words compete with trained ones.
 
-    `scorer` has its bias for unseen pairs already. `queries` [N, Q, D] are those of validation photos, and their
-    `labels` [N, 2] are in its vocabulary.
+    Args:
+        scorer: A scorer whose unseen bias is already calibrated.
+        trained: The words that were trained.
+        queries: The queries [N, Q, D] of validation photos.
+        labels: Their labels [N, 2], in the scorer's vocabulary.
+
+    Returns:
+        What a pair's score gains for a new state, and what it gains for a new object.
     """
-    shown = scorer.vocabulary.locate(labels, scorer.pairs) >= 0
-    new_states, new_objects = scorer.vocabulary.not_in(trained)
-    return (
-        _bias(scorer, 0, new_states, queries[shown], labels[shown]),
-        _bias(scorer, 1, new_objects, queries[shown], labels[shown]),
-    )
+    shows_candidate = scorer.vocabulary.locate(labels, scorer.pairs) >= 0
+    queries = queries[shows_candidate]
+    labels = labels[shows_candidate]
+    is_new_state, is_new_object = scorer.vocabulary.not_in(trained)
+    state_bias = _word_bias(scorer, _STATE, is_new_state, queries, labels)
+    object_bias = _word_bias(scorer, _OBJECT, is_new_object, queries, labels)
+    return state_bias, object_bias
 
 
-def _bias(scorer: Scorer, column: int, is_new_word: Array, queries: Array, labels: Array) -> float:
-    """`column` is 0 for states and 1 for objects."""
+def _word_bias(scorer: Scorer, column: int, is_new_word: Array, queries: Array, labels: Array) -> float:
+    """Choose the bias of new states or of new objects, as `column` says."""
     is_new_pair = is_new_word[scorer.pairs[:, column]]
     if not len(labels) or is_new_pair.all() or not is_new_pair.any():
         return 0.0
     old_scores, old_pairs = _best_among(scorer, ~is_new_pair, queries)
     new_scores, new_pairs = _best_among(scorer, is_new_pair, queries)
-    gaps = old_scores - new_scores  # a photo is given a new word at any bias above its gap
+    gaps = old_scores - new_scores  # a new word is predicted for a photo at any bias above its gap
+
     shows_new_word = is_new_word[labels[:, column]]
-    if shows_new_word.sum() >= _LEAST_PHOTOS:
-        gains = (new_pairs == labels).all(axis=1).astype(int) - (old_pairs == labels).all(axis=1)
-        return _most_accurate(gaps, gains)
+    if shows_new_word.sum() >= _MIN_PHOTOS_OF_NEW_WORDS:
+        new_is_correct = (new_pairs == labels).all(axis=1)
+        old_is_correct = (old_pairs == labels).all(axis=1)
+        return _most_accurate_bias(gaps, gains=new_is_correct.astype(int) - old_is_correct)
     if shows_new_word.all():
         return 0.0
-    # A trained word is named wrongly now and then. A new word that never is would be too shy to be named rightly.
-    errors = (old_pairs[:, column] != labels[:, column])[~shows_new_word].mean()
-    share_of_words = is_new_word[np.unique(scorer.pairs[:, column])].mean()
-    return float(np.quantile(gaps[~shows_new_word], errors * share_of_words))
+
+    # A trained word is a false positive now and then. A new word that never is would rarely be predicted at all.
+    is_wrong = old_pairs[:, column] != labels[:, column]
+    error_rate = is_wrong[~shows_new_word].mean()
+    share_of_new_words = is_new_word[np.unique(scorer.pairs[:, column])].mean()
+    return float(np.quantile(gaps[~shows_new_word], error_rate * share_of_new_words))
 
 
 def _best_among(scorer: Scorer, allowed: Array, queries: Array) -> tuple[Array, Array]:
-    """Each photo's best score [N] and pair [N, 2], among the `allowed` [C] candidates."""
-    scores, columns = scorer.rank(queries, 1, np.where(allowed, scorer.offsets(), -np.inf))
+    """Find each photo's best score [N] and pair [N, 2], among the `allowed` [C] candidate pairs."""
+    offsets = np.where(allowed, scorer.offsets(), -np.inf)
+    scores, columns = scorer.rank(queries, 1, offsets)
     return scores[:, 0], scorer.pairs[columns[:, 0]]
 
 
-def _most_accurate(gaps: Array, gains: Array) -> float:
-    """The bias that gets most photos right. `gains` [N] is 1 where a new word mends an answer, and -1 spoils it."""
+def _most_accurate_bias(gaps: Array, gains: Array) -> float:
+    """Maximise accuracy. `gains` [N] is 1 where a new word corrects a prediction, and -1 where it spoils one."""
     order = np.argsort(gaps)
+    # Any bias between edges[i] and edges[i + 1] gains totals[i] photos.
     totals = np.concatenate([[0], np.cumsum(gains[order])])
     edges = np.concatenate([[gaps.min() - 1], gaps[order], [gaps.max() + 1]])
     best = np.flatnonzero(totals == totals.max())

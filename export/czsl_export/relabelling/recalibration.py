@@ -15,32 +15,68 @@ _FEW_PHOTOS = 100
 
 
 class Recalibration:
-    """`queries` and `labels` are those of the photos that show one of `pairs`. A label's unknown name is -1."""
+    """Calibrates the unseen bias and the confidence for a new label set.
+
+    Args:
+        model: The run's model, which can encode every word of `vocabulary`.
+        vocabulary: The new vocabulary.
+        pairs: The new pairs [C, 2].
+        queries: The queries [N, Q, D] of all validation photos.
+        labels: Their labels [N, 2], with -1 for a word that is not in `vocabulary`.
+
+    Attributes:
+        queries: The queries of only those photos that show one of `pairs`.
+        labels: Their labels.
+        is_borrowed: Whether those photos could not set the bias, so that it came from all photos.
+    """
 
     def __init__(self, model: Model, vocabulary: Vocabulary, pairs: Array, queries: Array, labels: Array) -> None:
-        self._model, self._vocabulary, self._pairs = model, vocabulary, pairs
-        shown, known = vocabulary.locate(labels, pairs) >= 0, (labels >= 0).all(axis=1)
-        self.queries, self.labels, self._others = queries[shown], labels[shown], queries[~shown]
-        self._known = queries[known], labels[known]
+        self._model = model
+        self._vocabulary = vocabulary
+        self._pairs = pairs
+
+        shows_candidate = vocabulary.locate(labels, pairs) >= 0
+        self.queries = queries[shows_candidate]
+        self.labels = labels[shows_candidate]
+        self._other_queries = queries[~shows_candidate]
+
+        has_known_words = (labels >= 0).all(axis=1)
+        self._known_queries = queries[has_known_words]
+        self._known_labels = labels[has_known_words]
         self.is_borrowed = False
 
-    def calibrated(self, scorer: Scorer) -> tuple[Scorer, Calibration]:
-        """A bias of 0 would favour the seen pairs, so one that these photos cannot set comes from all photos."""
-        scorer, calibration = scorer.calibrated(self.queries, self.labels, self._others)
-        if not calibration.uncalibrated or not len(self._others) or self._wide.uncalibrated:
+    def calibrate(self, scorer: Scorer) -> tuple[Scorer, Calibration]:
+        """Calibrate a scorer on the photos of its pairs or, where they cannot set the bias, on all photos.
+
+        Args:
+            scorer: A scorer over the new pairs.
+
+        Returns:
+            A copy with its bias and confidence, and the record of that calibration.
+        """
+        scorer, calibration = scorer.calibrated(self.queries, self.labels, self._other_queries)
+        if not calibration.uncalibrated or not len(self._other_queries) or self._on_all_photos.uncalibrated:
             return scorer, calibration
-        self.is_borrowed, bias = True, self._wide.validation.bias
+
+        # Leaving the bias at 0 would favour the seen pairs.
+        self.is_borrowed = True
+        bias = self._on_all_photos.validation.bias
         scorer = dataclasses.replace(scorer, bias=bias)
         if len(self.labels):
-            scorer, errors = scorer.with_confidence(self.queries, self.labels, self._others)
+            scorer, errors = scorer.with_confidence(self.queries, self.labels, self._other_queries)
             point = scorer.sweep(self.queries, self.labels).curve().at(bias)
             return scorer, Calibration(point, None, scorer.confidence, errors)
         # Only in log space are a pair's scores the same among other candidates.
-        confidence = self._wide.confidence if scorer.fusion.space == "log" else None
+        confidence = self._on_all_photos.confidence if scorer.fusion.space == "log" else None
         point = OperatingPoint(bias, None, None, None)
         return dataclasses.replace(scorer, confidence=confidence), Calibration(point, None, confidence)
 
     def warn(self, calibration: Calibration) -> None:
+        """Log a warning if there were too few photos to calibrate well.
+
+        Args:
+            calibration: What `calibrate` last returned.
+        """
         if not len(self.labels):
             outcome = "is from other pairs" if calibration.confidence else "is left out"
             log.warning("No validation photo shows these pairs, so their confidence %s. Add some with --data.", outcome)
@@ -50,7 +86,9 @@ class Recalibration:
             log.warning("The bias stays at 0, because in validation %s.", calibration.uncalibrated)
 
     @cached_property
-    def _wide(self) -> Calibration:
-        """With every validation photo's pair among the candidates."""
-        candidates = union(self._pairs, self._known[1])
-        return build_extended_scorer(self._model, self._vocabulary, candidates).calibrated(*self._known)[1]
+    def _on_all_photos(self) -> Calibration:
+        """Calibrate with every validation photo's pair among the candidates."""
+        pairs = union(self._pairs, self._known_labels)
+        scorer = build_extended_scorer(self._model, self._vocabulary, pairs)
+        _, calibration = scorer.calibrated(self._known_queries, self._known_labels)
+        return calibration

@@ -1,4 +1,4 @@
-"""The bundles that `optimize` made, as a folder that can be carried to a device."""
+"""The folder of candidate bundles that `optimize` writes, and `pick` reads on the device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,12 +7,21 @@ from czsl_core.errors import CzslError
 from czsl_core.io.folder_format import FolderFormat
 
 BUNDLES = "bundles"
-CANDIDATES_FORMAT = FolderFormat("search", 1, "candidates.json", (), folders=(BUNDLES,))
+CANDIDATES_FORMAT = FolderFormat(kind="search", version=1, index="candidates.json", files=(), folders=(BUNDLES,))
 
 
 @dataclass(frozen=True)
 class Budget:
-    """In points. `max_recall_drop` is by state. With `confidence`, the AUC's budget must hold that surely."""
+    """How much accuracy a candidate may lose on validation.
+
+    Attributes:
+        max_auc_drop: The AUC that may be lost, in points.
+        max_recall_drop: The recall that may be lost, in points, by state.
+        confidence: If set, the AUC budget must hold at this confidence level.
+
+    Raises:
+        CzslError: If a value is out of range.
+    """
 
     max_auc_drop: float = 1.0
     max_recall_drop: dict[str, float] = field(default_factory=dict)
@@ -27,6 +36,19 @@ class Budget:
     def changed(
         self, max_auc_drop: float | None, max_recall_drop: Mapping[str, float] | None, confidence: float | None
     ) -> "Budget":
+        """Override the values that are not None.
+
+        Args:
+            max_auc_drop: The new AUC budget.
+            max_recall_drop: Budgets by state. Other states keep theirs.
+            confidence: The new confidence level.
+
+        Returns:
+            A new budget.
+
+        Raises:
+            CzslError: If a value is out of range.
+        """
         return Budget(
             self.max_auc_drop if max_auc_drop is None else max_auc_drop,
             {**self.max_recall_drop, **(max_recall_drop or {})},
@@ -36,7 +58,13 @@ class Budget:
 
 @dataclass(frozen=True)
 class Candidate:
-    """`folder` lies under bundles/. `milder` names the candidates that do all of this one's work, and more."""
+    """One candidate bundle.
+
+    Attributes:
+        name: What it is called in tables and plots.
+        folder: Its folder's name under bundles/.
+        milder: The names of the less reduced candidates, which do all of this one's computation and more.
+    """
 
     name: str
     folder: str
@@ -45,7 +73,14 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Candidates:
-    """The first is the run as it is, in fp32. `untried` gives the reason for each means that was left out."""
+    """The contents of candidates.json.
+
+    Attributes:
+        backend: The backend that the candidates were made for.
+        budget: The budget that `optimize` was given.
+        candidates: The bundles. The first is the reference: the run as trained, in fp32.
+        untried: Why each candidate that was left out was not made, by name.
+    """
 
     backend: str
     budget: Budget

@@ -1,5 +1,6 @@
 """Makes ever cheaper candidates from a run, until they leave the budget or time runs out."""
 
+import dataclasses
 import math
 import tempfile
 import time
@@ -12,14 +13,13 @@ from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.formatting import portable_name
 from czsl_core.io.atomic_dir import staged_folder
 from czsl_core.log import log
-from czsl_core.metrics import BiasSweep
 from czsl_core.types import Array, World
-from czsl_export.bundle_writer import Bundler, int8_form
+from czsl_export.bundle_writer import BundleWriter, int8_form_for
 from czsl_export.quantization.scorer_compression import compress
 from czsl_export.search.candidates import BUNDLES, Budget, Candidate
 from czsl_export.search.measure import CandidateMeasurer
-from czsl_export.search.space import Shape, Variant, explore, explore_student
-from czsl_runtime.bundle import Bundle, Int8Form, Precision
+from czsl_export.search.space import EncoderShape, Variant, explore, explore_student
+from czsl_runtime.bundle import Int8Form, Precision
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import protocol_scorer
 from czsl_train.inference.torch_backend import deployed_scorer
@@ -27,25 +27,47 @@ from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, Run
 from czsl_train.training.distillation import Teacher, shares_text
 
-_FAST_IN: dict[Int8Form | None, tuple[Precision, ...]] = {
+# The precisions that a backend is fast in, by its kind of int8.
+_FAST_PRECISIONS: dict[Int8Form | None, tuple[Precision, ...]] = {
     "cpu": ("fp32", "int8"),
     "tensorrt": ("fp16", "int8"),
     None: ("fp16",),
 }
 # From this many values, the pair matrix no longer fits a cache, and reading it is worth saving.
 _LARGE_MATRIX = 1 << 22
+_STOPPED = "The search was stopped."
 
 
 @dataclass(frozen=True)
-class _Made:
+class _WrittenBundle:
     name: str
     folder: str
     variant: Variant
     precision: Precision
 
+    def is_milder_than(self, other: "_WrittenBundle") -> bool:
+        precisions = get_args(Precision)  # from the most exact
+        is_as_exact = precisions.index(self.precision) <= precisions.index(other.precision)
+        return is_as_exact and self.variant.is_milder_than(other.variant)
+
 
 class Search:
-    """Writes bundles under `folder`. A `judge` measures each at once, so that the time limit covers that too."""
+    """Fits cheaper variants of a run, and writes each as candidate bundles.
+
+    Args:
+        teacher: The run and its data.
+        folder: The folder of candidates, which has an empty bundles/.
+        backend: The backend to optimize for.
+        world: The world of the bundles' pairs.
+        feasible: Whether to leave implausible pairs out of the open world.
+        budget: The accuracy that may be lost.
+        deadline: The `time.monotonic()` by which the last variant should be done.
+        measurer: Measures each bundle as soon as it is written, so that the time limit covers that too.
+            None if the backend cannot run here.
+
+    Attributes:
+        untried: Why each candidate that was left out was not made, by name.
+    """
 
     def __init__(
         self,
@@ -56,59 +78,103 @@ class Search:
         feasible: bool,
         budget: Budget,
         deadline: float,
-        judge: CandidateMeasurer | None,
+        measurer: CandidateMeasurer | None,
     ) -> None:
-        self._teacher, self._folder, self._world, self._judge = teacher, folder / BUNDLES, world, judge
-        self._backend, self._budget, self._deadline = backend, budget.max_auc_drop / 100, deadline
-        self._made: list[_Made] = []
-        self._last_seconds, self._last_shape = 0.0, Shape.of(teacher.model)
-        self.untried: dict[str, str] = {}
-        model, config = teacher.model, teacher.run.record.config
-        self._dense = deployed_scorer(teacher.run, model.build_scorer(model.candidates(world)), feasible)[0]
-        self._original = Variant(config.backbone, model.backbone.preprocessing.size, config.blocks, config.merge_before)
-        self._queries = teacher.queries(teacher.val.paths)
-        self._merit, self._scorer_form = self._sweep(self._queries).metrics().merit, self._choose_scorer()
+        self._teacher = teacher
+        self._folder = folder / BUNDLES
+        self._backend = backend
+        self._world = world
+        self._max_drop = budget.max_auc_drop / 100
+        self._deadline = deadline
+        self._measurer = measurer
 
-    def candidates(self) -> tuple[Candidate, ...]:
-        return tuple(map(self._candidate, self._made))
+        self.untried: dict[str, str] = {}
+        self._written: list[_WrittenBundle] = []
+        self._is_stopped = False
+        # Of the variant that was last fitted.
+        self._last_seconds = 0.0
+        self._last_shape = EncoderShape.of(teacher.model)
+
+        model = teacher.model
+        config = teacher.run.record.config
+        scorer = model.build_scorer(model.candidates(world))
+        self._dense, self._calibration = deployed_scorer(teacher.run, scorer, feasible)
+        self._original = Variant(config.backbone, model.backbone.preprocessing.size, config.blocks, config.merge_before)
+        self._original_queries = teacher.queries(teacher.val.paths)
+        self._original_merit = self._merit(self._original_queries)
+        self._scorer_form = self._choose_scorer_form()
 
     def run(self, students: Sequence[str]) -> None:
-        """`students` are distilled runs, or backbones to distil into."""
-        teacher = self._teacher
-        distilled = [self._open_student(student) for student in students if RUN_FORMAT.matches(Path(student))]
-        self._write(self._original, "", teacher.run, teacher.model, self._queries)
-        for student in distilled:
-            folder, queries = student.run.folder.resolve(), student.queries(teacher.val.paths)
-            variant = Variant(str(folder), student.run.record.framing.size)
-            self._write(variant, f"student {folder.name}", student.run, student.model, queries)
-        explore(self._original, self._last_shape, self._refit, self._budget)
-        for backbone in (student for student in students if not RUN_FORMAT.matches(Path(student))):
-            explore_student(backbone, self._original.image_size, lambda: self._last_shape, self._refit, self._budget)
+        """Write the run as trained, then any distilled students, and then ever cheaper variants.
 
-    def _refit(self, variant: Variant) -> float:
+        Args:
+            students: The folders of distilled runs, or backbones to distil into.
+
+        Raises:
+            CzslError: If a student was distilled from another run, or the run itself cannot be exported.
+        """
+        teacher = self._teacher
+        distilled = []
+        backbones = []
+        for name in students:
+            if RUN_FORMAT.matches(Path(name)):
+                distilled.append(self._open_student(name))
+            else:
+                backbones.append(name)
+
+        self._write_bundles(self._original, "as trained", teacher.run, teacher.model, self._original_queries)
+        for student in distilled:
+            folder = student.run.folder.resolve()
+            queries = student.queries(teacher.val.paths)
+            variant = Variant(str(folder), student.run.record.framing.size)
+            self._write_bundles(variant, f"student {folder.name}", student.run, student.model, queries)
+        explore(self._original, self._last_shape, self._try_variant, self._max_drop)
+        max_size = self._original.image_size
+        for backbone in backbones:
+            explore_student(backbone, max_size, lambda: self._last_shape, self._try_variant, self._max_drop)
+
+    def candidates(self) -> tuple[Candidate, ...]:
+        """List the bundles written so far.
+
+        Returns:
+            The candidates, the reference first.
+        """
+        return tuple(self._as_candidate(written) for written in self._written)
+
+    def _try_variant(self, variant: Variant) -> float:
         """Fit heads to the variant, write its bundles, and return the AUC that it loses in fp32."""
-        teacher, start = self._teacher, time.monotonic()
-        is_own = variant.backbone == self._original.backbone
-        name = variant.name if is_own else f"{portable_name(variant.backbone)}, {variant.name}"
-        if start + self._last_seconds > self._deadline:
-            self.untried[name] = "The search was stopped." if self._deadline < 0 else "The time limit was reached."
+        start = time.monotonic()
+        name = variant.name
+        if variant.backbone != self._original.backbone:
+            name = f"{portable_name(variant.backbone)}, {name}"
+        if self._is_stopped:
+            self.untried[name] = _STOPPED
             return math.inf
+        if start + self._last_seconds > self._deadline:
+            self.untried[name] = "The time limit was reached."
+            return math.inf
+
         log.info("Trying %s", name)
         try:
             with tempfile.TemporaryDirectory(dir=self._folder) as folder:
-                teacher.teach(Path(folder) / "run", teacher.student_config(variant.settings()))
-                run = Run.open(Path(folder) / "run")
-                model, queries = Model.load(run), run.validation().queries
-                self._write(variant, name, run, model, queries)
+                run_folder = Path(folder) / "run"
+                self._teacher.teach(run_folder, self._teacher.student_config(variant.settings()))
+                run = Run.open(run_folder)
+                model = Model.load(run)
+                queries = run.validation().queries
+                self._write_bundles(variant, name, run, model, queries)
         except CzslError as error:
             self.untried[name] = str(error)
             return math.inf
         except KeyboardInterrupt:
             log.warning("Stopping the search, and choosing among the candidates so far.")
-            self.untried[name], self._deadline = "The search was stopped.", -math.inf
+            self.untried[name] = _STOPPED
+            self._is_stopped = True
             return math.inf
-        self._last_seconds, self._last_shape = time.monotonic() - start, Shape.of(model)
-        drop = self._merit - self._sweep(queries).metrics().merit
+
+        self._last_seconds = time.monotonic() - start
+        self._last_shape = EncoderShape.of(model)
+        drop = self._original_merit - self._merit(queries)
         log.info("%s loses %.2f points in fp32", name, 100 * drop)
         return drop
 
@@ -118,55 +184,76 @@ class Search:
             raise CzslError(f"{folder} was not distilled from {self._teacher.run.folder}. Make it with distill.")
         return student
 
-    def _write(self, variant: Variant, name: str, run: Run, model: Model, queries: Array) -> None:
-        """A bundle in each precision that the backend is fast in. The first of all is the plain reference."""
-        form = int8_form(self._backend)
-        bundler = Bundler(run, model, self._dense, self._world, self._teacher.train.paths)
-        kinds: list[tuple[Precision, ScorerForm]] = [(precision, self._scorer_form) for precision in _FAST_IN[form]]
-        if not self._made:
-            kinds = list(dict.fromkeys([("fp32", "dense"), *kinds]))
-        for precision, scorer in kinds:
-            label = ", ".join([name or "as trained", precision, *([f"{scorer} scorer"] if scorer != "dense" else [])])
-            if any(made.name == label for made in self._made):
-                label += f" ({len(self._made) + 1})"
-            made, folder = _Made(label, f"{len(self._made) + 1:02}", variant, precision), self._folder
+    def _write_bundles(self, variant: Variant, name: str, run: Run, model: Model, queries: Array) -> None:
+        """Write and measure a variant's bundle in each precision that the backend is fast in."""
+        writer = self._bundle_writer(run, model)
+        int8_form = int8_form_for(self._backend)
+        for precision, scorer_form in self._formats(int8_form):
+            number = len(self._written) + 1
+            written = _WrittenBundle(
+                self._unique_name(name, precision, scorer_form), f"{number:02}", variant, precision
+            )
+            folder = self._folder / written.folder
             try:
-                with staged_folder(folder / made.folder, ()) as staging:
-                    bundler.write(staging, precision, scorer, form)
+                with staged_folder(folder, ()) as staging:
+                    staged = writer.write(staging, precision, scorer_form, int8_form)
             except CzslError as error:
-                if not self._made:
+                if not self._written:  # nothing can be measured without the reference
                     raise
-                self.untried[label] = str(error)
+                self.untried[written.name] = str(error)
                 continue
-            self._made.append(made)
-            if self._judge:
-                is_known = precision == "fp32" and self._backend == "onnx-cpu"
-                self._judge.add(self._candidate(made), Bundle.open(folder / made.folder), queries if is_known else None)
+            self._written.append(written)
+            if self._measurer:
+                bundle = dataclasses.replace(staged, folder=folder.absolute())
+                has_same_queries = precision == "fp32" and self._backend == "onnx-cpu"
+                self._measurer.add(self._as_candidate(written), bundle, queries if has_same_queries else None)
 
-    def _candidate(self, made: _Made) -> Candidate:
-        rank = get_args(Precision).index  # from the most exact
-        milder = (
-            other.name
-            for other in self._made
-            if other is not made
-            and other.variant.is_milder_than(made.variant)
-            and rank(other.precision) <= rank(made.precision)
-        )
-        return Candidate(made.name, made.folder, tuple(milder))
+    def _bundle_writer(self, run: Run, model: Model) -> BundleWriter:
+        """All variants share the teacher's text embeddings, but each encoder needs an unseen bias of its own."""
+        scorer = self._dense
+        calibration = self._calibration
+        if run is not self._teacher.run:
+            validation = run.validation()
+            scorer, calibration = scorer.calibrated(validation.queries, validation.labels)
+        return BundleWriter(run, model, scorer, calibration, self._world, self._teacher.train.paths)
 
-    def _sweep(self, queries: Array) -> BiasSweep:
+    def _formats(self, int8_form: Int8Form | None) -> list[tuple[Precision, ScorerForm]]:
+        """List the precision and scorer form of each bundle of a variant. The first of all is the plain reference."""
+        formats = [(precision, self._scorer_form) for precision in _FAST_PRECISIONS[int8_form]]
+        if not self._written and ("fp32", "dense") not in formats:
+            formats.insert(0, ("fp32", "dense"))
+        return formats
+
+    def _unique_name(self, variant_name: str, precision: Precision, scorer_form: ScorerForm) -> str:
+        name = f"{variant_name}, {precision}"
+        if scorer_form != "dense":
+            name += f", {scorer_form} scorer"
+        if any(written.name == name for written in self._written):
+            name += f" ({len(self._written) + 1})"
+        return name
+
+    def _as_candidate(self, written: _WrittenBundle) -> Candidate:
+        milder = [other.name for other in self._written if other is not written and other.is_milder_than(written)]
+        return Candidate(written.name, written.folder, tuple(milder))
+
+    def _merit(self, queries: Array) -> float:
+        """Evaluate the queries of the validation photos, in the closed world."""
         val = self._teacher.val
-        return protocol_scorer(self._dense, "closed", val.pairs).sweep(queries, val.labels)
+        scorer = protocol_scorer(self._dense, "closed", val.pairs)
+        return scorer.sweep(queries, val.labels).metrics().merit
 
-    def _choose_scorer(self) -> ScorerForm:
-        """The fastest form that keeps the top pairs, if the matrix is large enough to matter."""
-        fusion, forms = self._dense.fusion, list[ScorerForm]()
-        if fusion.pair_queries and len(self._dense.pairs) * self._dense.width >= _LARGE_MATRIX:
-            forms += ["shortlist"] if fusion.space == "log" else []
-            forms += ["fp16"] if self._backend == "onnx-cuda" else ["int8"]
+    def _choose_scorer_form(self) -> ScorerForm:
+        """Choose the fastest form that keeps the top pairs, if the matrix is large enough to matter."""
+        fusion = self._dense.fusion
+        if not fusion.pair_queries or len(self._dense.pairs) * self._dense.width < _LARGE_MATRIX:
+            return "dense"
+        forms: list[ScorerForm] = []
+        if fusion.space == "log":
+            forms.append("shortlist")
+        forms.append("int8" if int8_form_for(self._backend) else "fp16")
         for form in forms:
             try:
-                compress(self._dense, form, self._queries)
+                compress(self._dense, form, self._original_queries)
             except CheckFailed as error:
                 self.untried[f"{form} scorer"] = str(error)
             else:

@@ -1,6 +1,7 @@
-"""Times and scores candidate bundles on validation photos, and says which of them keep to a budget."""
+"""Measures the latency and validation accuracy of candidate bundles, and checks them against a budget."""
 
 import dataclasses
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
@@ -20,14 +21,24 @@ from czsl_runtime.scoring.scorer import Calibration
 from czsl_runtime.session import Session
 from czsl_runtime.timing import measure_interleaved
 
-_ROUNDING = 1e-9
+# A drop that exceeds its budget by no more than this is rounding error.
+_TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate against the first, at batch 1. Shares are fractions, and `auc` is the exact closed-world one.
+    """One candidate's results, relative to the reference. AUCs and drops are fractions.
 
-    `guarded_drop` is what is held to the budget. `refused` says why it cannot be chosen, if it cannot.
+    Attributes:
+        name: The candidate's name.
+        milliseconds: Its median latency at batch 1.
+        speed_up: The reference's latency over its own.
+        megabytes: The size of its bundle.
+        auc: Its exact closed-world AUC on validation.
+        drop: The AUC that it loses, with a confidence interval.
+        guarded_drop: A cautious estimate of that loss, which must keep to the budget too.
+        recall_drop: The recall that it loses, for each state that has a budget.
+        refused: Why it cannot be selected, or None if it can.
     """
 
     name: str
@@ -42,10 +53,22 @@ class Trial:
 
 
 @dataclass(frozen=True, eq=False)
-class Scored:
+class Measurement:
+    """What was measured of one candidate, before it is compared with the others.
+
+    Attributes:
+        candidate: The candidate.
+        bundle: Its bundle.
+        predictions: Its predictions for the validation photos.
+        calibration: Its unseen bias and confidence, calibrated on its own queries.
+        sweep: Its closed-world evaluation.
+        milliseconds: Its median latency at batch 1.
+        speed_up: The reference's latency over its own.
+    """
+
     candidate: Candidate
     bundle: Bundle
-    answers: Answers
+    predictions: Answers
     calibration: Calibration
     sweep: BiasSweep
     milliseconds: float
@@ -53,93 +76,176 @@ class Scored:
 
 
 class CandidateMeasurer(ExitStack):
-    """The first candidate is the reference. It stays open, and each other is timed in turns with it."""
+    """Measures the latency and accuracy of candidates. Use it as a context manager.
+
+    The first candidate is the reference. It stays open, and each other is timed in turns with it.
+
+    Args:
+        photos: The labelled validation photos.
+        budget: The accuracy that may be lost.
+        backend: The backend to measure on.
+        engine: How TensorRT engines are built and cached.
+        seconds: How long each candidate is timed.
+
+    Attributes:
+        measurements: The candidates that ran, by name, in the order in which they were added.
+        failed: The error of each that did not, by name.
+    """
 
     def __init__(
         self, photos: Photos, budget: Budget, backend: str, engine: EngineOptions | None, seconds: float
     ) -> None:
         super().__init__()
         assert photos.split is not None
-        self.photos, self.budget, self.backend, self.split = photos, budget, backend, photos.split
-        self._engine, self._seconds = engine, seconds
+        self.photos = photos
+        self.split = photos.split
+        self.budget = budget
+        self.backend = backend
+        self._engine = engine
+        self._seconds = seconds
         self._reference: Session | None = None
-        self.scored: dict[str, Scored] = {}
+        self.measurements: dict[str, Measurement] = {}
         self.failed: dict[str, str] = {}
 
     def add(self, candidate: Candidate, bundle: Bundle, queries: Array | None = None) -> None:
-        """`queries` spare running it on the photos. A candidate that does not run here is noted, and passed over."""
+        """Measure a candidate. One that does not run here is recorded in `failed`.
+
+        Args:
+            candidate: The candidate.
+            bundle: Its bundle.
+            queries: Its queries for the photos, if they are known already.
+
+        Raises:
+            CzslError: If it is the reference that does not run.
+        """
         log.info("Measuring %s on %s", candidate.name, self.backend)
         if self._reference is None:
             self._reference = self.enter_context(closing(Session.of(bundle, self.backend, self._engine)))
-            self._score(candidate, bundle, self._reference, queries)
+            self._measure(candidate, bundle, self._reference, queries)
             return
         try:
-            with closing(Session.of(bundle, self.backend, self._engine)) as model:
-                self._score(candidate, bundle, model, queries)
+            with closing(Session.of(bundle, self.backend, self._engine)) as session:
+                self._measure(candidate, bundle, session, queries)
         except CzslError as error:
             self.failed[candidate.name] = str(error)
 
+    def update_candidates(self, candidates: Iterable[Candidate]) -> None:
+        """Replace the records of measured candidates, whose lists of milder ones may have grown.
+
+        Args:
+            candidates: The latest records. Those that were not measured are ignored.
+        """
+        for candidate in candidates:
+            if candidate.name in self.measurements:
+                measurement = self.measurements[candidate.name]
+                self.measurements[candidate.name] = dataclasses.replace(measurement, candidate=candidate)
+
     def trials(self) -> list[Trial]:
-        reference = next(iter(self.scored.values()))
-        drops = {name: AucDrop.between(reference.sweep, scored.sweep) for name, scored in self.scored.items()}
-        states = state_rows(self.budget, self.split.labels, reference.bundle.scorer.vocabulary)
+        """Compare each measured candidate with the reference and the budget.
+
+        Returns:
+            The results, the reference's first.
+
+        Raises:
+            CzslError: If the budget names a state that no validation photo shows.
+        """
+        reference = next(iter(self.measurements.values()))
+        drops = {name: AucDrop.between(reference.sweep, other.sweep) for name, other in self.measurements.items()}
+        state_rows = rows_by_state(self.budget, self.split.labels, reference.bundle.scorer.vocabulary)
         trials = []
-        for name, scored in self.scored.items():
-            milder = [drops[other].value for other in scored.candidate.milder if other in drops]
-            guarded = guard(drops[name].value, milder)
-            if self.budget.confidence is not None:
-                bound = np.quantile(bootstrap_auc_drops(reference.sweep, scored.sweep), self.budget.confidence)
-                guarded = max(guarded, float(bound))
-            recall = {s: self._recall(reference, rows) - self._recall(scored, rows) for s, rows in states.items()}
-            size = sum(path.stat().st_size for path in scored.bundle.folder.iterdir()) / 1e6
-            auc, timing = scored.sweep.metrics().merit, (scored.milliseconds, scored.speed_up)
-            trial = Trial(name, *timing, size, auc, drops[name], guarded, recall, None)
-            trials.append(dataclasses.replace(trial, refused=self._objection(trial)))
+        for name, measurement in self.measurements.items():
+            recall_drop = {}
+            for state, rows in state_rows.items():
+                recall_drop[state] = self._recall(reference, rows) - self._recall(measurement, rows)
+            trial = Trial(
+                name=name,
+                milliseconds=measurement.milliseconds,
+                speed_up=measurement.speed_up,
+                megabytes=sum(path.stat().st_size for path in measurement.bundle.folder.iterdir()) / 1e6,
+                auc=measurement.sweep.metrics().merit,
+                drop=drops[name],
+                guarded_drop=self._guarded_drop(reference, measurement, drops),
+                recall_drop=recall_drop,
+                refused=None,
+            )
+            trials.append(dataclasses.replace(trial, refused=self._reason_to_refuse(trial)))
         return trials
 
-    def _score(self, candidate: Candidate, bundle: Bundle, model: Session, queries: Array | None) -> None:
-        assert self._reference is not None
+    def _measure(self, candidate: Candidate, bundle: Bundle, session: Session, queries: Array | None) -> None:
         if queries is None:
-            queries = model.infer_all(self.photos.images).require_queries()
+            queries = session.infer_all(self.photos.images).require_queries()
         scorer, calibration = bundle.scorer.calibrated(queries, self.split.labels)
-        answers = Answers.ranked(self.backend, scorer, queries)
-        reference, photo = self._reference, self.photos.images[0]
-        ours, theirs = model.preprocessing.load(photo)[None], reference.preprocessing.load(photo)[None]
-        calls = {"reference": lambda: reference.backend.infer(theirs)}
-        if model is not reference:
-            calls["ours"] = lambda: model.backend.infer(ours)
-        medians = [latency.median for latency in measure_interleaved(calls, self._seconds).values()]
-        sweep = answers.closed_sweep(self.split)
-        self.scored[candidate.name] = Scored(
-            candidate, bundle, answers, calibration, sweep, medians[-1], medians[0] / medians[-1]
+        predictions = Answers.ranked(self.backend, scorer, queries)
+        milliseconds, speed_up = self._time(session)
+        sweep = predictions.closed_sweep(self.split)
+        self.measurements[candidate.name] = Measurement(
+            candidate, bundle, predictions, calibration, sweep, milliseconds, speed_up
         )
 
-    def _recall(self, scored: Scored, rows: Array) -> float:
-        """As deployed: the share of these photos whose top pair has their state."""
-        return float((scored.answers.top[rows, 0] == self.split.labels[rows, 0]).mean())
+    def _time(self, session: Session) -> tuple[float, float]:
+        """Measure a candidate's median milliseconds at batch 1, and its speed-up over the reference."""
+        reference = self._reference
+        assert reference is not None
+        photo = self.photos.images[0]
+        batch = session.preprocessing.load(photo)[None]
+        reference_batch = reference.preprocessing.load(photo)[None]
+        calls = {"reference": lambda: reference.backend.infer(reference_batch)}
+        if session is not reference:
+            calls["candidate"] = lambda: session.backend.infer(batch)
+        latencies = measure_interleaved(calls, self._seconds)
+        milliseconds = latencies.get("candidate", latencies["reference"]).median
+        return milliseconds, latencies["reference"].median / milliseconds
 
-    def _objection(self, trial: Trial) -> str | None:
-        limit = self.budget.max_auc_drop / 100 + _ROUNDING
-        if trial.drop.value > limit:
+    def _guarded_drop(self, reference: Measurement, measurement: Measurement, drops: dict[str, AucDrop]) -> float:
+        """Estimate a candidate's loss cautiously, since the best of many may owe its score to chance."""
+        candidate = measurement.candidate
+        drop = drops[candidate.name].value
+        # Less computation does not make a model better, so one that beats milder candidates is averaged with them.
+        milder_drops = [drops[name].value for name in candidate.milder if name in drops]
+        larger_drops = [other for other in milder_drops if other > drop]
+        guarded = float(np.mean([drop, *larger_drops]))
+        if self.budget.confidence is None:
+            return guarded
+        resampled = bootstrap_auc_drops(reference.sweep, measurement.sweep)
+        return max(guarded, float(np.quantile(resampled, self.budget.confidence)))
+
+    def _recall(self, measurement: Measurement, rows: Array) -> float:
+        """Compute the share of these photos whose top pair, as deployed, has their state."""
+        predicted_states = measurement.predictions.top[rows, 0]
+        return float((predicted_states == self.split.labels[rows, 0]).mean())
+
+    def _reason_to_refuse(self, trial: Trial) -> str | None:
+        max_drop = self.budget.max_auc_drop / 100 + _TOLERANCE
+        if trial.drop.value > max_drop:
             return "over budget"
         for state, drop in trial.recall_drop.items():
-            if drop > self.budget.max_recall_drop[state] / 100 + _ROUNDING:
+            if drop > self.budget.max_recall_drop[state] / 100 + _TOLERANCE:
                 return f"loses recall of {state}"
-        return "may be lucky" if trial.guarded_drop > limit else None
+        if trial.guarded_drop > max_drop:
+            return "may be lucky"
+        return None
 
 
-def guard(drop: float, milder: list[float]) -> float:
-    """Doing less work does not make a model better, so one that beats its milder kin is averaged with them."""
-    return float(np.mean([drop, *(other for other in milder if other > drop)]))
+def rows_by_state(budget: Budget, labels: Array, vocabulary: Vocabulary) -> dict[str, Array]:
+    """Find the validation photos of each state that has a recall budget.
 
+    Args:
+        budget: The budget.
+        labels: The validation labels [N, 2].
+        vocabulary: Their vocabulary.
 
-def state_rows(budget: Budget, labels: Array, vocabulary: Vocabulary) -> dict[str, Array]:
-    """The validation photos of each state whose recall is bounded."""
-    positions, rows = {label_key(name): i for i, name in enumerate(vocabulary.states)}, {}
+    Returns:
+        Indices into `labels`, by the state's name as the budget spells it.
+
+    Raises:
+        CzslError: If a state is unknown, or no photo shows it.
+    """
+    indices = {label_key(name): index for index, name in enumerate(vocabulary.states)}
+    rows = {}
     for state in budget.max_recall_drop:
-        if label_key(state) not in positions:
-            raise CzslError(f"The model knows no state '{state}'. Its states are: {', '.join(vocabulary.states[:20])}.")
-        rows[state] = np.flatnonzero(labels[:, 0] == positions[label_key(state)])
+        if label_key(state) not in indices:
+            raise CzslError(f"The model has no state '{state}'. Its states are: {', '.join(vocabulary.states[:20])}.")
+        rows[state] = np.flatnonzero(labels[:, 0] == indices[label_key(state)])
         if not len(rows[state]):
             raise CzslError(f"No validation photo shows '{state}', so its recall cannot be bounded. Add some.")
     return rows

@@ -1,4 +1,4 @@
-"""Chooses the fastest candidate within a budget, with no torch."""
+"""Selects the fastest candidate within a budget. It needs no torch, so it runs on the device."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from czsl_core.data import load_dataset
 from czsl_core.types import StrPath
 from czsl_export.parity import Photos, measure_parity
 from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Budget, Candidates
-from czsl_export.search.measure import CandidateMeasurer, Trial, state_rows
+from czsl_export.search.measure import CandidateMeasurer, Trial, rows_by_state
 from czsl_export.search.pareto_plot import draw_front
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, FRONT, Bundle, Optimized
@@ -19,9 +19,16 @@ TIMING_SECONDS = 1.5
 
 @dataclass(frozen=True)
 class Optimization:
-    """`bundle` holds the trial named `chosen`. Both are None where `candidates` still have to go to the device.
+    """The result of `optimize` or `pick`.
 
-    `untried` gives the reason for each candidate that was not made, or did not run.
+    Attributes:
+        backend: The backend that was optimized for.
+        budget: The accuracy that could be lost.
+        trials: Each candidate's results, the reference's first.
+        untried: Why each other candidate was not made or did not run, by name.
+        chosen: The selected trial's name, or None if the candidates still have to be measured on the device.
+        bundle: The selected bundle's folder, or None in the same case.
+        candidates: The folder of all candidates, if they were kept.
     """
 
     backend: str
@@ -46,38 +53,86 @@ def pick(
     engine: EngineOptions | None = None,
     force: bool = False,
 ) -> Optimization:
-    """Measure what `optimize` wrote to `candidates` on this machine, and write the best as the bundle `out`.
+    """Measure the candidates of `optimize` on this machine, and write the fastest that is within the budget.
 
-    The budget, in points, and the backend are those that `optimize` was given, unless they are given here.
+    The budget and the backend are those that `optimize` was given, unless they are given here.
+
+    Args:
+        candidates: The folder that `optimize` wrote.
+        data: The data set, whose validation photos are used.
+        out: The folder for the selected bundle.
+        max_auc_drop: The AUC that may be lost, in points.
+        max_recall_drop: The recall that may be lost, in points, by state.
+        confidence: If given, the AUC budget must hold at this confidence level.
+        backend: The backend to measure on.
+        seconds: How long each candidate is timed.
+        engine: How TensorRT engines are built and cached.
+        force: Whether to replace a bundle at `out`.
+
+    Returns:
+        Every candidate's measurements, and which was selected.
+
+    Raises:
+        CzslError: If the candidates are damaged, the budget is invalid, the reference cannot run here, or `out` may
+            not be replaced.
     """
     folder = Path(candidates)
-    index = CANDIDATES_FORMAT.open(folder, Candidates)[0]
+    index, _ = CANDIDATES_FORMAT.open(folder, Candidates)
     BUNDLE_FORMAT.check_target(Path(out), force)
     budget = index.budget.changed(max_auc_drop, max_recall_drop, confidence)
     bundles = [Bundle.open(folder / BUNDLES / Path(candidate.folder).name) for candidate in index.candidates]
     vocabulary = bundles[0].manifest.vocabulary
     val = load_dataset(data).split("val", vocabulary)
-    state_rows(budget, val.labels, vocabulary)
-    with CandidateMeasurer(Photos.of(val, "val"), budget, backend or index.backend, engine, seconds) as judge:
+    rows_by_state(budget, val.labels, vocabulary)  # refuse a bad state before anything is measured
+
+    with CandidateMeasurer(Photos.of(val, "val"), budget, backend or index.backend, engine, seconds) as measurer:
         for candidate, bundle in zip(index.candidates, bundles, strict=True):
-            judge.add(candidate, bundle)
-    return write_best(judge, Path(out), index.untried, folder)
+            measurer.add(candidate, bundle)
+    return write_best(measurer, Path(out), index.untried, folder)
 
 
 def write_best(
-    judge: CandidateMeasurer, out: Path, untried: Mapping[str, str], candidates: Path | None
+    measurer: CandidateMeasurer, out: Path, untried: Mapping[str, str], candidates: Path | None
 ) -> Optimization:
-    trials = judge.trials()
-    best = max((trial for trial in trials if not trial.refused), key=lambda trial: trial.speed_up)
-    reference, chosen = judge.scored[trials[0].name], judge.scored[best.name]
+    """Write the fastest candidate that is within the budget, with its measurements and a plot of all candidates.
+
+    Args:
+        measurer: The measured candidates.
+        out: The folder for the selected bundle.
+        untried: Why each candidate that was left out was not made, by name.
+        candidates: The folder of all candidates, if they are kept.
+
+    Returns:
+        Every candidate's measurements, and which was selected.
+    """
+    trials = measurer.trials()
+    acceptable = [trial for trial in trials if not trial.refused]
+    best = max(acceptable, key=lambda trial: trial.speed_up)
+    reference = measurer.measurements[trials[0].name]
+    chosen = measurer.measurements[best.name]
     manifest = dataclasses.replace(
         chosen.bundle.manifest,
         calibration=chosen.calibration,
-        parity=measure_parity(reference.answers, chosen.answers, judge.photos),
-        optimized=Optimized(best.name, judge.backend, judge.budget.max_auc_drop / 100, best.drop.value, best.speed_up),
+        parity=measure_parity(reference.predictions, chosen.predictions, measurer.photos),
+        optimized=Optimized(
+            candidate=best.name,
+            backend=measurer.backend,
+            max_auc_drop=measurer.budget.max_auc_drop / 100,
+            auc_drop=best.drop.value,
+            speed_up=best.speed_up,
+        ),
     )
     with BUNDLE_FORMAT.staging(out) as folder:
-        (folder / FRONT).write_text(draw_front(trials, best.name, judge.budget, judge.backend), encoding="utf-8")
-        chosen.bundle.copy_with_manifest(folder, manifest, (chosen.answers.queries, judge.split.labels))
-    problems = {**untried, **judge.failed}
-    return Optimization(judge.backend, judge.budget, tuple(trials), problems, best.name, out, candidates)
+        plot = draw_front(trials, best.name, measurer.budget, measurer.backend)
+        (folder / FRONT).write_text(plot, encoding="utf-8")
+        validation = (chosen.predictions.queries, measurer.split.labels)
+        chosen.bundle.copy_with_manifest(folder, manifest, validation)
+    return Optimization(
+        backend=measurer.backend,
+        budget=measurer.budget,
+        trials=tuple(trials),
+        untried={**untried, **measurer.failed},
+        chosen=best.name,
+        bundle=out,
+        candidates=candidates,
+    )

@@ -1,4 +1,4 @@
-"""Which files each other runtime is given."""
+"""Names the files that are written for each serving target."""
 
 import re
 from pathlib import Path
@@ -10,19 +10,33 @@ Target = Literal["single-file", "triton", "deepstream"]
 
 
 def target_files(out: Path, target: Target, name: str, force: bool) -> list[Path]:
-    """The model first, and its configuration last. Fails if they may not be written."""
+    """List the files to write for a target, and check that they may be written.
+
+    Args:
+        out: The ONNX file, Triton's model repository, or the folder for DeepStream.
+        target: Which of those three it is.
+        name: The model's name in Triton.
+        force: Whether existing files may be replaced.
+
+    Returns:
+        The paths: the model first, then any labels, and any configuration last.
+
+    Raises:
+        CzslError: If an argument is invalid, or a file exists and may not be replaced.
+    """
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
-        raise CzslError(f"A model's name holds only letters, digits, '_', '.' and '-', and '{name}' does not.")
-    names = {
+        raise CzslError(f"A model's name may contain only letters, digits, '_', '.' and '-', and '{name}' does not.")
+    files_by_target = {
         "single-file": ["."],
         "triton": [f"{name}/{file}" for file in ("1/model.onnx", "states.txt", "objects.txt", "config.pbtxt")],
         "deepstream": ["model.onnx", "labels.txt", "nvinfer.txt"],
     }
-    if target not in names:
-        raise CzslError(f"The target must be one of {', '.join(names)}, not '{target}'.")
+    if target not in files_by_target:
+        raise CzslError(f"The target must be one of {', '.join(files_by_target)}, not '{target}'.")
     if target == "single-file" and (out.is_dir() or out.suffix != ".onnx"):
-        raise CzslError(f"A single file's name ends in .onnx, and is no folder's. Try --out {out / 'model.onnx'}")
-    paths = [out / file for file in names[target]]
-    if not force and (taken := next(filter(Path.exists, paths), None)):
-        raise CzslError(f"{taken} exists. Choose another --out, or add --force.")
+        raise CzslError(f"--out must be a file whose name ends in .onnx. Try --out {out / 'model.onnx'}")
+    paths = [out / file for file in files_by_target[target]]
+    for path in paths:
+        if not force and path.exists():
+            raise CzslError(f"{path} exists. Choose another --out, or add --force.")
     return paths

@@ -13,9 +13,10 @@ def test_the_graph_equals_the_numpy_scorer(fusion, batch, scale):
     queries = scale * random_queries(scorer, batch)  # CLIP's scale of 100 overflows a naive exp
     session = cpu_session(scorer_graph(scorer, 6).SerializeToString())
     scores, columns = session.run(None, {"queries": queries, **scorer.graph_inputs()})
-    assert np.allclose(scores, scorer.rank(queries, 6)[0], rtol=1e-4, atol=1e-4)
-    named = np.take_along_axis(scorer.scores(queries) + scorer.offsets(), columns, axis=1)
-    assert np.allclose(scores, named, rtol=1e-4, atol=1e-4)
+    expected_scores, _ = scorer.rank(queries, 6)
+    assert np.allclose(scores, expected_scores, rtol=1e-4, atol=1e-4)
+    scores_of_columns = np.take_along_axis(scorer.scores(queries) + scorer.offsets(), columns, axis=1)
+    assert np.allclose(scores, scores_of_columns, rtol=1e-4, atol=1e-4)
 
 
 def test_no_logarithm_is_taken_of_a_softmax():

@@ -21,7 +21,8 @@ SOME = [pair for pair in EVERY if pair[0] != "blue" and pair != ("red", "star")]
 
 def scores(bundle, pictures):
     with Predictor(bundle, "onnx-cpu") as predictor:
-        return [{(p.state, p.object): p.score for p in answer} for answer in predictor.predict(pictures[::9], 100)]
+        predictions = predictor.predict(pictures[::9], 100)
+    return [{(pair.state, pair.object): pair.score for pair in prediction} for prediction in predictions]
 
 
 @pytest.mark.parametrize("tower", ["resnet", "clip"])
@@ -29,36 +30,46 @@ def test_there_and_back_gives_the_first_bundle(bundles, runs, pictures, tmp_path
     relabel(bundles(tower), runs(tower), [("red", "star"), ("wet", "moon")], tmp_path / "b")
     manifest = relabel(tmp_path / "b", runs(tower), EVERY, tmp_path / "b", force=True)
     first = Bundle.open(bundles(tower)).manifest
-    assert (manifest.world, manifest.calibration) == ("open", first.calibration)
+    assert manifest.world == "open"
+    assert manifest.calibration == first.calibration
     assert scores(tmp_path / "b", pictures) == scores(bundles(tower), pictures)
 
 
-def test_the_encoders_engine_is_kept_and_the_rest_is_made_anew(cli, bundles, runs, shapes, pictures, tmp_path):
-    old, new, engine = bundles("resnet"), tmp_path / "new", EngineOptions(cache=tmp_path / "engines")
+def test_the_encoders_engine_is_kept_and_the_rest_is_written_again(cli, bundles, runs, shapes, pictures, tmp_path):
+    old = bundles("resnet")
+    new = tmp_path / "new"
+    engine = EngineOptions(cache=tmp_path / "engines")
     (tmp_path / "pairs.csv").write_text("Object;State\n" + "".join(f"{o};{s}\n" for s, o in SOME + SOME[:1]))
-    before, built = contents(old), build(old, "tensorrt-rtx", engine=engine)
-    made = built.encoder.stat().st_mtime_ns
+    before = contents(old)
+    built = build(old, "tensorrt-rtx", engine=engine)
+    built_at = built.encoder.stat().st_mtime_ns
     result = cli("relabel", old, "--run", runs("resnet"), "--pairs", tmp_path / "pairs.csv", "--out", new)
-    assert (result.status, "not trained" in result.err, contents(old)) == (0, False, before)
+    assert result.status == 0
+    assert "not trained" not in result.err
+    assert contents(old) == before
     assert (new / "encoder.onnx").read_bytes() == (old / "encoder.onnx").read_bytes()
     again = build(new, "tensorrt-rtx", engine=engine)
-    assert (again.encoder, again.encoder.stat().st_mtime_ns) == (built.encoder, made)
+    assert again.encoder == built.encoder
+    assert again.encoder.stat().st_mtime_ns == built_at
     assert set(scores(new, pictures)[0]) == set(SOME)
     assert verify(new, run=runs("resnet"), data=shapes).passed
 
-    val, manifest = evaluate(new, shapes, split="val"), Bundle.open(new).manifest
+    val = evaluate(new, shapes, split="val")
+    manifest = Bundle.open(new).manifest
     assert val.photos == manifest.relabelled.photos == 30
     assert val.deployed == manifest.calibration.validation != Bundle.open(old).manifest.calibration.validation
     assert val.calibration_errors.pair == pytest.approx(manifest.calibration.errors.pair, abs=1e-3)
 
 
 def test_softmaxes_run_over_the_new_pairs_alone(bundles, runs, tmp_path):
-    run, named = Run.open(runs("resnet")), EVERY[::7]
-    relabel(bundles("resnet"), run.folder, named, tmp_path / "b")
-    ours, whole = Bundle.open(tmp_path / "b"), Bundle.open(bundles("resnet")).scorer
-    theirs, queries = Model.load(run).build_scorer(ours.scorer.pairs), ours.expected().queries
-    assert np.allclose(ours.expected().scores, theirs.scores(queries) + ours.scorer.offsets())
-    assert not np.allclose(theirs.scores(queries), whole.scores(queries)[:, whole.columns(theirs.pairs)])
+    run = Run.open(runs("resnet"))
+    relabel(bundles("resnet"), run.folder, EVERY[::7], tmp_path / "b")
+    relabelled = Bundle.open(tmp_path / "b")
+    queries = relabelled.expected().queries
+    reference = Model.load(run).build_scorer(relabelled.scorer.pairs)
+    assert np.allclose(relabelled.expected().scores, reference.scores(queries) + relabelled.scorer.offsets())
+    original = Bundle.open(bundles("resnet")).scorer
+    assert not np.allclose(reference.scores(queries), original.scores(queries)[:, original.columns(reference.pairs)])
 
 
 def test_new_words_are_encoded_with_a_warning(cli, bundles, runs, pictures, tmp_path):
@@ -98,7 +109,8 @@ def test_pairs_that_no_validation_photo_shows_borrow_their_calibration(
     bundles, runs, pictures, tmp_path, caplog, tower
 ):
     manifest = relabel(bundles(tower), runs(tower), [("wet", "moon")], tmp_path / "b")
-    assert (manifest.relabelled.borrowed, manifest.calibration.errors) == (True, None)
+    assert manifest.relabelled.borrowed is True
+    assert manifest.calibration.errors is None
     assert (manifest.calibration.confidence is None) == (manifest.fusion.space == "probability")
     assert "No validation photo shows these pairs" in caplog.text
     assert list(scores(tmp_path / "b", pictures)[0]) == [("wet", "moon")]
@@ -107,13 +119,15 @@ def test_pairs_that_no_validation_photo_shows_borrow_their_calibration(
 def test_unseen_pairs_without_validation_photos_keep_a_bias(bundles, runs, shapes, tmp_path):
     dataset = load_dataset(shapes)
     named = [dataset.vocabulary.name(pair) for pair in dataset.split("test").pairs]
-    manifest, closed = relabel(bundles("clip"), runs("clip"), named, tmp_path / "b"), bundles("clip", world="closed")
-    assert (manifest.relabelled.borrowed, manifest.calibration.validation.unseen) == (True, None)
+    manifest = relabel(bundles("clip"), runs("clip"), named, tmp_path / "b")
+    closed = bundles("clip", world="closed")
+    assert manifest.relabelled.borrowed is True
+    assert manifest.calibration.validation.unseen is None
     assert manifest.calibration.validation.bias == pytest.approx(Bundle.open(closed).scorer.bias)
     assert manifest.calibration.validation.bias != 0
 
 
-def test_new_words_are_what_the_text_tower_alone_gives(clip_config, tmp_path):
+def test_new_words_are_what_the_text_encoder_alone_gives(clip_config, tmp_path):
     for name, pair in (("first", "red,star"), ("second", "rotten,tin can")):
         (tmp_path / "pairs.csv").write_text(f"state,object\n{pair}\n")
         train(tmp_path / "pairs.csv", tmp_path / name, clip_config.updated({"method": "zero-shot"}))

@@ -9,14 +9,16 @@ from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.vocabulary import Vocabulary
 from czsl_export.parity import Photos, check_parity, measure_parity
 from czsl_export.search.candidates import Budget, Candidate
-from czsl_export.search.measure import CandidateMeasurer, Scored
+from czsl_export.search.measure import CandidateMeasurer, Measurement
 from czsl_export.search.pareto_plot import pareto_front
 
 VOCABULARY = Vocabulary(("fresh", "rotten"), ("apple", "pear"))
-PAIRS, TRUTH = VOCABULARY.all_pairs(), np.arange(400) % 4
+PAIRS = VOCABULARY.all_pairs()
+TRUTH = np.arange(400) % 4
+PHOTOS = Photos("", (), Split((), PAIRS[TRUTH], PAIRS))
 
 
-def answered(wrong, seen=(True, False, True, False)):
+def sweep_and_top_pairs(wrong, seen=(True, False, True, False)):
     """The `wrong` photos get the other state, so surely that no bias mends it."""
     top = TRUTH.copy()
     top[wrong] ^= 2
@@ -25,59 +27,65 @@ def answered(wrong, seen=(True, False, True, False)):
     return sweep, PAIRS[top]
 
 
-def judged(folder, budget, **candidates):
-    judge = CandidateMeasurer(Photos("", (), Split((), PAIRS[TRUTH], PAIRS)), budget, "onnx-cpu", None, 1)
+def trials_of(folder, budget, **candidates):
+    measurer = CandidateMeasurer(PHOTOS, budget, "onnx-cpu", None, 1)
     bundle = SimpleNamespace(folder=folder, scorer=SimpleNamespace(vocabulary=VOCABULARY))
     for speed, (name, wrong) in enumerate(candidates.items(), start=1):
-        (sweep, top), candidate = answered(wrong), Candidate(name, "", tuple(judge.scored))
-        judge.scored[name] = Scored(candidate, bundle, SimpleNamespace(top=top), None, sweep, 1 / speed, speed)
-    return {trial.name: trial for trial in judge.trials()}
+        sweep, top = sweep_and_top_pairs(wrong)
+        candidate = Candidate(name, "", milder=tuple(measurer.measurements))
+        measurer.measurements[name] = Measurement(
+            candidate, bundle, SimpleNamespace(top=top), None, sweep, 1 / speed, speed
+        )
+    return {trial.name: trial for trial in measurer.trials()}
 
 
 def test_a_candidate_that_beats_a_milder_one_is_not_believed(tmp_path):
-    trials = judged(tmp_path, Budget(1), run=[], half=range(8), quarter=[0])
+    trials = trials_of(tmp_path, Budget(1), run=[], half=range(8), quarter=[0])
     assert [trial.refused for trial in trials.values()] == [None, "over budget", "may be lucky"]
     assert trials["quarter"].drop.value == pytest.approx(0.005)
     assert trials["quarter"].guarded_drop == pytest.approx((0.005 + trials["half"].drop.value) / 2)
     assert [trial.name for trial in pareto_front(list(trials.values()))] == ["quarter", "run"]
-    assert judged(tmp_path, Budget(1), run=[], quarter=[0])["quarter"].refused is None
+    assert trials_of(tmp_path, Budget(1), run=[], quarter=[0])["quarter"].refused is None
 
 
 def test_confidence_refuses_a_tie_that_other_photos_could_break(tmp_path):
     models = {"run": range(20), "other": range(20, 40)}
-    assert judged(tmp_path, Budget(1), **models)["other"].refused is None
-    assert judged(tmp_path, Budget(1, confidence=0.9), **models)["other"].refused == "may be lucky"
+    assert trials_of(tmp_path, Budget(1), **models)["other"].refused is None
+    assert trials_of(tmp_path, Budget(1, confidence=0.9), **models)["other"].refused == "may be lucky"
 
 
 def test_a_states_recall_is_bounded_though_the_auc_holds(tmp_path):
     models = {"run": [0, 4, 8, 12], "other": [2, 6, 10, 14]}
-    trial = judged(tmp_path, Budget(1, {"Rotten": 1.5}), **models)["other"]
-    assert (trial.drop.value, trial.refused) == (0, "loses recall of Rotten")
+    trial = trials_of(tmp_path, Budget(1, {"Rotten": 1.5}), **models)["other"]
+    assert trial.drop.value == 0
+    assert trial.refused == "loses recall of Rotten"
     assert trial.recall_drop["Rotten"] == pytest.approx(0.02)
-    assert judged(tmp_path, Budget(1, {"Rotten": 2}), **models)["other"].refused is None
+    assert trials_of(tmp_path, Budget(1, {"Rotten": 2}), **models)["other"].refused is None
 
 
 def test_pairing_cancels_the_mistakes_that_two_models_share():
-    shared, apart = (
-        AucDrop.between(answered(range(80))[0], answered(wrong)[0]) for wrong in (range(84), range(80, 164))
-    )
+    reference, _ = sweep_and_top_pairs(range(80))
+    shared = AucDrop.between(reference, sweep_and_top_pairs(range(84))[0])
+    apart = AucDrop.between(reference, sweep_and_top_pairs(range(80, 164))[0])
     assert shared.value == pytest.approx(apart.value)
     assert 0 <= shared.low < shared.value < shared.high
     assert apart.high - apart.low > 4 * (shared.high - shared.low)
 
 
 def test_without_unseen_photos_the_drop_is_in_accuracy():
-    sweeps = (answered(wrong, seen=[True] * 4)[0] for wrong in ([], range(20)))
-    assert AucDrop.between(*sweeps).value == pytest.approx(0.05)
+    perfect, _ = sweep_and_top_pairs([], seen=[True] * 4)
+    worse, _ = sweep_and_top_pairs(range(20), seen=[True] * 4)
+    assert AucDrop.between(perfect, worse).value == pytest.approx(0.05)
 
 
 @pytest.mark.parametrize("seen", [[True] * 4, [True, False, True, False]])
 @pytest.mark.parametrize(("wrong", "passes"), [(6, True), (40, False)])
 def test_an_optimized_bundle_fails_only_where_the_photos_rule_out_its_budget(seen, wrong, passes):
     def answers(rows):
-        sweep, top = answered(rows, seen)
+        sweep, top = sweep_and_top_pairs(rows, seen)
         return SimpleNamespace(backend="", queries=np.ones((400, 1, 2)), top=top, closed_sweep=lambda _: sweep)
 
-    parity = measure_parity(answers([]), answers(range(wrong)), Photos("", (), Split((), PAIRS[TRUTH], PAIRS)))
+    parity = measure_parity(answers([]), answers(range(wrong)), PHOTOS)
     (check,) = check_parity(parity, SimpleNamespace(optimized=SimpleNamespace(max_auc_drop=0.01)))
-    assert (parity.auc_drop.value > 0.01, check.passed) == (True, passes)
+    assert parity.auc_drop.value > 0.01
+    assert check.passed == passes

@@ -2,33 +2,45 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 
 from czsl_benchmarks import compare, evaluate, verify
+from czsl_benchmarks.speed.baselines import Whole
 from czsl_core import CzslError
 from czsl_export import optimize, relabel
-from czsl_export.search.space import Shape, Variant, explore, explore_student
+from czsl_export.search.space import EncoderShape, Variant, explore, explore_student
 from czsl_runtime import build
 from czsl_runtime.bundle import Bundle
 from czsl_train import distill
+from czsl_train.model import Model
+from czsl_train.run import Run
 
 
 def explored(shape, passes):
     tried = []
-    explore(Variant("tower", 224), shape, lambda variant: tried.append(variant.name) or not passes(variant), 0.5)
+
+    def try_variant(variant):
+        tried.append(variant.name)
+        return 0.0 if passes(variant) else 1.0
+
+    explore(Variant("backbone", 224), shape, try_variant, budget=0.5)
     return tried
 
 
 def test_a_vit_shrinks_then_drops_blocks_then_merges_until_each_fails():
-    tried = explored(Shape(12, 14), lambda v: v.image_size >= 98 and (v.blocks or 12) >= 9 and not v.merge_before)
+    tried = explored(
+        EncoderShape(12, 14), lambda v: v.image_size >= 98 and (v.blocks or 12) >= 9 and not v.merge_before
+    )
     assert tried == ["98 px", "84 px", "98 px, depth 9", "98 px, depth 8", "98 px, depth 9, merged tokens"]
 
 
 def test_a_size_that_fails_is_followed_by_larger_ones():
-    tried = explored(Shape(5, None), lambda v: v.image_size >= 160 and not v.blocks)
+    tried = explored(EncoderShape(5, None), lambda v: v.image_size >= 160 and not v.blocks)
     assert tried == ["96 px", "128 px", "160 px", "160 px, depth 4"]
 
 
@@ -42,12 +54,18 @@ def test_a_size_that_fails_is_followed_by_larger_ones():
 )
 def test_a_student_is_tried_whole_and_without_its_last_stage_and_then_smaller(passing, more):
     tried = []
-    explore_student("small", 224, lambda: Shape(5, None), lambda v: tried.append(v.name) or v.name not in passing, 0.5)
+
+    def try_variant(variant):
+        tried.append(variant.name)
+        return 0.0 if variant.name in passing else 1.0
+
+    explore_student("small", 224, lambda: EncoderShape(5, None), try_variant, budget=0.5)
     assert tried == ["128 px", "128 px, depth 4", *more]
 
 
 def test_milder_means_no_less_of_any_work():
-    small, shallow = Variant("a", 98), Variant("a", 112, blocks=9)
+    small = Variant("a", 98)
+    shallow = Variant("a", 112, blocks=9)
     assert not small.is_milder_than(shallow)
     assert not shallow.is_milder_than(small)
     assert shallow.is_milder_than(Variant("a", 98, 9, (3,)))
@@ -59,8 +77,11 @@ def searched(runs, shapes, tmp_path_factory):
     """One refit that shrinks the image, drops a block and merges tokens, with no bound on the loss."""
     folder = tmp_path_factory.mktemp("search")
     with pytest.MonkeyPatch.context() as patch:
-        only = Variant(json.loads((runs("clip") / "run.json").read_text())["config"]["backbone"], 24, 1, (0,))
-        patch.setattr("czsl_export.search.generate.explore", lambda start, shape, drop_of, budget: drop_of(only))
+        backbone = Run.open(runs("clip")).record.config.backbone
+        only = Variant(backbone, image_size=24, blocks=1, merge_before=(0,))
+        patch.setattr(
+            "czsl_export.search.generate.explore", lambda start, shape, try_variant, budget: try_variant(only)
+        )
         return optimize(runs("clip"), shapes, folder / "b", max_auc_drop=100, candidates=folder / "all", seconds=0.05)
 
 
@@ -72,11 +93,14 @@ def test_the_fastest_candidate_is_written_with_its_measured_loss(searched, runs,
         f"{cheap}, fp32",
         f"{cheap}, int8",
     ]
-    fastest, manifest = max(searched.trials, key=lambda trial: trial.speed_up), Bundle.open(searched.bundle).manifest
+    fastest = max(searched.trials, key=lambda trial: trial.speed_up)
+    manifest = Bundle.open(searched.bundle).manifest
     assert searched.chosen == fastest.name == manifest.optimized.candidate
-    ours, theirs = (evaluate(model, shapes, split="val") for model in (searched.bundle, runs("clip")))
-    assert theirs.metrics.exact_auc - ours.metrics.exact_auc == pytest.approx(manifest.optimized.auc_drop, abs=0.02)
-    assert ours.deployed.hm == pytest.approx(manifest.calibration.validation.hm, abs=0.03)
+    optimized = evaluate(searched.bundle, shapes, split="val")
+    original = evaluate(runs("clip"), shapes, split="val")
+    auc_drop = original.metrics.exact_auc - optimized.metrics.exact_auc
+    assert auc_drop == pytest.approx(manifest.optimized.auc_drop, abs=0.02)
+    assert optimized.deployed.hm == pytest.approx(manifest.calibration.validation.hm, abs=0.03)
     verification = verify(searched.bundle, run=runs("clip"), data=shapes)
     assert verification.passed
     assert verification.parity.auc_drop.low <= verification.parity.auc_drop.value <= verification.parity.auc_drop.high
@@ -97,8 +121,16 @@ def test_ctrl_c_ends_the_search_and_keeps_what_it_found(runs, shapes, tmp_path, 
 
     monkeypatch.setattr("czsl_train.training.distillation.Teacher.teach", interrupted)
     result = optimize(runs("resnet"), shapes, tmp_path / "b", seconds=0.02)
-    assert (len(result.trials), result.untried["32 px"]) == (2, "The search was stopped.")
+    assert len(result.trials) == 2
+    assert result.untried["32 px"] == "The search was stopped."
     assert [path.name for path in tmp_path.iterdir()] == ["b"]
+
+
+def test_each_candidate_and_the_selected_bundle_are_opened_once(runs, shapes, tmp_path):
+    run = runs("resnet")
+    with mock.patch.object(Bundle, "open", wraps=Bundle.open) as open_bundle:
+        result = optimize(run, shapes, tmp_path / "b", minutes=0, seconds=0.02)
+    assert open_bundle.call_count == len(result.trials) + 1
 
 
 def test_pick_needs_no_torch_and_keeps_to_a_tighter_budget(searched, shapes, tmp_path):
@@ -116,7 +148,8 @@ def test_a_target_that_cannot_run_here_gets_candidates_to_pick_from(runs, shapes
     distill(runs("resnet"), shapes, tmp_path / "tiny", {"image_size": 32, "epochs": 1})
     flags = ["--backend", "tensorrt", "--minutes", 0, "--student", tmp_path / "tiny", "--max-auc-drop", 100]
     done = cli("optimize", runs("resnet"), shapes, "--out", tmp_path / "b", *flags)
-    assert (done.status, (tmp_path / "b").exists()) == (0, False)
+    assert done.status == 0
+    assert not (tmp_path / "b").exists()
     assert "czsl-export pick" in done.out
     assert "32 px. The time limit was reached." in done.out
 
@@ -146,7 +179,8 @@ def test_a_target_that_cannot_run_here_gets_candidates_to_pick_from(runs, shapes
 )
 def test_a_bad_request_is_refused_before_any_work(runs, shapes, tmp_path, cli, flags, message):
     done = cli("optimize", runs("resnet"), shapes, "--out", tmp_path / "b", *flags)
-    assert (done.status, list(tmp_path.iterdir())) == (2, [])
+    assert done.status == 2
+    assert list(tmp_path.iterdir()) == []
     assert message in done.err
 
 
@@ -156,24 +190,22 @@ def test_another_runs_student_is_refused(runs, shapes, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_every_peer_computes_the_runs_queries(runs, bundles):
+def test_every_baseline_computes_the_runs_queries(runs, bundles):
     result = compare(runs("clip"), [bundles("clip"), bundles("clip", "int8")], skip=["compiled"], seconds=0.02)
     assert result.unavailable == {}
     assert [row.name for row in result.rows][:5] == ["eager-text", "eager", "onnx", "onnx-dynamic-int8", "openvino"]
     for row in result.rows:
-        assert 1e-4 < row.error < 0.3 if "int8" in row.name else row.error < 1e-4
+        if "int8" in row.name:
+            assert 1e-4 < row.error < 0.3
+        else:
+            assert row.error < 1e-4
     assert result.rows[2].speed_up == 1
 
 
 @pytest.mark.parametrize("tower", ["resnet", "clip"])
-def test_the_peers_rank_as_the_bundle_does(runs, bundles, tower):
-    import torch
-
-    from czsl_benchmarks.speed.cpu_baselines import Whole
-    from czsl_train.model import Model
-    from czsl_train.run import Run
-
-    run, scorer = Run.open(runs(tower)), Bundle.open(bundles(tower)).scorer
+def test_the_baselines_rank_as_the_bundle_does(runs, bundles, tower):
+    run = Run.open(runs(tower))
+    scorer = Bundle.open(bundles(tower)).scorer
     with torch.no_grad():
         queries, scores, _ = Whole(Model.load(run), scorer)(torch.from_numpy(run.validation().pixels))
     assert np.allclose(scores, scorer.rank(queries.numpy(), 16)[0], atol=1e-4)

@@ -20,16 +20,19 @@ from czsl_runtime.bundle import Bundle
 from tests.support.files import contents
 
 
-def answers_and_pixels(bundle, pictures):
+def predictions_and_pixels(bundle, pictures):
     with Predictor(bundle, "onnx-cpu") as predictor:
-        answers = predictor.predict(pictures[:7])
-    return answers, np.stack([Bundle.open(bundle).manifest.framing.load(path) for path in pictures[:7]])
+        predictions = predictor.predict(pictures[:7])
+    preprocessing = Bundle.open(bundle).manifest.framing
+    return predictions, np.stack([preprocessing.load(path) for path in pictures[:7]])
 
 
 def run(graph, inputs):
     session = onnxruntime.InferenceSession(graph.read_bytes())  # from bytes, so that no other file can be read
-    found = dict(zip([value.name for value in session.get_outputs()], session.run(None, inputs), strict=True))
-    return found, {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+    names = [value.name for value in session.get_outputs()]
+    outputs = dict(zip(names, session.run(None, inputs), strict=True))
+    metadata = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+    return outputs, metadata
 
 
 def builds(graph):
@@ -38,34 +41,37 @@ def builds(graph):
 
 
 @pytest.mark.parametrize(("tower", "precision"), [("resnet", "fp32"), ("clip", "fp16")])
-def test_a_single_file_answers_as_the_bundle_does_and_builds(cli, bundles, runs, pictures, tmp_path, tower, precision):
+def test_a_single_file_predicts_as_the_bundle_does_and_builds(cli, bundles, runs, pictures, tmp_path, tower, precision):
     file = tmp_path / "model.onnx"
     assert cli("export", runs(tower), "--out", file, "--single-file", "--precision", precision).status == 0
     assert list(tmp_path.iterdir()) == [file]
     onnx.checker.check_model(file, full_check=True)
-    answers, pixels = answers_and_pixels(bundles(tower, precision), pictures)
-    found, facts = run(file, {"pixels": pixels})
-    for row, answer in enumerate(answers):
-        named = [(facts["states"][s], facts["objects"][o]) for s, o in found["pairs"][row, :5]]
-        assert named == [(pair.state, pair.object) for pair in answer]
-        assert found["scores"][row, :5] == pytest.approx([pair.score for pair in answer], abs=1e-3)
-        assert found["confidences"][row, :5] == pytest.approx([pair.confidence for pair in answer], abs=1e-3)
-        assert found["objects"][row].max() == pytest.approx(answer.object.confidence, abs=1e-3)
-    assert facts["framing"]["size"] == pixels.shape[1]
+    predictions, pixels = predictions_and_pixels(bundles(tower, precision), pictures)
+    outputs, metadata = run(file, {"pixels": pixels})
+    for row, prediction in enumerate(predictions):
+        named = [(metadata["states"][s], metadata["objects"][o]) for s, o in outputs["pairs"][row, :5]]
+        assert named == [(pair.state, pair.object) for pair in prediction]
+        assert outputs["scores"][row, :5] == pytest.approx([pair.score for pair in prediction], abs=1e-3)
+        assert outputs["confidences"][row, :5] == pytest.approx([pair.confidence for pair in prediction], abs=1e-3)
+        assert outputs["objects"][row].max() == pytest.approx(prediction.object.confidence, abs=1e-3)
+    assert metadata["framing"]["size"] == pixels.shape[1]
     assert builds(file)
 
 
 @pytest.mark.parametrize("form", ["fp16", "int8", "shortlist"])
 def test_int8_and_compact_scorers_join_and_build(bundles, runs, tmp_path, form):
     bundle = bundles("clip", "int8", backend="tensorrt")
-    pairs = [Bundle.open(bundle).scorer.vocabulary.name(pair) for pair in Bundle.open(bundle).scorer.pairs]
+    scorer = Bundle.open(bundle).scorer
+    pairs = [scorer.vocabulary.name(pair) for pair in scorer.pairs]
     relabel(bundle, runs("clip"), pairs, tmp_path / "b", scorer=form)
     assert builds(*export_standalone(tmp_path / "b", tmp_path / "model.onnx"))
 
 
 def test_an_uncalibrated_bundle_gives_no_confidences(stored_bundle, pictures, tmp_path):
     (file,) = export_standalone(stored_bundle, tmp_path / "model.onnx")
-    assert list(run(file, {"pixels": answers_and_pixels(stored_bundle, pictures)[1]})[0]) == ["pairs", "scores"]
+    _, pixels = predictions_and_pixels(stored_bundle, pictures)
+    outputs, _ = run(file, {"pixels": pixels})
+    assert list(outputs) == ["pairs", "scores"]
 
 
 def test_a_wrong_graph_is_not_written(confident_bundle, tmp_path, monkeypatch):
@@ -86,8 +92,11 @@ def test_tritons_own_schema_reads_the_config_and_it_fits_the_graph(
     bundle = confident_bundle if name == "confident" else stored_bundle.with_name(name)
     assert cli("export", bundle, "--out", tmp_path, "--triton", "--name", "shapes").status == 0
     config = text_format.Parse((tmp_path / "shapes/config.pbtxt").read_text(), schema["ModelConfig"]())
-    assert (config.name, config.backend, config.HasField("dynamic_batching")) == ("shapes", "onnxruntime", True)
-    assert [group.kind == group.KIND_CPU for group in config.instance_group] == [True] * (name != "confident")
+    assert config.name == "shapes"
+    assert config.backend == "onnxruntime"
+    assert config.HasField("dynamic_batching")
+    groups_on_cpu = [group.kind == group.KIND_CPU for group in config.instance_group]
+    assert groups_on_cpu == ([] if name == "confident" else [True])
     types = {"TYPE_UINT8": "uint8", "TYPE_FP32": "float32", "TYPE_INT32": "int32"}
 
     def declared(tensors):
@@ -96,22 +105,25 @@ def test_tritons_own_schema_reads_the_config_and_it_fits_the_graph(
         }
 
     inputs = {name: np.zeros(shape, dtype) for name, (dtype, shape) in declared(config.input).items()}
-    found, facts = run(tmp_path / "shapes/1/model.onnx", inputs)
-    assert declared(config.output) == {name: (value.dtype.name, value.shape) for name, value in found.items()}
+    outputs, metadata = run(tmp_path / "shapes/1/model.onnx", inputs)
+    assert declared(config.output) == {name: (value.dtype.name, value.shape) for name, value in outputs.items()}
     labelled = {o.name: (tmp_path / "shapes" / o.label_filename) for o in config.output if o.label_filename}
     assert {name: file.read_text().splitlines() for name, file in labelled.items()} == {
-        kind: facts[kind] for kind in ("states", "objects")
+        kind: metadata[kind] for kind in ("states", "objects")
     }
 
 
-def test_deepstream_gets_float_planes_and_a_probability_for_each_label(confident_bundle, pictures, tmp_path):
+def test_deepstream_gets_float_nchw_and_a_probability_for_each_label(confident_bundle, pictures, tmp_path):
     export_standalone(confident_bundle, tmp_path, "deepstream")
-    config, (answers, pixels) = configparser.ConfigParser(), answers_and_pixels(confident_bundle, pictures)
+    predictions, pixels = predictions_and_pixels(confident_bundle, pictures)
+    config = configparser.ConfigParser()
     config.read(tmp_path / "nvinfer.txt")
     labels = [line.split(";") for line in (tmp_path / config["property"]["labelfile-path"]).read_text().splitlines()]
-    found = run(tmp_path / "model.onnx", {"planes": pixels.transpose(0, 3, 1, 2).astype(np.float32)})[0]
-    for kind, names, chances in zip(("state", "object"), labels, found.values(), strict=True):
-        assert [names[i] for i in chances.argmax(axis=1)] == [getattr(answer, kind).name for answer in answers]
+    outputs = run(tmp_path / "model.onnx", {"planes": pixels.transpose(0, 3, 1, 2).astype(np.float32)})[0]
+    for kind, names, probabilities in zip(("state", "object"), labels, outputs.values(), strict=True):
+        assert [names[i] for i in probabilities.argmax(axis=1)] == [
+            getattr(prediction, kind).name for prediction in predictions
+        ]
     assert builds(tmp_path / "model.onnx")
 
 
@@ -128,7 +140,8 @@ def test_nothing_is_replaced_unasked(cli, confident_bundle, tmp_path):
         (("--triton", "--out", tmp_path, "--precision", "fp16"), "--precision is settled"),
     ]:
         result = cli("export", bundle, *flags)
-        assert (result.status, message in result.err) == (2, True), result.err
+        assert result.status == 2, result.err
+        assert message in result.err
     assert contents(tmp_path) == before
 
 

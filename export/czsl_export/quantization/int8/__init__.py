@@ -1,21 +1,62 @@
-"""Calibrated int8 for the tower, in one form for CPUs and another for TensorRT."""
+"""Static post-training quantization of the backbone to int8, for ONNX Runtime's CPU kernels or for TensorRT.
+
+Weights get a scale for each output channel. Each activation gets one scale and zero point. The steps are:
+
+1. Calibration (`calibration.py`) runs the fp32 graph on photos (`statistics.py`), and finds each activation's scale
+   and zero point under the device's scheme (`scheme.py`).
+2. SmoothQuant (`smoothquant.py`) moves the outlier channels of each linear layer's input into its weights.
+3. Layers stay in float if their own error is large (`calibration.py`), or if sensitivity analysis finds that they
+   move the queries too far (`sensitivity.py`).
+4. For TensorRT, the backbone is converted to fp16, so that what stays in float is fast too.
+5. QDQ nodes, pairs of QuantizeLinear and DequantizeLinear, are inserted and the weights are quantized (`placement.py`,
+   `qdq.py`, `rewrite.py`). For a CPU, linear layers and attention become integer kernels (`fuse_attention.py`).
+6. Bias correction (`bias_correction.py`) removes the mean error of the backbone's features. That of each convolution
+   is removed as soon as the layer is selected.
+
+Where to add a quantization rule:
+
+- Which layers become int8: add a condition to `_select_convolutions` or `_select_linear_layers` in `calibration.py`.
+  A layer that it rejects stays in float, and the manifest lists it under `float_layers`. They see only what
+  `czsl_export.graph.ir_utils.find_layers` returns, which already leaves out a ViT's patch embedding.
+- Which range an activation is calibrated to: `_min_error_parameters` in `calibration.py` for convolutions, and
+  `choose_smoothing` in `smoothquant.py` for linear layers.
+- How a range becomes a scale and a zero point, or how weights are rounded: `QuantizationScheme` in `scheme.py`.
+  A new kind of device needs an entry in `SCHEMES`, a name in `czsl_runtime.bundle.Int8Form`, and a backend
+  whose `BackendSpec.int8_form` is that name. It also needs an entry in `czsl_export.search.generate._FAST_PRECISIONS`.
+  Only the form "tensorrt" gets fp16 around its int8, and only "cpu" is fused by ONNX Runtime.
+- Which inputs around a convolution get QDQ nodes: `placement.py`.
+"""
 
 from czsl_core.types import Array
 from czsl_export.graph.encoder import EncoderGraph
 from czsl_export.quantization.fp16 import convert_to_fp16
-from czsl_export.quantization.int8.bias_correction import correct_features, feature_means
+from czsl_export.quantization.int8.bias_correction import correct_feature_means, feature_means
 from czsl_export.quantization.int8.calibration import calibrate_int8
-from czsl_export.quantization.int8.rewrite import apply_plan
-from czsl_export.quantization.int8.scheme import GRIDS
+from czsl_export.quantization.int8.rewrite import quantize_graph
+from czsl_export.quantization.int8.scheme import SCHEMES
 from czsl_runtime.bundle import Int8, Int8Form
 
 
 def convert_to_int8(encoder: EncoderGraph, photos: Array, form: Int8Form) -> tuple[Int8, tuple[str, ...]]:
-    """Convert in place, with ranges from `photos` [N, H, W, 3]. Also names the layers near fp16's overflow."""
-    means = feature_means(encoder, photos)
-    plan = calibrate_int8(encoder, photos, GRIDS[form])
-    # Beside fp32, int8 can be slower on a GPU than plain fp16.
+    """Quantize the backbone to int8.
+
+    Args:
+        encoder: The fp32 graph, which is changed in place.
+        photos: The calibration set, as preprocessed pixels [N, H, W, 3].
+        form: The kind of device to quantize for.
+
+    Returns:
+        The record for the manifest, and the names of the layers that stay in fp32 because they come near fp16's
+        overflow. A CPU's graph has no fp16, and so no such layers.
+
+    Raises:
+        CzslError: No layer can be quantized, or an activation is not finite.
+    """
+    scheme = SCHEMES[form]
+    float_means = feature_means(encoder, photos)
+    calibration = calibrate_int8(encoder, photos, scheme)
+    # If the other layers stayed in fp32, an int8 engine could be slower than a plain fp16 one.
     overflow_layers = convert_to_fp16(encoder, photos) if form == "tensorrt" else ()
-    apply_plan(encoder.model, plan)
-    correct_features(encoder, photos, means, plan.grid)
-    return Int8(form, len(plan.layers), plan.float_layers), overflow_layers
+    quantize_graph(encoder.model, calibration)
+    correct_feature_means(encoder, photos, float_means, scheme)
+    return Int8(form, len(calibration.layers), calibration.float_layers), overflow_layers

@@ -1,81 +1,132 @@
-"""Joins a ViT's three integer projections and its attention into one of ONNX Runtime's CPU kernels.
+"""Fuses a ViT's three int8 projections and its attention into QAttention, one of ONNX Runtime's CPU kernels.
 
-With few tokens, the dozen small operators between the products cost as much as a product.
+With few tokens, the dozen small operators between the products cost as much as a product. The pattern is:
+
+    query: MatMulIntegerToFloat -> Reshape -> Transpose -> Mul -+
+    key:   MatMulIntegerToFloat -> Reshape -> Transpose -> MatMul -> Softmax -+
+    value: MatMulIntegerToFloat -> Reshape -> Transpose ---------------> MatMul -> Transpose -> Reshape
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from czsl_core.types import Array
-from czsl_export.graph.ir_utils import MICROSOFT, add_constant, constant, like
+from czsl_export.graph.ir_utils import (
+    MICROSOFT_DOMAIN,
+    add_constant,
+    constant_array,
+    input_producer,
+    only_consumer,
+    value_like,
+)
 
-_BY_HEAD, _KEYS_BY_HEAD = (0, 2, 1, 3), (0, 2, 3, 1)
+# Permutations of [batch, token, head, channel].
+_HEADS_FIRST = (0, 2, 1, 3)
+_HEADS_FIRST_TOKENS_LAST = (0, 2, 3, 1)
+
+# The positions of MatMulIntegerToFloat's inputs.
+_INPUT = 0
+_WEIGHTS = 1
+_INPUT_SCALE = 2
+_WEIGHT_SCALES = 3
+_INPUT_ZERO_POINT = 4
+_BIAS = 6
+
+
+@dataclass(frozen=True)
+class _Attention:
+    """One match of the pattern. `projections` are those of the query, the key and the value."""
+
+    projections: list[ir.Node]
+    last_node: ir.Node
+    head_count: int
+    scale: float
 
 
 def fuse_attention(graph: ir.Graph) -> None:
-    """Attention in any other form is left as it is."""
-    for softmax in [node for node in graph if node.op_type == "Softmax"]:
-        scores, weighted = _before(softmax, 0, "MatMul"), _after(softmax, "MatMul")
-        scaled, gathered = _before(scores, 0, "Mul"), _after(weighted, "Transpose")
-        joined = _after(gathered, "Reshape")
-        if scaled is None or gathered is None or joined is None or _order(gathered) != _BY_HEAD:
-            continue
-        found = (
-            _projection(scaled, 0, _BY_HEAD),
-            _projection(scores, 1, _KEYS_BY_HEAD),
-            _projection(weighted, 1, _BY_HEAD),
-        )
-        projections, scale, shape = (
-            [node for node in found if node],
-            constant(scaled.inputs[1]),
-            softmax.outputs[0].shape,
-        )
-        if (
-            len(projections) != 3
-            or len({node.inputs[0] for node in projections}) != 1
-            or scale is None
-            or shape is None
-        ):
-            continue
-        if scale.size != 1 or len(joined.outputs[0].shape or ()) != 3:
-            continue
-        integers, _, step, _, zero, *_ = projections[0].inputs
-        weights, steps, bias = (
-            add_constant(graph, "attention", np.concatenate([_array(node, index) for node in projections], axis=-1))
-            for index in (1, 3, 6)
-        )
-        inputs, attributes = (
-            [integers, weights, bias, step, steps, None, zero],
-            {"num_heads": shape[1], "scale": scale.item()},
-        )
-        fused = ir.node("QAttention", inputs, attributes, domain=MICROSOFT, outputs=[like(joined.outputs[0], "fused")])
-        graph.insert_before(joined, fused)
-        joined.outputs[0].replace_all_uses_with(fused.outputs[0])
+    """Replace each self-attention that matches the pattern. Attention in any other form is left as it is.
+
+    Args:
+        graph: A quantized graph, which is changed in place. The replaced nodes stay in it, unused.
+    """
+    softmaxes = [node for node in graph if node.op_type == "Softmax"]
+    for softmax in softmaxes:
+        attention = _match(softmax)
+        if attention is not None:
+            _replace(graph, attention)
 
 
-def _projection(reader: ir.Node | None, index: int, order: tuple[int, ...]) -> ir.Node | None:
-    """The integer product whose output, split by head, `reader` takes."""
-    transpose = _before(reader, index, "Transpose")
-    product = _before(_before(transpose, 0, "Reshape"), 0, "MatMulIntegerToFloat")
-    return product if transpose and product and _order(transpose) == order else None
+def _match(softmax: ir.Node) -> _Attention | None:
+    query_times_key = input_producer(softmax, 0, "MatMul")
+    scale_query = input_producer(query_times_key, 0, "Mul")
+    times_value = only_consumer(softmax, "MatMul")
+    transpose_back = only_consumer(times_value, "Transpose")
+    merge_heads = only_consumer(transpose_back, "Reshape")
+    if scale_query is None or transpose_back is None or merge_heads is None:
+        return None
+    output_rank = len(merge_heads.outputs[0].shape or ())
+    if _permutation(transpose_back) != _HEADS_FIRST or output_rank != 3:
+        return None
+
+    query = _find_projection(scale_query, 0, _HEADS_FIRST)
+    key = _find_projection(query_times_key, 1, _HEADS_FIRST_TOKENS_LAST)
+    value = _find_projection(times_value, 1, _HEADS_FIRST)
+    if query is None or key is None or value is None:
+        return None
+    is_self_attention = query.inputs[_INPUT] is key.inputs[_INPUT] is value.inputs[_INPUT]
+    if not is_self_attention:
+        return None
+
+    scale = constant_array(scale_query.inputs[1])
+    scores_shape = softmax.outputs[0].shape
+    if scale is None or scale.size != 1 or scores_shape is None:
+        return None
+    head_count = scores_shape[1]
+    if not isinstance(head_count, int):
+        return None
+    return _Attention([query, key, value], merge_heads, head_count, scale.item())
 
 
-def _array(product: ir.Node, index: int) -> Array:
-    """A constant input. One that is missing is a bias of zeros."""
-    array = constant(product.inputs[index]) if index < len(product.inputs) else None
-    return np.zeros_like(_array(product, 3)) if array is None else array
+def _replace(graph: ir.Graph, attention: _Attention) -> None:
+    def concatenated(index: int) -> ir.Value:
+        arrays = [_constant_input(projection, index) for projection in attention.projections]
+        return add_constant(graph, "attention", np.concatenate(arrays, axis=-1))
+
+    weights = concatenated(_WEIGHTS)
+    weight_scales = concatenated(_WEIGHT_SCALES)
+    bias = concatenated(_BIAS)
+    shared = attention.projections[0].inputs
+    mask = None
+    output = attention.last_node.outputs[0]
+    fused = ir.node(
+        "QAttention",
+        [shared[_INPUT], weights, bias, shared[_INPUT_SCALE], weight_scales, mask, shared[_INPUT_ZERO_POINT]],
+        {"num_heads": attention.head_count, "scale": attention.scale},
+        domain=MICROSOFT_DOMAIN,
+        outputs=[value_like(output, "fused")],
+    )
+    graph.insert_before(attention.last_node, fused)
+    output.replace_all_uses_with(fused.outputs[0])
 
 
-def _before(node: ir.Node | None, index: int, op_type: str) -> ir.Node | None:
-    value = node.inputs[index] if node else None
-    producer = value.producer() if value is not None else None
-    return producer if producer is not None and producer.op_type == op_type else None
+def _find_projection(consumer: ir.Node | None, index: int, permutation: tuple[int, ...]) -> ir.Node | None:
+    """Find the integer product whose output, split by head, is the consumer's input at `index`."""
+    transpose = input_producer(consumer, index, "Transpose")
+    if transpose is None or _permutation(transpose) != permutation:
+        return None
+    split_heads = input_producer(transpose, 0, "Reshape")
+    return input_producer(split_heads, 0, "MatMulIntegerToFloat")
 
 
-def _after(node: ir.Node | None, op_type: str) -> ir.Node | None:
-    readers = node.outputs[0].consumers() if node else ()
-    return readers[0] if len(readers) == 1 and readers[0].op_type == op_type else None
+def _constant_input(projection: ir.Node, index: int) -> Array:
+    """Read a constant input. One that is missing is a bias of zeros."""
+    array = constant_array(projection.inputs[index]) if index < len(projection.inputs) else None
+    if array is None:
+        return np.zeros_like(_constant_input(projection, _WEIGHT_SCALES))
+    return array
 
 
-def _order(transpose: ir.Node) -> tuple[int, ...]:
+def _permutation(transpose: ir.Node) -> tuple[int, ...]:
     return tuple(transpose.attributes.get_ints("perm", ()))

@@ -1,24 +1,61 @@
-"""The Q/DQ pair that rounds one value of a graph."""
+"""Inserts QDQ nodes: QuantizeLinear and DequantizeLinear for an activation, and only the latter for weights."""
 
 import numpy as np
 import onnx_ir as ir
 
-from czsl_export.graph.ir_utils import add_constant, like
+from czsl_core.types import Array
+from czsl_export.graph.ir_utils import add_constant, value_like
 from czsl_export.quantization.int8.scheme import QuantizationParameters, QuantizationScheme
 
 
-def round_value(
+def insert_qdq(
     graph: ir.Graph,
     value: ir.Value,
-    step: QuantizationParameters,
-    grid: QuantizationScheme,
+    parameters: QuantizationParameters,
+    scheme: QuantizationScheme,
     before: ir.Node,
     number: int,
 ) -> ir.Value:
+    """Quantize an activation, and dequantize it again.
+
+    Args:
+        graph: The graph, which is changed in place.
+        value: The activation. Its consumers are not rewired.
+        parameters: Its scale and zero point.
+        scheme: Decides between int8 and uint8.
+        before: The node that the two new ones go before.
+        number: Makes the new values' names unique.
+
+    Returns:
+        The dequantized value.
+    """
     assert value.dtype is not None
-    scale = add_constant(graph, "scale", np.array(step.scale, dtype=value.dtype.numpy()))
-    zero = add_constant(graph, "zero", np.array(step.zero, dtype=np.int8 if grid.symmetric else np.uint8))
-    integers, result = like(value, f"integers{number}", zero.dtype), like(value, f"rounded{number}")
-    graph.insert_before(before, ir.node("QuantizeLinear", [value, scale, zero], outputs=[integers]))
-    graph.insert_before(before, ir.node("DequantizeLinear", [integers, scale, zero], outputs=[result]))
-    return result
+    integer_type = np.int8 if scheme.symmetric else np.uint8
+    scale = add_constant(graph, "scale", np.array(parameters.scale, dtype=value.dtype.numpy()))
+    zero_point = add_constant(graph, "zero", np.array(parameters.zero_point, dtype=integer_type))
+    quantized = value_like(value, f"integers{number}", zero_point.dtype)
+    dequantized = value_like(value, f"rounded{number}")
+    graph.insert_before(before, ir.node("QuantizeLinear", [value, scale, zero_point], outputs=[quantized]))
+    graph.insert_before(before, ir.node("DequantizeLinear", [quantized, scale, zero_point], outputs=[dequantized]))
+    return dequantized
+
+
+def insert_quantized_constant(
+    graph: ir.Graph, node: ir.Node, index: int, quantized: Array, scales: Array, axis: int, dtype: ir.DataType
+) -> None:
+    """Replace a node's weights or bias with integers and a DequantizeLinear, whose zero points are 0.
+
+    Args:
+        graph: The graph, which is changed in place.
+        node: The layer's node.
+        index: Which of its inputs to replace.
+        quantized: The integers.
+        scales: A scale [C] for each output channel.
+        axis: The output channels' axis in `quantized`.
+        dtype: The float type that the node computes in.
+    """
+    zero_points = np.zeros(len(scales), dtype=quantized.dtype)
+    inputs = [add_constant(graph, "weights", array) for array in (quantized, scales, zero_points)]
+    dequantized = value_like(inputs[0], "real", dtype)
+    graph.insert_before(node, ir.node("DequantizeLinear", inputs, {"axis": axis}, outputs=[dequantized]))
+    node.replace_input_with(index, dequantized)

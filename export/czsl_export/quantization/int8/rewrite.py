@@ -1,69 +1,103 @@
-"""Writes a plan into the graph: as Q/DQ pairs, and for a CPU's linear layers as its integer product."""
+"""Rewrites a calibrated graph to int8: with QDQ nodes, and for a CPU's linear layers with its integer kernels."""
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from czsl_export.graph.ir_utils import MICROSOFT, Layer, add_constant, constant, like, with_bias
-from czsl_export.quantization.int8.calibration import Plan
+from czsl_export.graph.ir_utils import MICROSOFT_DOMAIN, Layer, add_constant, constant_array, find_bias, value_like
+from czsl_export.quantization.int8.calibration import Int8Calibration
 from czsl_export.quantization.int8.fuse_attention import fuse_attention
-from czsl_export.quantization.int8.qdq import round_value
+from czsl_export.quantization.int8.qdq import insert_qdq, insert_quantized_constant
 from czsl_export.quantization.int8.scheme import QuantizationParameters, QuantizationScheme
 
+# Half of int32's range.
+_MAX_QUANTIZED_BIAS = 2**30
 
-def apply_plan(model: ir.Model, plan: Plan) -> None:
-    graph, grid = model.graph, plan.grid
-    rounded: dict[tuple[ir.Value, QuantizationParameters], ir.Value] = {}
-    for node in list(graph):  # in order, so that a value is rounded before its first reader
-        for index, value in enumerate(node.inputs):
-            if value is not None and (step := plan.inputs.get((node, index))):
-                if (value, step) not in rounded:
-                    rounded[value, step] = round_value(graph, value, step, grid, node, len(rounded))
-                node.replace_input_with(index, rounded[value, step])
-    for layer in plan.layers:
-        if layer.is_linear and not grid.symmetric:
-            _to_integer_product(graph, layer, grid)
-            model.opset_imports[MICROSOFT] = 1
+
+def quantize_graph(model: ir.Model, calibration: Int8Calibration) -> None:
+    """Quantize the activations and the weights that calibration chose.
+
+    Args:
+        model: The model that was calibrated, which is changed in place.
+        calibration: The result of `calibrate_int8`.
+    """
+    graph = model.graph
+    scheme = calibration.scheme
+    _quantize_activations(graph, calibration)
+    for layer in calibration.layers:
+        if layer.is_linear and not scheme.symmetric:
+            _replace_with_integer_matmul(graph, layer, scheme)
+            model.opset_imports[MICROSOFT_DOMAIN] = 1
         else:
-            _round_weights(graph, layer, grid, plan.inputs[layer.node, 0])
+            _quantize_weights(graph, layer, scheme, input_scale=calibration.inputs[layer.node, 0].scale)
     RemoveUnusedNodesPass()(model)
     fuse_attention(graph)
     RemoveUnusedNodesPass()(model)
 
 
-def _round_weights(graph: ir.Graph, layer: Layer, grid: QuantizationScheme, step: QuantizationParameters) -> None:
-    node, dtype = layer.node, layer.source.dtype
+def _quantize_activations(graph: ir.Graph, calibration: Int8Calibration) -> None:
+    """Insert QDQ nodes. Consumers that read a value with the same scale and zero point share one pair."""
+    dequantized: dict[tuple[ir.Value, QuantizationParameters], ir.Value] = {}
+    for node in list(graph):  # in order, so that a value is quantized before its first consumer
+        for index, value in enumerate(node.inputs):
+            parameters = calibration.inputs.get((node, index))
+            if value is None or parameters is None:
+                continue
+            if (value, parameters) not in dequantized:
+                dequantized[value, parameters] = insert_qdq(
+                    graph, value, parameters, calibration.scheme, before=node, number=len(dequantized)
+                )
+            node.replace_input_with(index, dequantized[value, parameters])
+
+
+def _quantize_weights(graph: ir.Graph, layer: Layer, scheme: QuantizationScheme, input_scale: float) -> None:
+    """Store a layer's weights as int8, and on a CPU its bias as int32."""
+    node = layer.node
+    dtype = layer.input.dtype
     assert dtype is not None
-    axis = int(layer.is_linear and not layer.is_transposed)
-    integers, scales = grid.weights(layer.weight.T if layer.is_transposed else layer.weight, axis, dtype.numpy().type)
-    stored = {1: (integers, scales.ravel(), axis)}
+    output_axis = 1 if layer.is_linear and not layer.is_transposed else 0
+    weights, scales = scheme.quantize_weights(layer.stored_weight, output_axis, dtype.numpy().type)
+    bias = constant_array(node.inputs[2]) if len(node.inputs) > 2 else None
+
     # ONNX Runtime's integer convolution needs an integer bias, which TensorRT refuses.
-    if not grid.symmetric and len(node.inputs) > 2 and (bias := constant(node.inputs[2])) is not None:
-        # A nearly dead channel's scale is so small that its bias would overflow.
-        least = np.abs(bias).reshape(scales.shape) / step.scale / 2**30
-        integers = np.rint(integers * (scales / np.maximum(scales, least))).astype(np.int8)
-        scales = np.maximum(scales, least).astype(np.float32).ravel()
-        bias_scales = scales * np.float32(step.scale)
-        stored = {1: (integers, scales, axis), 2: (np.rint(bias / bias_scales).astype(np.int32), bias_scales, 0)}
-    for index, (values, steps, channel_axis) in stored.items():
-        arrays = (values, steps, np.zeros(len(steps), dtype=values.dtype))
-        inputs = [add_constant(graph, "weights", array) for array in arrays]
-        restore = ir.node("DequantizeLinear", inputs, {"axis": channel_axis}, outputs=[like(inputs[0], "real", dtype)])
-        graph.insert_before(node, restore)
-        node.replace_input_with(index, restore.outputs[0])
+    if scheme.symmetric or bias is None:
+        insert_quantized_constant(graph, node, 1, weights, scales.ravel(), output_axis, dtype)
+        return
+
+    # A nearly dead channel's scale is so small that its bias would overflow.
+    min_scales = np.abs(bias).reshape(scales.shape) / input_scale / _MAX_QUANTIZED_BIAS
+    safe_scales = np.maximum(scales, min_scales)
+    weights = np.rint(weights * (scales / safe_scales)).astype(np.int8)
+    weight_scales = safe_scales.astype(np.float32).ravel()
+    insert_quantized_constant(graph, node, 1, weights, weight_scales, output_axis, dtype)
+
+    bias_scales = weight_scales * np.float32(input_scale)
+    quantized_bias = np.rint(bias / bias_scales).astype(np.int32)
+    insert_quantized_constant(graph, node, 2, quantized_bias, bias_scales, axis=0, dtype=dtype)
 
 
-def _to_integer_product(graph: ir.Graph, layer: Layer, grid: QuantizationScheme) -> None:
-    """Named outright, because whether ONNX Runtime fuses Q/DQ into it depends on its release."""
-    node, restore = layer.node, layer.source.producer()
-    assert restore is not None
-    integers, scale, zero = restore.inputs
-    weights, scales = grid.weights(layer.weight, axis=1)
-    last, bias = with_bias(node, scales.size)
-    inputs = [integers, add_constant(graph, "weights", weights), scale, add_constant(graph, "scales", scales.ravel())]
-    inputs += [zero, *([] if bias is None else [None, bias])]
-    product = ir.node("MatMulIntegerToFloat", inputs, domain=MICROSOFT, outputs=[like(last.outputs[0], "int8")])
-    graph.insert_before(node, product)
-    old, new = last.outputs[0], product.outputs[0]
-    old.replace_all_uses_with(new)
-    old.name, new.name = new.name, old.name  # the tower's outputs are known by name
+def _replace_with_integer_matmul(graph: ir.Graph, layer: Layer, scheme: QuantizationScheme) -> None:
+    """Write MatMulIntegerToFloat outright, because whether ONNX Runtime fuses QDQ into it depends on its release."""
+    dequantize = layer.input.producer()
+    assert dequantize is not None
+    quantized_input, input_scale, input_zero_point = dequantize.inputs
+    weights, scales = scheme.quantize_weights(layer.weight, axis=1)
+    last_node, bias = find_bias(layer)
+
+    inputs = [
+        quantized_input,
+        add_constant(graph, "weights", weights),
+        input_scale,
+        add_constant(graph, "scales", scales.ravel()),
+        input_zero_point,
+    ]
+    if bias is not None:
+        weight_zero_point = None
+        inputs += [weight_zero_point, bias]
+
+    old_output = last_node.outputs[0]
+    new_output = value_like(old_output, "int8")
+    matmul = ir.node("MatMulIntegerToFloat", inputs, domain=MICROSOFT_DOMAIN, outputs=[new_output])
+    graph.insert_before(layer.node, matmul)
+    old_output.replace_all_uses_with(new_output)
+    old_output.name, new_output.name = new_output.name, old_output.name  # the backbone's outputs are found by name

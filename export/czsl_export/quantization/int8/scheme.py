@@ -1,4 +1,4 @@
-"""How real numbers round to integers, for each kind of device."""
+"""Quantization schemes: how scales and zero points are computed and values are rounded, for each kind of device."""
 
 from dataclasses import dataclass
 
@@ -10,56 +10,112 @@ from czsl_runtime.bundle import Int8Form
 
 @dataclass(frozen=True)
 class QuantizationParameters:
-    """A value is `scale` times the integer's distance from `zero`."""
+    """An activation's scale and zero point: `value = scale * (integer - zero_point)`."""
 
     scale: float
-    zero: int
+    zero_point: int
 
 
 @dataclass(frozen=True)
 class QuantizationScheme:
-    """Activations are int8 around 0 if `symmetric`, and else uint8 over their own range."""
+    """How one kind of device quantizes. Activations are quantized per tensor, and weights per channel, symmetrically.
+
+    Attributes:
+        symmetric: If true, activations are int8 with a zero point of 0, and the graph is laid out for TensorRT.
+            Otherwise they are uint8 over their own range, and the graph is laid out for ONNX Runtime's CPU kernels.
+        weight_limit: The largest magnitude of a quantized weight.
+        min_scale: The smallest scale of an activation or a weight.
+    """
 
     symmetric: bool
     weight_limit: int
-    least_scale: float
+    min_scale: float
 
-    def step(self, low: float, high: float) -> QuantizationParameters:
-        low, high = min(low, 0.0), max(high, 0.0)
+    def parameters_for_range(self, low: float, high: float) -> QuantizationParameters:
+        """Compute an activation's scale and zero point.
+
+        Args:
+            low: The smallest value to represent.
+            high: The largest.
+
+        Returns:
+            Parameters that cover this range, extended to include 0.
+        """
+        low = min(low, 0.0)
+        high = max(high, 0.0)
         if self.symmetric:
-            return QuantizationParameters(max(-low / 127, high / 127, self.least_scale), 0)
-        scale = max((high - low) / 255, self.least_scale)
-        return QuantizationParameters(scale, round(-low / scale))
+            scale = max(-low / 127, high / 127, self.min_scale)
+            return QuantizationParameters(scale, zero_point=0)
+        scale = max((high - low) / 255, self.min_scale)
+        return QuantizationParameters(scale, zero_point=round(-low / scale))
 
-    def rounded(self, values: Array, step: QuantizationParameters) -> Array:
-        low, high = (-128, 127) if self.symmetric else (-step.zero, 255 - step.zero)
-        return np.rint(values / np.float32(step.scale)).clip(low, high) * np.float32(step.scale)
+    def fake_quantize(self, values: Array, parameters: QuantizationParameters) -> Array:
+        """Quantize activations and dequantize them again, as a pair of QDQ nodes does.
 
-    def weights(self, values: Array, axis: int, dtype: type = np.float32) -> tuple[Array, Array]:
-        """int8 values, and a scale for each channel of `axis` that broadcasts against them."""
-        others = tuple(i for i in range(values.ndim) if i != axis)
-        peaks = np.abs(values).max(axis=others, keepdims=True)
-        scales = np.maximum(peaks / self.weight_limit, self.least_scale).astype(dtype)
-        exact = values / scales
-        integers = _balanced(exact) if values.ndim > 2 else np.rint(exact)
-        return integers.clip(-self.weight_limit, self.weight_limit).astype(np.int8), scales
+        Args:
+            values: The activations.
+            parameters: Their scale and zero point.
+
+        Returns:
+            The nearest values that can be represented.
+        """
+        scale = np.float32(parameters.scale)
+        steps = np.rint(values / scale)
+        if self.symmetric:
+            return steps.clip(-128, 127) * scale
+        return steps.clip(-parameters.zero_point, 255 - parameters.zero_point) * scale
+
+    def quantize_weights(self, weights: Array, axis: int, dtype: type = np.float32) -> tuple[Array, Array]:
+        """Quantize a layer's weights.
+
+        Args:
+            weights: A matrix, or a convolution's kernels [out, in, ...].
+            axis: The axis of the output channels.
+            dtype: The type that the scales are stored in.
+
+        Returns:
+            The int8 weights, and a scale for each output channel that broadcasts against them.
+        """
+        other_axes = tuple(other for other in range(weights.ndim) if other != axis)
+        peaks = np.abs(weights).max(axis=other_axes, keepdims=True)
+        scales = np.maximum(peaks / self.weight_limit, self.min_scale).astype(dtype)
+        scaled = weights / scales
+        rounded = _round_kernels(scaled) if weights.ndim > 2 else np.rint(scaled)
+        return rounded.clip(-self.weight_limit, self.weight_limit).astype(np.int8), scales
+
+    def fake_quantize_weights(self, weights: Array, axis: int) -> Array:
+        """Quantize a layer's weights and dequantize them again.
+
+        Args:
+            weights: As in `quantize_weights`.
+            axis: The axis of the output channels.
+
+        Returns:
+            The weights that the int8 layer will in effect have.
+        """
+        quantized, scales = self.quantize_weights(weights, axis)
+        return quantized * scales
 
 
-def _balanced(kernels: Array) -> Array:
+SCHEMES: dict[Int8Form, QuantizationScheme] = {
+    # Without VNNI, x86 adds two products in 16 bits and saturates. 2 * 255 * 64 still fits, on any CPU.
+    "cpu": QuantizationScheme(symmetric=False, weight_limit=64, min_scale=1e-8),
+    # The scales are fp16, and this is its smallest normal number.
+    "tensorrt": QuantizationScheme(symmetric=True, weight_limit=127, min_scale=2.0**-14),
+}
+
+
+def _round_kernels(kernels: Array) -> Array:
     """Round [out, in, ...] so that each kernel's errors cancel, as in SQuant (Guo et al., 2022).
 
     Neighbouring pixels are alike, so it is the sum of a kernel's errors that reaches the output.
     """
     flat = kernels.reshape(*kernels.shape[:2], -1)
-    down = np.floor(flat)
-    ups = np.rint((flat - down).sum(axis=2, keepdims=True))
-    places = np.argsort(np.argsort(down - flat, axis=2), axis=2)
-    return (down + (places < ups)).reshape(kernels.shape)
-
-
-GRIDS: dict[Int8Form, QuantizationScheme] = {
-    # Without VNNI, x86 adds two products in 16 bits and saturates. 2 * 255 * 64 still fits, on any CPU.
-    "cpu": QuantizationScheme(symmetric=False, weight_limit=64, least_scale=1e-8),
-    # The scales are fp16, and this is its least normal number.
-    "tensorrt": QuantizationScheme(symmetric=True, weight_limit=127, least_scale=2.0**-14),
-}
+    floors = np.floor(flat)
+    fractions = flat - floors
+    # Each kernel rounds up its largest fractions, as many as keep its sum.
+    round_up_count = np.rint(fractions.sum(axis=2, keepdims=True))
+    largest_first = np.argsort(-fractions, axis=2)
+    ranks = np.argsort(largest_first, axis=2)
+    rounds_up = ranks < round_up_count
+    return (floors + rounds_up).reshape(kernels.shape)

@@ -1,9 +1,10 @@
-"""Tames the outlier channels of a ViT's activations by moving their size into the weights.
+"""SmoothQuant (Xiao et al., 2023): moves the magnitude of a ViT's outlier channels from activations into weights.
 
-This is SmoothQuant (Xiao et al., 2023), with its strength chosen for each layer. Where it costs nothing, each channel
-is also centred, and its centre moves into the bias.
+The migration strength is chosen for each layer. Where it costs nothing, each channel is also centred, and its centre
+moves into the bias.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,94 +12,152 @@ import onnx_ir as ir
 
 from czsl_core.types import Array
 from czsl_export.graph.encoder import EncoderGraph
-from czsl_export.graph.ir_utils import Layer, add_constant, constant, like, with_bias
+from czsl_export.graph.ir_utils import Layer, add_constant, constant_array, find_bias, value_like
 from czsl_export.quantization.int8.scheme import QuantizationParameters, QuantizationScheme
+from czsl_export.quantization.int8.statistics import TokenStatistics
 
+# The paper's alpha. Here 0 stands for no scaling.
 _STRENGTHS = (0.0, 0.5, 0.65, 0.8)
-_COLUMNS = 256
-# Smoothing that needs a multiplication of its own must cut the error to this share.
-_WORTH_A_NODE = 0.85
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """A `sample` [N, C] of a linear layer's inputs, and each channel's range [C] over all of them."""
-
-    sample: Array
-    low: Array
-    high: Array
+# The error is estimated on this many output channels, at most.
+_MAX_OUTPUT_CHANNELS = 256
+# Smoothing that needs a Mul node of its own must cut the error to this fraction.
+_EXTRA_NODE_ERROR_RATIO = 0.85
 
 
 @dataclass(frozen=True, eq=False)
 class Smoothing:
-    """Inputs lose their `centres` [C], and are divided by `factors` [C].
+    """How to transform the input of some linear layers: `(input - centres) / factors`.
 
-    `error` is that of the layers' outputs in int8, relative to their size.
+    Attributes:
+        centres: What is subtracted from each channel [C].
+        factors: What each channel is divided by [C]. None leaves the input as it is.
+        parameters: The transformed input's scale and zero point.
+        error: The relative error of the layers' outputs in int8.
     """
 
     centres: Array
     factors: Array | None
-    step: QuantizationParameters
+    parameters: QuantizationParameters
     error: float
 
 
-def choose_smoothing(layers: list[Layer], rows: Rows, grid: QuantizationScheme) -> Smoothing:
-    """For linear layers that read the same input."""
-    whole = np.concatenate([layer.weight for layer in layers], axis=1)
-    weight = whole[:, :: -(-whole.shape[1] // _COLUMNS)]
-    can_centre = _norm_before(layers) and all(with_bias(x.node, x.weight.shape[1])[1] is not None for x in layers)
-    centres = (rows.low + rows.high) / 2 if can_centre else np.zeros_like(rows.low)
-    sample, low, high, exact = rows.sample - centres, rows.low - centres, rows.high - centres, rows.sample @ weight
-    peaks, weight_peaks = np.maximum(-low, high).clip(1e-5), np.abs(whole).max(axis=1).clip(1e-5)
+def choose_smoothing(layers: list[Layer], statistics: TokenStatistics, scheme: QuantizationScheme) -> Smoothing:
+    """Simulate int8 at each migration strength, and choose the best.
+
+    Args:
+        layers: Linear layers that read the same input.
+        statistics: That input's statistics.
+        scheme: The device's scheme.
+
+    Returns:
+        The smoothing with the least error, allowing for the cost of an extra node.
+    """
+    all_weights = np.concatenate([layer.weight for layer in layers], axis=1)
+    stride = math.ceil(all_weights.shape[1] / _MAX_OUTPUT_CHANNELS)
+    weight = all_weights[:, ::stride]
+    exact_output = statistics.sample @ weight
+
+    can_fold = _foldable_layer_norm(layers) is not None
+    can_centre = can_fold and all(_has_bias(layer) for layer in layers)
+    centres = (statistics.low + statistics.high) / 2 if can_centre else np.zeros_like(statistics.low)
+    sample = statistics.sample - centres
+    low = statistics.low - centres
+    high = statistics.high - centres
+    input_peaks = np.maximum(-low, high).clip(1e-5)
+    weight_peaks = np.abs(all_weights).max(axis=1).clip(1e-5)
+
     options = []
     for strength in _STRENGTHS:
-        factors = peaks**strength / weight_peaks ** (1 - strength) if strength else np.ones_like(peaks)
-        factors = (factors / np.median(factors)).clip(1e-2, 1e2)
-        step = grid.step(float((low / factors).min()), float((high / factors).max()))
-        rounded = np.multiply(*grid.weights(weight * factors[:, None], axis=1))
-        error = _error(grid.rounded(sample / factors, step) @ rounded + centres @ weight, exact)
-        options.append(Smoothing(centres, factors if strength or can_centre else None, step, error))
-    plain_share = 1.0 if _norm_before(layers) else _WORTH_A_NODE
-    return min(options, key=lambda option: option.error * (plain_share if option.factors is None else 1))
+        factors = _smoothing_factors(input_peaks, weight_peaks, strength)
+        parameters = scheme.parameters_for_range(float((low / factors).min()), float((high / factors).max()))
+        int8_input = scheme.fake_quantize(sample / factors, parameters)
+        int8_weight = scheme.fake_quantize_weights(weight * factors[:, None], axis=1)
+        error = _output_error(int8_input @ int8_weight + centres @ weight, exact_output)
+        changes_input = strength != 0 or can_centre
+        options.append(Smoothing(centres, factors if changes_input else None, parameters, error))
+
+    def cost(option: Smoothing) -> float:
+        saves_a_node = option.factors is None and not can_fold
+        return option.error * _EXTRA_NODE_ERROR_RATIO if saves_a_node else option.error
+
+    return min(options, key=cost)
 
 
-def smooth(encoder: EncoderGraph, layers: list[Layer], smoothing: Smoothing) -> None:
-    """Shift and scale the layers' input, and undo that in their weights, which leaves their outputs as they were."""
-    graph, source, centres, factors = encoder.model.graph, layers[0].source, smoothing.centres, smoothing.factors
+def apply_smoothing(encoder: EncoderGraph, layers: list[Layer], smoothing: Smoothing) -> None:
+    """Transform the layers' input, and undo that in their weights and biases, so that their outputs stay the same.
+
+    Args:
+        encoder: The graph, which is changed in place.
+        layers: Linear layers that read the same input. Their `weight` is updated too.
+        smoothing: The result of `choose_smoothing` for them.
+    """
+    centres = smoothing.centres
+    factors = smoothing.factors
     if factors is None:
         return
-    if norm := _norm_before(layers):
-        gain, offset = (np.asarray(constant(value)) for value in norm.inputs[1:])
+    graph = encoder.model.graph
+    smoothed_input = _smooth_input(encoder, layers, centres, factors)
+    for layer in layers:
+        if centres.any():
+            last_node, bias = find_bias(layer)
+            new_bias = add_constant(graph, "smoothed", constant_array(bias) + centres @ layer.weight)
+            last_node.replace_input_with(last_node.inputs.index(bias), new_bias)
+        layer.weight = layer.weight * factors[:, None]
+        layer.node.replace_input_with(0, smoothed_input)
+        layer.node.replace_input_with(1, add_constant(graph, "smoothed", layer.stored_weight))
+
+
+def _smoothing_factors(input_peaks: Array, weight_peaks: Array, strength: float) -> Array:
+    if strength == 0:
+        return np.ones_like(input_peaks)
+    factors = input_peaks**strength / weight_peaks ** (1 - strength)
+    return (factors / np.median(factors)).clip(1e-2, 1e2)
+
+
+def _smooth_input(encoder: EncoderGraph, layers: list[Layer], centres: Array, factors: Array) -> ir.Value:
+    """Fold the transform into the LayerNorm before the layers, or else add a Mul. Return the value to read."""
+    graph = encoder.model.graph
+    layer_input = layers[0].input
+    norm = _foldable_layer_norm(layers)
+    if norm is not None:
+        gain = np.asarray(constant_array(norm.inputs[1]))
+        offset = np.asarray(constant_array(norm.inputs[2]))
         norm.replace_input_with(1, add_constant(graph, "smoothed", gain / factors))
         norm.replace_input_with(2, add_constant(graph, "smoothed", (offset - centres) / factors))
-    else:
-        inverse = add_constant(graph, "smoothing", 1 / factors)
-        divide = ir.node("Mul", [source, inverse], outputs=[like(source, "smoothed")])
-        graph.insert_before(layers[0].node, divide)
-        encoder.tower.append(divide)
-        source = divide.outputs[0]
-    for layer in layers:
-        last, bias = with_bias(layer.node, layer.weight.shape[1])
-        if centres.any():
-            moved = add_constant(graph, "smoothed", constant(bias) + centres @ layer.weight)
-            last.replace_input_with(last.inputs.index(bias), moved)
-        layer.weight = layer.weight * factors[:, None]
-        stored = layer.weight.T if layer.is_transposed else layer.weight
-        layer.node.replace_input_with(0, source)
-        layer.node.replace_input_with(1, add_constant(graph, "smoothed", stored))
+        return layer_input
+
+    reciprocals = add_constant(graph, "smoothing", 1 / factors)
+    multiply = ir.node("Mul", [layer_input, reciprocals], outputs=[value_like(layer_input, "smoothed")])
+    graph.insert_before(layers[0].node, multiply)
+    encoder.backbone_nodes.append(multiply)
+    return multiply.outputs[0]
 
 
-def _norm_before(layers: list[Layer]) -> ir.Node | None:
-    """The layer normalisation that feeds only these layers, and so can divide at no cost."""
-    source = layers[0].source
-    norm = source.producer()
-    if norm is None or norm.op_type != "LayerNormalization" or set(source.consumers()) != {x.node for x in layers}:
+def _foldable_layer_norm(layers: list[Layer]) -> ir.Node | None:
+    """Find a LayerNorm that feeds only these layers, and so can shift and scale their input at no cost."""
+    layer_input = layers[0].input
+    norm = layer_input.producer()
+    if norm is None or norm.op_type != "LayerNormalization":
         return None
-    parameters = [constant(value) for value in norm.inputs[1:]]
-    return norm if len(parameters) == 2 and all(array is not None and array.ndim == 1 for array in parameters) else None
+    if set(layer_input.consumers()) != {layer.node for layer in layers}:
+        return None
+    arrays = [constant_array(value) for value in norm.inputs[1:]]
+    has_gain_and_offset = len(arrays) == 2 and all(array is not None and array.ndim == 1 for array in arrays)
+    return norm if has_gain_and_offset else None
 
 
-def _error(actual: Array, exact: Array) -> float:
-    """Overall or of the mean token, whichever is worse. A few huge tokens must neither be clipped nor hide the rest."""
-    errors, sizes = np.linalg.norm(actual - exact, axis=1), np.linalg.norm(exact, axis=1).clip(1e-12)
-    return float(max(np.linalg.norm(errors) / np.linalg.norm(sizes), np.mean(errors / sizes)))
+def _has_bias(layer: Layer) -> bool:
+    _, bias = find_bias(layer)
+    return bias is not None
+
+
+def _output_error(actual: Array, exact: Array) -> float:
+    """Compute the relative error overall and that of the mean token, and return the worse.
+
+    A few huge tokens must neither be clipped nor hide the rest.
+    """
+    token_errors = np.linalg.norm(actual - exact, axis=1)
+    token_norms = np.linalg.norm(exact, axis=1).clip(1e-12)
+    overall = np.linalg.norm(token_errors) / np.linalg.norm(token_norms)
+    per_token = np.mean(token_errors / token_norms)
+    return float(max(overall, per_token))
