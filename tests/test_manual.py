@@ -29,8 +29,8 @@ def lay_out_a_users_files():
 
 def test_the_manual_works(cli, config, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    # Tiny towers stand for the default backbone and for `small`, to keep this short. Other tests have the real ones.
-    monkeypatch.setattr(backbones, "_SMALL", config.backbone)
+    # Tiny models stand in for the default backbone and for `small`, to keep this short. Other tests have the real ones.
+    monkeypatch.setattr(backbones, "_SMALL_BACKBONE", config.backbone)
     save_transformers(Path(TrainConfig.backbone), "siglip")  # a folder is found before a hub id
     lay_out_a_users_files()
     commands = set()

@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element
 from czsl_benchmarks.html_report.markup import beside, note, section, table
 from czsl_benchmarks.speed.latency import Benchmark
 from czsl_core.formatting import percent
+from czsl_runtime.backends.registry import GPU_BACKENDS
 from czsl_runtime.bundle import Manifest, Parity
 from czsl_runtime.selfcheck import Check
 
@@ -57,7 +58,7 @@ def latency(benchmark: Benchmark) -> Element:
     """
     machine = benchmark.machine
     device = f"{machine.cpu}, {machine.cores} cores"
-    if machine.gpu and benchmark.backend != "onnx-cpu":
+    if machine.gpu and benchmark.backend in GPU_BACKENDS:
         device = machine.gpu.name
     fastest = max(benchmark.batches, key=lambda batch: batch.images_per_second)
     text = (

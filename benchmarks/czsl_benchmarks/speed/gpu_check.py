@@ -18,7 +18,7 @@ from czsl_core.log import log
 from czsl_export import export
 from czsl_export.verify import Verification, verify
 from czsl_runtime import EngineOptions
-from czsl_runtime.backends.registry import GPU_BACKENDS, probe
+from czsl_runtime.backends.registry import GPU_BACKENDS, backend_spec, probe
 from czsl_runtime.bundle import Precision
 from czsl_runtime.timing import Latency
 from czsl_train import TrainConfig, train
@@ -144,7 +144,7 @@ class _Measurer:
         backends = self._backends
         int8_calibration_data = None
         if precision == "int8":
-            backends = [backend for backend in backends if backend != "onnx-cuda"]
+            backends = [backend for backend in backends if backend_spec(backend).int8_form == "tensorrt"]
             int8_calibration_data = self._data
         if not backends:
             return []

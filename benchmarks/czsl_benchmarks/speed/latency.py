@@ -21,6 +21,7 @@ from czsl_core.memory import peak_memory_mb
 from czsl_core.types import Array, StrPath
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.base import Backend
+from czsl_runtime.backends.registry import GPU_BACKENDS
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.predictor import Predictor
 from czsl_runtime.session import Session
@@ -134,11 +135,12 @@ def bench(
     pixels = stored.expected().pixels
     frame = np.asarray(Image.fromarray(pixels[0]).resize(_FRAME_SIZE))
     image_bytes, image_size = _image_file(image, pixels[0])
-    free_gpu_before = None if backend == "onnx-cpu" else free_gpu_memory_mb()
+    may_use_gpu = backend == "auto" or backend in GPU_BACKENDS
+    free_gpu_before = free_gpu_memory_mb() if may_use_gpu else None
 
     with closing(Session.of(stored, backend, engine)) as session:
         backend_name = session.backend.name
-        on_gpu = backend_name != "onnx-cpu"
+        on_gpu = backend_name in GPU_BACKENDS
         if source is not None and on_gpu:
             raise CzslError("--run compares on the CPU. Add --backend onnx-cpu, or use gpu-check.")
         batches = tuple(_time_batch(session.backend, pixels, size, seconds) for size in batch_sizes)

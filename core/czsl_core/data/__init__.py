@@ -6,14 +6,14 @@ listing's photos into splits and converts their labels to indices.
 To add a data format:
 
 1. Write a module like `csv_reader.py`, with a function that takes a path and returns a `Listing` (see `dataset.py`).
-   Give each `Photo` an absolute path and its (state, object) names. Leave its split None if the format has no splits,
-   and training will make and save one. Read text with `czsl_core.io.text.read_text`. For bad input, raise a
-   `CzslError` that names the file, the line and the fix.
+   Give each `Photo` an absolute path and its (state, object) names. A photo has one pair and no box. Leave its split
+   None if the format has no splits, and training will make and save one. Read text with
+   `czsl_core.io.text.read_text`. For bad input, raise a `CzslError` that names the file, the line and the fix.
 2. Add a branch that recognizes the format to `read_listing`, below. Put it first, because any other file is read as
    a CSV, and any other folder as labelled folders.
 3. If the format is a single file, also exclude it where training looks for a CSV of pairs: in `load_for_training`
    and in `csv_reader.lists_only_pairs`.
-4. Test it in `tests/core/data/`, and describe it in `docs/data.md`.
+4. Test it in `tests/core/data/`, and describe it in `docs/data.md` and in the help of DATA in `czsl_cli/options.py`.
 """
 
 from pathlib import Path

@@ -14,16 +14,19 @@ To add a family:
 1. Write its module here, with a subclass of `base.ImageEncoder` that defines `read`, `bare` and `blocks`. `timm.py`
    is the shortest example. The encoder is exported to ONNX, so no shape in `read` may depend on the data.
 2. Give the module a function that loads it from `(config, files)` and applies the settings `image_size`, `blocks`
-   and `layers`. `hub.fetch` provides the files, and `hub._WEIGHTS` lists the file names that it knows.
+   and `layers`. `hub.fetch` provides a model's top-level files and one file of weights. Add that file's name to
+   `hub._WEIGHTS`.
    - A vision model returns its encoder and its image size, as `load_timm_vision` does. It is then paired with the
      text encoder that the setting `text_tower` names.
    - An image-text model also subclasses `image_text.AlignedTextEncoder` and returns a whole `base.Backbone`, as
      `load_image_text` does.
 3. Call that function below, from `_load_image_encoder` or `_load_image_text`. Both recognise a family by the model's
    config file, and so does `_is_image_text`, which chooses between them. A family with names of its own, which are
-   neither hub ids nor folders, is recognised in `_load` and `_resolve_folder`, as open_clip's are.
-4. Let its config file pass `_check_backbone`, which refuses unsupported models before their weights are downloaded.
-5. Test its embeddings against its own library's, on a tiny model with random weights. See tests/train/backbones.
+   neither hub ids nor folders, is recognised wherever this module calls `clip_name` for open_clip's.
+4. Let its config file pass `_check_backbone` and `_check_image_text`, which refuse unsupported models before their
+   weights are downloaded. Name the family in the message of `unsupported_model`.
+5. Add its library to the `train` extra in `pyproject.toml`, and to `_TRAIN_MODULES` in `czsl_core/errors.py`.
+6. Test its embeddings against its own library's, on a tiny model with random weights. See tests/train/backbones.
 """
 
 import dataclasses
@@ -184,7 +187,7 @@ def _check_width(config: TrainConfig, backbone: Backbone) -> None:
     if backbone.aligned:
         raise CzslError(f"This backbone's embeddings have {text_width} dimensions. Remove the setting width.")
     if config.text_tuning == "residual":
-        raise CzslError(f"Offsets have the text encoder's {text_width} dimensions. Remove the setting width.")
+        raise CzslError(f"Residual text tuning keeps the encoder's {text_width} dimensions. Remove the setting width.")
 
 
 def _is_image_text(config_file: Path) -> bool:

@@ -153,7 +153,7 @@ class TextEncoder(ABC):
     """A pretrained text network, frozen, that takes token embeddings so that prompts can be learned.
 
     It is not a Module, so that a method's weights never include it. A subclass defines `embed` and `encode`, and sets
-    `width`.
+    `width`. For an image-text model, subclass `image_text.AlignedTextEncoder`, which pads prompts.
 
     Args:
         network: The library's own model.

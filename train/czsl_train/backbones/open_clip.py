@@ -57,7 +57,7 @@ class ClipTimmVision(TimmVision):
 
     @property
     def trunk(self) -> Any:
-        """timm's own model, without open_clip's head."""
+        """The timm model itself, without open_clip's head."""
         return self.network.trunk
 
     def read(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:

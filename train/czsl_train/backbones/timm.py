@@ -21,7 +21,7 @@ class TimmVision(ImageEncoder):
 
     @property
     def trunk(self) -> Any:
-        """timm's own model."""
+        """The timm model itself."""
         return self.network
 
     def read(self, images: Tensor) -> tuple[Tensor | None, list[Tensor]]:
