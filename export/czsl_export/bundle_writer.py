@@ -13,7 +13,7 @@ import numpy as np
 from czsl_core.data import load_dataset
 from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.formatting import portable_name
-from czsl_core.images.preprocess import ImageSource
+from czsl_core.images.decoding import ImageSource
 from czsl_core.log import log
 from czsl_core.types import Array, StrPath, World
 from czsl_core.vocabulary import check_world

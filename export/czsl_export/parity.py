@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from czsl_core.data.dataset import Split
-from czsl_core.images.preprocess import ImageSource
+from czsl_core.images.decoding import ImageSource
 from czsl_core.metrics import BiasSweep
 from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.types import Array

@@ -1,5 +1,6 @@
 """The `Predictor`, which takes images and returns their predicted pairs."""
 
+import itertools
 import os
 import threading
 from collections import deque
@@ -10,11 +11,12 @@ from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+from PIL import Image
 
 from czsl_core.errors import CzslError, ImageError
 from czsl_core.images.boxes import crop_boxes
+from czsl_core.images.decoding import ImageFile, ImageSource, snapshot
 from czsl_core.images.prefetch import batched, prefetch_map
-from czsl_core.images.preprocess import ImageSource
 from czsl_core.types import Array, NamedPair, StrPath
 from czsl_runtime.backends.base import Outputs
 from czsl_runtime.backends.trt.cache import EngineOptions
@@ -26,6 +28,7 @@ from czsl_runtime.scoring.restriction import Restriction, count_allowed
 from czsl_runtime.session import DEFAULT_BATCH, Session
 
 T = TypeVar("T")
+_Snapshot = ImageFile | Image.Image | ImageError
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,41 @@ class _Request:
 
 
 @dataclass(slots=True)
-class _Pending(Generic[T]):
-    """An input that has been read and not yet answered, with the restriction that was in force when it was read."""
+class _Input(Generic[T]):
+    """A preprocessed input, with the restriction that was in force at that time."""
 
     item: T
     pixels: Array | ImageError
     restriction: Restriction
+
+
+class _Source(Generic[T]):
+    """Iterates over the caller's items, each with a snapshot of its image that is taken before the next is asked for.
+
+    If the caller's iterator raises, this one ends and keeps the exception in `failure`. The images that were taken
+    before it can then still be answered.
+    """
+
+    def __init__(self, items: Iterable[T], image_of: Callable[[T], ImageSource | ImageError]) -> None:
+        self._items = items
+        self._image_of = image_of
+        self.failure: Exception | None = None
+
+    def __iter__(self) -> Iterator[tuple[T, _Snapshot]]:
+        try:
+            for item in self._items:
+                yield item, self._snapshot(item)
+        except Exception as error:
+            self.failure = error
+
+    def _snapshot(self, item: T) -> _Snapshot:
+        image = self._image_of(item)
+        if isinstance(image, ImageError):
+            return image
+        try:
+            return snapshot(image)
+        except ImageError as error:
+            return error
 
 
 class Predictor:
@@ -163,6 +195,9 @@ class Predictor:
     ) -> Iterator[Answer | ImageError]:
         """Predict lazily and in constant memory, continuing past unreadable images.
 
+        Each image is copied as it is taken, so a source may reuse its buffer. If the source raises, the images before
+        that are answered first. With a batch size of 1, an iterator's image is answered before the next is taken.
+
         Args:
             images: The images, which may be endless.
             top_k: As in `predict`.
@@ -180,8 +215,10 @@ class Predictor:
         if is_one_array or isinstance(images, (str, bytes)) or not isinstance(images, Iterable):
             raise CzslError("Pass a list of images, even for one: predict([image]).")
         request = self._request(top_k, batch_size, bgr, min_confidence)
-        results = self._results(images, lambda image: image, request)
-        return (result for _, result in results)
+        groups: Iterable[Iterable[ImageSource]] = [images]
+        if batch_size == 1 and not isinstance(images, Sized):  # its next image may take any time to arrive
+            groups = ([image] for image in images)
+        return (result for group in groups for _, result in self._results(group, lambda image: image, request))
 
     def scan(
         self,
@@ -275,49 +312,56 @@ class Predictor:
     def _results(
         self, items: Iterable[T], image_of: Callable[[T], ImageSource | ImageError], request: _Request
     ) -> Iterator[tuple[T, Answer | ImageError]]:
-        """Yield each item with its answer or its error, in input order.
+        """Yield each item with its answer or its error, in input order. If `items` raises, that comes last."""
+        source = _Source(items, image_of)
 
-        Preprocessing and the backend both work ahead, and the backend sees only the readable images. So every input
-        waits in `pending`, and each answer belongs to the oldest readable one there.
-        """
-        pending: deque[_Pending[T]] = deque()
-        readable_images = self._preprocess_all(items, image_of, request, pending)
-        batches = batched(readable_images, request.batch_size)
-
-        for outputs in self._session.backend.stream(batches, request.with_queries):
-            for answer in self._answers(outputs, request):
-                yield from _pop_errors(pending)
-                oldest = pending.popleft()
-                yield oldest.item, self._redo_if_stale(answer, oldest, request)
-        yield from _pop_errors(pending)
-
-    def _preprocess_all(
-        self,
-        items: Iterable[T],
-        image_of: Callable[[T], ImageSource | ImageError],
-        request: _Request,
-        pending: deque[_Pending[T]],
-    ) -> Iterator[Array]:
-        """Append every item to `pending`, and yield the pixels of the readable ones."""
-
-        def load(item: T) -> tuple[T, Array | ImageError]:
-            return item, self._preprocess(image_of(item), request.bgr)
+        def preprocess(taken: tuple[T, _Snapshot]) -> _Input[T]:
+            item, image = taken
+            is_bgr = request.bgr and isinstance(item, np.ndarray)
+            return _Input(item, self._preprocess(image, is_bgr), self._restriction)
 
         is_single = isinstance(items, Sized) and len(items) == 1  # then threads have nothing to overlap
-        loaded = map(load, items) if is_single else prefetch_map(load, items, request.batch_size)
-        for item, pixels in loaded:
-            pending.append(_Pending(item, pixels, self._restriction))
-            if not isinstance(pixels, ImageError):
-                yield pixels
+        inputs = map(preprocess, source) if is_single else prefetch_map(preprocess, source, request.batch_size)
+        batches = batched(inputs, request.batch_size)
 
-    def _preprocess(self, image: ImageSource | ImageError, bgr: bool) -> Array | ImageError:
+        # A backend may hold a result until it gets the next batch, so its stream ends wherever there is nothing to run.
+        for has_pixels, group in itertools.groupby(batches, lambda batch: bool(_readable_pixels(batch))):
+            if has_pixels:
+                yield from self._run_batches(group, request)
+                continue
+            for unreadable in itertools.chain.from_iterable(group):
+                assert isinstance(unreadable.pixels, ImageError)
+                yield unreadable.item, unreadable.pixels
+
+        if source.failure is not None:
+            raise source.failure
+
+    def _run_batches(
+        self, batches: Iterable[list[_Input[T]]], request: _Request
+    ) -> Iterator[tuple[T, Answer | ImageError]]:
+        """Send each batch's readable images to the backend, which may work ahead, and put the errors back in place."""
+        submitted: deque[list[_Input[T]]] = deque()
+
+        def submit(batch: list[_Input[T]]) -> list[Array]:
+            submitted.append(batch)
+            return _readable_pixels(batch)
+
+        for outputs in self._session.backend.stream(map(submit, batches), request.with_queries):
+            answers = self._answers(outputs, request)
+            for image in submitted.popleft():
+                if isinstance(image.pixels, ImageError):
+                    yield image.item, image.pixels
+                else:
+                    yield image.item, self._redo_if_stale(next(answers), image, request)
+
+    def _preprocess(self, image: _Snapshot, is_bgr: bool) -> Array | ImageError:
         if isinstance(image, ImageError):
             return image
         try:
             pixels = self._session.preprocessing.load(image)
         except ImageError as error:
             return error
-        if bgr and isinstance(image, np.ndarray):
+        if is_bgr:
             return np.ascontiguousarray(pixels[..., ::-1])  # after resizing, when there is least to copy
         return pixels
 
@@ -334,7 +378,7 @@ class Predictor:
         allowed = count_allowed(scores)
         return build_answers(scorer, scores[:, :allowed], columns[:, :allowed], request.top_k, request.min_confidence)
 
-    def _redo_if_stale(self, answer: Answer, image: _Pending[T], request: _Request) -> Answer:
+    def _redo_if_stale(self, answer: Answer, image: _Input[T], request: _Request) -> Answer:
         """Run an image again if `restrict` was called after it was read, and repeat if it is called meanwhile."""
         assert not isinstance(image.pixels, ImageError)
         restriction = image.restriction
@@ -345,8 +389,5 @@ class Predictor:
         return answer
 
 
-def _pop_errors(pending: deque[_Pending[T]]) -> Iterator[tuple[T, ImageError]]:
-    """Remove and yield the unreadable inputs at the front of the queue."""
-    while pending and isinstance(pending[0].pixels, ImageError):
-        error = pending[0].pixels
-        yield pending.popleft().item, error
+def _readable_pixels(batch: list[_Input[T]]) -> list[Array]:
+    return [image.pixels for image in batch if not isinstance(image.pixels, ImageError)]

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from czsl_core.images.decoding import ImageSource
 from czsl_core.images.prefetch import batched, prefetch_map
-from czsl_core.images.preprocess import ImageSource, Preprocessing
+from czsl_core.images.preprocess import Preprocessing
 from czsl_core.log import track
 from czsl_runtime.backends.base import Backend, Outputs
 from czsl_runtime.backends.registry import open_backend

@@ -6,7 +6,7 @@ import pytest
 
 from czsl_core import CzslError, ImageError, limits
 from czsl_core.data import load_dataset
-from czsl_core.images.preprocess import decode
+from czsl_core.images.decoding import decode
 from czsl_core.vocabulary import Vocabulary
 
 

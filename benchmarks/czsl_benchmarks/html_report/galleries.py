@@ -10,7 +10,8 @@ from PIL import Image
 from czsl_benchmarks.accuracy.per_class import OBJECT, STATE, Predictions
 from czsl_benchmarks.html_report.markup import note, picture, section, tag
 from czsl_core.formatting import percent
-from czsl_core.images.preprocess import Preprocessing, decode
+from czsl_core.images.decoding import decode
+from czsl_core.images.preprocess import Preprocessing
 from czsl_core.types import Array
 
 _THUMBNAIL_SIDE = 160

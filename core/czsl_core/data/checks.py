@@ -16,9 +16,9 @@ from czsl_core.data.public_benchmarks import COUNTS, identify
 from czsl_core.data.split_file import create_split, find_split_file, with_saved_split
 from czsl_core.data.splitting import Holdout, make_split
 from czsl_core.errors import CzslError, ImageError
+from czsl_core.images.decoding import decode
 from czsl_core.images.discovery import find_originals
 from czsl_core.images.prefetch import prefetch_map
-from czsl_core.images.preprocess import decode
 from czsl_core.log import track
 from czsl_core.types import StrPath
 from czsl_core.vocabulary import label_key, pair_key, union

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from czsl_core.errors import CzslError
-from czsl_core.images.preprocess import ImageSource, check_array, decode
+from czsl_core.images.decoding import ImageSource, check_array, decode
 from czsl_core.types import Array
 
 _BOX_FORMAT = "Give each as left, top, right, bottom, in pixels."

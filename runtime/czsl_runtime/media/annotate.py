@@ -5,7 +5,7 @@ import functools
 
 from PIL import Image, ImageDraw, ImageFont
 
-from czsl_core.images.preprocess import ImageSource, decode
+from czsl_core.images.decoding import ImageSource, decode
 from czsl_runtime.results import Answer
 
 _MIN_WIDTH = 320

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from czsl_core.errors import ImageError, require
-from czsl_core.images.preprocess import ImageSource
+from czsl_core.images.decoding import ImageSource
 from czsl_core.log import log
 
 _VIDEO = re.compile(r"(?i)\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|flv|3gp|ts|mts|m2ts|mjpe?g|h26[45]|hevc)$")

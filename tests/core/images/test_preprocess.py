@@ -6,8 +6,9 @@ import pytest
 from PIL import Image
 
 from czsl_core import ImageError
+from czsl_core.images.decoding import decode
 from czsl_core.images.prefetch import prefetch_map
-from czsl_core.images.preprocess import Preprocessing, decode
+from czsl_core.images.preprocess import Preprocessing
 
 RGB = np.random.default_rng(0).integers(0, 256, (20, 30, 3), dtype=np.uint8)
 
