@@ -5,7 +5,7 @@ from czsl_cli.main import app
 from czsl_train import TrainConfig
 from tests.support.files import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *(ROOT / "docs").glob("*.md")]
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 
 
 def test_every_setting_is_documented_with_its_default():

@@ -39,6 +39,9 @@ Unlabelled = Annotated[
 Seconds = Annotated[float, typer.Option(help="The minimum duration of each measurement.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite the output of an earlier call.")]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Execute the code of a custom method in the run, now and from now on.")
+]
 Backend = Annotated[str, typer.Option(help="auto, onnx-cpu, onnx-cuda, tensorrt or tensorrt-rtx.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images per batch.")]
 Feasible = Annotated[bool, typer.Option("--feasible", help="Drop implausible pairs from the open world.")]

@@ -17,6 +17,21 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _CHILD_CODE = f"import sys; from {__name__} import _run_pickled_call; _run_pickled_call(sys.argv[1])"
+# `python -c` imports from the current folder first, and its flag -P needs Python 3.11.
+_IGNORE_CURRENT_FOLDER = "import sys; sys.path = [entry for entry in sys.path if entry]\n"
+
+
+def python_command(code: str, *arguments: str) -> list[str]:
+    """Build the command that runs code in a new Python, which imports nothing from the current folder.
+
+    Args:
+        code: The program.
+        *arguments: What it finds in `sys.argv[1:]`.
+
+    Returns:
+        The command, for `subprocess`.
+    """
+    return [sys.executable, "-c", _IGNORE_CURRENT_FOLDER + code, *arguments]
 
 
 def isolated(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
@@ -36,7 +51,7 @@ def isolated(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "call"
         file.write_bytes(pickle.dumps((function, args, kwargs)))
-        command = [sys.executable, "-c", _CHILD_CODE, str(file)]
+        command = python_command(_CHILD_CODE, str(file))
         child = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if child.returncode:
             last_line = child.stderr.strip().rpartition("\n")[2]

@@ -13,6 +13,7 @@ from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle, Manifest, Precision
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_train.run import Run
+from czsl_train.trust import trust_run
 
 __all__ = ["export", "export_standalone", "optimize", "relabel"]
 
@@ -28,6 +29,7 @@ def export(
     data: StrPath | None = None,
     feasible: bool = False,
     force: bool = False,
+    trust_code: bool = False,
 ) -> Manifest:
     """Export a run as a bundle, and check the bundle against the run.
 
@@ -41,6 +43,7 @@ def export(
         data: The photos on which activation ranges and parity are measured. By default, those that the run keeps.
         feasible: Whether to leave implausible pairs out of the open world.
         force: Whether to replace a bundle at `out`.
+        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         The bundle's manifest.
@@ -49,6 +52,8 @@ def export(
         CheckFailed: If the bundle disagrees with the run. Nothing is written then.
         CzslError: If an argument is invalid, or `out` may not be replaced.
     """
+    if trust_code:
+        trust_run(run)
     require_training()
     require("onnxruntime", "cpu")
     from czsl_export.bundle_writer import export_bundle
@@ -96,6 +101,7 @@ def relabel(
     data: StrPath | None = None,
     scorer: ScorerForm | None = None,
     force: bool = False,
+    trust_code: bool = False,
 ) -> Manifest:
     """Write a bundle that has the image encoder of another, and a new label set.
 
@@ -108,6 +114,7 @@ def relabel(
             validation queries do.
         scorer: How the matrix of pair embeddings is stored. By default, as in `bundle`.
         force: Whether to replace a bundle at `out`.
+        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         The new bundle's manifest.
@@ -116,6 +123,8 @@ def relabel(
         CheckFailed: If the new bundle fails its self-check.
         CzslError: If `bundle` is not from `run`, the pairs are invalid, or `out` may not be replaced.
     """
+    if trust_code:
+        trust_run(run)
     require_training()
     require("onnxruntime", "cpu")
     from czsl_export.relabelling.main import relabel_bundle
@@ -141,6 +150,7 @@ def optimize(
     seconds: float = TIMING_SECONDS,
     engine: EngineOptions | None = None,
     force: bool = False,
+    trust_code: bool = False,
 ) -> Optimization:
     """Search for the fastest bundle whose loss of accuracy on validation is within a budget.
 
@@ -163,6 +173,7 @@ def optimize(
         seconds: How long each candidate is timed.
         engine: How TensorRT engines are built and cached.
         force: Whether to replace `out` and `candidates`.
+        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         Every candidate's measurements, and which was selected.
@@ -170,6 +181,8 @@ def optimize(
     Raises:
         CzslError: If an argument is invalid, or an output folder may not be replaced.
     """
+    if trust_code:
+        trust_run(run)
     require_training()
     require("onnxruntime", "cpu")
     from czsl_export.search.main import optimize_run

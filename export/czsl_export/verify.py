@@ -16,6 +16,7 @@ from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, check_backend, query_
 from czsl_runtime.session import Session
 from czsl_train.inference.load_model import labelled_photos, load_source, open_source
 from czsl_train.run import Run
+from czsl_train.trust import trust_run
 
 _MATRIX_TOLERANCE = {"dense": 1e-4, "shortlist": 1e-4, "fp16": 1e-3, "int8": 1e-2}
 _PAIRS_PER_CHUNK = 8192
@@ -46,6 +47,7 @@ def verify(
     split: str = "test",
     backend: str = "auto",
     engine: EngineOptions | None = None,
+    trust_code: bool = False,
 ) -> Verification:
     """Check a bundle's files and its outputs on this machine and, given its run, its parity with that run.
 
@@ -56,6 +58,7 @@ def verify(
         split: The split of `data`.
         backend: The backend to check.
         engine: How TensorRT engines are built and cached.
+        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         The checks. One that fails raises no error.
@@ -64,6 +67,8 @@ def verify(
         CzslError: If the backend cannot run, the run has other labels, `data` comes without `run`, or there are no
             photos to measure parity on.
     """
+    if trust_code:
+        trust_run(run)
     if data is not None and run is None:
         raise CzslError("Parity compares a bundle with its run. Add --run, or use evaluate for accuracy alone.")
     try:

@@ -21,17 +21,21 @@ def test_names_average_their_words_and_unknown_ones_stand_alone(tmp_path, caplog
     assert "No word vector for Zorp" in caplog.text
 
 
-def test_a_name_is_downloaded_through_gensim(monkeypatch, capsys):
-    def load(name):
+@pytest.mark.parametrize(("known", "binary"), [("glove-wiki-gigaword-300", False), ("word2vec-google-news-300", True)])
+def test_a_name_is_downloaded_through_gensim(monkeypatch, capsys, tmp_path, known, binary):
+    def load(name, return_path=False):
         print("progress")
-        if name != "glove-wiki-gigaword-300":
+        assert return_path, "gensim would import a downloaded module"
+        if name != known:
             raise ValueError("Incorrect model/corpus name")
         vectors = KeyedVectors(2)
         vectors.add_vectors(["navy", "blue", "red"], np.array([[1, 0], [0, 1], [3, 4]]))
-        return vectors
+        path = str(tmp_path / f"{name}.gz")
+        vectors.save_word2vec_format(path, binary=binary)
+        return path
 
     monkeypatch.setattr(gensim.downloader, "load", load)
-    states, _ = word_similarities("glove-wiki-gigaword-300", VOCABULARY, None)
+    states, _ = word_similarities(known, VOCABULARY, None)
     assert np.allclose(states, EXPECTED)
     assert capsys.readouterr().out == ""
     with pytest.raises(CzslError, match=r"Incorrect model.*text-tower"):

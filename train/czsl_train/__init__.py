@@ -14,6 +14,7 @@ from czsl_core.images.checksum import memoize_photo_checksums
 from czsl_core.types import StrPath
 from czsl_train.config import TrainConfig
 from czsl_train.run import Epoch, Run
+from czsl_train.trust import trust_run
 
 __all__ = ["Epoch", "TrainConfig", "distill", "train"]
 
@@ -26,6 +27,7 @@ def train(
     holdout: Holdout | None = None,
     resume: bool = False,
     force: bool = False,
+    trust_code: bool = False,
 ) -> Epoch:
     """Train a model on a data set and write it as a run.
 
@@ -38,6 +40,7 @@ def train(
         holdout: What a new split holds out: whole "pairs" (the default) or "photos" of every pair.
         resume: Continue the run in `out`, or start one if there is none.
         force: Replace the run in `out`.
+        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         The epoch that did best on validation, whose weights the run keeps.
@@ -46,6 +49,8 @@ def train(
         CzslError: If the data, the settings or `out` cannot be used, or if the loss stops being finite.
         KeyboardInterrupt: After Ctrl-C or SIGTERM. The message says what was saved.
     """
+    if trust_code:
+        trust_run(out if resume else None)
     require_training()
     from czsl_train.training.main import train_run
 
@@ -62,6 +67,7 @@ def distill(
     unlabelled: Sequence[StrPath] = (),
     resume: bool = False,
     force: bool = False,
+    trust_code: bool = False,
 ) -> Epoch:
     """Distill a run into a student that has a cheaper image encoder and the same text embeddings.
 
@@ -73,6 +79,7 @@ def distill(
         unlabelled: Folders of further photos, on which the student learns from the teacher alone.
         resume: Continue the run in `out`, or start one if there is none.
         force: Replace the run in `out`.
+        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         The last epoch, whose weights the run keeps.
@@ -81,6 +88,8 @@ def distill(
         CzslError: If the teacher, the data or `out` cannot be used, or if `settings` change the text embeddings.
         KeyboardInterrupt: After Ctrl-C or SIGTERM. The message says what was saved.
     """
+    if trust_code:
+        trust_run(teacher)
     require_training()
     from czsl_train.training.distillation import Teacher, distill_run
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from czsl_core.errors import CzslError, first_line
-from czsl_core.log import log, log_time_estimate, track
+from czsl_core.log import log_time_estimate, track
 from czsl_core.types import Array, World
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_train.backbones import load_backbone
@@ -126,11 +126,10 @@ class Model(nn.Module):
             The model, on the CPU and in evaluation mode.
 
         Raises:
-            CzslError: If the run's backbone is not available, or its weights do not fit its method.
+            CzslError: If the run's code is not trusted, its backbone is not available, or its weights do not fit.
         """
+        find_method(run.record.config.method, run.record.method_code)  # refuses untrusted code before any download
         backbone, _ = load_backbone(run.record.config, run.record.towers)
-        if run.record.method_code is not None:
-            log.info("Running the code of %s, which %s holds", run.record.config.method, run.folder)
         with torch.random.fork_rng(devices=[]):  # initialising the heads must not use up the caller's random numbers
             model = cls(backbone, run.record, run.task())
         return model.for_inference(run.weights())

@@ -80,19 +80,20 @@ def _load_vectors(source: str) -> Any:
     """Load gensim's KeyedVectors from a file, or else by a download name."""
     path = Path(source)
     if path.is_file():
-        return _read_vectors(path)
+        return _read_vectors(path, binary=".bin" in path.suffixes)
     if not _GENSIM_NAME.fullmatch(source):
         raise CzslError(f"The word vectors {source} do not exist. {_ALTERNATIVES}")
     from gensim import downloader
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # gensim prints its progress
-            return downloader.load(source)
+            download = downloader.load(source, return_path=True)  # or it would import a module that it downloads
     except Exception as error:  # gensim raises a bare Exception for a bad download
         raise CzslError(f"gensim could not load {source}: {first_line(error)}. {_ALTERNATIVES}") from error
+    return _read_vectors(Path(download), binary=source.startswith("word2vec-"))  # its other vectors are text
 
 
-def _read_vectors(path: Path) -> Any:
+def _read_vectors(path: Path, binary: bool) -> Any:
     from gensim import utils
     from gensim.models import KeyedVectors
 
@@ -106,7 +107,7 @@ def _read_vectors(path: Path) -> Any:
         if not head:
             raise ValueError("its first line is empty")
         vectors = KeyedVectors.load_word2vec_format(
-            str(path), binary=".bin" in path.suffixes, no_header=not has_header, encoding="utf-8-sig", limit=word_count
+            str(path), binary=binary, no_header=not has_header, encoding="utf-8-sig", limit=word_count
         )
         if not vectors.vector_size or not np.isfinite(vectors.vectors).all():
             raise ValueError("each line must be a word and then finite numbers, separated by spaces")

@@ -18,6 +18,7 @@ from czsl_runtime.scoring.confidence import CalibrationErrors
 from czsl_runtime.scoring.scorer import protocol_scorer
 from czsl_runtime.session import DEFAULT_BATCH
 from czsl_train.inference.load_model import labelled_photos, load, open_run_or_bundle
+from czsl_train.trust import trust_run
 
 _DEFAULT_MIN_CONFIDENCES = (0.3, 0.5, 0.7, 0.9)
 
@@ -79,6 +80,7 @@ def evaluate(
     backend: str = "auto",
     batch_size: int = DEFAULT_BATCH,
     engine: EngineOptions | None = None,
+    trust_code: bool = False,
 ) -> Evaluation:
     """Measure a model's accuracy on seen and unseen pairs.
 
@@ -95,6 +97,7 @@ def evaluate(
         backend: The backend that runs a bundle. A run needs "auto".
         batch_size: Photos per inference call.
         engine: Options for the GPU backends.
+        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         The protocol's metrics, and the accuracy as deployed.
@@ -103,6 +106,8 @@ def evaluate(
         CzslError: If the model or the photos cannot be read, the model lacks labels or pairs that are needed, or
             thresholds or irrelevant photos are given for a model with no calibrated confidence.
     """
+    if trust_code:
+        trust_run(model)
     check_world(world, feasible)
     stored = open_run_or_bundle(model)
     photos = labelled_photos(stored, data, split)

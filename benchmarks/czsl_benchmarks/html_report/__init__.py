@@ -26,6 +26,7 @@ from czsl_runtime.session import Session
 from czsl_runtime.timing import SECONDS
 from czsl_train.inference.load_model import labelled_photos, load, load_source, open_run_or_bundle, open_source
 from czsl_train.run import Run
+from czsl_train.trust import trust_run
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,7 @@ def report(
     seconds: float = SECONDS,
     engine: EngineOptions | None = None,
     force: bool = False,
+    trust_code: bool = False,
 ) -> None:
     """Write one HTML page on a model's accuracy, mistakes, parity and latency.
 
@@ -83,10 +85,13 @@ def report(
         seconds: The minimum duration of each latency measurement.
         engine: Options for the GPU backends.
         force: Overwrite `out` if it exists.
+        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Raises:
         CzslError: If `out` cannot be used, the model or the photos cannot be read, or `run` is not the bundle's.
     """
+    if trust_code:
+        trust_run(run or model)
     target = Path(out)
     stored = open_run_or_bundle(model)
     _check_request(target, stored, run, seconds, force)

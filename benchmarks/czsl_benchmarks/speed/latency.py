@@ -3,7 +3,6 @@
 import io
 import json
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -16,7 +15,8 @@ from PIL import Image
 from czsl_benchmarks.system.jetson import sampling_watts
 from czsl_benchmarks.system.machine import Machine, free_gpu_memory_mb
 from czsl_core.errors import CzslError, require_training
-from czsl_core.images.preprocess import decode
+from czsl_core.images.decoding import decode
+from czsl_core.isolation import python_command
 from czsl_core.memory import peak_memory_mb
 from czsl_core.types import Array, StrPath
 from czsl_runtime import EngineOptions
@@ -27,6 +27,7 @@ from czsl_runtime.predictor import Predictor
 from czsl_runtime.session import Session
 from czsl_runtime.timing import MIN_CALLS, SECONDS, Latency, measure, measure_stages
 from czsl_train.run import Run
+from czsl_train.trust import trust_run
 
 _SYNTHETIC_JPEG_SIZE = (640, 480)
 _FRAME_SIZE = (1920, 1080)
@@ -108,6 +109,7 @@ def bench(
     image: StrPath | None = None,
     run: StrPath | None = None,
     engine: EngineOptions | None = None,
+    trust_code: bool = False,
 ) -> Benchmark:
     """Measure a bundle's latency, throughput, cold start and memory.
 
@@ -119,6 +121,7 @@ def bench(
         image: An image file to time from its bytes, in place of a synthetic 640 x 480 JPEG.
         run: The bundle's run, to compare with its bare image encoder and with eager PyTorch. It needs onnx-cpu.
         engine: Options for the GPU backends.
+        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         The measurements, and the machine that they were taken on.
@@ -126,6 +129,8 @@ def bench(
     Raises:
         CzslError: If the request is invalid, a file cannot be read, or the backend cannot run here.
     """
+    if trust_code:
+        trust_run(run)
     if seconds <= 0 or not batch_sizes or min(batch_sizes) < 1:
         raise CzslError("The seconds and every batch size must be above 0.")
     if run is not None:
@@ -224,7 +229,7 @@ def _cold_start(bundle: Bundle, backend: str, engine: EngineOptions, image_bytes
     """Return the seconds from starting a new Python to its first prediction, with the engines already built."""
     engine_options = {"cache": str(engine.cache) if engine.cache else None, "max_batch": engine.max_batch}
     arguments = json.dumps([str(bundle.folder), backend, engine_options])
-    command = [sys.executable, "-c", _COLD_START_SCRIPT, arguments]
+    command = python_command(_COLD_START_SCRIPT, arguments)
     start = time.perf_counter()
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdin and child.stdout

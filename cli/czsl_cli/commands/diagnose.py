@@ -19,13 +19,16 @@ def verify(
     backend: options.Backend = "auto",
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
+    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Check a bundle's files and outputs on this machine and, given its run, measure parity."""
     import czsl_benchmarks
 
     engine = options.engine(engine_cache, max_batch)
-    result = czsl_benchmarks.verify(bundle, run=run, data=data, split=split, backend=backend, engine=engine)
+    result = czsl_benchmarks.verify(
+        bundle, run=run, data=data, split=split, backend=backend, engine=engine, trust_code=trust_code
+    )
     print_result(result, print_verification, as_json)
     raise typer.Exit(0 if result.passed else 1)
 

@@ -30,6 +30,7 @@ def evaluate(
     backend: options.Backend = "auto",
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
+    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure accuracy on seen and unseen pairs."""
@@ -46,6 +47,7 @@ def evaluate(
         backend=backend,
         batch_size=batch_size,
         engine=options.engine(engine_cache, max_batch),
+        trust_code=trust_code,
     )
     if as_json:
         fields = asdict(result)
@@ -66,6 +68,7 @@ def report(
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
     force: options.Force = False,
+    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Write an HTML report on a model's accuracy, mistakes, parity and latency."""
@@ -73,7 +76,16 @@ def report(
 
     engine = options.engine(engine_cache, max_batch)
     czsl_benchmarks.report(
-        model, data, out, run=run, split=split, backend=backend, seconds=seconds, engine=engine, force=force
+        model,
+        data,
+        out,
+        run=run,
+        split=split,
+        backend=backend,
+        seconds=seconds,
+        engine=engine,
+        force=force,
+        trust_code=trust_code,
     )
     if as_json:
         print_json({"report": out})

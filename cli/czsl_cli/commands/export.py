@@ -49,6 +49,7 @@ def export(
     deepstream: Annotated[bool, typer.Option("--deepstream", help="Write a classifier for DeepStream.")] = False,
     name: Annotated[str, typer.Option(help="The model's name in Triton.")] = "czsl",
     force: options.Force = False,
+    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Export a run to an ONNX bundle, and check the bundle against the run."""
@@ -67,6 +68,7 @@ def export(
             data=data,
             feasible=feasible,
             force=force,
+            trust_code=trust_code,
         )
         return folder
 
@@ -100,12 +102,15 @@ def relabel(
     data: Annotated[Path | None, typer.Option(help="Recalibrate on its val photos. Default: the run's.")] = None,
     scorer: Annotated[ScorerForm | None, typer.Option(help=f"{_SCORER_HELP} Default: as in the bundle.")] = None,
     force: options.Force = False,
+    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Change a bundle's label set, keeping its image encoder and that encoder's engine."""
     import czsl_export
 
-    czsl_export.relabel(bundle, run, pairs, out, data=data, scorer=scorer.value if scorer else None, force=force)
+    czsl_export.relabel(
+        bundle, run, pairs, out, data=data, scorer=scorer.value if scorer else None, force=force, trust_code=trust_code
+    )
     _print_bundle(out, as_json)
 
 

@@ -43,6 +43,7 @@ def optimize(
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
     force: options.Force = False,
+    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest bundle within an accuracy budget, and write it."""
@@ -70,6 +71,7 @@ def optimize(
         seconds=seconds,
         engine=options.engine(engine_cache, max_batch),
         force=force,
+        trust_code=trust_code,
     )
     print_result(result, print_optimization, as_json)
 

@@ -33,6 +33,7 @@ def predict(
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print a row of CSV for each predicted pair.")] = False,
+    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Predict the state and the object in each image or frame."""
@@ -46,7 +47,7 @@ def predict(
     allowed_pairs = None if pairs is None else read_pairs(pairs).listed["test"]
 
     any_unreadable = False
-    with _open_predictor(model, backend, options.engine(engine_cache, max_batch)) as predictor:
+    with _open_predictor(model, backend, options.engine(engine_cache, max_batch), trust_code=trust_code) as predictor:
         predictor.restrict(pairs=allowed_pairs, states=state or None, objects=obj or None)
         results = predictor.scan(inputs, top_k, batch_size, every=every, min_confidence=min_confidence)
         with closing(results):
@@ -61,7 +62,7 @@ def predict(
     raise typer.Exit(1 if any_unreadable else 0)
 
 
-def _open_predictor(model: Path, backend: str, engine: "EngineOptions") -> "Predictor":
+def _open_predictor(model: Path, backend: str, engine: "EngineOptions", trust_code: bool) -> "Predictor":
     """Open a bundle with the runtime alone. The training package is imported only for anything else."""
     from czsl_runtime import Predictor
     from czsl_runtime.bundle import BUNDLE_FORMAT
@@ -71,7 +72,7 @@ def _open_predictor(model: Path, backend: str, engine: "EngineOptions") -> "Pred
 
     from czsl_train.inference.load_model import open_predictor
 
-    return open_predictor(model, backend, engine=engine)
+    return open_predictor(model, backend, engine=engine, trust_code=trust_code)
 
 
 def _silence_opencv() -> None:

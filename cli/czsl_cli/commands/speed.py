@@ -19,6 +19,7 @@ def bench(
     backend: options.Backend = "auto",
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
+    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure latency, throughput and memory."""
@@ -32,6 +33,7 @@ def bench(
         image=image,
         run=run,
         engine=options.engine(engine_cache, max_batch),
+        trust_code=trust_code,
     )
     print_result(result, print_benchmark, as_json)
 
@@ -43,12 +45,13 @@ def compare(
         list[str] | None, typer.Option(metavar="BASELINE", help="A baseline to leave out. May be repeated.")
     ] = None,
     seconds: options.Seconds = 3.0,
+    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Time bundles against PyTorch, a plain ONNX export and OpenVINO, on the CPU at batch 1."""
     import czsl_benchmarks
 
-    result = czsl_benchmarks.compare(run, bundles, skip=skip or (), seconds=seconds)
+    result = czsl_benchmarks.compare(run, bundles, skip=skip or (), seconds=seconds, trust_code=trust_code)
     print_result(result, print_comparison, as_json)
 
 

@@ -46,6 +46,7 @@ def train(
     assignments: Assignments = None,
     resume: Resume = False,
     force: options.Force = False,
+    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Train a model, keeping the epoch that does best on validation. A CSV of pairs alone gives a zero-shot model."""
@@ -67,7 +68,13 @@ def train(
     settings = _resolve_config(base, preset, config, assignments, flags)
     with _log_interruption():
         best = czsl_train.train(
-            data, out, settings, holdout=holdout.value if holdout else None, resume=resume, force=force
+            data,
+            out,
+            settings,
+            holdout=holdout.value if holdout else None,
+            resume=resume,
+            force=force,
+            trust_code=trust_code,
         )
     _finish_training(out, data, best, "Best", as_json)
 
@@ -84,6 +91,7 @@ def distill(
     assignments: Assignments = None,
     resume: Resume = False,
     force: options.Force = False,
+    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Distill a run into a smaller backbone, keeping its text embeddings."""
@@ -97,7 +105,9 @@ def distill(
     settings |= parse_assignments(assignments or [])
     settings |= _given(backbone=backbone, image_size=image_size, epochs=epochs, seed=seed)
     with _log_interruption():
-        last = czsl_train.distill(teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force)
+        last = czsl_train.distill(
+            teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force, trust_code=trust_code
+        )
     _finish_training(out, data, last, "Last", as_json)
 
 

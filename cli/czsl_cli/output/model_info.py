@@ -40,6 +40,15 @@ def print_model_info(model: dict[str, Any]) -> None:
     megabytes = sum(model["bytes"].values()) / 1e6
     rows.append(("Size", f"{megabytes:.1f} MB"))
     print_table(None, rows)
+    if model.get("method_code") is not None:
+        _print_code(model["method_code"])
+
+
+def _print_code(code: str) -> None:
+    """Print a custom method's source. Control characters are escaped, because they could hide some of it."""
+    print("\nLoading this run executes the following code, once you have trusted it with --trust-code:\n")
+    for line in code.split("\n"):
+        print("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line))
 
 
 def _training_rows(run: dict[str, Any]) -> _Rows:

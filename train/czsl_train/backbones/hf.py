@@ -82,7 +82,7 @@ class HuggingFaceText(TextEncoder):
         if layers > depth:
             raise CzslError(f"text_layers is {layers}, but {files.source.name} has only {depth}.")
         super().__init__(load_pretrained(files, num_hidden_layers=layers))
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder)
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
         self._start_and_end_ids = self._tokenizer("")["input_ids"]
         if len(self._start_and_end_ids) != 2:
             raise CzslError(f"{files.source.name} is not a BERT-like text encoder. Choose another text_tower.")
@@ -169,7 +169,7 @@ def load_pretrained(files: ModelFiles, **options: Any) -> Any:
     """
     with quiet():
         network, report = transformers.AutoModel.from_pretrained(
-            files.folder, dtype=torch.float32, output_loading_info=True, **options
+            files.folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
         )
     # transformers fills gaps with random weights. Only the pooler, which is never read, may be missing.
     missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)

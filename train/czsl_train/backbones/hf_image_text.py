@@ -186,8 +186,8 @@ def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
         CzslError: If it lacks weights, or the settings do not suit it.
     """
     with quiet():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder)
-        processor = transformers.AutoImageProcessor.from_pretrained(files.folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+        processor = transformers.AutoImageProcessor.from_pretrained(files.folder, trust_remote_code=False)
     model = load_pretrained(files)
     is_clip = model.config.model_type == "clip"
 

@@ -1,5 +1,6 @@
 """Image-text models from open_clip: CLIP, SigLIP, MobileCLIP, PE-Core, ConvNeXt and others like them."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -217,6 +218,10 @@ def load_clip_folder(config: TrainConfig, files: ModelFiles) -> Backbone:
     Raises:
         CzslError: If the settings do not suit it.
     """
+    # open_clip cannot pass on trust_remote_code=False, so transformers would offer to run a tokenizer's own code.
+    for file in (files.folder / "tokenizer_config.json", files.folder / "config.json"):
+        if file.is_file() and "auto_map" in json.loads(file.read_bytes()):
+            raise unsupported_model(files.source.name, "it brings code of its own")
     return _load(config, files, f"local-dir:{files.folder}")
 
 

@@ -11,6 +11,7 @@ from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
 from czsl_runtime.predictor import Predictor
 from czsl_runtime.session import Session
 from czsl_train.run import RUN_FORMAT, Run
+from czsl_train.trust import trust_run
 
 
 def open_run_or_bundle(model: StrPath) -> Run | Bundle:
@@ -135,13 +136,16 @@ def labelled_photos(stored: Run | Bundle, data: StrPath, split: str) -> Split:
     return dataset.split(split, stored.scorer.vocabulary)
 
 
-def open_predictor(model: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> Predictor:
+def open_predictor(
+    model: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None, trust_code: bool = False
+) -> Predictor:
     """Open a `Predictor` for a bundle, or for a run in the open world.
 
     Args:
         model: The folder of a run or a bundle.
         backend: A backend's name, or "auto". A run takes only "auto".
         engine: The options of a bundle's TensorRT engine.
+        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         The predictor.
@@ -149,6 +153,8 @@ def open_predictor(model: StrPath, backend: str = "auto", *, engine: EngineOptio
     Raises:
         CzslError: If the folder cannot be opened, or its model cannot be loaded on that backend.
     """
+    if trust_code:
+        trust_run(model)
     stored = open_run_or_bundle(model)
     session = load(stored, backend, "open", engine=engine)
     return Predictor.from_session(session)

@@ -16,6 +16,7 @@ from czsl_train.methods.hgrl import HGRL
 from czsl_train.methods.hpl import HPL
 from czsl_train.methods.probe import Probe
 from czsl_train.methods.zero_shot import ZeroShot
+from czsl_train.trust import require_trust
 
 _METHODS: dict[str, type[Method]] = {
     "hgrl": HGRL,
@@ -42,8 +43,7 @@ def read_code(name: str) -> str | None:
     file, _, _ = name.rpartition(":")
     if file.endswith(".py"):
         return read_text(Path(file))
-    if name not in _METHODS:
-        raise CzslError(f"There is no method '{name}'. Use one of {', '.join(_METHODS)}, or FILE.py:Class.")
+    _built_in(name)  # raises for an unknown name
     return None
 
 
@@ -52,19 +52,22 @@ def find_method(name: str, code: str | None) -> type[Method]:
 
     Args:
         name: The name of a built-in method, or `FILE.py:Class`.
-        code: What `read_code` returned for it. This is executed, in place of the file.
+        code: What `read_code` returned for it. This is executed in place of the file, if the user trusts it.
 
     Returns:
         The class.
 
     Raises:
-        CzslError: If the name is unknown, the code raises, or the class is missing or still abstract.
+        CzslError: If the name is unknown, the code is not trusted or raises, or the class is missing or abstract.
     """
-    if code is None:
-        read_code(name)  # raises for an unknown name
-        return _METHODS[name]
-
     file, _, class_name = name.rpartition(":")
+    is_custom = file.endswith(".py")
+    if is_custom != (code is not None):
+        raise CzslError(f"This run's method, {name!r}, does not match the code that it holds. Get the run again.")
+    if code is None:
+        return _built_in(name)
+
+    require_trust(name, code)
     method_class = getattr(_execute(code, file), class_name, None)
     if not (isinstance(method_class, type) and issubclass(method_class, Method)):
         raise CzslError(f"{file} has no class {class_name} that derives from czsl_train.methods.Method.")
@@ -72,6 +75,12 @@ def find_method(name: str, code: str | None) -> type[Method]:
         missing = ", ".join(sorted(method_class.__abstractmethods__))
         raise CzslError(f"{class_name} in {file} must define {missing}.")
     return method_class
+
+
+def _built_in(name: str) -> type[Method]:
+    if name not in _METHODS:
+        raise CzslError(f"There is no method '{name}'. Use one of {', '.join(_METHODS)}, or FILE.py:Class.")
+    return _METHODS[name]
 
 
 def _execute(code: str, file: str) -> types.ModuleType:

@@ -25,6 +25,7 @@ from czsl_train.training.distributed import Distributed
 from czsl_train.training.fit import fit_model
 from czsl_train.training.losses import SupervisedLoss
 from czsl_train.training.resume import find_previous_run, resumed_method_code, resumed_record
+from czsl_train.trust import trust
 from czsl_train.word_vectors import word_similarities
 
 _MAX_NAMES_IN_WARNING = 10
@@ -58,6 +59,8 @@ def train_run(
         config = previous.record.config if previous else default_config(data)
     config = config.updated({})  # checks the types of a config that was made in Python
     method_code = resumed_method_code(config, previous) if previous else read_code(config.method)
+    if method_code is not None and previous is None:
+        trust(method_code)  # the user named this file
     method = find_method(config.method, method_code)
     device = choose_device(config.device, distributed.local_rank)
 

@@ -1,0 +1,70 @@
+"""Decides whether the code of a custom method, which a run stores, may be executed.
+
+The user's consent is remembered by the code's SHA-256, so it covers that code in any run, and no edited version of it.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+
+from czsl_core.errors import CzslError
+from czsl_core.io.files import cache_folder
+from czsl_core.log import log
+from czsl_core.types import StrPath
+from czsl_train.run import Run
+
+# Consent holds for this process even where it cannot be stored.
+_trusted_here: set[Path] = set()
+
+
+def trust(code: str) -> None:
+    """Remember that the user consents to a method's code.
+
+    Args:
+        code: Its source.
+    """
+    marker = _marker(code)
+    _trusted_here.add(marker)
+    try:
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+    except OSError as error:
+        log.warning("%s cannot be written (%s), so later commands need --trust-code.", marker.parent, error.strerror)
+
+
+def trust_run(folder: StrPath | None) -> None:
+    """Remember that the user consents to the code in a run, if it has any.
+
+    Args:
+        folder: The run's folder. Anything else, such as a bundle or None, holds no code.
+
+    Raises:
+        CzslError: If the run is damaged.
+    """
+    run = None if folder is None else Run.to_resume(Path(folder))
+    if run is not None and run.record.method_code is not None:
+        trust(run.record.method_code)
+
+
+def require_trust(name: str, code: str) -> None:
+    """Refuse a method's code unless the user has consented to it.
+
+    Args:
+        name: The method's name, for the error message.
+        code: Its source.
+
+    Raises:
+        CzslError: If the user has neither trained with this code nor accepted it.
+    """
+    marker = _marker(code)
+    if marker in _trusted_here or marker.exists() or os.environ.get("CZSL_TRUST_CODE") == "1":
+        return
+    raise CzslError(
+        f"This run holds the Python code of the custom method {name!r}, and loading it would execute that code. "
+        "Read it with czsl-export inspect. If you trust it, add --trust-code (trust_code=True in Python) once."
+    )
+
+
+def _marker(code: str) -> Path:
+    """Locate the empty file whose existence records consent."""
+    return cache_folder() / "trusted-code" / hashlib.sha256(code.encode()).hexdigest()
