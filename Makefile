@@ -48,11 +48,11 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 
 $(VENV)-oldest/.installed: pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -e '.[cpu,video]' 'numpy==1.21.*' 'cuda-bindings==12.9.*' hypothesis pytest
+	$(@D)/bin/python -m pip install -e '.[cpu,video,heif]' 'numpy==1.21.*' 'cuda-bindings==12.9.*' hypothesis pytest
 	touch $@
 
 # Apart from the others, because onnxruntime and onnxruntime-gpu overwrite each other.
 $(VENV)-gpu/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -e '.[train,$(GPU_EXTRAS)]' pytest
+	$(@D)/bin/python -m pip install -e '.[train,video,$(GPU_EXTRAS)]' hypothesis pytest
 	touch $@

@@ -10,7 +10,8 @@ import warnings
 import typer
 
 from czsl_cli.commands import data, diagnose, evaluate, export, optimize, predict, speed, train
-from czsl_core.errors import CheckFailed, CzslError
+from czsl_core.errors import CheckFailed, CzslError, is_out_of_memory
+from czsl_core.formatting import printable
 from czsl_core.log import is_main_process, log
 
 app = typer.Typer(
@@ -61,9 +62,13 @@ def main(arguments: list[str] | None = None) -> None:
     _configure_logging()
     try:
         app(arguments, prog_name="czsl-export")
-    except (CzslError, OSError) as error:
-        log.debug("".join(traceback.format_exception(error)))
-        print(f"Error: {_error_message(error)}", file=sys.stderr)
+    except Exception as error:
+        message = _error_message(error)
+        if message is None:
+            raise
+        if log.isEnabledFor(logging.DEBUG):
+            traceback.print_exception(error)
+        print(f"Error: {printable(message)}", file=sys.stderr)
         sys.exit(1 if isinstance(error, CheckFailed) else 2)
 
 
@@ -72,7 +77,7 @@ class _StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
+        print(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 def _configure_logging() -> None:
@@ -86,7 +91,14 @@ def _configure_logging() -> None:
         log.setLevel(logging.ERROR)
 
 
-def _error_message(error: Exception) -> str:
+def _error_message(error: Exception) -> str | None:
+    """Word an error that the user can mend. Any other is a bug, and gets None."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    return str(error)
+    if isinstance(error, (CzslError, OSError)):
+        return str(error)
+    if is_out_of_memory(error):
+        return "Memory ran out. Lower the batch size or the image size."
+    if isinstance(error, RuntimeError) and str(error).startswith("Symlink loop"):  # from pathlib, before Python 3.13
+        return f"{error}."
+    return None

@@ -1,10 +1,13 @@
 """Arguments and flags that several commands share."""
 
+import os
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from czsl_core.limits import MAX_COUNT, MAX_THREADS
 
 if TYPE_CHECKING:
     from czsl_runtime import EngineOptions
@@ -26,6 +29,13 @@ class Holdout(str, Enum):
 
 HOLDOUT_HELP = "For data with no split: hold out whole pairs, or train on every pair and hold out photos."
 
+
+def _set_threads(threads: int | None) -> None:
+    """torch, numpy and our own default all read this variable, and so do subprocesses."""
+    if threads is not None:
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or a bundle.")]
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder that export wrote.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV file, or a folder of labelled photos.")]
@@ -42,14 +52,28 @@ Force = Annotated[bool, typer.Option("--force", help="Overwrite the output of an
 TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Execute the code of a custom method in the run, now and from now on.")
 ]
+Threads = Annotated[
+    int | None,
+    typer.Option(min=1, max=MAX_THREADS, callback=_set_threads, help="CPU threads. Default: the usable cores."),
+]
+ObjectFirst = Annotated[
+    bool | None,
+    typer.Option("--object-first/--state-first", help="Which name comes first in folders such as Tomato___blight."),
+]
+ImageRoot = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The folder of a CSV's photos, if its paths are another machine's.")
+]
+BitDepth = Annotated[int | None, typer.Option(min=8, max=16, metavar="N", help="The bits in use in 16-bit images.")]
 Backend = Annotated[str, typer.Option(help="auto, onnx-cpu, onnx-cuda, tensorrt or tensorrt-rtx.")]
-BatchSize = Annotated[int, typer.Option(min=1, help="Images per batch.")]
+BatchSize = Annotated[int, typer.Option(min=1, max=MAX_COUNT, help="Images per batch.")]
 Feasible = Annotated[bool, typer.Option("--feasible", help="Drop implausible pairs from the open world.")]
 Split = Annotated[str, typer.Option(help="train, val or test.")]
 EngineCache = Annotated[
     Path | None, typer.Option(help="The folder of built engines. Default: $CZSL_ENGINE_CACHE, or the user's cache.")
 ]
-MaxBatch = Annotated[int, typer.Option(min=1, help="The largest batch a GPU runs at once. Larger ones are split.")]
+MaxBatch = Annotated[
+    int, typer.Option(min=1, max=MAX_COUNT, help="The largest batch a GPU runs at once. Larger ones are split.")
+]
 
 
 def engine(cache: Path | None, max_batch: int) -> "EngineOptions":

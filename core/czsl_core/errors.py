@@ -8,6 +8,7 @@ from types import ModuleType
 
 _TRAIN_MODULES = ("torch", "open_clip", "timm", "transformers", "gensim", "onnx", "onnxscript")
 _MAX_QUOTED_CHARACTERS = 300
+_OUT_OF_MEMORY = ("can't allocate memory", "Failed to allocate memory", "out of memory", "bad_alloc")
 
 
 class CzslError(Exception):
@@ -72,6 +73,18 @@ def require_training() -> None:
     missing = [name for name in _TRAIN_MODULES if importlib.util.find_spec(name) is None]
     if missing:
         raise CzslError(f"Training, exporting and opening runs need {', '.join(missing)}. {install_hint('train,cpu')}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Recognize a failed allocation. torch and ONNX Runtime say so only in their messages.
+
+    Args:
+        error: Any exception.
+
+    Returns:
+        Whether memory ran out.
+    """
+    return isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
 def first_line(error: BaseException) -> str:

@@ -1,10 +1,13 @@
 """Formats numbers and names for messages, tables and CSV files."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 # Leading quotes count too, so that escaping a cell that already starts with one can be undone.
 _FORMULA = re.compile(r"[' ]*[-=+@\t\r]")
+# Control characters, the overrides of text direction, and the stand-ins for bytes of a file name that are not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff]")
 
 
 def percent(share: float | None, digits: int = 1) -> str:
@@ -46,6 +49,32 @@ def portable_name(backbone: str) -> str:
     """
     path = Path(backbone)
     return path.name if path.is_absolute() else backbone
+
+
+def printable(text: str) -> str:
+    """Escape the characters that a terminal would act on, or that cannot be encoded.
+
+    Args:
+        text: A user's text, such as a path.
+
+    Returns:
+        The text, with each such character written as in a Python string.
+    """
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def shortened_list(names: Sequence[str], limit: int = 8) -> str:
+    """Join the first few of some names.
+
+    Args:
+        names: Any number of names.
+        limit: How many to show.
+
+    Returns:
+        Those, and how many more there are.
+    """
+    shown = ", ".join(names[:limit])
+    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
 
 
 def escape_formula(cell: str) -> str:

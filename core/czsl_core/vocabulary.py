@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from czsl_core.errors import CzslError
+from czsl_core.formatting import printable
 from czsl_core.limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_PAIRS
 from czsl_core.types import Array, Kind, NamedPair
 
@@ -82,7 +83,7 @@ class Vocabulary:
             A vocabulary with its names sorted, each in the spelling that came first.
 
         Raises:
-            CzslError: There are too many names, or one is too long.
+            CzslError: There are too many names, or one is too long or cannot be printed.
         """
         states: dict[str, str] = {}
         objects: dict[str, str] = {}
@@ -277,6 +278,9 @@ def _check_limits(states: list[str], objects: list[str]) -> None:
             f"There are {len(states):,} states and {len(objects):,} objects. The limits are {MAX_NAMES:,} of each, and "
             f"{MAX_PAIRS:,} combinations. Check that the labels are not a column of file names or numbers."
         )
+    for name in states + objects:
+        if printable(name) != name:
+            raise CzslError(f"The label '{printable(name)}' has a control character, or is not UTF-8. Rename it.")
     longest = max(states + objects, key=len, default="")
     if len(longest) > MAX_NAME_LENGTH:
         raise CzslError(f"The label '{longest[:40]}...' is over {MAX_NAME_LENGTH} characters long. Shorten it.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from czsl_core.data import load_dataset
 from czsl_core.errors import require, require_training
+from czsl_core.io.locking import exclusive
 from czsl_core.types import NamedPair, StrPath, World
 from czsl_export.search.candidates import Budget
 from czsl_export.search.select import TIMING_SECONDS, Optimization
@@ -58,7 +59,8 @@ def export(
     require("onnxruntime", "cpu")
     from czsl_export.bundle_writer import export_bundle
 
-    return export_bundle(run, out, world, precision, scorer, backend, data, feasible, force)
+    with exclusive(Path(out)):
+        return export_bundle(run, out, world, precision, scorer, backend, data, feasible, force)
 
 
 def export_standalone(
@@ -89,7 +91,8 @@ def export_standalone(
     require("onnxruntime", "cpu")
     from czsl_export.serving.writer import write_standalone
 
-    return write_standalone(Bundle.open(bundle), Path(out), target, name, force)
+    with exclusive(Path(out) / name if target == "triton" else Path(out)):
+        return write_standalone(Bundle.open(bundle), Path(out), target, name, force)
 
 
 def relabel(
@@ -129,7 +132,8 @@ def relabel(
     require("onnxruntime", "cpu")
     from czsl_export.relabelling.main import relabel_bundle
 
-    return relabel_bundle(Bundle.open(bundle), run, pairs, Path(out), data, scorer, force)
+    with exclusive(Path(out)):
+        return relabel_bundle(Bundle.open(bundle), run, pairs, Path(out), data, scorer, force)
 
 
 def optimize(
@@ -189,17 +193,18 @@ def optimize(
     from czsl_train.training.distillation import Teacher
 
     budget = Budget().changed(max_auc_drop, max_recall_drop, confidence)
-    return optimize_run(
-        Teacher(Run.open(run), load_dataset(data), unlabelled),
-        Path(out),
-        budget,
-        backend=backend,
-        minutes=minutes,
-        students=students,
-        world=world,
-        feasible=feasible,
-        candidates=None if candidates is None else Path(candidates),
-        seconds=seconds,
-        engine=engine,
-        force=force,
-    )
+    with exclusive(Path(out)):
+        return optimize_run(
+            Teacher(Run.open(run), load_dataset(data), unlabelled),
+            Path(out),
+            budget,
+            backend=backend,
+            minutes=minutes,
+            students=students,
+            world=world,
+            feasible=feasible,
+            candidates=None if candidates is None else Path(candidates),
+            seconds=seconds,
+            engine=engine,
+            force=force,
+        )

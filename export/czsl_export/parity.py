@@ -197,9 +197,12 @@ def check_parity(parity: Parity, manifest: Manifest) -> list[Check]:
 def _check_budget(drop: AucDrop | None, budget: float) -> list[Check]:
     """An optimized bundle is another model than its run, and only has to keep to the budget.
 
-    Other photos may miss the budget by chance, so it is the lower end of the interval that counts.
+    Other photos may miss or meet the budget by chance, so a verdict needs the whole interval on one side of it.
     """
     if drop is None:
-        return []
-    detail = f"{100 * drop.value:.2f} points lost, at least {100 * drop.low:.2f}, budget {100 * budget:g}"
-    return [Check("budget", drop.low <= budget, detail)]
+        return [Check("budget", True, "inconclusive: add --data, to measure the loss", conclusive=False)]
+    is_over = drop.low > budget
+    is_within = drop.high <= budget
+    verdict = "over budget" if is_over else "within budget" if is_within else "inconclusive"
+    loss = f"{100 * drop.value:.2f} points lost ({100 * drop.low:.2f} to {100 * drop.high:.2f})"
+    return [Check("budget", not is_over, f"{verdict}: {loss}, budget {100 * budget:g}", is_over or is_within)]

@@ -11,7 +11,8 @@ from safetensors.numpy import load_file
 
 from czsl_core.errors import CorruptFileError
 from czsl_core.images.preprocess import Preprocessing
-from czsl_core.io.folder_format import FolderFormat
+from czsl_core.io.atomic_dir import recover_interrupted_replace
+from czsl_core.io.folder_format import FolderFormat, Stamp
 from czsl_core.io.tensors import map_arrays, save_arrays
 from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.types import Array, StrPath, World
@@ -33,6 +34,8 @@ _EXPECTED = "expected.safetensors"
 
 # What precedes an external data file's name in ONNX's protobuf: the key "location", and the tag of its value.
 _LOCATION = b"\x0a\x08location\x12"
+# Far above any fitted value, and far enough below the largest float32 that a product of two is finite.
+_LARGEST_CALIBRATION = 1e18
 
 BUNDLE_FORMAT = FolderFormat(
     kind="bundle",
@@ -40,7 +43,7 @@ BUNDLE_FORMAT = FolderFormat(
     index="manifest.json",
     files=(ENCODER, SCORER, MATRICES, _EXPECTED),
     optional_files=(ENCODER_DATA, CPU_SCORER, FRONT, VALIDATION),
-    added_keys={"added_words": 2},
+    added_keys={"added_words": 2, "framing.to_srgb": 2, "framing.bit_depth": 2},
 )
 
 
@@ -188,12 +191,21 @@ class Expected:
 
 @dataclass(frozen=True, eq=False)
 class Bundle:
-    """An exported model whose files have been verified. `checksums` maps each file's name to its SHA-256."""
+    """An exported model whose files have been verified.
+
+    Attributes:
+        folder: Where it is stored.
+        manifest: The contents of its manifest.json.
+        checksums: Each file's SHA-256, by name.
+        scorer: Its text matrices and candidates, in numpy.
+        stamp: What its files were before they were verified. None while it is being written.
+    """
 
     folder: Path
     manifest: Manifest
     checksums: dict[str, str]
     scorer: Scorer
+    stamp: Stamp | None = None
 
     @classmethod
     def open(cls, folder: StrPath) -> "Bundle":
@@ -210,6 +222,8 @@ class Bundle:
             CorruptFileError: A file is missing or changed, or a graph refers to a file outside the bundle.
         """
         path = Path(folder).absolute()
+        recover_interrupted_replace(path)
+        stamp = BUNDLE_FORMAT.stamp(path)
         manifest, checksums = BUNDLE_FORMAT.open(Path(folder), Manifest)
         for name in checksums:
             if not name.endswith(".onnx"):
@@ -219,7 +233,22 @@ class Bundle:
                 raise CorruptFileError(
                     f"{path / name} reads '{min(foreign)}', which is not part of the bundle. Export it again."
                 )
-        return cls(path, manifest, checksums, _load_scorer(path, manifest))
+        try:
+            bundle = cls(path, manifest, checksums, _load_scorer(path, manifest), stamp)
+        finally:
+            _require_stamp(path, stamp)
+        if problem := _impossible_value(manifest, bundle.scorer):
+            raise CorruptFileError(f"{path / BUNDLE_FORMAT.index} {problem}. Export the bundle again.")
+        return bundle
+
+    def require_unchanged(self) -> None:
+        """Check that what has been read from the folder since it was opened is what was verified.
+
+        Raises:
+            CorruptFileError: A file has been replaced or written to.
+        """
+        if self.stamp is not None:
+            _require_stamp(self.folder, self.stamp)
 
     def expected(self) -> Expected:
         """Load the golden outputs."""
@@ -299,6 +328,25 @@ def _load_scorer(folder: Path, manifest: Manifest) -> Scorer:
         confidence=manifest.calibration.confidence,
         word_biases=word_biases,
     )
+
+
+def _require_stamp(folder: Path, stamp: Stamp) -> None:
+    if BUNDLE_FORMAT.stamp(folder) != stamp:
+        raise CorruptFileError(f"{folder} was replaced while it was being opened. Open it again.")
+
+
+def _impossible_value(manifest: Manifest, scorer: Scorer) -> str | None:
+    """Describe a value that no export writes. Checksums cannot tell, since whoever edits a file can redo them."""
+    word_counts = (len(manifest.vocabulary.states), len(manifest.vocabulary.objects))
+    if not len(scorer.pairs) or (scorer.pairs < 0).any() or (scorer.pairs >= word_counts).any():
+        return "lacks some of the states or objects of its pairs"
+    if not 1 <= manifest.top_k <= len(scorer.pairs):
+        return f"has a top_k of {manifest.top_k}, for {len(scorer.pairs)} pairs"
+    numbers = {"bias": scorer.bias, **(vars(scorer.confidence) if scorer.confidence else {})}
+    for name, number in numbers.items():
+        if number is not None and abs(number) > _LARGEST_CALIBRATION:
+            return f"has a {name} of {number:g}"
+    return None
 
 
 def _external_data_files(graph: Path) -> set[str]:

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -15,10 +15,12 @@ from PIL import Image
 
 from czsl_core.errors import CzslError, ImageError
 from czsl_core.images.boxes import crop_boxes
-from czsl_core.images.decoding import ImageFile, ImageSource, snapshot
+from czsl_core.images.decoding import ImageFile, ImageSource
 from czsl_core.images.prefetch import batched, prefetch_map
+from czsl_core.images.preprocess import Preprocessing
 from czsl_core.types import Array, NamedPair, StrPath
 from czsl_runtime.backends.base import Outputs
+from czsl_runtime.backends.registry import GPU_BACKENDS
 from czsl_runtime.backends.trt.cache import EngineOptions
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.media.sources import check_sources, frame_groups
@@ -62,7 +64,10 @@ class _Source(Generic[T]):
     before it can then still be answered.
     """
 
-    def __init__(self, items: Iterable[T], image_of: Callable[[T], ImageSource | ImageError]) -> None:
+    def __init__(
+        self, items: Iterable[T], image_of: Callable[[T], ImageSource | ImageError], preprocessing: Preprocessing
+    ) -> None:
+        self._preprocessing = preprocessing
         self._items = items
         self._image_of = image_of
         self.failure: Exception | None = None
@@ -79,7 +84,7 @@ class _Source(Generic[T]):
         if isinstance(image, ImageError):
             return image
         try:
-            return snapshot(image)
+            return self._preprocessing.snapshot(image)
         except ImageError as error:
             return error
 
@@ -87,21 +92,33 @@ class _Source(Generic[T]):
 class Predictor:
     """Predicts the state and the object in images. It is thread-safe.
 
-    An image is a path, a file's bytes, a PIL image, or a uint8 RGB array [height, width, 3].
+    An image is a path, a file's bytes, a PIL image, or a uint8 array: RGB [height, width, 3] or grey [height, width].
 
     Args:
         bundle: The bundle's folder.
         backend: A backend's name, or `auto` for the fastest that can run here.
         engine: Options for the GPU backends.
+        threads: The CPU threads of `onnx-cpu`. The default respects affinity, a container's quota and OMP_NUM_THREADS.
+        bit_depth: How many bits of a 16-bit image are in use, if that differs from the photos that were trained on.
 
     Raises:
         CzslError: The bundle is damaged, or the backend cannot run it.
         CheckFailed: A GPU backend does not reproduce the bundle's expected outputs.
     """
 
-    def __init__(self, bundle: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None) -> None:
+    def __init__(
+        self,
+        bundle: StrPath,
+        backend: str = "auto",
+        *,
+        engine: EngineOptions | None = None,
+        threads: int | None = None,
+        bit_depth: int | None = None,
+    ) -> None:
+        if threads is not None:
+            engine = replace(engine or EngineOptions(), threads=threads)
         session = Session.of(Bundle.open(bundle), backend, engine)
-        self._attach(session)
+        self._attach(session.with_bit_depth(bit_depth))
 
     @classmethod
     def from_session(cls, session: Session) -> "Predictor":
@@ -181,7 +198,7 @@ class Predictor:
             ImageError: The image cannot be read.
             CzslError: A box or another argument is invalid, or the backend fails.
         """
-        crops = crop_boxes(image, boxes)
+        crops = crop_boxes(image, boxes, self._session.preprocessing)
         return self.predict(crops, top_k, batch_size, bgr=bgr, min_confidence=min_confidence)
 
     def stream(
@@ -211,7 +228,7 @@ class Predictor:
         Raises:
             CzslError: An argument is invalid.
         """
-        is_one_array = getattr(images, "ndim", 0) == 3
+        is_one_array = getattr(images, "ndim", 0) in (2, 3)
         if is_one_array or isinstance(images, (str, bytes)) or not isinstance(images, Iterable):
             raise CzslError("Pass a list of images, even for one: predict([image]).")
         request = self._request(top_k, batch_size, bgr, min_confidence)
@@ -273,6 +290,7 @@ class Predictor:
         Raises:
             CzslError: A name is unknown, or no pair is left. The earlier restriction then stays.
         """
+        self._require_usable()
         restriction = Restriction.of(self._session.scorer, pairs, states, objects)
         with self._restriction_lock:
             self._session.backend.set_offsets(restriction.offsets)
@@ -280,7 +298,8 @@ class Predictor:
 
     def close(self) -> None:
         """Free the backend's resources. Closing twice is harmless."""
-        self._session.close()
+        if not self._is_inherited_gpu():
+            self._session.close()
 
     def __enter__(self) -> "Predictor":
         return self
@@ -290,10 +309,20 @@ class Predictor:
 
     def _attach(self, session: Session) -> None:
         self._session = session
+        self._process_id = os.getpid()
         self._restriction = Restriction.of(session.scorer)
         self._restriction_lock: threading.Lock = threading.Lock()
 
+    def _is_inherited_gpu(self) -> bool:
+        """Tell whether this process was forked after a GPU backend opened. CUDA does not survive that."""
+        return os.getpid() != self._process_id and self.backend in GPU_BACKENDS
+
+    def _require_usable(self) -> None:
+        if self._is_inherited_gpu():
+            raise CzslError(f"{self.backend} cannot be used in a forked process. Open the Predictor after forking.")
+
     def _request(self, top_k: int, batch_size: int, bgr: bool, min_confidence: float) -> _Request:
+        self._require_usable()
         if top_k < 1 or batch_size < 1:
             raise CzslError(f"top_k and batch_size must be at least 1, not {top_k} and {batch_size}.")
         scorer = self._session.scorer
@@ -313,7 +342,7 @@ class Predictor:
         self, items: Iterable[T], image_of: Callable[[T], ImageSource | ImageError], request: _Request
     ) -> Iterator[tuple[T, Answer | ImageError]]:
         """Yield each item with its answer or its error, in input order. If `items` raises, that comes last."""
-        source = _Source(items, image_of)
+        source = _Source(items, image_of, self._session.preprocessing)
 
         def preprocess(taken: tuple[T, _Snapshot]) -> _Input[T]:
             item, image = taken

@@ -17,11 +17,12 @@ _QUANTIZED_SCORE_TOLERANCE = 2e-2
 
 @dataclass(frozen=True)
 class Check:
-    """The outcome of one check, with a `detail` to show to the user."""
+    """The outcome of one check, with a `detail` to show to the user. An inconclusive check does not fail."""
 
     name: str
     passed: bool
     detail: str
+    conclusive: bool = True
 
     @classmethod
     def at_most(cls, name: str, error: float, limit: float) -> "Check":

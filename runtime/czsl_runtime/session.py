@@ -1,7 +1,7 @@
 """A model that is loaded on a backend. The Predictor and all measurements work through one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from czsl_core.images.decoding import ImageSource
 from czsl_core.images.prefetch import batched, prefetch_map
@@ -42,6 +42,22 @@ class Session:
             CheckFailed: The backend's outputs are wrong.
         """
         return cls(bundle.manifest.framing, bundle.scorer, open_backend(bundle, backend, engine, checked))
+
+    def with_bit_depth(self, bit_depth: int | None) -> "Session":
+        """Override the model's bit depth.
+
+        Args:
+            bit_depth: How many bits of a 16-bit image are in use. None keeps the model's.
+
+        Returns:
+            A session that shares this one's backend.
+
+        Raises:
+            CzslError: The bit depth is out of range.
+        """
+        if bit_depth is None:
+            return self
+        return replace(self, preprocessing=replace(self.preprocessing, bit_depth=bit_depth))
 
     def infer_all(self, images: Sequence[ImageSource], batch_size: int = DEFAULT_BATCH) -> Outputs:
         """Preprocess and run some images, with a progress bar.

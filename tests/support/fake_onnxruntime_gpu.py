@@ -19,6 +19,7 @@ def install(patch, check):
     class CudaSession(Session):
         def __init__(self, path, options, providers, **more):
             self._is_cuda = providers != [CPU]
+            self._given_options = dict(providers) if self._is_cuda else {}
             self._captured = {}
             self._threads = set()
             self._has_graphs = self._is_cuda and providers[0][1].get("enable_cuda_graph") == "1"
@@ -26,6 +27,9 @@ def install(patch, check):
 
         def get_providers(self):
             return [state.provider if self._is_cuda else CPU]
+
+        def get_provider_options(self):
+            return self._given_options
 
         def run(self, *arguments):
             check(not self._has_graphs, "CUDA graphs need IO binding")

@@ -3,20 +3,27 @@
 Importing this package does not import torch. `train` and `distill` do so when they are called.
 """
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from czsl_core.data import load_dataset
+from czsl_core.data.read_options import ReadOptions
 from czsl_core.data.splitting import Holdout
 from czsl_core.errors import require_training
 from czsl_core.images.checksum import memoize_photo_checksums
+from czsl_core.io.locking import exclusive
 from czsl_core.types import StrPath
 from czsl_train.config import TrainConfig
 from czsl_train.run import Epoch, Run
 from czsl_train.trust import trust_run
 
 __all__ = ["Epoch", "TrainConfig", "distill", "train"]
+
+# By default, torch's threads spin for milliseconds while they wait for each other. If another process has taken one's
+# core, that makes training many times slower. OpenMP reads this when torch is imported.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 def train(
@@ -25,6 +32,9 @@ def train(
     config: TrainConfig | None = None,
     *,
     holdout: Holdout | None = None,
+    object_first: bool | None = None,
+    image_root: StrPath | None = None,
+    skip_unreadable: bool = False,
     resume: bool = False,
     force: bool = False,
     trust_code: bool = False,
@@ -38,6 +48,9 @@ def train(
         out: The run's folder, which is rewritten after every epoch.
         config: The settings. None means the defaults, or the run's own settings when resuming.
         holdout: What a new split holds out: whole "pairs" (the default) or "photos" of every pair.
+        object_first: Whether folders name the object before the state. By default, as was saved with the data.
+        image_root: The folder of a CSV's photos, if its paths are another machine's.
+        skip_unreadable: Whether to leave out the photos that are missing or damaged, instead of stopping.
         resume: Continue the run in `out`, or start one if there is none.
         force: Replace the run in `out`.
         trust_code: Whether to trust, from now on, the code of a custom method in a given run.
@@ -54,8 +67,9 @@ def train(
     require_training()
     from czsl_train.training.main import train_run
 
-    with memoize_photo_checksums():
-        return train_run(data, Path(out), config, holdout, resume, force)
+    options = ReadOptions.given(data, object_first, image_root)
+    with exclusive(Path(out)), memoize_photo_checksums():
+        return train_run(data, Path(out), config, holdout, options, skip_unreadable, resume, force)
 
 
 def distill(
@@ -93,6 +107,6 @@ def distill(
     require_training()
     from czsl_train.training.distillation import Teacher, distill_run
 
-    with memoize_photo_checksums():
+    with exclusive(Path(out)), memoize_photo_checksums():
         source = Teacher(Run.open(teacher), load_dataset(data), unlabelled)
         return distill_run(source, Path(out), settings or {}, resume, force)

@@ -1,9 +1,13 @@
 """The folder in which the outputs of frozen image and text encoders are cached between runs."""
 
 import hashlib
+import time
 from pathlib import Path
 
+from czsl_core.io.eviction import evict
 from czsl_core.io.files import cache_folder
+
+_STARTED_AT = time.time()
 
 
 def cache_root() -> Path:
@@ -28,15 +32,17 @@ def cache_subfolder(key: str) -> Path:
     return cache_root() / digest[:24]
 
 
-def cache_room(limit_gb: float) -> int:
-    """Measure the space that is left in the cache.
+def make_room(limit_gb: float, wanted_bytes: int) -> int:
+    """Evict the least recently used files to make space in the cache, but none that was used since this process began.
 
     Args:
         limit_gb: The limit for all encoders' outputs together.
+        wanted_bytes: How much is about to be written.
 
     Returns:
-        How many more bytes may be written.
+        How many more bytes may be written, which may be less than was wanted.
     """
-    # Names that start with a dot are another process's unfinished writes, which may vanish.
-    used = sum(path.stat().st_size for path in cache_root().glob("*/[!.]*"))
-    return max(int(limit_gb * 1e9) - used, 0)
+    limit = int(limit_gb * 1e9)
+    # Names that start with a dot are another process's unfinished writes.
+    used = evict(cache_root().glob("*/[!.]*"), limit - wanted_bytes, _STARTED_AT)
+    return max(limit - used, 0)

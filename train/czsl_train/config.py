@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from czsl_core.data.csv_reader import lists_only_pairs
 from czsl_core.errors import CzslError
-from czsl_core.images.preprocess import Resize
+from czsl_core.images.preprocess import Resize, check_bit_depth
 from czsl_core.io.schema import read_record
 from czsl_core.io.text import read_text
 from czsl_core.limits import MAX_IMAGE_SIZE
@@ -69,6 +69,8 @@ class TrainConfig:
     image_size: int | None = None
     resize: Resize | None = None
     fast_decode: bool = True
+    to_srgb: bool | None = None
+    bit_depth: int | None = None
     blocks: int | None = None
     merge_before: tuple[int, ...] = ()
     layers: tuple[int, ...] | None = None
@@ -143,6 +145,7 @@ class TrainConfig:
             raise CzslError("The setting prompts must list at least one of state, object and pair.")
         if self.image_size is not None and self.image_size > MAX_IMAGE_SIZE:
             raise CzslError(f"The setting image_size is {self.image_size}, and the limit is {MAX_IMAGE_SIZE}.")
+        check_bit_depth(self.bit_depth)
         for name, value in vars(self).items():
             if value is None:
                 continue

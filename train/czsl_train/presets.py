@@ -47,6 +47,8 @@ _OUR_CHOICES: dict[str, Any] = {
     "image_size": 224,
     "resize": "crop",
     "fast_decode": False,
+    "to_srgb": False,
+    "bit_depth": None,
     "blocks": None,
     "merge_before": (),
     "layers": (-1,),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from czsl_benchmarks.accuracy.per_class import OBJECT, STATE, Abstention, ClassScore, Predictions
+from czsl_core.data.read_options import ReadOptions
 from czsl_core.errors import CzslError
 from czsl_core.images.discovery import find_photos
 from czsl_core.metrics import Metrics, OperatingPoint
@@ -80,6 +81,8 @@ def evaluate(
     backend: str = "auto",
     batch_size: int = DEFAULT_BATCH,
     engine: EngineOptions | None = None,
+    object_first: bool | None = None,
+    image_root: StrPath | None = None,
     trust_code: bool = False,
 ) -> Evaluation:
     """Measure a model's accuracy on seen and unseen pairs.
@@ -97,6 +100,8 @@ def evaluate(
         backend: The backend that runs a bundle. A run needs "auto".
         batch_size: Photos per inference call.
         engine: Options for the GPU backends.
+        object_first: Whether folders name the object before the state. By default, as was saved with the data.
+        image_root: The folder of a CSV's photos, if its paths are another machine's.
         trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
@@ -110,7 +115,7 @@ def evaluate(
         trust_run(model)
     check_world(world, feasible)
     stored = open_run_or_bundle(model)
-    photos = labelled_photos(stored, data, split)
+    photos = labelled_photos(stored, data, split, ReadOptions.given(data, object_first, image_root))
     irrelevant_paths = [] if irrelevant is None else find_photos(Path(irrelevant))
     if irrelevant is not None and not irrelevant_paths:
         raise CzslError(f"No photos were found in {irrelevant}. Give --irrelevant a folder of photos.")

@@ -15,6 +15,7 @@ from czsl_core.errors import CzslError
 from czsl_core.formatting import portable_name
 from czsl_core.images.preprocess import Preprocessing
 from czsl_core.io.files import write_atomically
+from czsl_core.io.locking import exclusive
 from czsl_core.log import log
 from czsl_core.types import Array, StrPath
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
@@ -93,19 +94,20 @@ def report(
     if trust_code:
         trust_run(run or model)
     target = Path(out)
-    stored = open_run_or_bundle(model)
-    _check_request(target, stored, run, seconds, force)
-    photos = labelled_photos(stored, data, split)
-    if isinstance(stored, Run):
-        measured = _measure_run(stored, photos, backend)
-    else:
-        measured = _measure_bundle(stored, run, photos, split, backend, seconds, engine)
-    evaluation = evaluate_predictions(measured.predictions, split, "closed")
+    with exclusive(target):
+        stored = open_run_or_bundle(model)
+        _check_request(target, stored, run, seconds, force)
+        photos = labelled_photos(stored, data, split)
+        if isinstance(stored, Run):
+            measured = _measure_run(stored, photos, backend)
+        else:
+            measured = _measure_bundle(stored, run, photos, split, backend, seconds, engine)
+        evaluation = evaluate_predictions(measured.predictions, split, "closed")
 
-    title = f"Report on {stored.folder.resolve().name}"
-    introduction = [note(_summary(stored, measured, evaluation)), accuracy.headline(evaluation)]
-    html = page(title, introduction, _sections(measured, evaluation))
-    write_atomically(target, html.encode(errors="replace"))
+        title = f"Report on {stored.folder.resolve().name}"
+        introduction = [note(_summary(stored, measured, evaluation)), accuracy.headline(evaluation)]
+        html = page(title, introduction, _sections(measured, evaluation))
+        write_atomically(target, html.encode(errors="replace"))
 
 
 def _check_request(target: Path, stored: Run | Bundle, run: StrPath | None, seconds: float, force: bool) -> None:

@@ -31,7 +31,6 @@ from czsl_train.trust import trust_run
 
 _SYNTHETIC_JPEG_SIZE = (640, 480)
 _FRAME_SIZE = (1920, 1080)
-_GPU_CONDITIONS = ("transfers", "cuda_graph", "spin_wait")
 # Predicts the image on standard input, and then prints a line.
 _COLD_START_SCRIPT = """
 import json, sys
@@ -86,7 +85,7 @@ class Benchmark:
 
     backend: str
     precision: str
-    conditions: dict[str, bool]
+    conditions: dict[str, bool | None]
     batches: tuple[BatchTiming, ...]
     image_size: tuple[int, int]
     decode: Latency
@@ -149,6 +148,7 @@ def bench(
         if source is not None and on_gpu:
             raise CzslError("--run compares on the CPU. Add --backend onnx-cpu, or use gpu-check.")
         batches = tuple(_time_batch(session.backend, pixels, size, seconds) for size in batch_sizes)
+        conditions = session.backend.conditions()
 
         preprocessing = session.preprocessing
         predictor = Predictor.from_session(session)
@@ -170,7 +170,7 @@ def bench(
     return Benchmark(
         backend=backend_name,
         precision=stored.manifest.precision,
-        conditions=dict.fromkeys(_GPU_CONDITIONS, True) if on_gpu else {},
+        conditions=conditions,
         batches=batches,
         image_size=image_size,
         decode=decode_latency,
@@ -227,7 +227,11 @@ def _gpu_memory_used_mb(free_before: float | None) -> float | None:
 
 def _cold_start(bundle: Bundle, backend: str, engine: EngineOptions, image_bytes: bytes) -> float:
     """Return the seconds from starting a new Python to its first prediction, with the engines already built."""
-    engine_options = {"cache": str(engine.cache) if engine.cache else None, "max_batch": engine.max_batch}
+    engine_options = {
+        "cache": str(engine.cache) if engine.cache else None,
+        "max_batch": engine.max_batch,
+        "threads": engine.threads,
+    }
     arguments = json.dumps([str(bundle.folder), backend, engine_options])
     command = python_command(_COLD_START_SCRIPT, arguments)
     start = time.perf_counter()

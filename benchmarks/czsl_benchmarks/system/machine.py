@@ -1,7 +1,6 @@
 """Describes the hardware and the library versions that a measurement was taken on."""
 
 import contextlib
-import os
 import platform
 from dataclasses import dataclass
 from importlib import metadata
@@ -9,6 +8,7 @@ from importlib import metadata
 from czsl_benchmarks.system.jetson import Jetson
 from czsl_core.errors import CzslError
 from czsl_core.memory import proc_field
+from czsl_core.threads import usable_cores
 from czsl_runtime.backends.cuda import Cuda, Gpu
 
 _PACKAGES = (
@@ -54,7 +54,7 @@ class Machine:
         """
         return cls(
             cpu=proc_field("cpuinfo", "model name") or platform.processor() or platform.machine(),
-            cores=_usable_cores(),
+            cores=usable_cores(),
             system=f"{platform.system()} {platform.machine()}",
             gpu=_find_gpu(),
             jetson=Jetson.here(),
@@ -73,12 +73,6 @@ def free_gpu_memory_mb() -> float | None:
     except CzslError:
         return None
     return free_bytes / 1e6
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _find_gpu() -> Gpu | None:

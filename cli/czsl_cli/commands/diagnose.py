@@ -19,6 +19,7 @@ def verify(
     backend: options.Backend = "auto",
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
+    threads: options.Threads = None,
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:

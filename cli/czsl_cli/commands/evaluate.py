@@ -26,10 +26,13 @@ def evaluate(
     irrelevant: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Photos that show none of the pairs, and should be unsure.")
     ] = None,
+    object_first: options.ObjectFirst = None,
+    image_root: options.ImageRoot = None,
     batch_size: options.BatchSize = 8,
     backend: options.Backend = "auto",
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
+    threads: options.Threads = None,
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
@@ -44,6 +47,8 @@ def evaluate(
         feasible=feasible,
         min_confidences=min_confidence or (),
         irrelevant=irrelevant,
+        object_first=object_first,
+        image_root=image_root,
         backend=backend,
         batch_size=batch_size,
         engine=options.engine(engine_cache, max_batch),
@@ -68,6 +73,7 @@ def report(
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
     force: options.Force = False,
+    threads: options.Threads = None,
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:

@@ -49,6 +49,7 @@ def export(
     deepstream: Annotated[bool, typer.Option("--deepstream", help="Write a classifier for DeepStream.")] = False,
     name: Annotated[str, typer.Option(help="The model's name in Triton.")] = "czsl",
     force: options.Force = False,
+    threads: options.Threads = None,
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
@@ -102,6 +103,7 @@ def relabel(
     data: Annotated[Path | None, typer.Option(help="Recalibrate on its val photos. Default: the run's.")] = None,
     scorer: Annotated[ScorerForm | None, typer.Option(help=f"{_SCORER_HELP} Default: as in the bundle.")] = None,
     force: options.Force = False,
+    threads: options.Threads = None,
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:

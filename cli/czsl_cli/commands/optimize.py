@@ -43,6 +43,7 @@ def optimize(
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
     force: options.Force = False,
+    threads: options.Threads = None,
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
@@ -88,6 +89,7 @@ def pick(
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
     force: options.Force = False,
+    threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure optimize's candidates on this device, and write the fastest within the accuracy budget."""

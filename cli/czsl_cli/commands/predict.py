@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +11,7 @@ import typer
 
 from czsl_cli import options
 from czsl_core.errors import CzslError, ImageError
+from czsl_core.limits import MAX_COUNT
 
 if TYPE_CHECKING:
     from czsl_runtime import EngineOptions, Predictor
@@ -20,19 +22,25 @@ _INPUTS_HELP = "Images, folders, globs, videos, - for a list on standard input, 
 def predict(
     model: options.Model,
     inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help=_INPUTS_HELP)],
-    top_k: Annotated[int, typer.Option(min=1, help="Pairs to predict for each image.")] = 5,
+    top_k: Annotated[int, typer.Option(min=1, max=MAX_COUNT, help="Pairs to predict for each image.")] = 5,
     min_confidence: Annotated[float, typer.Option(help="From 0 to 1. Below it, the answer is unsure.")] = 0.0,
     pairs: Annotated[Path | None, typer.Option(metavar="FILE", help="Allow only this CSV's state,object.")] = None,
     state: Annotated[list[str] | None, typer.Option(help="Allow only this state. May be repeated.")] = None,
     obj: Annotated[list[str] | None, typer.Option("--object", help="Allow only this object. May be repeated.")] = None,
-    every: Annotated[int, typer.Option(min=1, metavar="N", help="Take one frame in N of a video file.")] = 1,
-    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after N images or frames.")] = None,
+    every: Annotated[
+        int, typer.Option(min=1, max=MAX_COUNT, metavar="N", help="Take one frame in N of a video file.")
+    ] = 1,
+    limit: Annotated[
+        int | None, typer.Option(min=1, max=MAX_COUNT, metavar="N", help="Stop after N images or frames.")
+    ] = None,
     save: Annotated[Path | None, typer.Option(metavar="DIR", help="Save annotated images here.")] = None,
+    bit_depth: options.BitDepth = None,
     batch_size: options.BatchSize = 8,
     backend: options.Backend = "auto",
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print a row of CSV for each predicted pair.")] = False,
+    threads: options.Threads = None,
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
@@ -47,7 +55,8 @@ def predict(
     allowed_pairs = None if pairs is None else read_pairs(pairs).listed["test"]
 
     any_unreadable = False
-    with _open_predictor(model, backend, options.engine(engine_cache, max_batch), trust_code=trust_code) as predictor:
+    copies: Counter[str] = Counter()
+    with _open_predictor(model, backend, options.engine(engine_cache, max_batch), bit_depth, trust_code) as predictor:
         predictor.restrict(pairs=allowed_pairs, states=state or None, objects=obj or None)
         results = predictor.scan(inputs, top_k, batch_size, every=every, min_confidence=min_confidence)
         with closing(results):
@@ -57,22 +66,24 @@ def predict(
             for frame, result in itertools.islice(results, limit):
                 if isinstance(result, ImageError):
                     any_unreadable = True
-                saved = None if save is None else save_annotated(save, frame, result)
+                saved = None if save is None else save_annotated(save, frame, result, copies)
                 print_prediction(frame, result, saved)
     raise typer.Exit(1 if any_unreadable else 0)
 
 
-def _open_predictor(model: Path, backend: str, engine: "EngineOptions", trust_code: bool) -> "Predictor":
+def _open_predictor(
+    model: Path, backend: str, engine: "EngineOptions", bit_depth: int | None, trust_code: bool
+) -> "Predictor":
     """Open a bundle with the runtime alone. The training package is imported only for anything else."""
     from czsl_runtime import Predictor
     from czsl_runtime.bundle import BUNDLE_FORMAT
 
     if BUNDLE_FORMAT.matches(model):
-        return Predictor(model, backend, engine=engine)
+        return Predictor(model, backend, engine=engine, bit_depth=bit_depth)
 
     from czsl_train.inference.load_model import open_predictor
 
-    return open_predictor(model, backend, engine=engine, trust_code=trust_code)
+    return open_predictor(model, backend, engine=engine, bit_depth=bit_depth, trust_code=trust_code)
 
 
 def _silence_opencv() -> None:

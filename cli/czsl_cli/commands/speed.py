@@ -8,17 +8,21 @@ import typer
 from czsl_cli import options
 from czsl_cli.output import print_result
 from czsl_cli.output.speed import print_benchmark, print_comparison, print_gpu_check
+from czsl_core.limits import MAX_COUNT
 
 
 def bench(
     bundle: options.Bundle,
-    batch_size: Annotated[list[int] | None, typer.Option(min=1, help="May be repeated. Default: 1 and 8.")] = None,
+    batch_size: Annotated[
+        list[int] | None, typer.Option(min=1, max=MAX_COUNT, help="May be repeated. Default: 1 and 8.")
+    ] = None,
     seconds: options.Seconds = 3.0,
     image: Annotated[Path | None, typer.Option(help="A photo to time, in place of a synthetic one.")] = None,
     run: Annotated[Path | None, typer.Option(help="Compare with this run and its bare image encoder.")] = None,
     backend: options.Backend = "auto",
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
+    threads: options.Threads = None,
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
@@ -45,6 +49,7 @@ def compare(
         list[str] | None, typer.Option(metavar="BASELINE", help="A baseline to leave out. May be repeated.")
     ] = None,
     seconds: options.Seconds = 3.0,
+    threads: options.Threads = None,
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:

@@ -13,6 +13,7 @@ from czsl_cli.output.accuracy import print_reproduction
 from czsl_cli.output.demo import print_demo
 from czsl_cli.output.training import print_training
 from czsl_core.errors import require_training
+from czsl_core.limits import MAX_COUNT
 from czsl_core.log import is_main_process, log
 
 if TYPE_CHECKING:
@@ -39,6 +40,12 @@ def train(
     config: Config = None,
     word_vectors: WordVectors = None,
     holdout: Annotated[options.Holdout | None, typer.Option(help=f"{options.HOLDOUT_HELP} Default: pairs.")] = None,
+    object_first: options.ObjectFirst = None,
+    image_root: options.ImageRoot = None,
+    skip_unreadable: Annotated[
+        bool, typer.Option("--skip-unreadable", help="Leave out photos that cannot be read.")
+    ] = False,
+    bit_depth: options.BitDepth = None,
     resize: Annotated[str | None, typer.Option(help="crop, pad or squash.")] = None,
     image_size: Annotated[int | None, typer.Option(help="The backbone's input size, in pixels.")] = None,
     epochs: int | None = None,
@@ -46,6 +53,7 @@ def train(
     assignments: Assignments = None,
     resume: Resume = False,
     force: options.Force = False,
+    threads: options.Threads = None,
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
@@ -61,6 +69,7 @@ def train(
         backbone=backbone,
         word_vectors=word_vectors,
         resize=resize,
+        bit_depth=bit_depth,
         image_size=image_size,
         epochs=epochs,
         seed=seed,
@@ -72,6 +81,9 @@ def train(
             out,
             settings,
             holdout=holdout.value if holdout else None,
+            object_first=object_first,
+            image_root=image_root,
+            skip_unreadable=skip_unreadable,
             resume=resume,
             force=force,
             trust_code=trust_code,
@@ -91,6 +103,7 @@ def distill(
     assignments: Assignments = None,
     resume: Resume = False,
     force: options.Force = False,
+    threads: options.Threads = None,
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
@@ -118,14 +131,15 @@ def reproduce(
         list[str] | None, typer.Option(help=f"May be repeated. {_METHODS} Default: all that train.")
     ] = None,
     ablate: Annotated[list[str] | None, typer.Option(help="Add the ablations of hgrl or hpl. May be repeated.")] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="Runs for each method.")] = 3,
-    ablation_seeds: Annotated[int, typer.Option(min=1, help="Runs for each ablation.")] = 1,
+    seeds: Annotated[int, typer.Option(min=1, max=MAX_COUNT, help="Runs for each method.")] = 3,
+    ablation_seeds: Annotated[int, typer.Option(min=1, max=MAX_COUNT, help="Runs for each ablation.")] = 1,
     backbone: Backbone = None,
     preset: Preset = None,
     config: Config = None,
     word_vectors: WordVectors = None,
     epochs: int | None = None,
     assignments: Assignments = None,
+    threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Train methods and ablations over seeds, and print their test metrics beside the published ones."""

@@ -6,6 +6,7 @@ The commands import most of these modules at start-up, so those import result cl
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from czsl_core.formatting import printable
 from czsl_core.io.schema import to_json
 
 T = TypeVar("T")
@@ -55,7 +56,7 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) 
     for title in titles:
         table.add_column(title, overflow="fold")
     for row in rows:
-        cells = [Text(str(cell)) for cell in row]  # as Text, so that a label is never read as markup
+        cells = [Text(printable(str(cell))) for cell in row]  # as Text, so that a label is never read as markup
         table.add_row(*cells)
 
     console = Console()

@@ -1,11 +1,14 @@
 """Saves annotated copies of images, for `predict --save`."""
 
+import io
 import os
 import re
+from collections import Counter
 from pathlib import Path
 
 from czsl_core.errors import CzslError, ImageError
 from czsl_core.images.discovery import ANNOTATED_MARK, is_annotated
+from czsl_core.io.files import write_atomically
 from czsl_runtime import Answer, Frame
 from czsl_runtime.media.annotate import annotate
 
@@ -32,7 +35,7 @@ def prepare_folder(folder: Path, inputs: list[str]) -> None:
         raise CzslError(f"{folder} is among the inputs, so copies there would be read as photos. Save to a new folder.")
 
 
-def save_annotated(folder: Path, frame: Frame, result: Answer | ImageError) -> Path | None:
+def save_annotated(folder: Path, frame: Frame, result: Answer | ImageError, copies: Counter[str]) -> Path | None:
     """Save an image with its predictions drawn on it.
 
     The file is named after its source, and numbered if that name is taken, so that no file is ever overwritten.
@@ -41,24 +44,40 @@ def save_annotated(folder: Path, frame: Frame, result: Answer | ImageError) -> P
         folder: From `prepare_folder`.
         frame: The image or video frame.
         result: Its answer, or the error that it gave.
+        copies: How many numbers each name has used so far, which this updates.
 
     Returns:
         The new JPEG's path, or None if the image could not be read.
+
+    Raises:
+        OSError: If the file cannot be written whole. None is left then.
     """
     if isinstance(result, ImageError) or isinstance(frame.image, ImageError):
         return None
-    picture = annotate(frame.image, result)
-    stem = _file_stem(frame)
-    path = folder / f"{stem}.jpg"
-    number = 1
+    jpeg = io.BytesIO()  # Pillow does not notice a short write to a file
+    annotate(frame.image, result).save(jpeg, "JPEG", quality=90)
+    path = _claim_name(folder, _file_stem(frame), copies)
+    try:
+        write_atomically(path, jpeg.getvalue(), durable=False)
+    except OSError as error:
+        path.unlink()
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    return path
+
+
+def _claim_name(folder: Path, stem: str, copies: Counter[str]) -> Path:
+    """Create an empty file under the first name that is free."""
     while True:
+        copies[stem] += 1
+        number = copies[stem]
+        path = folder / (f"{stem}.jpg" if number == 1 else f"{stem}-{number}.jpg")
         try:
-            with path.open("xb") as file:
-                picture.save(file, "JPEG", quality=90)
-            return path
+            path.touch(exist_ok=False)
         except FileExistsError:
-            number += 1
-            path = folder / f"{stem}-{number}.jpg"
+            continue
+        if number == 1:  # an endless camera gives each name once, and must not fill the counter
+            del copies[stem]
+        return path
 
 
 def _file_stem(frame: Frame) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from czsl_cli.output import print_table
+from czsl_core.formatting import printable
 
 if TYPE_CHECKING:
     from czsl_core.data.checks import Coverage, DataReport
@@ -22,6 +23,8 @@ def print_data_summary(result: DataReport) -> None:
     Args:
         result: What `check` or `split` returned.
     """
+    from czsl_core.data.checks import describe_axes
+
     if result.published:
         rows = [(name, count, result.published.get(name)) for name, count in result.counts.items()]
         print_table(("", "Count", f"Published for {result.benchmark}"), rows)
@@ -30,8 +33,9 @@ def print_data_summary(result: DataReport) -> None:
     if result.split == "proposed":
         print("The data has no validation photos. train would make and save the split that is shown here.")
     elif result.split not in ("given", "none"):
-        print(f"The split is saved in {result.split}.")
-    print()
+        print(f"The split is saved in {printable(result.split)}.")
+    print(describe_axes(result.coverage))
+    print("If folder names were read the wrong way round, add --object-first.\n")
     _print_coverage(result.coverage)
 
 
@@ -41,6 +45,8 @@ def print_data_check(result: DataReport) -> None:
     Args:
         result: What `check` returned.
     """
+    from czsl_core.data.dataset import MISSING_PHOTO_ADVICE
+
     print_data_summary(result)
     if not result.faults:
         print("No faults were found.")
@@ -49,9 +55,11 @@ def print_data_check(result: DataReport) -> None:
         messages_by_kind[fault.kind].append(fault.message)
     for kind, messages in messages_by_kind.items():
         for message in messages[:_MAX_FAULTS_PER_KIND]:
-            print(f"Fault, {kind}: {message}")
+            print(f"Fault, {kind}: {printable(message)}")
         if len(messages) > _MAX_FAULTS_PER_KIND:
             print(f"... and {len(messages) - _MAX_FAULTS_PER_KIND} more of this kind. --json lists all.")
+    if "missing photo" in messages_by_kind:
+        print(f"Photos are missing. {MISSING_PHOTO_ADVICE}")
 
 
 def _print_coverage(coverage: Coverage) -> None:

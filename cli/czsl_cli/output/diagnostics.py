@@ -20,12 +20,18 @@ def print_verification(result: Verification) -> None:
     Args:
         result: What `verify` returned.
     """
-    rows = [(check.name, _verdict(check.passed), check.detail) for check in result.checks]
+    rows = [
+        (check.name, _verdict(check.passed) if check.conclusive else "open", check.detail) for check in result.checks
+    ]
     print_table(("Check", "Result", "Detail"), rows)
     if result.parity:
         print(f"Parity: {format_parity(asdict(result.parity))}")
     where = f" on {result.backend}" if result.backend else ""
-    print(f"The bundle {_verdict(result.passed)}{where}.")
+    undecided = [check.name for check in result.checks if not check.conclusive]
+    if result.passed and undecided:
+        print(f"No check failed{where}, but the {' and the '.join(undecided)} check is inconclusive.")
+    else:
+        print(f"The bundle {_verdict(result.passed)}{where}.")
 
 
 def print_doctor_report(result: DoctorReport) -> None:

@@ -10,7 +10,7 @@ from czsl_cli.output.phrases import (
     format_pairs,
     format_parity,
 )
-from czsl_core.formatting import percent
+from czsl_core.formatting import percent, printable
 
 _Rows = list[tuple[str, str]]
 
@@ -48,7 +48,7 @@ def _print_code(code: str) -> None:
     """Print a custom method's source. Control characters are escaped, because they could hide some of it."""
     print("\nLoading this run executes the following code, once you have trusted it with --trust-code:\n")
     for line in code.split("\n"):
-        print("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line))
+        print(printable(line))
 
 
 def _training_rows(run: dict[str, Any]) -> _Rows:

@@ -10,7 +10,7 @@ from typing import Any
 
 from czsl_cli.output import print_json
 from czsl_core.errors import ImageError
-from czsl_core.formatting import escape_formula, percent
+from czsl_core.formatting import escape_formula, percent, printable
 from czsl_runtime import Answer, Frame
 
 # Takes a frame, its answer or the error that it gave, and the path of its annotated copy if one was saved.
@@ -54,14 +54,14 @@ def start_printing(as_csv: bool, as_json: bool) -> Printer:
 
 def _print_text(frame: Frame, result: Answer | ImageError, saved: Path | None) -> None:
     if isinstance(result, ImageError):
-        print(f"Error: {result}", file=sys.stderr)
+        print(f"Error: {printable(str(result))}", file=sys.stderr)
         return
     lines = [_heading(frame, result)]
     for pair in result:
         value = f"{pair.score:8.3f}" if pair.confidence is None else f"{pair.confidence:6.1%}"
         mark = "" if pair.seen else "  (unseen)"
         lines.append(f"  {value}  {pair.state} {pair.object}{mark}")
-    print("\n".join(lines), flush=True)
+    print("\n".join(map(printable, lines)), flush=True)
 
 
 def _heading(frame: Frame, answer: Answer) -> str:

@@ -26,7 +26,8 @@ def print_benchmark(result: Benchmark) -> None:
         result: What `bench` returned.
     """
     print_machine(result.machine)
-    conditions = "".join(f", {name.replace('_', ' ')} on" for name in result.conditions)
+    words = {True: "on", False: "off", None: "unknown"}
+    conditions = "".join(f", {name.replace('_', ' ')} {words[value]}" for name, value in result.conditions.items())
     print(f"{result.precision} on {result.backend}{conditions}")
 
     rows = []

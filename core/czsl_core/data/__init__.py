@@ -22,17 +22,22 @@ from czsl_core.data.benchmark_reader import PAIR_LISTS, read_benchmark
 from czsl_core.data.csv_reader import has_image_column, read_csv, read_pairs
 from czsl_core.data.dataset import Dataset, Listing
 from czsl_core.data.folder_reader import read_folders
+from czsl_core.data.metadata_reader import find_metadata, read_metadata
+from czsl_core.data.read_options import ReadOptions
 from czsl_core.data.split_file import SPLIT_FILE_NAME, ensure_split, with_saved_split
 from czsl_core.data.splitting import Holdout
 from czsl_core.errors import CzslError
 from czsl_core.types import StrPath
 
+_ROBOFLOW_LABELS = "_classes.csv"
 
-def load_dataset(source: StrPath) -> Dataset:
+
+def load_dataset(source: StrPath, options: ReadOptions | None = None) -> Dataset:
     """Load a dataset with its own splits, or with those that training saved for it. Nothing is written.
 
     Args:
         source: A CSV file or a folder.
+        options: How to read it, beyond what was saved with it.
 
     Returns:
         The dataset. If it was never split, all of its photos are in the test split.
@@ -40,11 +45,13 @@ def load_dataset(source: StrPath) -> Dataset:
     Raises:
         CzslError: The data is missing or malformed.
     """
-    listing = read_listing(source)
+    listing = read_listing(source, options).without_faults()
     return Dataset.of(with_saved_split(listing))
 
 
-def load_for_training(source: StrPath, holdout: Holdout | None, seed: int, pairs_suffice: bool = False) -> Dataset:
+def load_for_training(
+    source: StrPath, holdout: Holdout | None, seed: int, pairs_suffice: bool = False, options: ReadOptions | None = None
+) -> Dataset:
     """Load a dataset, and create and save a split if it needs one.
 
     Args:
@@ -53,6 +60,7 @@ def load_for_training(source: StrPath, holdout: Holdout | None, seed: int, pairs
         seed: The seed of a new split.
         pairs_suffice: Whether the method learns nothing from photos. A CSV may then list only pairs, and data with
             its own splits needs no validation photos.
+        options: How to read it. They are saved with it.
 
     Returns:
         The dataset.
@@ -63,17 +71,20 @@ def load_for_training(source: StrPath, holdout: Holdout | None, seed: int, pairs
     path = Path(source)
     if pairs_suffice and path.is_file() and not has_image_column(path):
         return Dataset.of(read_pairs(path))
-    listing = read_listing(path)
+    listing = read_listing(path, options).without_faults()
+    if options:
+        options.save(path)
     if pairs_suffice and all(photo.split for photo in listing.photos):
         return Dataset.of(with_saved_split(listing))
     return Dataset.of(ensure_split(listing, holdout, seed))
 
 
-def read_listing(source: StrPath) -> Listing:
+def read_listing(source: StrPath, options: ReadOptions | None = None) -> Listing:
     """Read a dataset with the reader for its format.
 
     Args:
-        source: A CSV file, a folder in the benchmarks' layout, or a folder of labelled folders.
+        source: A CSV file, a folder in the benchmarks' layout, a folder of labelled folders, or one with metadata.
+        options: How to read it, beyond what was saved with it.
 
     Returns:
         Its photos and labels, with only the splits that the data itself gives.
@@ -82,15 +93,26 @@ def read_listing(source: StrPath) -> Listing:
         CzslError: The data is missing or malformed.
     """
     path = Path(source)
-    if path.is_file():
-        return read_csv(path)
     if not path.exists():
         raise CzslError(f"{path} does not exist. Give a CSV file or a folder of photos.")
+    options = (options or ReadOptions()).with_saved(path)
+    if path.is_file():
+        return read_csv(path, options.image_root)
     if (path / PAIR_LISTS).is_dir():
         return read_benchmark(path)
     try:
-        return read_folders(path)
+        return read_folders(path, bool(options.object_first))
     except CzslError as error:
-        csv_files = sorted(file for file in path.glob("*.csv") if not file.name.endswith(SPLIT_FILE_NAME))
-        suggestion = f" Did you mean {csv_files[0]}?" if csv_files else ""
-        raise CzslError(f"{error}{suggestion}") from None
+        if find_metadata(path):
+            return read_metadata(path)
+        raise CzslError(_explain_unlabelled_folder(path, error)) from None
+
+
+def _explain_unlabelled_folder(folder: Path, error: CzslError) -> str:
+    if any(folder.glob(_ROBOFLOW_LABELS)) or any(folder.glob(f"*/{_ROBOFLOW_LABELS}")):
+        return (
+            f"{folder} is Roboflow's multi-label format, whose {_ROBOFLOW_LABELS} does not say which classes are "
+            "states. Make a CSV with the columns image, state, object and split from it, and give that."
+        )
+    csv_files = sorted(file for file in folder.glob("*.csv") if not file.name.endswith(SPLIT_FILE_NAME))
+    return f"{error} Did you mean {csv_files[0]}?" if csv_files else str(error)

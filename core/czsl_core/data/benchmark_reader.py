@@ -48,7 +48,7 @@ def read_benchmark(folder: Path) -> Listing:
             continue
         if split not in SPLITS:
             raise CzslError(f"{metadata}: row {number} has the set {split!r}. Use one of {', '.join(SPLITS)}.")
-        photos.append(Photo(image, pair, split))
+        photos.append(Photo(_as_downloaded(image), pair, split))
     return Listing(folder, tuple(photos), listed)
 
 
@@ -75,6 +75,14 @@ def read_pair_list(path: Path) -> list[NamedPair]:
                 f"inside a name, but found '{line}'."
             )
     return pairs
+
+
+def _as_downloaded(image: Path) -> Path:
+    """Find a photo of MIT-States, whose folders have a space where its metadata has an underscore."""
+    if image.parent.is_dir():
+        return image
+    spaced = image.parent.parent / image.parent.name.replace("_", " ")
+    return spaced / image.name if spaced.is_dir() else image
 
 
 def _dots_to_spaces(state: str, obj: str) -> NamedPair:

@@ -1,6 +1,7 @@
 """The `check` and `split` commands, which report a dataset's counts, its coverage of pairs, and its faults."""
 
 import dataclasses
+import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,15 +14,18 @@ import numpy as np
 from czsl_core.data import read_listing
 from czsl_core.data.dataset import Dataset, Listing, Photo
 from czsl_core.data.public_benchmarks import COUNTS, identify
+from czsl_core.data.read_options import ReadOptions
 from czsl_core.data.split_file import create_split, find_split_file, with_saved_split
-from czsl_core.data.splitting import Holdout, make_split
+from czsl_core.data.splitting import Holdout, make_split, near_copies
 from czsl_core.errors import CzslError, ImageError
+from czsl_core.formatting import shortened_list
 from czsl_core.images.decoding import decode
 from czsl_core.images.discovery import find_originals
 from czsl_core.images.prefetch import prefetch_map
+from czsl_core.images.preprocess import check_bit_depth
 from czsl_core.log import track
 from czsl_core.types import StrPath
-from czsl_core.vocabulary import label_key, pair_key, union
+from czsl_core.vocabulary import Vocabulary, label_key, pair_key, union
 
 T = TypeVar("T")
 
@@ -78,12 +82,22 @@ class DataReport:
     faults: tuple[Fault, ...]
 
 
-def check(data: StrPath, *, holdout: Holdout = "pairs") -> DataReport:
+def check(
+    data: StrPath,
+    *,
+    holdout: Holdout = "pairs",
+    object_first: bool | None = None,
+    image_root: StrPath | None = None,
+    bit_depth: int | None = None,
+) -> DataReport:
     """Check a dataset for faults. It decodes every photo, and writes nothing.
 
     Args:
         data: A CSV file or a folder.
         holdout: What the proposed split holds out, if the data has no split yet.
+        object_first: Whether folders name the object before the state. By default, as was saved with the data.
+        image_root: The folder of a CSV's photos, if its paths are another machine's.
+        bit_depth: How many bits of a 16-bit photo are in use.
 
     Returns:
         The dataset's counts, coverage and faults.
@@ -91,9 +105,10 @@ def check(data: StrPath, *, holdout: Holdout = "pairs") -> DataReport:
     Raises:
         CzslError: The data is missing, or too malformed to be listed.
     """
-    listing = read_listing(data)
+    check_bit_depth(bit_depth)
+    listing = read_listing(data, ReadOptions.given(data, object_first, image_root))
     split_file = find_split_file(listing)
-    faults = []
+    faults = [Fault("several labels", message) for message in listing.faulty_rows]
     if not listing.needs_split:
         split_origin = "given"
     elif split_file:
@@ -110,15 +125,25 @@ def check(data: StrPath, *, holdout: Holdout = "pairs") -> DataReport:
         listing = dataclasses.replace(listing, photos=photos)
 
     dataset = Dataset.of(listing)
-    faults.extend(_unreadable_photos(listing.photos))
+    faults.extend(unreadable_photos([photo.path for photo in listing.photos], bit_depth).values())
     faults.extend(_conflicting_duplicates(listing.photos))
+    if split_origin not in ("proposed", "none"):  # a new split keeps them together
+        faults.extend(_near_copies_in_two_splits(listing.photos))
     faults.extend(_groups_in_two_splits(listing.photos))
     faults.extend(_pairs_without_photos(listing, dataset))
     faults.extend(_suspect_labels(dataset))
     return _build_report(dataset, split_origin, faults)
 
 
-def split(data: StrPath, *, holdout: Holdout = "pairs", seed: int = 0, force: bool = False) -> DataReport:
+def split(
+    data: StrPath,
+    *,
+    holdout: Holdout = "pairs",
+    seed: int = 0,
+    force: bool = False,
+    object_first: bool | None = None,
+    image_root: StrPath | None = None,
+) -> DataReport:
     """Make the split that training would make, and save it.
 
     Args:
@@ -126,6 +151,8 @@ def split(data: StrPath, *, holdout: Holdout = "pairs", seed: int = 0, force: bo
         holdout: `photos` holds out some photos of each pair. `pairs` also holds out whole pairs, as unseen ones.
         seed: Decides what is held out.
         force: Whether to replace a saved split.
+        object_first: Whether folders name the object before the state. By default, as was saved with the data.
+        image_root: The folder of a CSV's photos, if its paths are another machine's.
 
     Returns:
         The new split's counts and coverage. The photos are not checked for faults.
@@ -133,11 +160,13 @@ def split(data: StrPath, *, holdout: Holdout = "pairs", seed: int = 0, force: bo
     Raises:
         CzslError: The data is missing, malformed or too small, or it already has a split.
     """
-    listing = read_listing(data)
+    options = ReadOptions.given(data, object_first, image_root)
+    listing = read_listing(data, options).without_faults()
     existing = find_split_file(listing)
     if existing and not force:
         raise CzslError(f"{existing} already has a split, which earlier runs were trained on. --force replaces it.")
     dataset = Dataset.of(create_split(listing, holdout, seed))
+    options.save(listing.source)
     return _build_report(dataset, split_origin=str(find_split_file(listing)), faults=[])
 
 
@@ -167,6 +196,34 @@ def count(dataset: Dataset) -> dict[str, int]:
     return counts
 
 
+def describe_axes(words: Vocabulary | Coverage) -> str:
+    """Say which names were read as states, since folder names cannot tell.
+
+    Args:
+        words: A dataset's states and objects.
+
+    Returns:
+        Two sentences.
+    """
+    return f"The states are {shortened_list(words.states)}. The objects are {shortened_list(words.objects)}."
+
+
+def unreadable_photos(paths: Sequence[Path], bit_depth: int | None) -> dict[Path, Fault]:
+    """Decode some photos, to find those that are missing or damaged.
+
+    Args:
+        paths: The photos, which may repeat.
+        bit_depth: How many bits of a 16-bit photo are in use.
+
+    Returns:
+        The fault of each that cannot be read, in sorted order.
+    """
+    distinct = sorted(set(paths))
+    results = prefetch_map(lambda path: _try_decoding(path, bit_depth), distinct, ahead=_PREFETCHED_PHOTOS)
+    faults = track(results, "Reading photos", len(distinct))
+    return {path: fault for fault, path in zip(faults, distinct, strict=True) if fault}
+
+
 def _build_report(dataset: Dataset, split_origin: str, faults: Sequence[Fault]) -> DataReport:
     """Assemble a report, with one more fault for each count that differs from a benchmark's published one."""
     counts = count(dataset)
@@ -191,22 +248,23 @@ def _coverage(dataset: Dataset) -> Coverage:
     return Coverage(states, objects, grids)
 
 
-def _unreadable_photos(photos: Sequence[Photo]) -> Iterator[Fault]:
-    paths = sorted({photo.path for photo in photos})
-    results = prefetch_map(_try_decoding, paths, ahead=_PREFETCHED_PHOTOS)
-    for fault in track(results, "Reading photos", len(paths)):
-        if fault:
-            yield fault
-
-
-def _try_decoding(path: Path) -> Fault | None:
-    if not path.is_file():
+def _try_decoding(path: Path, bit_depth: int | None) -> Fault | None:
+    if not os.path.lexists(path):
         return Fault("missing photo", f"{path} does not exist.")
     try:
-        decode(path, least_side=1)  # the smallest size is the fastest, and still reads the whole file
+        decode(path, least_side=1, bit_depth=bit_depth)  # the smallest size is the fastest, and reads the whole file
     except ImageError as error:
         return Fault("unreadable photo", str(error))
     return None
+
+
+def _near_copies_in_two_splits(photos: Sequence[Photo]) -> Iterator[Fault]:
+    across = [(first, second) for first, second in near_copies(photos) if first.split != second.split]
+    originals = find_originals({photo.path for link in across for photo in link})
+    for first, second in across:
+        if originals[first.path] != originals[second.path]:  # exact copies have a fault of their own
+            message = f"{first.path} in {first.split} and {second.path} in {second.split} are near-copies."
+            yield Fault("near-copies in two splits", message)
 
 
 def _conflicting_duplicates(photos: Sequence[Photo]) -> Iterator[Fault]:

@@ -1,7 +1,8 @@
 """Reads a dataset from a CSV of labelled photos (`image,state,object`), or from a CSV of pairs (`state,object`)."""
 
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from czsl_core.data.csv_table import DELIMITERS, empty_cell_error, find_header, read_columns
 from czsl_core.data.dataset import SPLITS, Listing, Photo, split_name
@@ -11,13 +12,19 @@ from czsl_core.io.text import read_text
 from czsl_core.log import log
 from czsl_core.vocabulary import Descriptions, label_key, pair_key
 
+# How labelling tools write several choices in one cell: as a JSON or Python list, or a table that holds one.
+_SEVERAL_LABELS = re.compile(r"""[\[{]\s*["'{].*[\]}]""", re.DOTALL)
+# How many paths are tried to see where they lie under an image root.
+_SAMPLED_PATHS = 100
 
-def read_csv(path: Path) -> Listing:
+
+def read_csv(path: Path, image_root: str | None = None) -> Listing:
     """Read a CSV of labelled photos.
 
     Args:
         path: A file with the columns `image`, `state` and `object`, and optionally `split` and `group`.
             An image's path is absolute, or relative to this file.
+        image_root: If given, the folder in which the ends of the paths are looked for. It may be relative to the file.
 
     Returns:
         Its photos. A row that repeats another is read once.
@@ -29,13 +36,19 @@ def read_csv(path: Path) -> Listing:
     photos: dict[tuple[object, ...], Photo] = {}
     lines_without_split = []
     repeats = 0
-    for line, cells in read_columns(path, ("image", "state", "object"), optional=("split", "group")):
-        image, state, obj, split, group = cells
+    faulty_rows = []
+    rows = list(read_columns(path, ("image", "state", "object"), optional=("split", "group")))
+    images = [cells[0].replace("\\", "/") for _, cells in rows]
+    paths = [folder / image for image in images] if image_root is None else _under_root(images, folder / image_root)
+    for (line, cells), image_path in zip(rows, paths, strict=True):
+        _, state, obj, split, group = cells
+        if several := [label for label in (state, obj) if _SEVERAL_LABELS.fullmatch(label)]:
+            faulty_rows.append(f"{path}, line {line} has {several[0]} for a label. Give it one state and one object.")
+            continue
         if not split:
             lines_without_split.append(line)
         elif not split_name(split):
             raise CzslError(f"{path}, line {line}: the split is '{split}'. Use one of {', '.join(SPLITS)}.")
-        image_path = folder / image.replace("\\", "/")
         photo = Photo(image_path, (state, obj), split_name(split), group or None)
         key = (photo.path, pair_key(photo.pair), photo.split, label_key(group))
         if key in photos:
@@ -45,10 +58,10 @@ def read_csv(path: Path) -> Listing:
     if lines_without_split and any(photo.split for photo in photos.values()):
         raise CzslError(f"{path}, line {lines_without_split[0]}: the split is empty. Give every row a split, or none.")
     if not photos:
-        raise CzslError(f"{path} lists no photos.")
+        raise CzslError(faulty_rows[0] if faulty_rows else f"{path} lists no photos.")
     if repeats:
         log.info("%s: %d rows repeat others, and are read once", path, repeats)
-    return Listing(path, tuple(photos.values()))
+    return Listing(path, tuple(photos.values()), faulty_rows=tuple(faulty_rows))
 
 
 def read_pairs(path: Path) -> Listing:
@@ -125,3 +138,29 @@ def lists_only_pairs(path: Path) -> bool:
         return False
     cells = re.split(f"[{DELIMITERS}\n]", read_text(path))
     return not any(is_photo(cell.strip(' "')) for cell in cells)
+
+
+def _under_root(images: list[str], root: Path) -> list[Path]:
+    """Find another machine's paths or URLs under a folder, by dropping as many leading parts as finds the most.
+
+    All drop the same number, so that a missing photo is never taken for another of the same name.
+    """
+    all_parts = [_path_parts(image) for image in images]
+    sample = all_parts[:: len(all_parts) // _SAMPLED_PATHS + 1]
+
+    def located(parts: tuple[str, ...], dropped: int) -> Path:
+        return root.joinpath(*(parts[dropped:] or parts[-1:]))
+
+    def count_found(dropped: int) -> int:
+        return sum(located(parts, dropped).is_file() for parts in sample)
+
+    best = max(range(max(map(len, sample), default=0) + 1), key=count_found)
+    return [located(parts, best) for parts in all_parts]
+
+
+def _path_parts(image: str) -> tuple[str, ...]:
+    if "?d=" in image:  # Label Studio's local files
+        image = unquote(image.partition("?d=")[2])
+    elif "://" in image:
+        image = unquote(image.partition("://")[2].partition("?")[0])
+    return PurePosixPath(image.lstrip("/")).parts

@@ -4,9 +4,11 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import numpy as np
 
 from czsl_core.errors import CzslError
 from czsl_core.log import log
@@ -14,6 +16,7 @@ from czsl_core.types import Array, NamedPair
 from czsl_core.vocabulary import Descriptions, Vocabulary, label_key, union
 
 SPLITS = ("train", "val", "test")
+MISSING_PHOTO_ADVICE = "Restore them, or if a CSV has another machine's paths, give their folder as --image-root."
 _SPLIT_ALIASES = {"training": "train", "validation": "val", "valid": "val", "testing": "test"}
 
 
@@ -56,6 +59,7 @@ class Listing:
         photos: The labelled image files.
         listed: Each split's pairs, if the source lists them separately from the photos.
         empty_folders: Label folders that contain no photos, for `check` to report.
+        faulty_rows: Why each row that has no usable label was left out. `check` reports them, and all else stops.
         descriptions: Phrases that the source gives for the text encoder.
     """
 
@@ -63,6 +67,7 @@ class Listing:
     photos: tuple[Photo, ...]
     listed: Mapping[str, Sequence[NamedPair]] = field(default_factory=dict)
     empty_folders: tuple[Path, ...] = ()
+    faulty_rows: tuple[str, ...] = ()
     descriptions: Descriptions = field(default_factory=Descriptions)
 
     @property
@@ -71,6 +76,19 @@ class Listing:
         splits = {photo.split for photo in self.photos}
         has_training_photos = bool(splits - {"test"})
         return has_training_photos and "val" not in splits and not self.listed
+
+    def without_faults(self) -> "Listing":
+        """Insist that no row was left out.
+
+        Returns:
+            This listing.
+
+        Raises:
+            CzslError: It has faulty rows.
+        """
+        if self.faulty_rows:
+            raise CzslError(f"{self.faulty_rows[0]} czsl-export check lists all {len(self.faulty_rows)} such rows.")
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +193,7 @@ class Dataset:
         if missing:
             raise CzslError(
                 f"{self.source}: {len(missing)} of the {len(split.paths)} {name} photos do not exist, "
-                f"starting with {missing[0]}. Restore them, or correct their paths."
+                f"starting with {missing[0]}. {MISSING_PHOTO_ADVICE}"
             )
         if vocabulary is None:
             return split
@@ -206,6 +224,24 @@ class Dataset:
             log.warning("%d of the %d %s photos show other pairs, and are left out.", (~kept).sum(), len(kept), name)
         paths = tuple(itertools.compress(split.paths, kept))
         return Split(paths, labels[kept], union(labels[kept]))
+
+    def without(self, paths: Collection[Path]) -> "Dataset":
+        """Leave some photos out.
+
+        Args:
+            paths: The photos to drop, from whichever split has them.
+
+        Returns:
+            The rest. A pair that loses all of a split's photos is no longer among that split's pairs.
+        """
+        splits = {}
+        for name, split in self.splits.items():
+            kept = np.array([path not in paths for path in split.paths], dtype=bool)
+            labels = split.labels[kept]
+            had_photos = self.vocabulary.locate(split.pairs, union(split.labels)) >= 0
+            pairs = union(labels, split.pairs[~had_photos])
+            splits[name] = Split(tuple(itertools.compress(split.paths, kept)), labels, pairs)
+        return replace(self, splits=splits)
 
     def fingerprint(self) -> str:
         """Hash the photos' names, labels and splits. The photos' contents are not read.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from czsl_core.data.dataset import Listing, Photo, split_name
 from czsl_core.errors import CzslError
-from czsl_core.images.discovery import find_photos, is_hidden, is_photo
+from czsl_core.images.discovery import find_photos, is_hidden, is_photo, warn_of_skipped_files
 from czsl_core.log import log
 from czsl_core.types import NamedPair
 
@@ -14,11 +14,12 @@ _LAYOUT_ADVICE = "Put each photo in a folder named state_object, or in state/obj
 _WORD_SEPARATOR = re.compile(r"[_\s]+")
 
 
-def read_folders(root: Path) -> Listing:
+def read_folders(root: Path, object_first: bool = False) -> Listing:
     """Read a dataset whose labels are the names of its folders.
 
     Args:
         root: The folder that contains the label folders, or the split folders above them.
+        object_first: Whether the names give the object before the state.
 
     Returns:
         Its photos, and its label folders that have none.
@@ -38,27 +39,29 @@ def read_folders(root: Path) -> Listing:
                 continue
             if is_nested:
                 pair = (folder.parent.name, folder.name)
-                last_nested = folder
             else:
                 pair = _parse_folder_name(folder)
                 has_flat_folders = True
+            if object_first:
+                pair = (pair[1], pair[0])
+            if is_nested:
+                last_nested = (folder, *pair)
             photos.extend(Photo(path, pair, split) for path in paths)
     if not photos:
         raise CzslError(f"{root} holds no photos. {_LAYOUT_ADVICE}")
     if last_nested and has_flat_folders:  # its subfolders may be days or items, and not objects
-        log.warning(
-            "Only some folders are nested. %s is read as the state '%s' and the object '%s'.",
-            last_nested,
-            last_nested.parent.name,
-            last_nested.name,
-        )
+        log.warning("Only some folders are nested. %s is read as the state '%s' and the object '%s'.", *last_nested)
+    warn_of_skipped_files(root)
     return Listing(root, tuple(photos), empty_folders=tuple(empty_folders))
 
 
 def _split_folders(root: Path) -> dict[Path, str | None]:
     """Map each split's folder to its split. If there are none, map the root to None."""
     splits = {folder: split_name(folder.name) for folder in _subfolders(root.absolute())}
-    if not any(splits.values()):
+    split_like = [folder.name.casefold() for folder, split in splits.items() if split]
+    others = [folder for folder, split in splits.items() if not split]
+    is_state_called_valid = split_like == ["valid"] and any(map(find_photos, others))
+    if not split_like or is_state_called_valid:
         return {root.absolute(): None}
     _refuse_unlabelled_photos(root)
     for folder, split in splits.items():

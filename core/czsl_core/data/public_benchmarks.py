@@ -4,6 +4,7 @@ Sizes and HPL's rows are from Wang, Yang, Wei and Deng, "Hierarchical Prompt Lea
 Recognition", Tables 1 to 5. The other rows are from Rao, Guo, Li and Chen, arXiv 2501.10695, Tables 1 and 2.
 """
 
+from czsl_core.data.benchmark_reader import PAIR_LISTS
 from czsl_core.data.dataset import Dataset
 from czsl_core.vocabulary import label_key
 
@@ -65,12 +66,12 @@ def identify(dataset: Dataset) -> str | None:
     """Recognize a public benchmark, by its numbers of states and objects or else by its folder's name.
 
     Args:
-        dataset: Any dataset. One that was read from a CSV is never a benchmark.
+        dataset: Any dataset. Only one in the benchmarks' layout can be a benchmark.
 
     Returns:
         The benchmark's key in `COUNTS` and `FIGURES`, or None.
     """
-    if not dataset.source.is_dir():
+    if not (dataset.source / PAIR_LISTS).is_dir():
         return None
     sizes = (len(dataset.vocabulary.states), len(dataset.vocabulary.objects))
     for name, counts in COUNTS.items():

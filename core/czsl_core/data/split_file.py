@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import hashlib
 import io
 from collections import Counter
 from collections.abc import Sequence
@@ -11,11 +10,11 @@ from typing import NamedTuple
 
 from czsl_core.data.csv_table import read_columns
 from czsl_core.data.dataset import SPLITS, Listing, Photo
+from czsl_core.data.sidecar import find_sidecar, path_beside, write_sidecar
 from czsl_core.data.splitting import Holdout, extend_split, held_out_pairs, make_split
 from czsl_core.errors import CzslError
-from czsl_core.formatting import escape_formula, unescape_formula
+from czsl_core.formatting import escape_formula, printable, unescape_formula
 from czsl_core.images.checksum import photo_checksum
-from czsl_core.io.files import cache_folder, write_atomically
 from czsl_core.log import log
 
 SPLIT_FILE_NAME = "czsl-split.csv"
@@ -48,10 +47,7 @@ def find_split_file(listing: Listing) -> Path | None:
     """
     if not listing.needs_split:
         return None
-    for path in _locations(listing):
-        if path.is_file():
-            return path
-    return None
+    return find_sidecar(listing.source, SPLIT_FILE_NAME)
 
 
 def with_saved_split(listing: Listing) -> Listing:
@@ -127,23 +123,6 @@ def create_split(listing: Listing, holdout: Holdout, seed: int) -> Listing:
     return dataclasses.replace(listing, photos=photos)
 
 
-def _path_beside_data(listing: Listing) -> Path:
-    source = listing.source.absolute()
-    if source.is_dir():
-        return source / SPLIT_FILE_NAME
-    return source.with_name(f"{source.stem}.{SPLIT_FILE_NAME}")
-
-
-def _locations(listing: Listing) -> list[Path]:
-    """List where the split file may be, best first: beside the data, or in the cache if the data is read-only."""
-    beside_data = _path_beside_data(listing)
-    key = hashlib.sha256(bytes(listing.source.resolve())).hexdigest()[:16]
-    cached = cache_folder() / "splits" / key / beside_data.name
-    if cached.is_file():  # it was written because the other could not be, so it is the newer of the two
-        return [cached, beside_data]
-    return [beside_data, cached]
-
-
 def _apply_split_file(listing: Listing, path: Path) -> tuple[Listing, list[Photo]]:
     """Assign every photo to a split. Return the listing, and the photos that are not in the file yet."""
     photos = _match_saved_rows(listing, _read_rows(path))
@@ -162,7 +141,7 @@ def _apply_split_file(listing: Listing, path: Path) -> tuple[Listing, list[Photo
 
 def _match_saved_rows(listing: Listing, rows: list[_Row]) -> tuple[Photo, ...]:
     """Give each photo the split of its row, found by path or else by content. A photo with no row gets None."""
-    root = _path_beside_data(listing).parent
+    root = path_beside(listing.source, SPLIT_FILE_NAME).parent
     by_image = {row.image: row for row in rows}
     by_content = {row.content: row for row in rows if row.content}
     data_has_test_split = any(photo.split == "test" for photo in listing.photos)
@@ -184,16 +163,16 @@ def _match_saved_rows(listing: Listing, rows: list[_Row]) -> tuple[Photo, ...]:
 
 
 def _to_rows(listing: Listing, photos: Sequence[Photo]) -> list[_Row]:
-    root = _path_beside_data(listing).parent
+    root = path_beside(listing.source, SPLIT_FILE_NAME).parent
     rows = []
     for photo in photos:
         state, obj = photo.pair
         row = _Row(
             image=_image_cell(photo, root),
-            state=state,
-            object=obj,
+            state=printable(state),
+            object=printable(obj),
             split=str(photo.split),
-            group=photo.group or "",
+            group=printable(photo.group or ""),
             content=_content_cell(photo.path),
         )
         rows.append(row)
@@ -201,9 +180,8 @@ def _to_rows(listing: Listing, photos: Sequence[Photo]) -> list[_Row]:
 
 
 def _image_cell(photo: Photo, root: Path) -> str:
-    if photo.path.is_relative_to(root):
-        return photo.path.relative_to(root).as_posix()
-    return photo.path.as_posix()
+    path = photo.path.relative_to(root) if photo.path.is_relative_to(root) else photo.path
+    return printable(path.as_posix())  # a line break in a cell would read as a stray quote
 
 
 def _size_prefix(path: Path) -> str:
@@ -232,22 +210,10 @@ def _read_rows(path: Path) -> list[_Row]:
 
 
 def _write_rows(listing: Listing, rows: list[_Row]) -> None:
-    """Save the split file in the first of its locations that can be written."""
-    content = _encode_rows(rows)
-    problems = []
-    for path in _locations(listing):
-        try:
-            write_atomically(path, content)
-        except OSError as error:
-            problems.append(f"{path} cannot be written ({error.strerror})")
-            continue
-        if problems:
-            log.warning("%s. If you move the data, copy %s to that place in it.", problems[0], path)
-        counts = Counter(row.split for row in rows)
-        summary = ", ".join(f"{counts[name]} {name}" for name in SPLITS)
-        log.info("Saved the split to %s: %s photos", path, summary)
-        return
-    raise CzslError(f"The split cannot be saved: {'; '.join(problems)}. Set CZSL_CACHE to a writable folder.")
+    path = write_sidecar(listing.source, SPLIT_FILE_NAME, _encode_rows(rows))
+    counts = Counter(row.split for row in rows)
+    summary = ", ".join(f"{counts[name]} {name}" for name in SPLITS)
+    log.info("Saved the split to %s: %s photos", path, summary)
 
 
 def _encode_rows(rows: list[_Row]) -> bytes:
@@ -256,5 +222,4 @@ def _encode_rows(rows: list[_Row]) -> bytes:
     writer.writerow(_Row._fields)
     for row in rows:
         writer.writerow(escape_formula(cell) for cell in row)
-    # A file name that is not valid UTF-8 is stored inexactly, and its photo is then recognized by content.
-    return text.getvalue().encode(errors="replace")
+    return text.getvalue().encode()

@@ -1,18 +1,20 @@
 """Splits photos into train, val and test.
 
-To prevent leakage, photos are assigned in clusters: those that share a group, or are duplicates, stay together.
+To prevent leakage, photos are assigned in clusters: those that share a group, or are copies, stay together.
 """
 
 import dataclasses
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
 from typing import Literal, get_args
 
 from czsl_core.data.dataset import Photo
 from czsl_core.errors import CzslError
 from czsl_core.images.discovery import find_originals
-from czsl_core.log import log
+from czsl_core.images.near_copies import find_near_copies
+from czsl_core.log import log, track
 from czsl_core.types import Kind, NamedPair
 from czsl_core.vocabulary import label_key, pair_key
 
@@ -111,6 +113,23 @@ def held_out_pairs(photos: Sequence[Photo], split: str) -> set[NamedPair]:
     return in_split - in_training
 
 
+def near_copies(photos: Sequence[Photo]) -> Iterator[tuple[Photo, Photo]]:
+    """Find near-copies within each pair. Photos of different pairs may rightly differ only by a small defect.
+
+    Args:
+        photos: The photos, which are all decoded.
+
+    Yields:
+        Two photos of one pair that are near-copies.
+    """
+    by_pair: defaultdict[NamedPair, dict[Path, Photo]] = defaultdict(dict)
+    for photo in photos:
+        by_pair[pair_key(photo.pair)][photo.path] = photo
+    for by_path in track(by_pair.values(), "Looking for near-copies", len(by_pair)):
+        for first, second in find_near_copies(list(by_path)):
+            yield by_path[first], by_path[second]
+
+
 class _Splitter:
     """One attempt at a split. Every cluster starts in training, and is moved out at most once.
 
@@ -200,7 +219,7 @@ def _is_mostly_wanted(counts: Counter[NamedPair], wanted: dict[NamedPair, float]
 
 
 def _cluster(photos: Sequence[Photo]) -> list[list[Photo]]:
-    """Cluster the photos that are linked by a group or by equal bytes. The input's order does not affect the result."""
+    """Cluster the photos that are linked by a group or are copies. The input's order does not affect the result."""
     originals = find_originals(photo.path for photo in photos)
     parents: dict[Hashable, Hashable] = {}  # a union-find forest, whose nodes are paths and group names
 
@@ -216,6 +235,9 @@ def _cluster(photos: Sequence[Photo]) -> list[list[Photo]]:
             group_root = find_root(label_key(photo.group))
             photo_root = find_root(originals[photo.path])
             parents[photo_root] = group_root
+    for first, second in near_copies(photos):
+        first_root = find_root(originals[first.path])
+        parents[find_root(originals[second.path])] = first_root
 
     clusters: defaultdict[Hashable, list[Photo]] = defaultdict(list)
     for photo in sorted(photos, key=lambda photo: (photo.path, photo.pair)):

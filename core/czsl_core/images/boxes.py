@@ -5,18 +5,20 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from czsl_core.errors import CzslError
-from czsl_core.images.decoding import ImageSource, check_array, decode
+from czsl_core.images.decoding import ImageSource, check_array
+from czsl_core.images.preprocess import Preprocessing
 from czsl_core.types import Array
 
 _BOX_FORMAT = "Give each as left, top, right, bottom, in pixels."
 
 
-def crop_boxes(image: ImageSource, boxes: ArrayLike) -> list[Image.Image | Array]:
+def crop_boxes(image: ImageSource, boxes: ArrayLike, preprocessing: Preprocessing) -> list[Image.Image | Array]:
     """Crop each box, clipped to the image and rounded outwards to whole pixels.
 
     Args:
         image: A path, a file's bytes, a PIL image or a uint8 RGB array [height, width, 3].
         boxes: [N, 4], as left, top, right, bottom, in pixels of the image after its EXIF rotation.
+        preprocessing: Says how the image is decoded.
 
     Returns:
         N crops: views if the image is an array, and otherwise PIL images.
@@ -29,7 +31,7 @@ def crop_boxes(image: ImageSource, boxes: ArrayLike) -> list[Image.Image | Array
         height, width = check_array(image).shape[:2]
         edges = _pixel_edges(boxes, width, height)
         return [image[top:bottom, left:right] for left, top, right, bottom in edges]
-    decoded = decode(image)  # at full size, since a box may be small
+    decoded = preprocessing.decode(image, full_size=True)  # since a box may be small
     edges = _pixel_edges(boxes, decoded.width, decoded.height)
     return [decoded.crop((left, top, right, bottom)) for left, top, right, bottom in edges]
 

@@ -1,6 +1,7 @@
 """Checksums of photos, memoized so that one training run reads each file for hashing only once."""
 
 import contextlib
+import errno
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -36,6 +37,8 @@ def photo_checksum(path: Path) -> str:
     Raises:
         OSError: The file cannot be read.
     """
+    if path.is_fifo():  # opening it would wait for a writer
+        raise OSError(errno.EINVAL, "It is a pipe, and not a file", str(path))
     memo = _memo.get()
     if memo is None:
         return sha256(path)

@@ -6,16 +6,21 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from czsl_core.errors import ImageError, first_line
+from czsl_core.errors import CzslError, ImageError, first_line, require
+from czsl_core.images.discovery import is_photo
+from czsl_core.images.pixels import FULL_DEPTH, stated_bit_depth, to_8_bits, to_upright_rgb
 from czsl_core.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 from czsl_core.types import Array
 
-_EXIF_ORIENTATION = 0x0112
-_UPRIGHT = 1
+_HEIF_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftyphevx", b"ftypmif1")
+# "N" is the machine's own order, which is little-endian wherever ONNX Runtime runs.
+_OTHER_BYTE_ORDER = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B", "RGB;16N": "RGB;16B"}
+_BRAND_BYTES = 40
 _UNNAMED = "The image"
 
 
@@ -30,59 +35,54 @@ class ImageFile:
 ImageSource = str | os.PathLike[str] | bytes | ImageFile | Image.Image | Array
 
 
-def decode(source: ImageSource, least_side: int | None = None) -> Image.Image:
+def decode(
+    source: ImageSource, least_side: int | None = None, *, to_srgb: bool = True, bit_depth: int | None = FULL_DEPTH
+) -> Image.Image:
     """Decode an image to 8-bit RGB, with its EXIF rotation applied and any transparency on white.
 
     Args:
-        source: A path, a file's bytes, a PIL image or a uint8 RGB array [height, width, 3].
+        source: A path, a file's bytes, a PIL image, or a uint8 array that is RGB or grey.
         least_side: If given, a JPEG file may be decoded at reduced size, with both sides at least this many pixels.
+        to_srgb: Whether to apply the image's colour profile.
+        bit_depth: How many bits of a 16-bit image are in use, unless its file says. None takes all 16, and warns if
+            that seems wrong.
 
     Returns:
-        The upright RGB image.
+        The upright RGB image. It shares no memory with an array.
 
     Raises:
         ImageError: The image cannot be read, or is too large.
     """
     if isinstance(source, np.ndarray):
-        return Image.fromarray(check_array(source))
+        pixels = check_array(source)
+        if pixels.shape[2:] == (3,):
+            return Image.fromarray(pixels)
+        return Image.fromarray(pixels.reshape(pixels.shape[:2])).convert("RGB")
     if isinstance(source, Image.Image):
         with _as_image_error(_UNNAMED):
             _check_pixel_count(_UNNAMED, source.width, source.height)
-            return _to_upright_rgb(source)
+            source.load()
+            return to_upright_rgb(source, to_srgb, bit_depth)
 
-    file = _read_file(source)
+    file = read_file(source)
+    is_avif = b"avif" in file.data[:_BRAND_BYTES]  # it may share a signature with HEIC, and Pillow reads it
+    if file.data[4:12] in _HEIF_SIGNATURES and not is_avif:
+        _register_heif(file.name)
     with _as_image_error(file.name), Image.open(io.BytesIO(file.data)) as image:
         _check_pixel_count(file.name, image.width, image.height)
         if least_side:
             image.draft(None, (least_side, least_side))
-        return _to_upright_rgb(image)
-
-
-def snapshot(source: ImageSource) -> ImageFile | Image.Image:
-    """Take an image's present content, so that its owner may reuse the array, the PIL image or the file.
-
-    This does only the copying that decoding needs anyway. A file is decoded later, which may be on another thread.
-
-    Args:
-        source: A path, a file's bytes, a PIL image or a uint8 RGB array [height, width, 3].
-
-    Returns:
-        A source that shares no memory with it.
-
-    Raises:
-        ImageError: The image cannot be read, or is too large.
-    """
-    if not isinstance(source, (np.ndarray, Image.Image)):
-        return _read_file(source)
-    image = decode(source)  # which copies an array
-    return image.copy() if image is source else image
+        if image.mode == "RGB" and any(map(_is_16_bit, image.tile)):
+            _load_16_bit_colour(image, file, bit_depth)
+        image.load()
+        return to_upright_rgb(image, to_srgb, bit_depth)
 
 
 def check_array(pixels: Array) -> Array:
     """Validate an image that is given as an array.
 
     Args:
-        pixels: What should be uint8 RGB [height, width, 3].
+        pixels: What should be uint8, and either RGB [height, width, 3] or grey [height, width] or [height, width, 1].
 
     Returns:
         The same array.
@@ -90,17 +90,29 @@ def check_array(pixels: Array) -> Array:
     Raises:
         ImageError: It has another type or shape, is empty, or is too large.
     """
-    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
+    is_rgb_or_grey = pixels.ndim >= 2 and pixels.shape[2:] in ((3,), (1,), ())
+    if pixels.dtype != np.uint8 or not is_rgb_or_grey or not pixels.size:
         raise ImageError(
-            f"An array must be uint8 RGB of shape [height, width, 3], not {pixels.dtype} {list(pixels.shape)}."
+            "An array must be uint8 RGB of shape [height, width, 3], or grey of shape [height, width], "
+            f"not {pixels.dtype} {list(pixels.shape)}."
         )
     height, width = pixels.shape[:2]
     _check_pixel_count("The array", width, height)
     return pixels
 
 
-def _read_file(source: object) -> ImageFile:
-    """Read a path or wrap some bytes, checking the size limit first."""
+def read_file(source: object) -> ImageFile:
+    """Read an image's file into memory, checking the size limit first.
+
+    Args:
+        source: A path, or a file's bytes.
+
+    Returns:
+        The file's name and bytes.
+
+    Raises:
+        ImageError: `source` is something else, cannot be read, or is too large.
+    """
     if isinstance(source, ImageFile):
         return source
     if isinstance(source, bytes):
@@ -113,6 +125,8 @@ def _read_file(source: object) -> ImageFile:
     with _as_image_error(name):
         path = Path(name)
         _check_byte_count(name, path.stat().st_size)
+        if is_photo(path.name) and path.is_fifo():  # unlike /dev/stdin, it is unlikely to have a writer
+            raise ValueError("it is a pipe, and not a file")
         with path.open("rb") as file:
             data = file.read(-1 if path.is_file() else MAX_IMAGE_BYTES + 1)  # a pipe states no size
     _check_byte_count(name, len(data))
@@ -146,19 +160,30 @@ def _check_pixel_count(name: str, width: int, height: int) -> None:
         raise ImageError(f"{name} is {width} x {height}, which is over the limit of {limit}. Scale it down.")
 
 
-def _to_upright_rgb(image: Image.Image) -> Image.Image:
-    """Convert any mode to RGB. `_as_image_error` completes the message of a ValueError with the image's name."""
-    image.load()
-    if 0 in image.size:
-        raise ValueError("it has no pixels")
-    if image.mode == "F":
-        raise ValueError("its pixels are floating-point numbers of no known range. Convert it to 8 or 16 bits")
-    if image.getexif().get(_EXIF_ORIENTATION, _UPRIGHT) != _UPRIGHT:  # checking first saves a copy
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, leaving the image white
-        top_bits = np.asarray(image).clip(0, 65535) >> 8
-        image = Image.fromarray(top_bits.astype(np.uint8))
-    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
-        background = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(background, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _register_heif(name: str) -> None:
+    try:
+        require("pillow_heif", "heif").register_heif_opener()
+    except CzslError as error:
+        raise ImageError(f"{name} is a HEIC image, and {error}") from error
+
+
+def _is_16_bit(tile: Any) -> bool:
+    """Tell whether one of Pillow's tiles, whose last item holds its raw mode, has 16 bits for each colour."""
+    return "RGB;16" in str(tile[-1])
+
+
+def _load_16_bit_colour(image: Image.Image, file: ImageFile, bit_depth: int | None) -> None:
+    """Load 16-bit RGB at its true depth. Pillow keeps only each value's high byte, so it is made to read both."""
+    with Image.open(io.BytesIO(file.data)) as swapped:
+        swapped.tile = [_with_other_byte_order(tile) for tile in swapped.tile]
+        low_bytes = np.asarray(swapped)
+    samples = np.asarray(image).astype(np.uint16) << 8 | low_bytes
+    image.paste(Image.fromarray(to_8_bits(samples, stated_bit_depth(image) or bit_depth)))
+
+
+def _with_other_byte_order(tile: Any) -> Any:
+    *head, arguments = tile
+    raw_mode, *others = (arguments,) if isinstance(arguments, str) else arguments
+    swapped = _OTHER_BYTE_ORDER[raw_mode]
+    fields = (*head, swapped if isinstance(arguments, str) else (swapped, *others))
+    return fields if type(tile) is tuple else tile._make(fields)  # a named tuple in later releases of Pillow

@@ -2,14 +2,20 @@
 
 import contextlib
 import os
+import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from czsl_core.images.checksum import photo_checksum
+from czsl_core.log import log
 
-# HEIC is listed though Pillow cannot read it, so that a phone's photos get an error and are not silently skipped.
-_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm", ".heic")
+# A file that was downloaded from a URL may keep its query, as in "x.jpg?w=300".
+_PHOTO_NAME = re.compile(
+    r"\.(jpe?g|jpe|jfif|mpo|jp2|j2k|png|webp|tiff?|bmp|gif|avif|hei[cf]|p[bgnp]m|tga)(\?[^?/]*=.*)?\Z", re.IGNORECASE
+)
+# What operating systems and a Synology NAS leave among a user's files.
+_SYSTEM_NAMES = ("__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information", "Thumbs.db")
 # `predict` puts a file of this name in the folder where it writes annotated copies.
 ANNOTATED_MARK = ".czsl-annotated"
 
@@ -23,18 +29,18 @@ def find_photos(folder: Path) -> list[Path]:
     Returns:
         Absolute paths, sorted.
     """
-    photos: list[Path] = []
-    visited = set()  # real paths, so that a loop of links ends
-    for parent, subfolders, files in os.walk(folder.absolute(), followlinks=True):
-        visited.add(os.path.realpath(parent))
-        wanted = []
-        for name in sorted(subfolders):
-            path = Path(parent, name)
-            if not is_hidden(name) and not is_annotated(path) and os.path.realpath(path) not in visited:
-                wanted.append(name)
-        subfolders[:] = wanted  # os.walk enters only these
-        photos.extend(Path(parent, name) for name in files if is_photo(name))
-    return sorted(photos)
+    return sorted(path for path in _visible_files(folder) if is_photo(path.name))
+
+
+def warn_of_skipped_files(folder: Path) -> None:
+    """Count the files that `find_photos` passes over, other than hidden ones and those that this project saves.
+
+    Args:
+        folder: The folder that was searched.
+    """
+    skipped = [path for path in _visible_files(folder) if not is_photo(path.name) and "czsl-" not in path.name]
+    if skipped:
+        log.warning("Skipped %d files that are not named as images, such as %s.", len(skipped), min(skipped))
 
 
 def is_photo(name: str) -> bool:
@@ -46,7 +52,7 @@ def is_photo(name: str) -> bool:
     Returns:
         Whether it has an image's extension and is not hidden.
     """
-    return not is_hidden(name) and name.lower().endswith(_SUFFIXES)
+    return not is_hidden(name) and _PHOTO_NAME.search(name) is not None
 
 
 def is_annotated(folder: Path) -> bool:
@@ -68,9 +74,9 @@ def is_hidden(name: str) -> bool:
         name: Its name, without parent folders.
 
     Returns:
-        Whether it starts with a dot, or is a metadata folder that macOS or a Synology NAS leaves.
+        Whether it starts with a dot, or belongs to the operating system.
     """
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or name in _SYSTEM_NAMES
 
 
 def find_originals(paths: Iterable[Path]) -> dict[Path, Path]:
@@ -96,3 +102,16 @@ def find_originals(paths: Iterable[Path]) -> dict[Path, Path]:
             with contextlib.suppress(OSError):
                 originals[path] = first_by_checksum.setdefault(photo_checksum(path), path)
     return originals
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    visited = set()  # real paths, so that a loop of links ends
+    for parent, subfolders, files in os.walk(folder.absolute(), followlinks=True):
+        visited.add(os.path.realpath(parent))
+        wanted = []
+        for name in sorted(subfolders):
+            path = Path(parent, name)
+            if not is_hidden(name) and not is_annotated(path) and os.path.realpath(path) not in visited:
+                wanted.append(name)
+        subfolders[:] = wanted  # os.walk enters only these
+        yield from (Path(parent, name) for name in files if not is_hidden(name))

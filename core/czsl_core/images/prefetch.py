@@ -2,13 +2,13 @@
 
 import contextlib
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from czsl_core.errors import CzslError
+from czsl_core.threads import default_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -48,7 +48,7 @@ def prefetch_map(function: Callable[[T], R], items: Iterable[T], ahead: int) -> 
         The results, in the order of the items.
     """
     pending: deque[Future[R]] = deque()
-    threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    threads = min(default_threads(), _MAX_THREADS)
     pool = ThreadPoolExecutor(threads, thread_name_prefix="czsl-decode")
     try:
         for item in items:

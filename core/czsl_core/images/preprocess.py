@@ -9,7 +9,10 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from czsl_core.images.decoding import ImageSource, decode
+from czsl_core.errors import CzslError
+from czsl_core.images.decoding import ImageFile, ImageSource, decode, read_file
+from czsl_core.images.pixels import FULL_DEPTH
+from czsl_core.limits import MAX_IMAGE_SIZE
 from czsl_core.types import Array
 
 Resize = Literal["crop", "pad", "squash"]
@@ -30,12 +33,24 @@ class Preprocessing:
             with black. `squash` scales both sides, which changes the aspect ratio.
         interpolation: The resampling filter.
         fast_decode: Whether to decode a large JPEG at a half, a quarter or an eighth of its size.
+        to_srgb: Whether to apply an image's colour profile. Models that were stored without this key do not.
+        bit_depth: How many bits of a 16-bit image are in use, unless its file says. None takes all 16.
+
+    Raises:
+        CzslError: The size or the bit depth is out of range.
     """
 
     size: int
     resize: Resize
     interpolation: Interpolation = "bicubic"
     fast_decode: bool = True
+    to_srgb: bool = False
+    bit_depth: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.size <= MAX_IMAGE_SIZE:
+            raise CzslError(f"A model's image size must be from 1 to {MAX_IMAGE_SIZE}, not {self.size}.")
+        check_bit_depth(self.bit_depth)
 
     def load(self, source: ImageSource) -> Array:
         """Decode an image and resize it.
@@ -51,11 +66,12 @@ class Preprocessing:
         """
         return self.apply(self.decode(source))
 
-    def decode(self, source: ImageSource) -> Image.Image:
+    def decode(self, source: ImageSource, full_size: bool = False) -> Image.Image:
         """Decode an image, at reduced size where `fast_decode` allows.
 
         Args:
             source: A path, a file's bytes, a PIL image or a uint8 RGB array [height, width, 3].
+            full_size: Whether to keep every pixel all the same, as cropping needs.
 
         Returns:
             An upright RGB image, ready for `apply`.
@@ -63,8 +79,27 @@ class Preprocessing:
         Raises:
             ImageError: The image cannot be read, or is too large.
         """
-        least_side = round(_DECODE_MARGIN * self.size) if self.fast_decode else None
-        return decode(source, least_side)
+        least_side = round(_DECODE_MARGIN * self.size) if self.fast_decode and not full_size else None
+        return decode(source, least_side, to_srgb=self.to_srgb, bit_depth=self.bit_depth)
+
+    def snapshot(self, source: ImageSource) -> ImageFile | Image.Image:
+        """Take an image's present content, so that its owner may reuse the array, the PIL image or the file.
+
+        Decoding would copy an array or read a file anyway. A file is decoded later, which may be on another thread.
+
+        Args:
+            source: As for `load`.
+
+        Returns:
+            A source that shares no memory with it.
+
+        Raises:
+            ImageError: The image cannot be read, or is too large.
+        """
+        if not isinstance(source, (np.ndarray, Image.Image)):
+            return read_file(source)
+        image = self.decode(source)
+        return image.copy() if image is source else image
 
     def apply(self, image: Image.Image) -> Array:
         """Resize a decoded image, rounding as open_clip's three resize modes do so that the pixels are equal.
@@ -83,6 +118,19 @@ class Preprocessing:
         else:
             square = _resize_and_crop(image, self.size, resampling)
         return np.asarray(square)
+
+
+def check_bit_depth(bit_depth: int | None) -> None:
+    """Validate a caller's bit depth.
+
+    Args:
+        bit_depth: How many bits of a 16-bit image are in use, if that is given.
+
+    Raises:
+        CzslError: It is out of range.
+    """
+    if bit_depth is not None and not 8 <= bit_depth <= FULL_DEPTH:
+        raise CzslError(f"The bit depth must be from 8 to {FULL_DEPTH}, not {bit_depth}.")
 
 
 def _resize_and_pad(image: Image.Image, size: int, resampling: Image.Resampling) -> Image.Image:

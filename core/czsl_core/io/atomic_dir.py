@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import glob
 import os
+import re
 import shutil
 import sys
 from collections.abc import Collection, Iterator
@@ -17,6 +18,8 @@ from czsl_core.io.files import fsync_file, partial_name
 # Arguments of Linux's renameat2 system call.
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+# What safetensors leaves behind if it is killed while writing.
+_SAFETENSORS_TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}")
 
 
 @contextlib.contextmanager
@@ -25,13 +28,13 @@ def staged_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
 
     Args:
         target: The folder to create or replace.
-        owned: The names in the folder that this program writes. Anything else in the old folder is the user's,
+        owned: The relative paths in the folder that this program writes. Anything else in the old folder is the user's,
             and moves to the new one.
 
     Yields:
         An empty folder to write into.
     """
-    target = target.resolve()
+    target = Path(os.path.realpath(target))
     target.parent.mkdir(parents=True, exist_ok=True)
     recover_interrupted_replace(target)
     _remove_abandoned_folders(target, owned)
@@ -53,13 +56,32 @@ def staged_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
         _remove_keeping_user_files(staging, target, owned)  # `staging` is now the old folder
 
 
+@contextlib.contextmanager
+def scratch_folder(output: Path) -> Iterator[Path]:
+    """Provide a hidden folder for intermediate files, and clear the one that a killed command left.
+
+    Args:
+        output: The output that it lies beside, which the caller has claimed with `exclusive`.
+
+    Yields:
+        An empty folder, which is deleted when the block ends.
+    """
+    folder = output.with_name(f".{output.name}.scratch")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def recover_interrupted_replace(target: Path) -> None:
     """Repair a swap whose process died between two renames. It does nothing if there was none.
 
     Args:
         target: The folder that was being replaced.
     """
-    target = target.resolve()
+    target = Path(os.path.realpath(target))
     if not target.name:  # the root of the file system
         return
     backup = _backup_name(target)
@@ -83,10 +105,16 @@ def _remove_abandoned_folders(target: Path, owned: Collection[str]) -> None:
 
 def _remove_keeping_user_files(old: Path, target: Path, owned: Collection[str]) -> None:
     """Move the user's files from a replaced or unfinished folder to `target`, and delete it if none remain."""
-    user_files = [path for path in old.iterdir() if path.name not in owned and not path.name.startswith(".tmp")]
+    user_files = [
+        path for path in old.iterdir() if path.name not in owned and not _SAFETENSORS_TEMPORARY.fullmatch(path.name)
+    ]
     for path in user_files:
         destination = target / path.name
-        if target.is_dir() and not os.path.lexists(destination):
+        prefix = f"{path.name}/"
+        owned_inside = [name.removeprefix(prefix) for name in owned if name.startswith(prefix)]
+        if owned_inside and path.is_dir() and not path.is_symlink():
+            _remove_keeping_user_files(path, destination, owned_inside)
+        elif target.is_dir() and not os.path.lexists(destination):
             path.rename(destination)
     if not any(os.path.lexists(path) for path in user_files):
         shutil.rmtree(old)

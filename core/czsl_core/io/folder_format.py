@@ -1,8 +1,11 @@
 """The on-disk format that runs and bundles share: a folder with a versioned JSON index that checksums every file."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
+import operator
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -17,6 +20,7 @@ from czsl_core.io.schema import read_record
 from czsl_core.limits import MAX_TEXT_BYTES
 
 T = TypeVar("T")
+Stamp = dict[str, tuple[int, int, int]]
 
 _FORMAT_KEYS = ("format", "format_version", "checksums")  # the rest of an index is its record
 
@@ -33,7 +37,7 @@ class FolderFormat:
         optional_files: Files that are checksummed if they exist.
         folders: Subfolders whose contents have checksums of their own.
         added_keys: Keys of the record that were added after version 1, each with the version that added it.
-            A record that sets none of them is written as version 1, so that older releases can read it.
+            Dots lead to nested keys. A record that sets none is written as version 1, which older releases read.
     """
 
     kind: str
@@ -67,10 +71,17 @@ class FolderFormat:
             CzslError: It cannot be written, contains the working directory, or has contents that must be kept.
         """
         recover_interrupted_replace(folder)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            folder.stat()  # raises for a loop of links
         resolved = folder.resolve()
         if Path.cwd().is_relative_to(resolved):
             raise CzslError(
                 f"A {self.kind} replaces its whole folder, so {folder} cannot be the current one. Choose a new folder."
+            )
+        if resolved.is_mount():
+            raise CzslError(
+                f"A {self.kind} replaces its whole folder, so {folder} cannot be a mount point. "
+                f"Choose a folder inside it, such as {folder / self.kind}."
             )
         parent = next(parent for parent in resolved.parents if parent.exists())
         if not parent.is_dir() or not os.access(parent, os.W_OK):
@@ -108,12 +119,7 @@ class FolderFormat:
             record: A dataclass, whose fields become keys of the index.
         """
         body = dataclasses.asdict(record)
-        for key in self.added_keys:
-            if key in body and body[key] is None:
-                del body[key]
-        version = self.version
-        if self.added_keys:
-            version = max(self.added_keys.get(key, 1) for key in body)
+        version = _drop_unset_keys(body, self.added_keys) if self.added_keys else self.version
 
         optional = [name for name in self.optional_files if (folder / name).exists()]
         names = [*self.files, *optional]
@@ -154,6 +160,22 @@ class FolderFormat:
         body = {key: value for key, value in index.items() if key not in _FORMAT_KEYS}
         return read_record(cls, body, str(path)), checksums
 
+    def stamp(self, folder: Path) -> Stamp:
+        """Identify a folder's files cheaply, to tell later whether any was replaced or written to.
+
+        Args:
+            folder: A folder of this kind.
+
+        Returns:
+            The inode, size and modification time of each of its files.
+        """
+        stamp = {}
+        for name in (self.index, *self.files, *self.optional_files):
+            with contextlib.suppress(OSError):
+                status = (folder / name).stat()
+                stamp[name] = (status.st_ino, status.st_size, status.st_mtime_ns)
+        return stamp
+
     def _read_index(self, folder: Path) -> dict[str, Any]:
         """Parse the index, and check only that it is of this kind."""
         recover_interrupted_replace(folder)
@@ -190,12 +212,25 @@ class FolderFormat:
         if not path.is_file():
             raise self._corrupt(path, "is missing")
         if not path.resolve().is_relative_to(folder.resolve()):
-            raise self._corrupt(path, f"is a link that leaves the {self.kind}")
+            raise CorruptFileError(f"{path} is a link that leaves the {self.kind}. Copy the folder with cp -L -r.")
         if sha256(path) != checksum:
             raise self._corrupt(path, "does not match its checksum")
 
     def _corrupt(self, path: Path, problem: str) -> CorruptFileError:
         return CorruptFileError(f"{path} {problem}. Copy the {self.kind} again, or rerun the command that wrote it.")
+
+
+def _drop_unset_keys(body: dict[str, Any], added_keys: Mapping[str, int]) -> int:
+    """Remove the later keys that are None or False from a record, and return the version that the rest need."""
+    version = 1
+    for dotted_key, added_in in added_keys.items():
+        *parents, key = dotted_key.split(".")
+        table = functools.reduce(operator.getitem, parents, body)
+        if table[key]:
+            version = max(version, added_in)
+        else:
+            del table[key]
+    return version
 
 
 def _index_checksum(index: dict[str, Any]) -> str:

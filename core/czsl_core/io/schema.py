@@ -12,6 +12,7 @@ from czsl_core.errors import CzslError
 
 T = TypeVar("T")
 
+_INT64_LIMIT = 2**63
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -90,6 +91,8 @@ def _read_value(hint: Any, value: Any, where: str) -> Any:
 
 def _read_scalar(hint: type, value: Any, where: str) -> Any:
     # Types are compared exactly, because isinstance would accept True as an int.
+    if type(value) is int and abs(value) >= _INT64_LIMIT:
+        raise CzslError(f"{where} is too large, at {value}.")
     if hint is float and type(value) is int:
         return float(value)
     if type(value) is not hint or (isinstance(value, float) and not math.isfinite(value)):

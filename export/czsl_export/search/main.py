@@ -1,12 +1,13 @@
 """Runs the search for the fastest bundle, here or for a device."""
 
 import contextlib
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from czsl_core.errors import CzslError
+from czsl_core.io.atomic_dir import scratch_folder
+from czsl_core.io.locking import exclusive
 from czsl_core.log import log
 from czsl_core.types import World
 from czsl_core.vocabulary import check_world
@@ -61,13 +62,13 @@ def optimize_run(
     if students is None:
         students = _default_students(teacher)
 
-    out.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         if candidates:
+            if candidates.resolve() != out.resolve():  # which is claimed already
+                stack.enter_context(exclusive(candidates))
             folder = stack.enter_context(CANDIDATES_FORMAT.staging(candidates))
         else:
-            temporary = tempfile.TemporaryDirectory(suffix=".partial", prefix=f".{out.name}.", dir=out.parent)
-            folder = Path(stack.enter_context(temporary))
+            folder = stack.enter_context(scratch_folder(out))
         (folder / BUNDLES).mkdir()
         measurer = None
         if runs_here:

@@ -64,6 +64,7 @@ class Measurement:
         sweep: Its closed-world evaluation.
         milliseconds: Its median latency at batch 1.
         speed_up: The reference's latency over its own.
+        has_own_queries: Whether its graph gave the predictions, and not the PyTorch model that it was traced from.
     """
 
     candidate: Candidate
@@ -73,6 +74,7 @@ class Measurement:
     sweep: BiasSweep
     milliseconds: float
     speed_up: float
+    has_own_queries: bool = True
 
 
 class CandidateMeasurer(ExitStack):
@@ -129,6 +131,24 @@ class CandidateMeasurer(ExitStack):
         except CzslError as error:
             self.failed[candidate.name] = str(error)
 
+    def run_on_photos(self, name: str) -> None:
+        """Measure a candidate's accuracy again with its own graph, in place of the queries that it was added with.
+
+        Args:
+            name: The candidate's name.
+
+        Raises:
+            CzslError: If it does not run.
+        """
+        earlier = self.measurements[name]
+        log.info("Running %s on the validation photos", name)
+        with closing(Session.of(earlier.bundle, self.backend, self._engine)) as session:
+            queries = session.infer_all(self.photos.images).require_queries()
+        predictions, calibration, sweep = self._evaluate(earlier.bundle, queries)
+        self.measurements[name] = dataclasses.replace(
+            earlier, predictions=predictions, calibration=calibration, sweep=sweep, has_own_queries=True
+        )
+
     def update_candidates(self, candidates: Iterable[Candidate]) -> None:
         """Replace the records of measured candidates, whose lists of milder ones may have grown.
 
@@ -172,15 +192,19 @@ class CandidateMeasurer(ExitStack):
         return trials
 
     def _measure(self, candidate: Candidate, bundle: Bundle, session: Session, queries: Array | None) -> None:
+        has_own_queries = queries is None
         if queries is None:
             queries = session.infer_all(self.photos.images).require_queries()
+        predictions, calibration, sweep = self._evaluate(bundle, queries)
+        milliseconds, speed_up = self._time(session)
+        self.measurements[candidate.name] = Measurement(
+            candidate, bundle, predictions, calibration, sweep, milliseconds, speed_up, has_own_queries
+        )
+
+    def _evaluate(self, bundle: Bundle, queries: Array) -> tuple[Answers, Calibration, BiasSweep]:
         scorer, calibration = bundle.scorer.calibrated(queries, self.split.labels)
         predictions = Answers.ranked(self.backend, scorer, queries)
-        milliseconds, speed_up = self._time(session)
-        sweep = predictions.closed_sweep(self.split)
-        self.measurements[candidate.name] = Measurement(
-            candidate, bundle, predictions, calibration, sweep, milliseconds, speed_up
-        )
+        return predictions, calibration, predictions.closed_sweep(self.split)
 
     def _time(self, session: Session) -> tuple[float, float]:
         """Measure a candidate's median milliseconds at batch 1, and its speed-up over the reference."""
@@ -198,6 +222,8 @@ class CandidateMeasurer(ExitStack):
 
     def _guarded_drop(self, reference: Measurement, measurement: Measurement, drops: dict[str, AucDrop]) -> float:
         """Estimate a candidate's loss cautiously, since the best of many may owe its score to chance."""
+        if measurement is reference:  # it loses nothing by definition, so some candidate always qualifies
+            return 0.0
         candidate = measurement.candidate
         drop = drops[candidate.name].value
         # Less computation does not make a model better, so one that beats milder candidates is averaged with them.

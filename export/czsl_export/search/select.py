@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from czsl_core.data import load_dataset
+from czsl_core.io.locking import exclusive
 from czsl_core.types import StrPath
 from czsl_export.parity import Photos, measure_parity
 from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Budget, Candidates
@@ -76,19 +77,20 @@ def pick(
         CzslError: If the candidates are damaged, the budget is invalid, the reference cannot run here, or `out` may
             not be replaced.
     """
-    folder = Path(candidates)
-    index, _ = CANDIDATES_FORMAT.open(folder, Candidates)
-    BUNDLE_FORMAT.check_target(Path(out), force)
-    budget = index.budget.changed(max_auc_drop, max_recall_drop, confidence)
-    bundles = [Bundle.open(folder / BUNDLES / Path(candidate.folder).name) for candidate in index.candidates]
-    vocabulary = bundles[0].manifest.vocabulary
-    val = load_dataset(data).split("val", vocabulary)
-    rows_by_state(budget, val.labels, vocabulary)  # refuse a bad state before anything is measured
+    with exclusive(Path(out)):
+        folder = Path(candidates)
+        index, _ = CANDIDATES_FORMAT.open(folder, Candidates)
+        BUNDLE_FORMAT.check_target(Path(out), force)
+        budget = index.budget.changed(max_auc_drop, max_recall_drop, confidence)
+        bundles = [Bundle.open(folder / BUNDLES / Path(candidate.folder).name) for candidate in index.candidates]
+        vocabulary = bundles[0].manifest.vocabulary
+        val = load_dataset(data).split("val", vocabulary)
+        rows_by_state(budget, val.labels, vocabulary)  # refuse a bad state before anything is measured
 
-    with CandidateMeasurer(Photos.of(val, "val"), budget, backend or index.backend, engine, seconds) as measurer:
-        for candidate, bundle in zip(index.candidates, bundles, strict=True):
-            measurer.add(candidate, bundle)
-    return write_best(measurer, Path(out), index.untried, folder)
+        with CandidateMeasurer(Photos.of(val, "val"), budget, backend or index.backend, engine, seconds) as measurer:
+            for candidate, bundle in zip(index.candidates, bundles, strict=True):
+                measurer.add(candidate, bundle)
+        return write_best(measurer, Path(out), index.untried, folder)
 
 
 def write_best(
@@ -105,11 +107,16 @@ def write_best(
     Returns:
         Every candidate's measurements, and which was selected.
     """
-    trials = measurer.trials()
-    acceptable = [trial for trial in trials if not trial.refused]
-    best = max(acceptable, key=lambda trial: trial.speed_up)
-    reference = measurer.measurements[trials[0].name]
-    chosen = measurer.measurements[best.name]
+    reference = next(iter(measurer.measurements.values()))
+    while True:
+        trials = measurer.trials()
+        acceptable = [trial for trial in trials if not trial.refused]
+        best = max(acceptable, key=lambda trial: trial.speed_up)
+        chosen = measurer.measurements[best.name]
+        if chosen.has_own_queries:
+            break
+        measurer.run_on_photos(best.name)  # what is recorded must come from the graph that is shipped
+
     manifest = dataclasses.replace(
         chosen.bundle.manifest,
         calibration=chosen.calibration,

@@ -1,9 +1,11 @@
 """Writes the files with which other runtimes serve a bundle: trtexec or C++, Triton, and DeepStream."""
 
 import hashlib
+import os
 from pathlib import Path
 
 from czsl_core.errors import CzslError
+from czsl_core.io.atomic_dir import staged_folder
 from czsl_core.io.files import write_atomically
 from czsl_core.log import log
 from czsl_export.graph.single_file import single_file_graph, take_float_planes
@@ -34,9 +36,30 @@ def write_standalone(bundle: Bundle, out: Path, target: Target, name: str, force
     elif target == "deepstream":
         texts = deepstream_files(bundle, checksum=hashlib.sha256(model_bytes).hexdigest()[:8])
     contents = [model_bytes, *(text.encode() for text in texts)]
-    for path, content in zip(paths, contents, strict=True):
-        write_atomically(path, content)
+    if target == "single-file":
+        write_atomically(out, model_bytes)
+    else:
+        _replace_together(paths[-1].parent, dict(zip(paths, contents, strict=True)))
     return paths
+
+
+def _replace_together(folder: Path, contents: dict[Path, bytes]) -> None:
+    """Write a model with its labels and configuration, so that it never lies beside another model's."""
+    real = folder.resolve()
+    is_in_use = Path.cwd().is_relative_to(real) or real.is_mount()
+    if is_in_use or (real.exists() and not os.access(real.parent, os.W_OK)):
+        # This folder cannot be swapped. Without its configuration, which comes last, nothing loads the model.
+        for path in reversed(contents):
+            path.unlink(missing_ok=True)
+        for path, content in contents.items():
+            write_atomically(path, content)
+        return
+
+    names = [path.relative_to(folder).as_posix() for path in contents]
+    with staged_folder(folder, names) as staging:
+        for name, content in zip(names, contents.values(), strict=True):
+            (staging / name).parent.mkdir(exist_ok=True)
+            (staging / name).write_bytes(content)
 
 
 def _check_target_suits(bundle: Bundle, target: Target) -> None:

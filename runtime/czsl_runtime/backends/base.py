@@ -124,6 +124,15 @@ class Backend(ABC):
         """
         return None
 
+    def conditions(self) -> dict[str, bool | None]:
+        """Describe how batches are run, in the terms of trtexec's options.
+
+        Returns:
+            For a GPU, whether a batch includes `transfers`, replays a `cuda_graph` and ends in a `spin_wait`. None
+            means that the backend cannot tell.
+        """
+        return {}
+
     @abstractmethod
     def close(self) -> None:
         """Free all resources. Closing twice is harmless."""

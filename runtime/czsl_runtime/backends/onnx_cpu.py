@@ -1,12 +1,15 @@
 """The backend `onnx-cpu`: ONNX Runtime on the CPU."""
 
+import ctypes
 import os
+import weakref
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from czsl_core.errors import CzslError, first_line, require
+from czsl_core.errors import CzslError, first_line, is_out_of_memory, require
+from czsl_core.threads import default_threads
 from czsl_core.types import Array
 from czsl_runtime.backends.base import Backend, Frames, Outputs, closed_error
 from czsl_runtime.bundle import CPU_SCORER, ENCODER, SCORER, Bundle
@@ -15,13 +18,15 @@ from czsl_runtime.scoring.scorer import Scorer
 # Below this many weights, waking other threads costs more than the scorer's products.
 _MIN_THREADED_WEIGHTS = 1 << 20
 
+_live_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 def cpu_session(model: Path | bytes, threads: int | None = None, fuse: bool = True) -> Any:
     """Load an ONNX graph on ONNX Runtime's CPU provider.
 
     Args:
         model: The graph's file, or its bytes.
-        threads: How many threads an operator may use. By default, all the cores that this process may run on.
+        threads: How many threads an operator may use. By default, as `default_threads` chooses.
         fuse: Turn this off for a graph that was made for a GPU. Its Q/DQ pairs are then computed in float, which is
             slow but cannot saturate. Its attention is not fused either, since that fails on fp16 weights.
 
@@ -41,15 +46,29 @@ def cpu_session(model: Path | bytes, threads: int | None = None, fuse: bool = Tr
     disabled = [] if fuse else ["AttentionFusion"]
     try:
         source = model if isinstance(model, bytes) else str(model)
-        return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"], disabled_optimizers=disabled)
+        session = ort.InferenceSession(
+            source, options, providers=["CPUExecutionProvider"], disabled_optimizers=disabled
+        )
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise CzslError(f"ONNX Runtime {ort.__version__} cannot load the graph: {first_line(error)}.") from error
+    _live_sessions.add(session)
+    return session
 
 
 def _default_threads() -> int:
-    """Count the usable cores. 0 leaves it to ONNX Runtime, which counts physical cores but ignores CPU affinity."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
-    return allowed if allowed != os.cpu_count() else 0
+    """0 leaves it to ONNX Runtime, which takes the physical cores but ignores affinity and quotas."""
+    threads = default_threads()
+    return 0 if threads == os.cpu_count() and "OMP_NUM_THREADS" not in os.environ else threads
+
+
+def _keep_sessions_alive() -> None:
+    """In a forked child, never free the parent's sessions. That would wait for threads that only the parent has."""
+    for session in _live_sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_sessions_alive)
 
 
 class CpuScorer:
@@ -58,13 +77,14 @@ class CpuScorer:
     Args:
         folder: Holds the scorer's ONNX files.
         scorer: Gives the graph's constant inputs.
+        threads: As for `cpu_session`.
     """
 
-    def __init__(self, folder: Path, scorer: Scorer) -> None:
+    def __init__(self, folder: Path, scorer: Scorer, threads: int | None = None) -> None:
         inputs = scorer.graph_inputs(for_cpu=True)
         is_small = sum(value.size for value in inputs.values()) < _MIN_THREADED_WEIGHTS
         graph = folder / (SCORER if scorer.form == "dense" else CPU_SCORER)
-        self._session = cpu_session(graph, threads=1 if is_small else None)
+        self._session = cpu_session(graph, threads=1 if is_small else threads)
         constants = self._session.get_inputs()[1:]  # the first input is the queries
         self._inputs = {tensor.name: inputs[tensor.name] for tensor in constants}
 
@@ -82,19 +102,25 @@ class OnnxCpu(Backend):
 
     name = "onnx-cpu"
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
         manifest = bundle.manifest
         self.top_k = manifest.top_k
         is_for_cpu = manifest.int8.form == "cpu" if manifest.int8 else manifest.precision == "fp32"
-        encoder = cpu_session(bundle.folder / ENCODER, fuse=is_for_cpu)
-        scorer = CpuScorer(bundle.folder, bundle.scorer)
+        encoder = cpu_session(bundle.folder / ENCODER, threads, fuse=is_for_cpu)
+        scorer = CpuScorer(bundle.folder, bundle.scorer, threads)
         self._sessions: tuple[Any, CpuScorer] | None = (encoder, scorer)
 
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
         """Run one batch of any size."""
         encoder, scorer = self._open_sessions()
-        (queries,) = encoder.run(None, {"pixels": np.asarray(frames)})
-        scores, columns = scorer(queries)
+        pixels = np.asarray(frames)
+        try:
+            (queries,) = encoder.run(None, {"pixels": pixels})
+            scores, columns = scorer(queries)
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            if is_out_of_memory(error):
+                raise CzslError(f"{len(pixels)} images at once do not fit in memory. Lower the batch size.") from error
+            raise CzslError(f"ONNX Runtime cannot run the bundle: {first_line(error)}.") from error
         return Outputs(scores, columns, queries if with_queries else None)
 
     def set_offsets(self, offsets: Array) -> None:

@@ -157,6 +157,12 @@ class OnnxCuda(Backend):
 
         self._submit(overwrite).result()
 
+    def conditions(self) -> dict[str, bool | None]:
+        """Ask ONNX Runtime whether it uses CUDA graphs. How it waits is left to the driver."""
+        options = [session.get_provider_options()[_PROVIDER] for session in self._sessions]
+        has_graphs = all(option.get("enable_cuda_graph") == "1" for option in options)
+        return {"transfers": True, "cuda_graph": has_graphs, "spin_wait": None}
+
     def close(self) -> None:
         """Wait for the worker thread, then free the GPU's memory."""
         self._thread.shutdown()

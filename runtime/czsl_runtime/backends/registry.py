@@ -69,7 +69,7 @@ _SPECS = (
         int8_form="cpu",
         is_installed=lambda: True,
         probe=lambda: require("onnxruntime", "cpu"),
-        open=lambda bundle, engine: OnnxCpu(bundle),
+        open=lambda bundle, engine: OnnxCpu(bundle, engine.threads),
     ),
 )
 BACKENDS = tuple(spec.name for spec in _SPECS)
@@ -127,13 +127,18 @@ def open_backend(bundle: Bundle, name: str, engine: EngineOptions | None = None,
         log.info("Using the backend %s", name)
     spec = backend_spec(name)
     check_supported(bundle, name)
-    backend = spec.open(bundle, engine or EngineOptions())
-    if checked and spec.on_gpu:
-        try:
+    try:
+        backend = spec.open(bundle, engine or EngineOptions())
+    except Exception:
+        bundle.require_unchanged()  # the graphs of two bundles can fail together in any way
+        raise
+    try:
+        bundle.require_unchanged()
+        if checked and spec.on_gpu:
             _check_outputs(bundle, backend, spec)
-        except BaseException:
-            backend.close()
-            raise
+    except BaseException:
+        backend.close()
+        raise
     return backend
 
 

@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from czsl_core.errors import CzslError, ImageError
-from czsl_core.images.discovery import find_photos, is_annotated, is_hidden, is_photo
+from czsl_core.images.discovery import find_photos, is_annotated, is_hidden, is_photo, warn_of_skipped_files
 from czsl_core.log import log
 from czsl_runtime.media.camera import camera_frames, is_camera, redact_credentials
 from czsl_runtime.media.video import Frame, is_video, load_opencv, video_frames
@@ -105,6 +105,7 @@ def _glob_files(pattern: str) -> list[str]:
 def _photos_in(name: str) -> list[str]:
     """List a folder's photos, with paths that start with the folder as the user wrote it."""
     folder = Path(name)
+    warn_of_skipped_files(folder)
     return [str(folder / path.relative_to(folder.absolute())) for path in find_photos(folder)]
 
 

@@ -19,6 +19,9 @@ _MAX_FAILURES = 250
 _MAX_FAILING_SECONDS = 2.0
 # Some containers only estimate their number of frames.
 _MIN_FRACTION_READ = 0.9
+# How FFmpeg's code for planar YUV of over 8 bits starts. Its last byte is the number of bits.
+_DEEP_YUV = b"Y3"
+_FIRST_UPRIGHT_OPENCV = (4, 7)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +70,8 @@ def video_frames(name: str, every: int) -> Iterator[Frame]:
     capture = cv2.VideoCapture(str(Path(name).absolute()))  # FFmpeg would take a relative `a:b.mp4` for a protocol
     count = 0
     try:
+        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # some releases leave it off
+        _warn_of_wrong_pixels(cv2, capture, name)
         for index in grab_frames(capture):
             for skipped in range(count, index):
                 yield _damaged_frame(name, skipped)
@@ -101,6 +106,19 @@ def grab_frames(capture: Any) -> Iterator[int]:
             last_time = time.monotonic()
         elif index - last_index >= _MAX_FAILURES or time.monotonic() - last_time > _MAX_FAILING_SECONDS:
             return
+
+
+def _warn_of_wrong_pixels(cv2: Any, capture: Any, name: str) -> None:
+    pixel_format = int(capture.get(cv2.CAP_PROP_CODEC_PIXEL_FORMAT)).to_bytes(4, "little", signed=True)
+    if pixel_format.startswith(_DEEP_YUV):
+        log.warning(
+            "%s has %d bits per colour, as HDR video does. OpenCV gives HDR the wrong colours, so record in SDR.",
+            name,
+            pixel_format[3],
+        )
+    version = tuple(int(number) for number in cv2.__version__.split(".")[:2])
+    if version < _FIRST_UPRIGHT_OPENCV and capture.get(cv2.CAP_PROP_ORIENTATION_META) in (90, 270):
+        log.warning("%s is a portrait video, which OpenCV %s may turn upside down. Upgrade it.", name, cv2.__version__)
 
 
 def _retrieve(cv2: Any, capture: Any, name: str, index: int) -> Frame:

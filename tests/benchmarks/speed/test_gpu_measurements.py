@@ -54,6 +54,17 @@ def test_bench_reports_trtexecs_stages(gpu, no_cold_start, cli, stored_bundle):
         assert text in shown
 
 
+def test_benchs_conditions_are_what_the_backend_did(gpu, no_cold_start, stored_bundle):
+    conditions = bench(stored_bundle, backend="tensorrt", batch_sizes=[1], seconds=0.01).conditions
+    assert conditions["cuda_graph"] == ("cudaGraphLaunch" in gpu.cuda.calls)
+    assert conditions["transfers"] == (
+        gpu.cuda.calls.count("cudaMemcpyAsync") > 2 * gpu.cuda.calls.count("cudaGraphLaunch")
+    )
+    conditions = bench(stored_bundle, backend="onnx-cuda", batch_sizes=[1], seconds=0.01).conditions
+    assert conditions["cuda_graph"] == bool(gpu.ort.graphs)
+    assert conditions["spin_wait"] is None
+
+
 @pytest.mark.parametrize(
     ("rails", "watts"),
     [

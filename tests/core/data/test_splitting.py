@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from czsl_core import CzslError
-from czsl_core.data import load_dataset, load_for_training, split_file
+from czsl_core.data import load_dataset, load_for_training, sidecar, split_file
 from tests.support.datasets import GRID, assignments, touch, unsplit_csv
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -95,14 +95,14 @@ def test_copies_of_a_photo_stay_together(tmp_path):
 
 def test_read_only_data_has_its_split_kept_in_the_cache(tmp_path, monkeypatch, empty_cache, caplog):
     data = unsplit_csv(tmp_path / "data")
-    write = split_file.write_atomically
+    write = sidecar.write_atomically
 
     def refusing(path, content):
         if path.parent == data.parent:
             raise OSError(30, "Read-only file system")
         write(path, content)
 
-    monkeypatch.setattr(split_file, "write_atomically", refusing)
+    monkeypatch.setattr(sidecar, "write_atomically", refusing)
     assert assignments(load_for_training(data, None, 3)) == assignments(load_dataset(data))
     (cached,) = empty_cache.glob("splits/*/*")
     assert str(cached) in caplog.text

@@ -89,3 +89,29 @@ def test_an_optimized_bundle_fails_only_where_the_photos_rule_out_its_budget(see
     (check,) = check_parity(parity, SimpleNamespace(optimized=SimpleNamespace(max_auc_drop=0.01)))
     assert parity.auc_drop.value > 0.01
     assert check.passed == passes
+
+
+def test_the_reference_qualifies_even_if_another_candidate_counts_as_milder(tmp_path):
+    measurer = CandidateMeasurer(PHOTOS, Budget(0), "onnx-cpu", None, 1)
+    bundle = SimpleNamespace(folder=tmp_path, scorer=SimpleNamespace(vocabulary=VOCABULARY))
+    for name, wrong, milder in (("dense", [], ("lossy",)), ("lossy", range(8), ("dense",))):
+        sweep, _ = sweep_and_top_pairs(wrong)
+        measurer.measurements[name] = Measurement(Candidate(name, "", milder), bundle, None, None, sweep, 1, 1)
+    assert [trial.refused for trial in measurer.trials()] == [None, "over budget"]
+
+
+@pytest.mark.parametrize(
+    ("interval", "verdict", "passed"),
+    [
+        ((-0.005, 0.009), "within budget", True),
+        ((0.005, 0.07), "inconclusive", True),
+        ((0.011, 0.07), "over budget", False),
+        (None, "inconclusive", True),
+    ],
+)
+def test_a_budget_gets_one_of_three_verdicts(interval, verdict, passed):
+    drop = interval and AucDrop(sum(interval) / 2, *interval)
+    manifest = SimpleNamespace(optimized=SimpleNamespace(max_auc_drop=0.01))
+    (check,) = check_parity(SimpleNamespace(auc_drop=drop), manifest)
+    assert check.detail.startswith(verdict)
+    assert (check.passed, check.conclusive) == (passed, verdict != "inconclusive")

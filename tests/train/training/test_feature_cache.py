@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import shutil
 from typing import NamedTuple
 
@@ -52,11 +53,28 @@ def test_past_the_limit_training_continues_with_the_same_tokens(config, pictures
 
 
 @pytest.mark.parametrize(
-    "change", [{"resize": "pad"}, {"layers": (0, 4)}, {"token_grid": 1}, {"image_size": 48}, {"fast_decode": False}]
+    "change",
+    [
+        {"resize": "pad"},
+        {"layers": (0, 4)},
+        {"token_grid": 1},
+        {"image_size": 48},
+        {"fast_decode": False},
+        {"to_srgb": False},
+        {"bit_depth": 12},
+    ],
 )
 def test_other_settings_never_reuse_old_tokens(config, pictures, empty_cache, change):
     read_twice(config, pictures[:2])
     assert read_twice(dataclasses.replace(config, **change), pictures[:2]).computed == 2
+
+
+def test_a_full_cache_evicts_what_was_used_least_recently(config, pictures, empty_cache):
+    read_twice(config, pictures[:4], limit_gb=2000e-9)
+    for path in empty_cache.glob("tokens/*/*"):
+        os.utime(path, (0, 0))
+    assert read_twice(config, pictures[2:6], limit_gb=2000e-9).computed == 2
+    assert sum(path.stat().st_size for path in empty_cache.glob("tokens/*/*")) <= 2000
 
 
 def test_a_changed_photo_or_a_damaged_entry_is_computed_again(config, pictures, empty_cache, tmp_path):

@@ -35,8 +35,11 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from czsl_core.errors import CzslError, first_line
 from czsl_core.images.preprocess import Preprocessing
+from czsl_core.threads import default_threads
 from czsl_train.backbones.base import Backbone, ImageEncoder, TextEncoder
 from czsl_train.backbones.hf import HuggingFaceText, load_hugging_face_vision, read_preprocessing
 from czsl_train.backbones.hf_image_text import check_image_text_config, is_image_text_config, load_image_text
@@ -69,6 +72,8 @@ def load_backbone(config: TrainConfig, pinned: Sequence[WeightsSource] = ()) -> 
     Raises:
         CzslError: If the backbone is unknown, unsupported, unavailable or damaged, or the settings do not suit it.
     """
+    # Every use of torch starts here. Its own default ignores a container's quota.
+    torch.set_num_threads(min(torch.get_num_threads(), default_threads()))
     try:
         backbone, config = _load(config, pinned)
     except CzslError:
@@ -82,7 +87,12 @@ def load_backbone(config: TrainConfig, pinned: Sequence[WeightsSource] = ()) -> 
 
     backbone.vision.token_grid = config.token_grid
     merge_tokens(backbone.vision, config.merge_before, backbone.preprocessing.size)
-    preprocessing = dataclasses.replace(backbone.preprocessing, fast_decode=config.fast_decode)
+    preprocessing = dataclasses.replace(
+        backbone.preprocessing,
+        fast_decode=config.fast_decode,
+        to_srgb=config.to_srgb is not False,
+        bit_depth=config.bit_depth,
+    )
     backbone = dataclasses.replace(backbone, preprocessing=preprocessing)
 
     config = dataclasses.replace(
@@ -90,6 +100,7 @@ def load_backbone(config: TrainConfig, pinned: Sequence[WeightsSource] = ()) -> 
         backbone=_resolve_folder(config.backbone),
         image_size=preprocessing.size,
         resize=preprocessing.resize,
+        to_srgb=preprocessing.to_srgb,
         layers=backbone.vision.layers,
         width=config.width or backbone.text.width,
         temperature=config.temperature or backbone.temperature,

@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from czsl_core.images.prefetch import batched
+from czsl_core.io.eviction import mark_used
 from czsl_core.io.files import read_checked, write_checked
 from czsl_core.types import Array
 from czsl_train.backbones.base import Backbone, TextEncoder
-from czsl_train.cache_dir import cache_room, cache_subfolder
+from czsl_train.cache_dir import cache_subfolder, make_room
 from czsl_train.config import TrainConfig
 
 _BATCH_SIZE = 32
@@ -24,6 +25,7 @@ _BATCH_SIZE = 32
 _MAX_PROMPTS_IN_MEMORY = 16_384
 # What `write_checked` adds to each file.
 _CHECKSUM_BYTES = 4
+_ROOM_FOR_TEXT = 50_000_000  # bytes, which is about as many prompts as are kept in memory
 
 
 class TextEmbeddings:
@@ -92,7 +94,9 @@ class TextEmbeddings:
     def _read(self, tokens: Tensor) -> Array | None:
         if self._folder is None:
             return None
-        stored = read_checked(self._folder / _file_name(tokens))
+        path = self._folder / _file_name(tokens)
+        mark_used(path)
+        stored = read_checked(path)
         return None if stored is None else np.frombuffer(stored, dtype=np.float32)
 
     def _write(self, tokens: Tensor, vector: Array) -> None:
@@ -106,7 +110,7 @@ class TextEmbeddings:
     @cached_property
     def _free_bytes(self) -> int:
         """Measured at the first write, since that lists the whole cache, and counted down from there."""
-        return cache_room(self._limit_gb)
+        return make_room(self._limit_gb, _ROOM_FOR_TEXT)
 
 
 def _file_name(tokens: Tensor) -> str:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from czsl_core.data import load_dataset
 from czsl_core.data.dataset import Split
+from czsl_core.data.read_options import ReadOptions
 from czsl_core.errors import CzslError, require_training
 from czsl_core.types import Array, StrPath, World
 from czsl_runtime import EngineOptions
@@ -112,7 +113,7 @@ def load_source(run: Run, bundle: Bundle) -> Session:
     return load_relabelled(run, bundle)
 
 
-def labelled_photos(stored: Run | Bundle, data: StrPath, split: str) -> Split:
+def labelled_photos(stored: Run | Bundle, data: StrPath, split: str, options: ReadOptions | None = None) -> Split:
     """Load the photos to evaluate a run or a bundle on.
 
     A relabelled bundle leaves pairs out on purpose, so the photos of those pairs are left out too.
@@ -121,6 +122,7 @@ def labelled_photos(stored: Run | Bundle, data: StrPath, split: str) -> Split:
         stored: The run or the bundle.
         data: A CSV file or a folder of photos.
         split: "train", "val" or "test".
+        options: How to read the data, beyond what was saved with it.
 
     Returns:
         The split, with its labels in the model's vocabulary.
@@ -128,7 +130,7 @@ def labelled_photos(stored: Run | Bundle, data: StrPath, split: str) -> Split:
     Raises:
         CzslError: If the split is empty, a photo is missing or a label is unknown.
     """
-    dataset = load_dataset(data)
+    dataset = load_dataset(data, options)
     if isinstance(stored, Run):
         return stored.held_out(dataset, split)
     if stored.manifest.relabelled:
@@ -137,7 +139,12 @@ def labelled_photos(stored: Run | Bundle, data: StrPath, split: str) -> Split:
 
 
 def open_predictor(
-    model: StrPath, backend: str = "auto", *, engine: EngineOptions | None = None, trust_code: bool = False
+    model: StrPath,
+    backend: str = "auto",
+    *,
+    engine: EngineOptions | None = None,
+    bit_depth: int | None = None,
+    trust_code: bool = False,
 ) -> Predictor:
     """Open a `Predictor` for a bundle, or for a run in the open world.
 
@@ -145,6 +152,7 @@ def open_predictor(
         model: The folder of a run or a bundle.
         backend: A backend's name, or "auto". A run takes only "auto".
         engine: The options of a bundle's TensorRT engine.
+        bit_depth: How many bits of a 16-bit image are in use. By default, as in training.
         trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
@@ -157,4 +165,4 @@ def open_predictor(
         trust_run(model)
     stored = open_run_or_bundle(model)
     session = load(stored, backend, "open", engine=engine)
-    return Predictor.from_session(session)
+    return Predictor.from_session(session.with_bit_depth(bit_depth))

@@ -10,15 +10,16 @@ import torch
 from czsl_core.errors import CzslError
 from czsl_core.images.checksum import photo_checksum
 from czsl_core.images.prefetch import batched, prefetch_map_batches
+from czsl_core.io.eviction import mark_used
 from czsl_core.io.files import read_checked, write_checked
 from czsl_core.log import log, log_time_estimate, track
 from czsl_core.types import Array
 from czsl_train.backbones.base import Backbone, Features
-from czsl_train.cache_dir import cache_room, cache_root, cache_subfolder
+from czsl_train.cache_dir import cache_root, cache_subfolder, make_room
 from czsl_train.devices import mixed_precision
 
 # Part of the key: raise it whenever the same photo, image encoder and preprocessing would give other features.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _ENCODER_BATCH = 16
 _FP16_BYTES = 2
 _CRC_BYTES = 4
@@ -62,13 +63,15 @@ class FeatureCache:
             return
         for photo in photos:
             self._file_by_photo[photo] = self._folder / photo_checksum(photo)
+            mark_used(self._file_by_photo[photo])
         missing = self._uncached(photos[shard::shard_count])
         if not missing:
             return
 
         row_width = self._pooled_width + self._token_shape.numel()
         file_bytes = _FP16_BYTES * row_width + _CRC_BYTES
-        room = cache_room(self._limit_gb) // (file_bytes * shard_count)
+        shared_bytes = file_bytes * shard_count  # every process writes about as many files
+        room = make_room(self._limit_gb, len(missing) * shared_bytes) // shared_bytes
         if room < len(missing):
             log.warning(
                 "The feature cache in %s has reached its limit of %g GB, so %d photos go through the image encoder "
@@ -159,5 +162,4 @@ def _cache_key(backbone: Backbone, token_shape: torch.Size, device: torch.device
     architecture = (encoder.layers, len(encoder.blocks()), encoder.merge_before)
     # The device is in the key because a GPU computes features in mixed precision.
     key = (_CACHE_VERSION, weights_checksum, preprocessing, architecture, device.type)
-    # Existing caches have this name for the class, and would otherwise fill the limit without being read.
-    return repr((key, token_shape)).replace("Preprocessing(", "Framing(")
+    return repr((key, token_shape))

@@ -6,8 +6,11 @@ from pathlib import Path
 import torch
 
 from czsl_core.data import load_for_training
+from czsl_core.data.checks import describe_axes, unreadable_photos
 from czsl_core.data.dataset import Dataset
+from czsl_core.data.read_options import ReadOptions
 from czsl_core.data.splitting import Holdout
+from czsl_core.errors import ImageError
 from czsl_core.log import log
 from czsl_core.types import StrPath
 from czsl_core.vocabulary import union
@@ -32,7 +35,14 @@ _MAX_NAMES_IN_WARNING = 10
 
 
 def train_run(
-    data: StrPath, folder: Path, config: TrainConfig | None, holdout: Holdout | None, resume: bool, force: bool
+    data: StrPath,
+    folder: Path,
+    config: TrainConfig | None,
+    holdout: Holdout | None,
+    options: ReadOptions,
+    skip_unreadable: bool,
+    resume: bool,
+    force: bool,
 ) -> Epoch:
     """Train a model and write it as a run. This is the body of `czsl_train.train`.
 
@@ -41,6 +51,8 @@ def train_run(
         folder: Where to write the run.
         config: The settings. None means the defaults, or the run's own settings when resuming.
         holdout: What a new split holds out.
+        options: How to read the data.
+        skip_unreadable: Whether to leave out the photos that cannot be read.
         resume: Whether to continue a run in `folder`.
         force: Whether to replace a run in `folder`.
 
@@ -65,7 +77,10 @@ def train_run(
     device = choose_device(config.device, distributed.local_rank)
 
     # The data, which is checked before anything is downloaded.
-    dataset = load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains)
+    dataset = load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains, options=options)
+    log.info("%s", describe_axes(dataset.vocabulary))
+    if skip_unreadable:
+        dataset = _without_unreadable(dataset, config.bit_depth)
     config = with_descriptions(config, dataset.descriptions)
     check_descriptions(dataset.vocabulary, descriptions_in(config))
     if method.trains:
@@ -79,7 +94,19 @@ def train_run(
     # The epochs. A method that trains nothing has no loss, and can do without validation photos.
     make_objective = partial(SupervisedLoss, model, dataset.splits["train"]) if method.trains else None
     val = dataset.split("val") if dataset.splits["val"].paths else dataset.splits["val"]
-    return fit_model(folder, model, record, make_objective, val, previous, distributed, device)
+    try:
+        return fit_model(folder, model, record, make_objective, val, previous, distributed, device)
+    except ImageError as error:
+        raise ImageError(f"{error} To train without such photos, add --skip-unreadable.") from error
+
+
+def _without_unreadable(dataset: Dataset, bit_depth: int | None) -> Dataset:
+    faults = unreadable_photos([*dataset.splits["train"].paths, *dataset.splits["val"].paths], bit_depth)
+    if not faults:
+        return dataset
+    first_fault = next(iter(faults.values()))
+    log.warning("Leaving out %d photos, which czsl-export check lists. The first: %s", len(faults), first_fault.message)
+    return dataset.without(faults)
 
 
 def _check_training_data(dataset: Dataset) -> None:

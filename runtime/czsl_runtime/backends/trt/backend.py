@@ -81,6 +81,10 @@ class TensorRTBackend(Backend):
             return None
         return self._pipeline.time_stages(frames, _TOP_K_OUTPUTS)
 
+    def conditions(self) -> dict[str, bool | None]:
+        """Every batch goes through `Pipeline`, whose events have no blocking flag, so that CUDA spins on them."""
+        return {"transfers": True, "cuda_graph": True, "spin_wait": True}
+
     def close(self) -> None:
         """Finish all work and free the GPU's resources. Garbage collection does the same."""
         self._finalise()

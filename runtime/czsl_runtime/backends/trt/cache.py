@@ -3,13 +3,17 @@
 import contextlib
 import hashlib
 import os
+import re
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from czsl_core.errors import CzslError
+from czsl_core.io.eviction import evict, mark_used
 from czsl_core.io.files import cache_folder, write_atomically
+from czsl_core.limits import MAX_THREADS
 from czsl_core.log import log
 from czsl_core.types import StrPath
 from czsl_runtime.backends.cuda import Gpu
@@ -19,23 +23,31 @@ from czsl_runtime.bundle import Bundle
 
 # Part of the key: raise it whenever the builder's settings change.
 _BUILDER_VERSION = 1
+# The folder may also hold the user's own engines, which are never evicted.
+_CACHED_ENGINE = re.compile(r"(encoder|scorer)-[0-9a-f]{16}-[0-9a-f]{16}\.engine")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """Options for the GPU backends.
+    """Options for the backends.
 
     Attributes:
         cache: The folder of TensorRT engines. By default `$CZSL_ENGINE_CACHE`, or `engines` in the user's cache folder.
         max_batch: The largest batch that runs at once. Larger ones are split.
+        cache_gb: The size of the engine cache. After a build, the least recently used engines beyond it are deleted.
+        threads: The CPU threads of `onnx-cpu`, if not the default.
     """
 
     cache: StrPath | None = None
     max_batch: int = 8
+    cache_gb: float = 10.0
+    threads: int | None = None
 
     def __post_init__(self) -> None:
         if self.max_batch < 1:
             raise CzslError(f"max_batch must be at least 1, not {self.max_batch}.")
+        if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
+            raise CzslError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads}.")
 
 
 @dataclass(frozen=True)
@@ -50,13 +62,15 @@ class Plan:
 class EngineCache:
     """Finds or builds the engines of one bundle.
 
-    A file's name ends in its own checksum, so one atomic write stores both. A cache hit writes nothing.
+    A file's name ends in its own checksum, so one atomic write stores both. A cache hit needs no write access.
     """
 
     def __init__(self, trt: TensorRT, bundle: Bundle, options: EngineOptions) -> None:
         self._trt = trt
         self._bundle = bundle
         self._max_batch = options.max_batch
+        self._limit_bytes = int(options.cache_gb * 1e9)
+        self._opened_at = time.time()
         self.folder = Path(options.cache or os.environ.get("CZSL_ENGINE_CACHE") or cache_folder() / "engines")
 
     def plan(self, graph: str, rebuild: bool = False) -> Plan:
@@ -100,6 +114,7 @@ class EngineCache:
                 with contextlib.suppress(FileNotFoundError):  # a rebuild has just replaced it
                     data = path.read_bytes()
                     if path.stem.endswith(_digest(data)):
+                        mark_used(path)
                         return Plan(path, data, is_new=False)
         return None
 
@@ -108,10 +123,14 @@ class EngineCache:
         log.info("%s the engine of %s with %s", "Rebuilding" if stale else "Building", graph, self._trt.name)
         timings = self.folder / f"timings-{self._key(self._trt.gpu)}.cache"
         data = build_plan(self._trt, self._bundle.folder / graph, self._max_batch, timings)
+        self._bundle.require_unchanged()  # or another graph's engine would be cached under this key
         path = self.folder / f"{stem}-{_digest(data)}.engine"
         write_atomically(path, data)
         for old in set(stale) - {path}:
             old.unlink(missing_ok=True)
+        mark_used(path)
+        ours = [file for file in self.folder.iterdir() if _CACHED_ENGINE.fullmatch(file.name)]
+        evict(ours, self._limit_bytes, self._opened_at)
         return Plan(path, data, is_new=True)
 
     def _stem(self, graph: str, gpu: Gpu | None) -> str:

@@ -1,0 +1,148 @@
+"""Converts an opened image to what its file means: upright, in 8 bits, and in sRGB."""
+
+import contextlib
+import functools
+import io
+import threading
+
+import numpy as np
+from PIL import Image, ImageCms
+
+from czsl_core.log import log
+from czsl_core.types import Array
+
+FULL_DEPTH = 16
+
+_EXIF_ORIENTATION = 0x0112
+_TRANSPOSE_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TIFF_BITS_PER_SAMPLE = 258
+_TIFF_MAX_SAMPLE_VALUE = 281
+# A 16-bit image with no value above 14 bits is more likely a camera's raw range than a dark picture.
+_SUSPECT_DEPTH = 14
+# Most files that have a profile have one of the many of sRGB, which differ by about this many levels of 255.
+_SAME_COLOUR = 2
+_PROBE_COLOURS = 512
+
+_has_warned_of_depth = threading.Event()
+
+
+def to_upright_rgb(image: Image.Image, to_srgb: bool, bit_depth: int | None) -> Image.Image:
+    """Convert an image of any mode. Converting the result again changes nothing.
+
+    Args:
+        image: A loaded image, which is not changed.
+        to_srgb: Whether to apply its colour profile.
+        bit_depth: As for `to_8_bits`, if the file states none.
+
+    Returns:
+        An upright RGB image with any transparency on white. It is `image` itself if that needs no conversion.
+
+    Raises:
+        ValueError: Its pixels cannot be converted. The message continues "cannot be read:".
+    """
+    if 0 in image.size:
+        raise ValueError("it has no pixels")
+    if image.mode == "F":
+        raise ValueError("its pixels are floating-point numbers of no known range. Convert it to 8 or 16 bits")
+
+    converted = image
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, leaving the image white
+        samples = np.asarray(image).clip(0, 2**FULL_DEPTH - 1)
+        converted = Image.fromarray(to_8_bits(samples, stated_bit_depth(image) or bit_depth))
+    if converted.mode in ("RGBA", "LA", "PA") or "transparency" in converted.info:
+        background = Image.new("RGBA", converted.size, "white")
+        opaque_mode = "L" if converted.mode in ("L", "LA") else "RGB"
+        converted = Image.alpha_composite(background, converted.convert("RGBA")).convert(opaque_mode)
+    if to_srgb and image.info.get("icc_profile"):
+        converted = _apply_profile(converted, image.info["icc_profile"])
+    if converted.mode != "RGB":
+        converted = converted.convert("RGB")
+    transpose = _upright_transpose(image)
+    if transpose is not None:
+        converted = converted.transpose(transpose)
+
+    if converted is not image:
+        converted.info = {}  # its orientation and its profile no longer apply
+    return converted
+
+
+def stated_bit_depth(image: Image.Image) -> int | None:
+    """Read how many bits of a 16-bit image are in use. Other formats than TIFF define their values as full range.
+
+    Args:
+        image: An image as Pillow opened it.
+
+    Returns:
+        The depth, or None if the file states none below 16.
+    """
+    tags = getattr(image, "tag_v2", {})
+    stored = max(tags.get(_TIFF_BITS_PER_SAMPLE, (FULL_DEPTH,)))
+    largest_value = max(tags.get(_TIFF_MAX_SAMPLE_VALUE, (0,)))
+    # Some programs write a picture's brightest value there, which is no depth.
+    is_range = largest_value & (largest_value + 1) == 0
+    depths = [stored, largest_value.bit_length()] if is_range else [stored]
+    return min((depth for depth in depths if 8 <= depth < FULL_DEPTH), default=None)
+
+
+def to_8_bits(samples: Array, bit_depth: int | None) -> Array:
+    """Keep the top 8 bits. An image is never stretched by its own maximum, which would change with its content.
+
+    Args:
+        samples: 16-bit values.
+        bit_depth: How many of their bits are in use. None takes all 16, and warns once if that seems wrong.
+
+    Returns:
+        uint8 values of the same shape.
+
+    Raises:
+        ValueError: A value needs more bits than `bit_depth`.
+    """
+    used_bits = int(samples.max()).bit_length()
+    if bit_depth is None:
+        bit_depth = FULL_DEPTH
+        if 0 < used_bits <= _SUSPECT_DEPTH and not _has_warned_of_depth.is_set():
+            _has_warned_of_depth.set()
+            log.warning(
+                "A 16-bit image uses only %d bits, so it is read as very dark. "
+                "If its camera has fewer than 16, give their number with --bit-depth.",
+                used_bits,
+            )
+    if used_bits > bit_depth:
+        raise ValueError(f"it has values of {used_bits} bits, and its bit depth is given as {bit_depth}")
+    return (samples >> (bit_depth - 8)).astype(np.uint8)
+
+
+def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
+    """Read only the orientation tag. Pillow's `exif_transpose` rewrites the others, and fails on odd ones."""
+    with contextlib.suppress(Exception):  # junk can raise nearly anything, and viewers then show the image as stored
+        return _TRANSPOSE_BY_ORIENTATION.get(image.getexif().get(_EXIF_ORIENTATION, 1))
+    return None
+
+
+def _apply_profile(image: Image.Image, profile: bytes) -> Image.Image:
+    if image.mode not in ("RGB", "CMYK", "L"):
+        image = image.convert("RGB")
+    transform = _transform_to_srgb(profile, image.mode)
+    return image if transform is None else transform.apply(image)
+
+
+@functools.lru_cache(maxsize=16)
+def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Build the transform for a profile, or return None if it would change nothing."""
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError as error:
+        log.warning("An image's colour profile cannot be used (%s), so its colours are taken for sRGB.", error)
+        return None
+    colours = np.random.RandomState(0).bytes(_PROBE_COLOURS * Image.getmodebands(mode))
+    probe = Image.frombytes(mode, (_PROBE_COLOURS, 1), colours)
+    change = np.asarray(transform.apply(probe), dtype=int) - np.asarray(probe.convert("RGB"))
+    return transform if np.abs(change).max() > _SAME_COLOUR else None

@@ -1,0 +1,126 @@
+"""What happens to a bundle and a `Predictor` on a real server: forks, updates, links and limits."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+
+import onnxruntime
+import pytest
+
+from czsl_core import CzslError
+from czsl_runtime import EngineOptions, Predictor, build
+from czsl_runtime.backends import onnx_cpu
+from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
+from tests.support.files import ROOT
+
+FORKING_SERVER = """
+import os, signal, sys
+from czsl_runtime import Predictor
+predictor = Predictor(sys.argv[1], "onnx-cpu", threads=2)
+expected = predictor.predict([sys.argv[2]])
+for closes in (True, False):
+    if not os.fork():
+        signal.alarm(20)
+        assert predictor.predict([sys.argv[2]]) == expected
+        if closes:
+            predictor.close()
+        sys.exit()
+    assert os.wait()[1] == 0
+"""
+
+
+def test_a_forked_child_predicts_and_ends(stored_bundle, pictures):
+    done = subprocess.run([sys.executable, "-c", FORKING_SERVER, stored_bundle, pictures[0]], capture_output=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_forked_child_is_told_to_open_its_own_gpu_backend(gpu, stored_bundle, pictures):
+    with Predictor(stored_bundle, "onnx-cuda") as predictor:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(os, "getpid", lambda: -1)
+            with pytest.raises(CzslError, match="Open the Predictor after forking"):
+                predictor.predict(pictures[:1])
+            predictor.close()
+        assert predictor.predict(pictures[:1])
+
+
+@pytest.mark.parametrize("other", ["bundle-format-1", "bundle-format-1-int8"])
+def test_a_bundle_that_is_replaced_while_it_opens_is_not_mixed(bundle_copy, tmp_path, monkeypatch, other):
+    load_graph = onnx_cpu.cpu_session
+
+    def replace_and_load(*args, **kwargs):
+        if not (tmp_path / "old").exists():
+            bundle_copy.rename(tmp_path / "old")
+            shutil.copytree(ROOT / "tests/fixtures" / other, bundle_copy)
+        return load_graph(*args, **kwargs)
+
+    monkeypatch.setattr(onnx_cpu, "cpu_session", replace_and_load)
+    with pytest.raises(CzslError, match="replaced while it was being opened"):
+        Predictor(bundle_copy, "onnx-cpu")
+
+
+def test_a_bundle_of_links_says_how_to_copy_it(stored_bundle, tmp_path):
+    for file in stored_bundle.iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    with pytest.raises(CzslError, match="cp -L"):
+        Bundle.open(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("keys", "value", "message"),
+    [
+        ("framing.size", 0, "image size must be from 1"),
+        ("vocabulary.states", (), "lacks some of the states"),
+        ("top_k", 0, "top_k of 0"),
+        ("calibration.confidence.scale", 1e308, "scale of 1e"),
+    ],
+)
+def test_impossible_values_are_refused_whatever_the_checksums(confident_bundle, tmp_path, keys, value, message):
+    folder = shutil.copytree(confident_bundle, tmp_path / "bundle")
+    manifest = Bundle.open(folder).manifest
+    *parents, key = keys.split(".")
+    record = manifest
+    for parent in parents:
+        record = getattr(record, parent)
+    object.__setattr__(record, key, value)
+    BUNDLE_FORMAT.write_index(folder, manifest)
+    with pytest.raises(CzslError, match=message):
+        Bundle.open(folder)
+
+
+def test_only_new_preprocessing_needs_format_2(bundle_copy):
+    manifest = Bundle.open(bundle_copy).manifest
+    for change, version in (({}, 1), ({"to_srgb": True}, 2), ({"bit_depth": 12}, 2)):
+        changed = dataclasses.replace(manifest, framing=dataclasses.replace(manifest.framing, **change))
+        BUNDLE_FORMAT.write_index(bundle_copy, changed)
+        text = (bundle_copy / "manifest.json").read_text()
+        assert f'"format_version": {version}' in text
+        assert [key for key in ("to_srgb", "bit_depth") if key in text] == list(change)
+        assert Bundle.open(bundle_copy).manifest == changed
+
+
+def test_threads_can_be_set(stored_bundle, monkeypatch):
+    counts = []
+    open_session = onnxruntime.InferenceSession
+
+    def record(source, options, **more):
+        counts.append(options.intra_op_num_threads)
+        return open_session(source, options, **more)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", record)
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    Predictor(stored_bundle, "onnx-cpu").close()
+    Predictor(stored_bundle, "onnx-cpu", threads=3).close()
+    assert counts == [5, 1, 3, 1]  # the small scorer always has one
+
+
+def test_the_engine_cache_keeps_to_its_size_and_spares_other_files(gpu, stored_bundle):
+    old = build(stored_bundle, "tensorrt", engine=EngineOptions(max_batch=2))
+    (gpu.engines / "mine.engine").write_bytes(b"plan")
+    for path in gpu.engines.iterdir():
+        os.utime(path, (0, 0))
+    new = build(stored_bundle, "tensorrt", engine=EngineOptions(max_batch=4, cache_gb=0))
+    assert old.encoder != new.encoder
+    assert set(gpu.engines.glob("*.engine")) == {new.encoder, new.scorer, gpu.engines / "mine.engine"}
