@@ -121,14 +121,16 @@ def test_heads_that_do_not_help_are_weighted_out_and_never_run(clip_config):
 
 
 def test_the_stored_queries_are_those_of_the_chosen_weight(shapes, clip_config, tmp_path):
-    # On this random backbone, the heads must learn quickly for their weight to change the AUC.
-    config = clip_config.updated({"learning_rate": 5e-2})
+    # On this random backbone, it takes many epochs for a trained model to beat the untrained one.
+    config = clip_config.updated({"learning_rate": 1e-2, "epochs": 16})
     fixed = []
     for weight in (0.0, 1.0):
         best = train(shapes, tmp_path / str(weight), config.updated({"head_weight": weight}))
         fixed.append(best.exact_auc)
     tuned = train(shapes, tmp_path / "tuned", config).exact_auc
-    assert tuned >= max(fixed) > min(fixed)
+    assert tuned >= max(fixed)
+    without_heads, with_heads = (Run.open(tmp_path / name).validation().queries for name in ("0.0", "1.0"))
+    assert np.abs(with_heads - without_heads).max() > 0.1
     run = Run.open(tmp_path / "tuned")
     validation = run.validation()
     queries = Model.load(run).encode(validation.pixels)
