@@ -19,7 +19,7 @@ from czsl_core.types import Array, StrPath, World
 from czsl_core.vocabulary import check_world
 from czsl_export.golden_outputs import expected_outputs, stable_test_images
 from czsl_export.graph.encoder import EncoderGraph, encoder_graph
-from czsl_export.graph.scorer import write_scorer_graphs
+from czsl_export.graph.scorer import SCORER_VERSION, write_scorer_graphs
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_export.quantization.fp16 import convert_to_fp16
 from czsl_export.quantization.int8 import convert_to_int8
@@ -188,6 +188,7 @@ class BundleWriter:
             vocabulary=record.vocabulary,
             int8=int8,
             compression=compression,
+            scorer_version=SCORER_VERSION,
         )
         return scorer, manifest
 

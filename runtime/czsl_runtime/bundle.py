@@ -43,7 +43,7 @@ BUNDLE_FORMAT = FolderFormat(
     index="manifest.json",
     files=(ENCODER, SCORER, MATRICES, _EXPECTED),
     optional_files=(ENCODER_DATA, CPU_SCORER, FRONT, VALIDATION),
-    added_keys={"added_words": 2, "framing.to_srgb": 2, "framing.bit_depth": 2},
+    added_keys={"added_words": 2, "framing.to_srgb": 2, "framing.bit_depth": 2, "scorer_version": 2},
 )
 
 
@@ -162,6 +162,7 @@ class Manifest:
     optimized: Optimized | None = None
     relabelled: Relabelled | None = None
     added_words: AddedWords | None = None
+    scorer_version: int | None = None
 
     @property
     def trained_vocabulary(self) -> Vocabulary:

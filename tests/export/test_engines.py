@@ -58,7 +58,8 @@ def test_each_fusion_rule_builds(trt, tmp_path, fusion):
     inputs, outputs, _ = describe_network(trt, tmp_path / "scorer.onnx")
     assert inputs.pop("queries") == ("FLOAT", (-1, scorer.fusion.queries, 8))
     types = {"float32": "FLOAT", "int32": "INT32"}
-    assert inputs == {name: (types[value.dtype.name], value.shape) for name, value in scorer.graph_inputs().items()}
+    arrays = {name: value for name, value in scorer.graph_inputs().items() if name not in ("states", "objects")}
+    assert inputs == {name: (types[value.dtype.name], value.shape) for name, value in arrays.items()}
     assert outputs == {"scores": ("FLOAT", (-1, 6)), "columns": ("INT32", (-1, 6))}
     assert build_plan(trt, tmp_path / "scorer.onnx", 4, tmp_path / "timings")[:4] == MAGIC
 

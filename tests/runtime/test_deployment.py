@@ -101,6 +101,11 @@ def test_only_new_preprocessing_needs_format_2(bundle_copy):
         assert Bundle.open(bundle_copy).manifest == changed
 
 
+def test_a_scorer_graph_that_an_older_runtime_cannot_feed_needs_format_2(bundle_copy):
+    BUNDLE_FORMAT.write_index(bundle_copy, dataclasses.replace(Bundle.open(bundle_copy).manifest, scorer_version=2))
+    assert '"format_version": 2' in (bundle_copy / "manifest.json").read_text()
+
+
 def test_threads_can_be_set(stored_bundle, monkeypatch):
     counts = []
     open_session = onnxruntime.InferenceSession

@@ -29,3 +29,8 @@ def random_scorer(fusion, bias=0.25, states=4, objects=5, groups=3, width=8):
 def random_queries(scorer, batch=5):
     shape = (batch, scorer.fusion.queries, scorer.width)
     return np.random.default_rng(1).normal(size=shape).astype(np.float32)
+
+
+def run_scorer_graph(session, scorer, queries):
+    arrays = {"queries": queries, **scorer.graph_inputs()}
+    return session.run(None, {value.name: arrays[value.name] for value in session.get_inputs()})

@@ -1,6 +1,6 @@
 """The model: a backbone's image encoder, feature standardisation, and a method's heads and text embeddings."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -193,6 +193,13 @@ class Model(nn.Module):
             [B, Q, D] queries.
         """
         return self.method.queries(self.standardise(features))
+
+    def heads_for_export(self) -> Callable[[Features], Tensor]:
+        """Return the fastest equivalent of `heads`, with the weights as they are now."""
+        scales = Features(self.pooled_standardiser.scale, self.token_standardiser.scale)
+        shifts = Features(self.pooled_standardiser.shift, self.token_standardiser.shift)
+        fused = self.method.fused_heads(scales, shifts)
+        return self.heads if fused is None else fused
 
     def standardise(self, features: Features) -> Features:
         """Standardise the image encoder's output for the method.

@@ -55,13 +55,15 @@ class GraphBuilder:
         return values, indices
 
     def output(self, value: str, name: str) -> None:
-        """Give a value the name of a graph output.
+        """Rename a value to be a graph output. An Identity node would cost TensorRT a kernel.
 
         Args:
-            value: Its generated name.
+            value: Its generated name, which no later node may read.
             name: The output's name, which gets no prefix.
         """
-        self.nodes.append(helper.make_node("Identity", [value], [name]))
+        for node in self.nodes:
+            for names in (node.input, node.output):
+                names[:] = [name if other == value else other for other in names]
 
     def reads(self, name: str) -> bool:
         """Tell whether a value is used.
@@ -80,7 +82,7 @@ class GraphBuilder:
         input_names = [value if isinstance(value, str) else self._add_constant(value) for value in inputs]
         stem = f"{self._prefix}{op_type.lower()}_{len(self.nodes)}"
         output_names = [f"{stem}_{index}" for index in range(output_count)]
-        self.nodes.append(helper.make_node(op_type, input_names, output_names, **attributes))
+        self.nodes.append(helper.make_node(op_type, input_names, output_names, name=stem, **attributes))
         return output_names
 
     def _add_constant(self, value: int | list[int] | Array) -> str:

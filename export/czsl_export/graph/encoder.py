@@ -9,7 +9,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 from torch import Tensor, nn
 
-from czsl_export.graph.passes import TRANSLATIONS, fold_layer_scales, fold_weights
+from czsl_export.graph.passes import TRANSLATIONS, fold_layer_scales, fold_weights, take_shapes_after_cast
 from czsl_export.graph.trace import trace
 from czsl_runtime.bundle import ENCODER, ENCODER_DATA
 from czsl_train.model import Model
@@ -81,6 +81,7 @@ def encoder_graph(model: Model) -> EncoderGraph:
     graph = traced.graph
     fold_weights(graph)
     fold_layer_scales(graph)
+    take_shapes_after_cast(graph)
 
     features = [graph.outputs.pop() for _ in _FEATURE_NAMES]
     in_backbone = _ancestors(features)
@@ -94,10 +95,11 @@ class _WithFeatures(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
+        self.heads = model.heads_for_export()
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         features = self.model.tower(pixels)
-        return self.model.heads(features), *features
+        return self.heads(features), *features
 
 
 def _ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnxscript import opset19
+from onnxscript import opset18
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 
 from czsl_core.types import Array
 from czsl_export.graph.ir_utils import add_constant, constant_array, find_bias, find_layers, only_consumer
 
-op: Any = opset19  # its annotations are for compiled scripts, and this is traced
+op: Any = opset18  # its annotations are for compiled scripts, and this is traced
 
 
 def _attention(
@@ -108,6 +108,20 @@ def fold_layer_scales(graph: ir.Graph) -> None:
             scaled_bias = add_constant(graph, "scaled", constant_array(bias) * factors)
             last_node.replace_input_with(last_node.inputs.index(bias), scaled_bias)
         scaled.replace_all_uses_with(unscaled)
+
+
+def take_shapes_after_cast(graph: ir.Graph) -> None:
+    """Read the batch size from the float pixels, since TensorRT documents uint8 only as the input of a cast.
+
+    Args:
+        graph: Is changed in place.
+    """
+    (pixels,) = graph.inputs
+    cast = next(node for node in pixels.consumers() if node.op_type == "Cast")
+    for node in pixels.consumers():
+        if node.op_type == "Shape":
+            node.replace_input_with(0, cast.outputs[0])
+    graph.sort()
 
 
 def _evaluate(node: ir.Node, weight: Array) -> list[Array]:

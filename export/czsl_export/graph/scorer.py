@@ -1,6 +1,6 @@
 """Builds the scorer's ONNX graph: from queries, matrices and offsets to the top k pairs.
 
-The matrices are inputs, so they are copied to a GPU once and the graph stays a few kilobytes. A compressed scorer has a
+The pairs' matrices are inputs, so they are copied to a GPU once and the graph stays small. A compressed scorer has a
 second graph for the CPU, where ONNX Runtime prepacks only a constant for fast products. That constant is external data
 that points into the matrices' file.
 
@@ -21,6 +21,14 @@ from czsl_runtime.bundle import CPU_SCORER, MATRICES, SCORER
 from czsl_runtime.scoring.pair_matrix import LEAST_QUERY_SCALE, QUERY_LIMIT
 from czsl_runtime.scoring.scorer import Scorer
 
+# The manifest's `scorer_version`. In version 1, the matrices of the states and the objects were inputs too.
+SCORER_VERSION = 2
+
+_WORD_MATRICES = ("states", "objects")
+# TensorRT pads a product whose sides are not multiples of this, with a kernel of its own.
+_ALIGNMENT = 8
+# Stands for minus infinity, which would give NaN in a difference with itself.
+_PADDING_LOGIT = -1e30
 _UNIT_SCALE = np.array(1, dtype=np.float32)
 
 
@@ -47,7 +55,7 @@ def scorer_graph(scorer: Scorer, top_k: int, cpu_matrices: Path | None = None) -
         cpu_matrices: The file of the scorer's matrices. If given, the graph is the CPU's.
 
     Returns:
-        A model from `queries` and the scorer's `graph_inputs` to `scores` and `columns`, each [B, top_k].
+        A model from `queries` and some of the scorer's `graph_inputs` to `scores` and `columns`, each [B, top_k].
     """
     for_cpu = cpu_matrices is not None
     op = GraphBuilder()
@@ -103,14 +111,14 @@ class _ScorerNodes:
 
     def _all_scores(self) -> str:
         """Score every candidate: [B, C]."""
-        terms = []
-        if self._fusion.pair_queries:
-            terms.append(self._pair_term())
+        terms = ["offsets"]
         if self._fusion.primitives:
             op_type = "Add" if self._fusion.space == "log" else "Mul"
             states, objects = self._primitive_scores()
             terms.append(self._combine(op_type, states, objects))
-        return self._sum(*terms, "offsets")
+        if self._fusion.pair_queries:
+            terms.append(self._pair_term())  # last, so that TensorRT adds the rest in the product's own kernel
+        return self._sum(*terms)
 
     def _top_k_of_shortlist(self, k: int) -> tuple[str, str]:
         """Shortlist the candidates by their low-rank scores, and rank only those exactly."""
@@ -138,8 +146,10 @@ class _ScorerNodes:
     def _pair_term(self) -> str:
         """Score the pair queries against every candidate's embedding: [B, C]."""
         op = self._op
-        # Stacked, so that the matrix is read once.
-        stacked = op("Reshape", self._pair_queries(), [-1, self._scorer.width])
+        if self._fusion.pair_queries == 1:
+            stacked = op("Gather", "queries", 0, axis=1)
+        else:  # stacked, so that the matrix is read once
+            stacked = op("Reshape", self._pair_queries(), [-1, self._scorer.width])
         scores = self._pair_logits(stacked)
         if self._fusion.space == "probability":
             scores = op("Softmax", scores, axis=1)
@@ -199,26 +209,47 @@ class _ScorerNodes:
 
     def _primitive_scores(self) -> tuple[str, str]:
         """Compute each state's and each object's probability, or its logarithm: [B, S] and [B, O]."""
-        state_query = self._fusion.pair_queries
-        states = self._primitive_score(state_query, "states")
-        objects = self._primitive_score(state_query + 1, "objects")
+        op = self._op
+        logits = self._padded_word_logits()
+        if self._fusion.space == "probability":
+            exponentials = op("Exp", op("Sub", logits, op("ReduceMax", logits, [2, 3])))
+            by_word = op("ReduceSum", exponentials, [3], keepdims=0)
+            scores = op("Div", by_word, op("ReduceSum", by_word, [2]))
+        else:
+            by_word = op("Squeeze", self._log_sum_exp(logits, axis=3), [3])
+            # TensorRT computes LogSoftmax as log(softmax), which is -inf for a logit about 90 under the best.
+            scores = op("Sub", by_word, self._log_sum_exp(by_word, axis=2))
+
+        state_count, object_count = (len(self._scorer.matrices[name]) for name in _WORD_MATRICES)
+        row = op("Flatten", scores)
+        objects_start = max(state_count, object_count)
+        states = op("Slice", row, [0], [state_count], [1])
+        objects = op("Slice", row, [objects_start], [objects_start + object_count], [1])
         return states, objects
 
-    def _primitive_score(self, query_index: int, matrix: str) -> str:
-        op = self._op
-        word_count, groups, width = self._scorer.matrices[matrix].shape
-        grouped_shape = [-1, word_count, groups]
-        query = op("Gather", "queries", query_index, axis=1)
-        logits = op("Gemm", query, op("Reshape", matrix, [-1, width]), transB=1)
+    def _padded_word_logits(self) -> str:
+        """Score each group of each word: [B, 2, words, groups], for the states and then the objects.
 
-        if self._fusion.space == "probability":
-            grouped = op("Reshape", op("Softmax", logits, axis=1), grouped_shape)
-            return op("ReduceSum", grouped, [2], keepdims=0)
-        if groups > 1:
-            grouped = op("Reshape", logits, grouped_shape)
-            logits = op("Squeeze", self._log_sum_exp(grouped, axis=2), [2])
-        # TensorRT computes LogSoftmax as log(softmax), which is -inf for a logit about 90 under the best.
-        return op("Sub", logits, self._log_sum_exp(logits, axis=1))
+        One product of all queries with all words takes fewer kernels than a product for each kind of word.
+        """
+        op = self._op
+        width = self._scorer.width
+        states, objects = (self._scorer.matrices[name] for name in _WORD_MATRICES)
+        words = np.concatenate([states.reshape(-1, width), objects.reshape(-1, width)])
+        words = np.pad(words, ((0, -len(words) % _ALIGNMENT), (0, 0)))
+        products = op("Gemm", op("Reshape", "queries", [-1, width]), words, transB=1)
+        by_photo = op("Reshape", products, [-1, self._fusion.queries * len(words)])
+
+        # Where each word's logits lie in a photo's row. -1 pads the kind that has fewer words or groups.
+        most_words, most_groups, _ = np.maximum(states.shape, objects.shape)
+        positions = np.full((2, most_words, most_groups), -1, dtype=np.int32)
+        start = self._fusion.pair_queries * len(words)
+        for kind, matrix in enumerate((states, objects)):
+            count, groups, _ = matrix.shape
+            positions[kind, :count, :groups] = start + np.arange(count * groups).reshape(count, groups)
+            start += count * groups + len(words)
+        table = op("Gather", by_photo, positions.clip(min=0), axis=1)
+        return op("Add", table, np.where(positions < 0, _PADDING_LOGIT, 0).astype(np.float32))
 
     def _log_sum_exp(self, values: str, axis: int) -> str:
         """Spell out log-sum-exp, so as not to rely on each engine's ReduceLogSumExp being safe from overflow."""

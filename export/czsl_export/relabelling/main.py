@@ -13,7 +13,7 @@ from czsl_core.types import Array, NamedPair, StrPath
 from czsl_core.vocabulary import Vocabulary
 from czsl_export.bundle_writer import finish_bundle
 from czsl_export.golden_outputs import expected_outputs
-from czsl_export.graph.scorer import write_scorer_graphs
+from czsl_export.graph.scorer import SCORER_VERSION, write_scorer_graphs
 from czsl_export.quantization.scorer_compression import compress
 from czsl_export.relabelling.label_set import read_label_set
 from czsl_export.relabelling.new_words import calibrate_new_words, warn_of_new_words
@@ -104,6 +104,7 @@ def relabel_bundle(
         compression=compression,
         relabelled=Relabelled(trained, len(recalibration.labels), recalibration.is_borrowed),
         added_words=added_words,
+        scorer_version=SCORER_VERSION,
     )
     return _write_with_same_encoder(bundle, scorer, manifest, out)
 

@@ -66,7 +66,7 @@ class Stages:
 class Backend(ABC):
     """Runs a bundle's image encoder and scorer. It must be safe to call from several threads at once.
 
-    The graph `ENCODER` takes `pixels` and gives `queries`. The graph `SCORER` takes `queries` and the constant arrays
+    The graph `ENCODER` takes `pixels` and gives `queries`. The graph `SCORER` takes `queries` and some of the arrays
     of `bundle.scorer.graph_inputs()`, and gives `scores` and `columns`. A subclass sets the two attributes, and
     implements `infer`, `set_offsets` and `close`. After `close`, the other two raise `closed_error()`.
 

@@ -185,7 +185,7 @@ class Scorer:
         return np.concatenate(best_scores), np.concatenate(best_columns)
 
     def graph_inputs(self, for_cpu: bool = False) -> dict[str, Array]:
-        """Collect everything that the scorer's ONNX graph takes besides the image embeddings.
+        """Collect everything that the scorer's ONNX graph may take besides the image embeddings.
 
         Args:
             for_cpu: Lay the residual out for the CPU's graph, in place of the GPU's.

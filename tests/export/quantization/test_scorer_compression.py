@@ -16,7 +16,7 @@ from czsl_runtime.backends.onnx_cpu import CpuScorer, cpu_session
 from czsl_runtime.backends.trt.builder import build_plan
 from czsl_runtime.backends.trt.loader import TensorRT
 from czsl_runtime.bundle import MATRICES, Bundle
-from tests.support.scorers import FUSIONS, random_queries, random_scorer
+from tests.support.scorers import FUSIONS, random_queries, random_scorer, run_scorer_graph
 
 FORMS = [
     ("fp16", "probability"),
@@ -60,7 +60,7 @@ def test_both_graphs_rank_as_the_dense_scorer_does(tmp_path, form, fusion, all_p
     write_scorer_graphs(tmp_path, scorer, 3)
     from_cpu_graph = CpuScorer(tmp_path, scorer)(queries)
     gpu_graph = cpu_session(tmp_path / "scorer.onnx", fuse=False)
-    from_gpu_graph = gpu_graph.run(None, {"queries": queries, **scorer.graph_inputs()})
+    from_gpu_graph = run_scorer_graph(gpu_graph, scorer, queries)
 
     dense_scores, dense_columns = dense.rank(queries, 3)
     numpy_scores, _ = scorer.rank(queries, 3)

@@ -10,12 +10,11 @@ import pytest
 from czsl_benchmarks import evaluate, verify
 from czsl_core.data.synthetic import OBJECTS, STATES
 from czsl_core.vocabulary import Vocabulary
-from czsl_export import export, export_standalone, relabel
+from czsl_export import export_standalone, relabel
 from czsl_export.relabelling.new_words import calibrate_new_words
 from czsl_runtime import Predictor
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.scoring.scorer import Fusion, Scorer
-from czsl_train import train
 
 TRAINED = Vocabulary(tuple("abcd"), ("hat",))
 HANDICAP = 4.0
@@ -65,17 +64,15 @@ def test_word_biases_count_in_rankings_sweeps_and_narrower_worlds():
     assert biased.narrowed(scorer.pairs[3:]).offsets().tolist() == [0, HANDICAP]
 
 
-def test_only_a_bundle_with_added_words_needs_format_2(clip_config, shapes, pictures, tmp_path):
-    run = tmp_path / "run"
-    train(shapes, run, clip_config.updated({"to_srgb": False}))  # which would need format 2 too
-    export(run, tmp_path / "exported")
+def test_a_bundle_keeps_the_bias_of_its_added_words(bundles, runs, shapes, pictures, tmp_path):
+    run = runs("clip")
 
     def relabelled_manifest(states):
-        relabel(tmp_path / "exported", run, itertools.product(states, OBJECTS), tmp_path / "b", force=True)
+        relabel(bundles("clip"), run, itertools.product(states, OBJECTS), tmp_path / "b", force=True)
         return json.loads((tmp_path / "b" / "manifest.json").read_text())
 
     plain = relabelled_manifest(STATES)
-    assert plain["format_version"] == 1
+    assert plain["format_version"] == 2
     assert "added_words" not in plain
     added = relabelled_manifest([*STATES, "wet"])
     assert added["format_version"] == 2

@@ -190,6 +190,18 @@ class Method(nn.Module, ABC):
             [B, Q, D] queries, divided by the temperature, in the order that `fusion` expects.
         """
 
+    def fused_heads(self, scales: Features, shifts: Features) -> nn.Module | None:
+        """Build a faster equivalent of the standardisers and `queries`, for export. Defining this is optional.
+
+        Args:
+            scales: What the standardisers multiply each channel by, [P] and [C].
+            shifts: What they then add.
+
+        Returns:
+            A module from features that are not yet standardised to queries, or None to export `queries` as it is.
+        """
+        return None
+
     def pair_vectors(self, pairs: Tensor) -> Tensor:
         """Compute the text vectors of pairs. Define it if `fusion` has pair queries.
 

@@ -29,6 +29,7 @@ Where to add a quantization rule:
 
 from czsl_core.types import Array
 from czsl_export.graph.encoder import EncoderGraph
+from czsl_export.graph.trace import FP16_QUANTIZATION_OPSET
 from czsl_export.quantization.fp16 import convert_to_fp16
 from czsl_export.quantization.int8.bias_correction import correct_feature_means, feature_means
 from czsl_export.quantization.int8.calibration import calibrate_int8
@@ -56,7 +57,10 @@ def convert_to_int8(encoder: EncoderGraph, photos: Array, form: Int8Form) -> tup
     float_means = feature_means(encoder, photos)
     calibration = calibrate_int8(encoder, photos, scheme)
     # If the other layers stayed in fp32, an int8 engine could be slower than a plain fp16 one.
-    overflow_layers = convert_to_fp16(encoder, photos) if form == "tensorrt" else ()
+    overflow_layers: tuple[str, ...] = ()
+    if form == "tensorrt":
+        overflow_layers = convert_to_fp16(encoder, photos)
+        encoder.model.opset_imports[""] = FP16_QUANTIZATION_OPSET
     quantize_graph(encoder.model, calibration)
     correct_feature_means(encoder, photos, float_means, scheme)
     return Int8(form, len(calibration.layers), calibration.float_layers), overflow_layers

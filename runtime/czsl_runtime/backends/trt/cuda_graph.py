@@ -14,7 +14,7 @@ class Chain:
     Args:
         cuda: Owns the memory, the stream and the graphs.
         engines: In the order that they run. The first must have exactly one input.
-        constants: The inputs that are the same for every batch. They are uploaded once.
+        constants: The inputs that are the same for every batch. Those that an engine takes are uploaded once.
         max_batch: The largest batch size.
 
     Attributes:
@@ -42,8 +42,8 @@ class Chain:
 
         input_bytes = self.tensors[self.input_name].nbytes(max_batch)
         cuda.call("cudaMemsetAsync", self.addresses[self.input_name], 0, input_bytes, self.stream)
-        for name, array in constants.items():
-            cuda.upload(self.addresses[name], array, self.stream)
+        for name in constants.keys() & self.addresses.keys():
+            cuda.upload(self.addresses[name], constants[name], self.stream)
         cuda.call("cudaStreamSynchronize", self.stream)
 
     def graph(self, batch: int) -> Any:

@@ -12,6 +12,7 @@ from czsl_runtime.scoring.scorer import Fusion
 from czsl_train.backbones.base import Features
 from czsl_train.methods.base import Labels, Method, Setup, choose_best, zero_shot_defaults
 from czsl_train.methods.hgrl.branch import Branch, group_loss, head_width
+from czsl_train.methods.hgrl.fused import FusedHeads
 from czsl_train.methods.hgrl.word_swap import WordSwap
 from czsl_train.methods.layers import Correction, into_text_space, logits, two_layers, unit
 from czsl_train.methods.offsets import PairOffsets
@@ -164,9 +165,7 @@ class HGRL(Method):
         pair = None if self.pair is None else self.pair(torch.cat([state, obj], dim=1))  # Eq. 16
         heads = _Heads(pair, state, obj)
         if zero_shot_start:
-            # A student's heads have a weaker image encoder to make up for, whatever its teacher's were worth.
-            weight = 1.0 if self.setup.distilled else self.head_weight
-            heads = self._add_to_embedding(embedding, heads, weight)
+            heads = self._add_to_embedding(embedding, heads, self.correction_weight())
 
         vectors = [vector for vector in (embedding, *heads) if vector is not None]
         queries = self._scale(torch.stack(vectors, dim=1))
@@ -178,6 +177,15 @@ class HGRL(Method):
             # As a correction, the pair head holds the embedding too, which is not to count twice.
             base_and_pair = base_and_pair / 2
         return torch.cat([base_and_pair, queries[:, 2:]], dim=1)
+
+    def fused_heads(self, scales: Features, shifts: Features) -> nn.Module | None:
+        """Join the two branches, unless they are unused or a subclass may have changed them."""
+        return FusedHeads(self, scales, shifts) if self.uses_heads and type(self) is HGRL else None
+
+    def correction_weight(self) -> Tensor | float:
+        """Return how much of the heads' corrections inference adds to the embedding, with `zero_shot_start`."""
+        # A student's heads have a weaker image encoder to make up for, whatever its teacher's were worth.
+        return 1.0 if self.setup.distilled else self.head_weight
 
     def tune(self, merit: Callable[[], float]) -> None:
         """Choose `head_weight` on validation, unless the user set it."""
