@@ -9,11 +9,14 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from czsl_core.data import load_dataset
 from czsl_core.data.synthetic import draw_dataset
-from czsl_runtime.bundle import Bundle
+from czsl_core.images.decoding import decode
+from czsl_runtime.bundle import RESIZER, Bundle
+from czsl_runtime.resizing import FrameSize
 from czsl_runtime.session import Session
 from tests.support.files import ROOT
 
@@ -64,6 +67,23 @@ def confident_bundle(stored_bundle, shapes, tmp_path_factory):
     queries = Session.of(bundle, "onnx-cpu").infer_all(val.paths).queries
     manifest = dataclasses.replace(bundle.manifest, calibration=bundle.scorer.calibrated(queries, val.labels)[1])
     return bundle.copy_with_manifest(tmp_path_factory.mktemp("confident"), manifest).folder
+
+
+@pytest.fixture(scope="session")
+def framed_bundle(stored_bundle, tmp_path_factory):
+    """The stored bundle with a stored resizer for 160 x 120, so that neither torch nor onnx is needed."""
+    folder = tmp_path_factory.mktemp("framed")
+    shutil.copyfile(ROOT / "tests" / "fixtures" / "resizer-160x120-to-64.onnx", folder / RESIZER)
+    bundle = Bundle.open(stored_bundle)
+    return bundle.copy_with_manifest(
+        folder, dataclasses.replace(bundle.manifest, frame_size=FrameSize(160, 120))
+    ).folder
+
+
+@pytest.fixture(scope="session")
+def frames(pictures):
+    """Arrays of `framed_bundle`'s frame size."""
+    return [np.asarray(decode(path).resize((160, 120))) for path in pictures[:11]]
 
 
 @pytest.fixture
@@ -173,7 +193,7 @@ def gpu(monkeypatch, empty_cache):
         cuda=cuda,
         trt=install("tensorrt", "10.3.0"),
         rtx=install("tensorrt_rtx", "1.7.1"),
-        ort=fake_onnxruntime_gpu.install(monkeypatch, cuda.check),
+        ort=fake_onnxruntime_gpu.install(monkeypatch, cuda),
         install=install,
         engines=empty_cache / "engines",
     )

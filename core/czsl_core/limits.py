@@ -7,5 +7,6 @@ MAX_NAMES = 10_000  # states, and likewise objects
 MAX_NAME_LENGTH = 200  # characters
 MAX_PAIRS = 2_000_000  # states times objects
 MAX_IMAGE_SIZE = 2048  # the side of a model's input, in pixels
+MAX_FRAME_SIDE = 8192  # of a frame that a GPU resizes, in pixels
 MAX_THREADS = 1024
 MAX_COUNT = 2**31 - 1  # of anything that a flag counts, such as images in a batch

@@ -12,6 +12,7 @@ from czsl_export.search.select import TIMING_SECONDS, Optimization
 from czsl_export.serving.targets import Target
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle, Manifest, Precision
+from czsl_runtime.resizing import FrameSize
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_train.run import Run
 from czsl_train.trust import trust_run
@@ -31,6 +32,7 @@ def export(
     feasible: bool = False,
     force: bool = False,
     trust_code: bool = False,
+    frame_size: tuple[int, int] | None = None,
 ) -> Manifest:
     """Export a run as a bundle, and check the bundle against the run.
 
@@ -45,6 +47,7 @@ def export(
         feasible: Whether to leave implausible pairs out of the open world.
         force: Whether to replace a bundle at `out`.
         trust_code: Whether to trust, from now on, the code of a custom method in a given run.
+        frame_size: A camera's width and height. A GPU then resizes such frames, and arrays on it that are no larger.
 
     Returns:
         The bundle's manifest.
@@ -59,8 +62,9 @@ def export(
     require("onnxruntime", "cpu")
     from czsl_export.bundle_writer import export_bundle
 
+    frame = None if frame_size is None else FrameSize(*frame_size)
     with exclusive(Path(out)):
-        return export_bundle(run, out, world, precision, scorer, backend, data, feasible, force)
+        return export_bundle(run, out, world, precision, scorer, backend, data, feasible, force, frame)
 
 
 def export_standalone(
@@ -70,15 +74,18 @@ def export_standalone(
     *,
     name: str = "czsl",
     force: bool = False,
+    frame_size: tuple[int, int] | None = None,
 ) -> list[Path]:
     """Write a bundle as one checked ONNX file, with the configuration that another runtime needs.
 
     Args:
         bundle: The bundle's folder.
         out: The ONNX file, Triton's model repository, or the folder for DeepStream.
-        target: Which of those three to write.
+        target: "single-file", "triton" for its ONNX Runtime backend, "triton-plan" for its TensorRT backend, or
+            "deepstream".
         name: The model's name in Triton.
         force: Whether to replace existing files.
+        frame_size: A width and a height, for a file that takes whole frames. By default the bundle's, if it has one.
 
     Returns:
         The paths of all files written, the model first.
@@ -91,8 +98,9 @@ def export_standalone(
     require("onnxruntime", "cpu")
     from czsl_export.serving.writer import write_standalone
 
-    with exclusive(Path(out) / name if target == "triton" else Path(out)):
-        return write_standalone(Bundle.open(bundle), Path(out), target, name, force)
+    frame = None if frame_size is None else FrameSize(*frame_size)
+    with exclusive(Path(out) / name if target.startswith("triton") else Path(out)):
+        return write_standalone(Bundle.open(bundle), Path(out), target, name, force, frame)
 
 
 def relabel(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 import numpy as np
+import onnx
 
 from czsl_core.data import load_dataset
 from czsl_core.errors import CheckFailed, CzslError
@@ -19,6 +20,7 @@ from czsl_core.types import Array, StrPath, World
 from czsl_core.vocabulary import check_world
 from czsl_export.golden_outputs import expected_outputs, stable_test_images
 from czsl_export.graph.encoder import EncoderGraph, encoder_graph
+from czsl_export.graph.resizer import resizer_graph
 from czsl_export.graph.scorer import SCORER_VERSION, write_scorer_graphs
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_export.quantization.fp16 import convert_to_fp16
@@ -26,7 +28,18 @@ from czsl_export.quantization.int8 import convert_to_int8
 from czsl_export.quantization.scorer_compression import compress
 from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.backends.registry import BACKENDS, backend_spec
-from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, Bundle, Int8, Int8Form, Manifest, Precision, write_arrays
+from czsl_runtime.bundle import (
+    BUNDLE_FORMAT,
+    ENCODER,
+    RESIZER,
+    Bundle,
+    Int8,
+    Int8Form,
+    Manifest,
+    Precision,
+    write_arrays,
+)
+from czsl_runtime.resizing import FrameSize
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Calibration, Scorer
@@ -51,6 +64,7 @@ def export_bundle(
     data: StrPath | None,
     feasible: bool,
     force: bool,
+    frame_size: FrameSize | None,
 ) -> Manifest:
     """Carry out `czsl_export.export`, which documents the arguments, the result and the errors."""
     check_world(world, feasible)
@@ -69,7 +83,7 @@ def export_bundle(
 
     model = Model.load(run)
     dense, calibration = deployed_scorer(run, model.build_scorer(model.candidates(world)), feasible)
-    writer = BundleWriter(run, model, dense, calibration, world, range_photos.images)
+    writer = BundleWriter(run, model, dense, calibration, world, range_photos.images, frame_size)
     with BUNDLE_FORMAT.staging(Path(out)) as folder:
         return writer.write(folder, precision, scorer_form, int8_form, parity_photos).manifest
 
@@ -101,6 +115,7 @@ class BundleWriter:
         calibration: The result of that calibration.
         world: The world of the scorer's pairs.
         range_photos: Photos on which activation ranges are measured, for fp16 and int8.
+        frame_size: If given, the bundles can resize frames of this size on a GPU.
     """
 
     def __init__(
@@ -111,6 +126,7 @@ class BundleWriter:
         calibration: Calibration,
         world: World,
         range_photos: Sequence[ImageSource],
+        frame_size: FrameSize | None = None,
     ) -> None:
         self._run = run
         self._model = model
@@ -118,6 +134,7 @@ class BundleWriter:
         self._calibration = calibration
         self._world = world
         self._range_photos = range_photos
+        self._frame_size = frame_size
         self._validation = run.validation()
 
     def write(
@@ -173,6 +190,8 @@ class BundleWriter:
         write_scorer_graphs(folder, scorer, top_k)
 
         record = self._run.record
+        if self._frame_size:
+            onnx.save(resizer_graph(record.framing, self._frame_size), folder / RESIZER)
         manifest = Manifest(
             method=Path(record.config.method).name,
             backbone=portable_name(record.config.backbone),
@@ -189,6 +208,7 @@ class BundleWriter:
             int8=int8,
             compression=compression,
             scorer_version=SCORER_VERSION,
+            frame_size=self._frame_size,
         )
         return scorer, manifest
 

@@ -17,6 +17,7 @@ from czsl_core.io.tensors import map_arrays, save_arrays
 from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.types import Array, StrPath, World
 from czsl_core.vocabulary import Descriptions, Vocabulary
+from czsl_runtime.resizing import FrameSize
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Calibration, Fusion, Scorer
 
@@ -27,6 +28,7 @@ ENCODER = "encoder.onnx"
 ENCODER_DATA = "encoder.onnx.data"
 SCORER = "scorer.onnx"
 CPU_SCORER = "scorer-cpu.onnx"
+RESIZER = "resizer.onnx"
 MATRICES = "matrices.safetensors"
 VALIDATION = "validation.safetensors"
 FRONT = "front.svg"
@@ -42,8 +44,8 @@ BUNDLE_FORMAT = FolderFormat(
     version=2,
     index="manifest.json",
     files=(ENCODER, SCORER, MATRICES, _EXPECTED),
-    optional_files=(ENCODER_DATA, CPU_SCORER, FRONT, VALIDATION),
-    added_keys={"added_words": 2, "framing.to_srgb": 2, "framing.bit_depth": 2, "scorer_version": 2},
+    optional_files=(ENCODER_DATA, CPU_SCORER, RESIZER, FRONT, VALIDATION),
+    added_keys={"added_words": 2, "framing.to_srgb": 2, "framing.bit_depth": 2, "scorer_version": 2, "frame_size": 2},
 )
 
 
@@ -163,6 +165,7 @@ class Manifest:
     relabelled: Relabelled | None = None
     added_words: AddedWords | None = None
     scorer_version: int | None = None
+    frame_size: FrameSize | None = None
 
     @property
     def trained_vocabulary(self) -> Vocabulary:
@@ -226,6 +229,8 @@ class Bundle:
         recover_interrupted_replace(path)
         stamp = BUNDLE_FORMAT.stamp(path)
         manifest, checksums = BUNDLE_FORMAT.open(Path(folder), Manifest)
+        if manifest.frame_size and RESIZER not in checksums:
+            raise CorruptFileError(f"{path} has a frame size, and no {RESIZER}. Export it again.")
         for name in checksums:
             if not name.endswith(".onnx"):
                 continue

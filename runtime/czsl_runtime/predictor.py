@@ -7,30 +7,32 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
 from czsl_core.errors import CzslError, ImageError
-from czsl_core.images.boxes import crop_boxes
+from czsl_core.images.boxes import crop_boxes, pixel_edges
 from czsl_core.images.decoding import ImageFile, ImageSource
 from czsl_core.images.prefetch import batched, prefetch_map
-from czsl_core.images.preprocess import Preprocessing
 from czsl_core.types import Array, NamedPair, StrPath
-from czsl_runtime.backends.base import Outputs
+from czsl_runtime.backends.base import DevicePixels, Outputs
+from czsl_runtime.backends.device_arrays import DeviceArray, is_array, view_array
+from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.registry import GPU_BACKENDS
-from czsl_runtime.backends.trt.cache import EngineOptions
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.media.sources import check_sources, frame_groups
 from czsl_runtime.media.video import Frame
+from czsl_runtime.resizing import FrameSize
 from czsl_runtime.results import Answer, build_answers, check_min_confidence
 from czsl_runtime.scoring.restriction import Restriction, count_allowed
 from czsl_runtime.session import DEFAULT_BATCH, Session
 
 T = TypeVar("T")
-_Snapshot = ImageFile | Image.Image | ImageError
+_Pixels = Array | DevicePixels
+_Snapshot = ImageFile | Image.Image | DevicePixels | ImageError
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class _Input(Generic[T]):
     """A preprocessed input, with the restriction that was in force at that time."""
 
     item: T
-    pixels: Array | ImageError
+    pixels: _Pixels | ImageError
     restriction: Restriction
 
 
@@ -64,35 +66,24 @@ class _Source(Generic[T]):
     before it can then still be answered.
     """
 
-    def __init__(
-        self, items: Iterable[T], image_of: Callable[[T], ImageSource | ImageError], preprocessing: Preprocessing
-    ) -> None:
-        self._preprocessing = preprocessing
+    def __init__(self, items: Iterable[T], snapshot_of: Callable[[T], _Snapshot]) -> None:
         self._items = items
-        self._image_of = image_of
+        self._snapshot_of = snapshot_of
         self.failure: Exception | None = None
 
     def __iter__(self) -> Iterator[tuple[T, _Snapshot]]:
         try:
             for item in self._items:
-                yield item, self._snapshot(item)
+                yield item, self._snapshot_of(item)
         except Exception as error:
             self.failure = error
-
-    def _snapshot(self, item: T) -> _Snapshot:
-        image = self._image_of(item)
-        if isinstance(image, ImageError):
-            return image
-        try:
-            return self._preprocessing.snapshot(image)
-        except ImageError as error:
-            return error
 
 
 class Predictor:
     """Predicts the state and the object in images. It is thread-safe.
 
     An image is a path, a file's bytes, a PIL image, or a uint8 array: RGB [height, width, 3] or grey [height, width].
+    An RGB array may be on the GPU, if it offers DLPack or `__cuda_array_interface__`. It then stays there.
 
     Args:
         bundle: The bundle's folder.
@@ -198,7 +189,12 @@ class Predictor:
             ImageError: The image cannot be read.
             CzslError: A box or another argument is invalid, or the backend fails.
         """
-        crops = crop_boxes(image, boxes, self._session.preprocessing)
+        viewed = view_array(image)
+        crops: list[Any]
+        if isinstance(viewed, DeviceArray):
+            crops = [viewed.crop(*edges) for edges in pixel_edges(boxes, viewed.width, viewed.height)]
+        else:
+            crops = crop_boxes(viewed, boxes, self._session.preprocessing)
         return self.predict(crops, top_k, batch_size, bgr=bgr, min_confidence=min_confidence)
 
     def stream(
@@ -342,11 +338,11 @@ class Predictor:
         self, items: Iterable[T], image_of: Callable[[T], ImageSource | ImageError], request: _Request
     ) -> Iterator[tuple[T, Answer | ImageError]]:
         """Yield each item with its answer or its error, in input order. If `items` raises, that comes last."""
-        source = _Source(items, image_of, self._session.preprocessing)
+        source = _Source(items, lambda item: self._snapshot(image_of(item), request.bgr))
 
         def preprocess(taken: tuple[T, _Snapshot]) -> _Input[T]:
             item, image = taken
-            is_bgr = request.bgr and isinstance(item, np.ndarray)
+            is_bgr = request.bgr and is_array(item)
             return _Input(item, self._preprocess(image, is_bgr), self._restriction)
 
         is_single = isinstance(items, Sized) and len(items) == 1  # then threads have nothing to overlap
@@ -371,7 +367,7 @@ class Predictor:
         """Send each batch's readable images to the backend, which may work ahead, and put the errors back in place."""
         submitted: deque[list[_Input[T]]] = deque()
 
-        def submit(batch: list[_Input[T]]) -> list[Array]:
+        def submit(batch: list[_Input[T]]) -> list[_Pixels]:
             submitted.append(batch)
             return _readable_pixels(batch)
 
@@ -383,8 +379,21 @@ class Predictor:
                 else:
                     yield image.item, self._redo_if_stale(next(answers), image, request)
 
-    def _preprocess(self, image: _Snapshot, is_bgr: bool) -> Array | ImageError:
-        if isinstance(image, ImageError):
+    def _snapshot(self, source: ImageSource | ImageError, bgr: bool) -> _Snapshot:
+        """Take an image's present content. For one that the GPU preprocesses, that is the finished input."""
+        if isinstance(source, ImageError):
+            return source
+        backend = self._session.backend
+        try:
+            image = view_array(source)
+            if isinstance(image, DeviceArray) or _is_frame(image, backend.frame_size):
+                return backend.preprocess(image, bgr)
+            return self._session.preprocessing.snapshot(image)
+        except ImageError as error:
+            return error
+
+    def _preprocess(self, image: _Snapshot, is_bgr: bool) -> _Pixels | ImageError:
+        if isinstance(image, (DevicePixels, ImageError)):
             return image
         try:
             pixels = self._session.preprocessing.load(image)
@@ -418,5 +427,9 @@ class Predictor:
         return answer
 
 
-def _readable_pixels(batch: list[_Input[T]]) -> list[Array]:
+def _is_frame(image: object, size: FrameSize | None) -> bool:
+    return size is not None and isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape == size.shape
+
+
+def _readable_pixels(batch: list[_Input[T]]) -> list[_Pixels]:
     return [image.pixels for image in batch if not isinstance(image.pixels, ImageError)]

@@ -1,18 +1,23 @@
 """Checks a backend against the golden outputs that a bundle stores."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
 from czsl_core.types import Array
 from czsl_runtime.backends.base import Backend, Outputs
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.resizing import FrameSize
 from czsl_runtime.scoring.scorer import Scorer
 
 # The allowed error of an image embedding, relative to its length. 0.05 is a cosine of 0.9987.
 QUERY_TOLERANCE = {"fp32": 2e-3, "fp16": 5e-2, "int8": 0.25}
 _SCORE_TOLERANCE = 1e-3
 _QUANTIZED_SCORE_TOLERANCE = 2e-2
+# The mean difference from Pillow's resize, in levels of 255.
+_RESIZER_TOLERANCE = 0.5
 
 
 @dataclass(frozen=True)
@@ -63,12 +68,32 @@ def check_backend(bundle: Bundle, backend: Backend) -> list[Check]:
         backend: A backend that has this bundle loaded.
 
     Returns:
-        The checks of `check_outputs`.
+        The checks of `check_outputs`, and of the resizer if the bundle has one.
     """
     pixels = bundle.expected().pixels
-    whole_batch = backend.infer(pixels, with_queries=True)
-    single_image = backend.infer(pixels[:1], with_queries=True)  # an engine may use other kernels for this
-    return check_outputs(bundle, [whole_batch, single_image])
+    # An engine may use other kernels for one image. Preparing for a second size may also damage the first.
+    runs = [backend.infer(batch, with_queries=True) for batch in (pixels, pixels[:1], pixels)]
+    checks = check_outputs(bundle, runs)
+    if bundle.manifest.frame_size:
+        checks.append(check_resizer(bundle, bundle.manifest.frame_size, backend.run_resizer))
+    return checks
+
+
+def check_resizer(bundle: Bundle, size: FrameSize, resize: Callable[[Array], Array]) -> Check:
+    """Compare a graph's resize with Pillow's, on a frame with noise that only antialiasing averages out.
+
+    Args:
+        bundle: Holds the preprocessing, and a synthetic image to make the frame from.
+        size: The frame's size.
+        resize: Runs the graph on one frame.
+
+    Returns:
+        The check of their mean difference.
+    """
+    enlarged = Image.fromarray(bundle.expected().pixels[0]).resize((size.width, size.height))
+    frame = np.asarray(enlarged) ^ np.random.default_rng(0).integers(0, 32, size.shape, dtype=np.uint8)
+    difference = resize(frame).astype(float) - bundle.manifest.framing.load(frame)
+    return Check.at_most("resizer", np.abs(difference).mean(), _RESIZER_TOLERANCE)
 
 
 def check_outputs(bundle: Bundle, runs: list[Outputs]) -> list[Check]:

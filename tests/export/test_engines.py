@@ -61,7 +61,7 @@ def test_each_fusion_rule_builds(trt, tmp_path, fusion):
     arrays = {name: value for name, value in scorer.graph_inputs().items() if name not in ("states", "objects")}
     assert inputs == {name: (types[value.dtype.name], value.shape) for name, value in arrays.items()}
     assert outputs == {"scores": ("FLOAT", (-1, 6)), "columns": ("INT32", (-1, 6))}
-    assert build_plan(trt, tmp_path / "scorer.onnx", 4, tmp_path / "timings")[:4] == MAGIC
+    assert build_plan(trt, tmp_path / "scorer.onnx", EngineOptions(max_batch=4), tmp_path / "timings")[:4] == MAGIC
 
 
 def test_a_graph_that_tensorrt_rejects_gives_its_reason(trt, tmp_path):
@@ -69,7 +69,7 @@ def test_a_graph_that_tensorrt_rejects_gives_its_reason(trt, tmp_path):
     model.graph.node[0].op_type = "Unheard"
     onnx.save(model, tmp_path / "scorer.onnx")
     with pytest.raises(CzslError, match=r"cannot read .*scorer\.onnx: .+"):
-        build_plan(trt, tmp_path / "scorer.onnx", 1, tmp_path / "timings")
+        build_plan(trt, tmp_path / "scorer.onnx", EngineOptions(max_batch=1), tmp_path / "timings")
 
 
 def test_out_is_replaced_only_with_force(stored_bundle, tmp_path):

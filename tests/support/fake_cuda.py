@@ -27,6 +27,12 @@ class cudaMemcpyKind(enum.IntEnum):
     cudaMemcpyHostToDevice = 1
     cudaMemcpyDeviceToHost = 2
     cudaMemcpyDeviceToDevice = 3
+    cudaMemcpyDefault = 4
+
+
+class cudaMemoryType(enum.IntEnum):
+    cudaMemoryTypeUnregistered = 0
+    cudaMemoryTypeDevice = 2
 
 
 class cudaStreamCaptureMode(enum.IntEnum):
@@ -65,6 +71,7 @@ def api(function):
 class FakeCuda:
     cudaError_t = cudaError_t
     cudaMemcpyKind = cudaMemcpyKind
+    cudaMemoryType = cudaMemoryType
     cudaStreamCaptureMode = cudaStreamCaptureMode
     cudaHostAllocDefault = 0
     cudaStreamNonBlocking = 1
@@ -84,7 +91,12 @@ class FakeCuda:
         self.handles = {}
         self.lock = threading.RLock()
         self.clock = 0.0
-        self._numbers = itertools.count(1)
+        self.device_count = 1
+        self.device_of = {}  # by the address of an allocation
+        self.foreign = {}  # what other libraries allocated on the GPU
+        self.default_stream = Handle(kind="stream", number=1, device=None, queue=deque(), capture=None)
+        self._thread = threading.local()
+        self._numbers = itertools.count(3)  # 1 and 2 name the default streams
         self._next_address = 1 << 60
 
     def check(self, condition, message):
@@ -95,19 +107,31 @@ class FakeCuda:
     def leaks(self):
         return [*self.device, *self.pinned, *(handle.kind for handle in self.handles.values())]
 
+    @property
+    def current_device(self):
+        return getattr(self._thread, "device", 0)
+
+    def adopt(self, array, device=0):
+        """Let a contiguous array stand for another library's GPU memory, and return its address."""
+        address = array.ctypes.data
+        self.foreign[address] = array.reshape(-1).view(np.uint8)
+        self.device_of[address] = device
+        return address
+
     def memory(self, address, size, pool=None):
-        for start, block in (self.device if pool is None else pool).items():
+        for start, block in (self.device | self.foreign if pool is None else pool).items():
             if start <= address and address + size <= start + len(block):
                 return block[address - start : address - start + size]
         return self.check(False, f"{size} bytes at {address:#x} are not allocated")
 
     def live(self, handle, kind):
-        found = self.handles.get(int(handle))
+        found = self.default_stream if int(handle) == 1 else self.handles.get(int(handle))
         self.check(found is not None and found.kind == kind, f"this {kind} is not alive")
         return found
 
     def enqueue(self, stream, work):
         stream = self.live(stream, "stream")
+        self.check(stream.device in (None, self.current_device), "work for a device that is not the current one")
         if stream.capture is None:
             stream.queue.append(work)
         else:
@@ -118,7 +142,7 @@ class FakeCuda:
         return any(handle.queue for handle in self.handles.values() if handle.kind == "stream")
 
     def _new(self, kind, **fields):
-        handle = Handle(kind=kind, number=next(self._numbers), **fields)
+        handle = Handle(kind=kind, number=next(self._numbers), device=self.current_device, **fields)
         self.handles[handle.number] = handle
         return handle
 
@@ -141,7 +165,23 @@ class FakeCuda:
 
     @api
     def cudaGetDeviceCount(self):
-        return 1
+        return self.device_count
+
+    @api
+    def cudaGetDevice(self):
+        return self.current_device
+
+    @api
+    def cudaSetDevice(self, device):
+        self.check(0 <= device < self.device_count, "there is no such device")
+        self._thread.device = device
+
+    @api
+    def cudaPointerGetAttributes(self, ptr):
+        for start, block in (self.device | self.foreign).items():
+            if start <= ptr < start + len(block):
+                return SimpleNamespace(type=cudaMemoryType.cudaMemoryTypeDevice, device=self.device_of[start])
+        return SimpleNamespace(type=cudaMemoryType.cudaMemoryTypeUnregistered, device=-2)
 
     @api
     def cudaDriverGetVersion(self):
@@ -162,6 +202,7 @@ class FakeCuda:
         address = self._next_address
         self._next_address += (size // 256 + 2) * 256  # aligned, with a gap that catches overruns
         self.device[address] = np.full(size, 0xFF, dtype=np.uint8)  # NaN, to whoever reads it unwritten
+        self.device_of[address] = self.current_device
         return address
 
     @api
@@ -188,14 +229,29 @@ class FakeCuda:
         is_upload = kind == kind.cudaMemcpyHostToDevice
         is_download = kind == kind.cudaMemcpyDeviceToHost
         is_pinned = not is_upload or any(start <= src < start + len(block) for start, block in self.pinned.items())
+        is_to_pinned = any(start <= dst < start + len(block) for start, block in self.pinned.items())
         # The driver stages pageable memory before it returns.
         staged = None if is_pinned else np.frombuffer(ctypes.string_at(src, count), dtype=np.uint8)
         self.copies.append(SimpleNamespace(kind=kind.name, size=count, pinned=is_pinned, stream=int(stream)))
 
         def copy():
             source = self.memory(src, count, self.pinned if is_upload else None) if is_pinned else staged
-            self.memory(dst, count, self.pinned if is_download else None)[:] = source
+            if is_download and not is_to_pinned:
+                ctypes.memmove(dst, source.ctypes.data, count)
+            else:
+                self.memory(dst, count, self.pinned if is_download else None)[:] = source
             self.clock += 0.25
+
+        self.enqueue(stream, copy)
+
+    @api
+    def cudaMemcpy2DAsync(self, dst, dpitch, src, spitch, width, height, kind, stream):
+        self.check(width <= min(dpitch, spitch), "a row is longer than its pitch")
+        self.copies.append(SimpleNamespace(kind=kind.name, size=width * height, pinned=True, stream=int(stream)))
+
+        def copy():
+            for row in range(height):
+                self.memory(dst + row * dpitch, width)[:] = self.memory(src + row * spitch, width)
 
         self.enqueue(stream, copy)
 

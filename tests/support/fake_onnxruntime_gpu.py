@@ -1,18 +1,28 @@
 """Makes the real onnxruntime act as onnxruntime-gpu does with CUDA graphs, on the CPU."""
 
+import ctypes
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import onnxruntime
 
-from czsl_runtime.backends import onnx_cuda
+from czsl_runtime.backends import onnx_cuda_loader
 
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
+# As 1.23.2 words it.
+CAPTURE_REFUSED = (
+    "This session cannot use the graph capture feature as requested by the user "
+    "as all compute graph nodes have not been partitioned to the CUDAExecutionProvider"
+)
 
 
-def install(patch, check):
-    state = SimpleNamespace(provider=CUDA, uploads=0, graphs=set(), corrupt=lambda value: None)
+def install(patch, cuda):
+    state = SimpleNamespace(provider=CUDA, uploads=0, graphs=set(), devices=set(), corrupt=lambda value: None)
+    state.has_every_kernel = True
+    state.has_stale_captures = lambda: tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 30)
+    check = cuda.check
     Session = onnxruntime.InferenceSession
     OrtValue = onnxruntime.OrtValue
 
@@ -23,6 +33,10 @@ def install(patch, check):
             self._captured = {}
             self._threads = set()
             self._has_graphs = self._is_cuda and providers[0][1].get("enable_cuda_graph") == "1"
+            if self._has_graphs and not state.has_every_kernel:
+                raise RuntimeError(CAPTURE_REFUSED)
+            if self._is_cuda:
+                state.devices.add(int(providers[0][1].get("device_id", 0)))
             super().__init__(path, options, [CPU], **more)
 
         def get_providers(self):
@@ -35,30 +49,44 @@ def install(patch, check):
             check(not self._has_graphs, "CUDA graphs need IO binding")
             return super().run(*arguments)
 
-        def run_with_iobinding(self, iobinding, run_options):
+        def run_with_iobinding(self, iobinding, run_options=None):
+            if not self._has_graphs:
+                super().run_with_iobinding(iobinding)
+                return
             self._threads.add(threading.get_ident())
-            check(self._has_graphs and len(self._threads) == 1, "a CUDA graph was used from several threads")
+            check(len(self._threads) == 1, "a CUDA graph was used from several threads")
             graph = run_options.get_run_config_entry("gpu_graph_id")
             state.graphs.add(graph)
             # A replay uses the addresses that were captured, whatever is bound now.
             super().run_with_iobinding(self._captured.setdefault(graph, iobinding))
-            state.corrupt(iobinding.get_outputs()[0])
+            output = iobinding.get_outputs()[0]
+            if state.has_stale_captures() and graph != list(self._captured)[-1]:
+                output.update_inplace(output.numpy()[..., ::-1].copy())  # a later capture overwrote its pointers
+            state.corrupt(output)
+
+    def on_gpu(value, device, index):
+        """The mock of CUDA can then copy to and from the value."""
+        check(device == "cuda", "a bound tensor must be on the GPU")
+        state.devices.add(index)
+        buffer = (ctypes.c_byte * value.numpy().nbytes).from_address(value.data_ptr())
+        buffer.value_to_keep_alive = value
+        cuda.adopt(np.ctypeslib.as_array(buffer), index)
+        return value
 
     class CudaValue(OrtValue):
         @classmethod
         def ortvalue_from_numpy(cls, array, device, index):
-            check(device == "cuda", "a bound input must be on the GPU")
             state.uploads += 1
-            return OrtValue.ortvalue_from_numpy(array.copy())
+            return on_gpu(OrtValue.ortvalue_from_numpy(array.copy()), device, index)
 
         @classmethod
         def ortvalue_from_shape_and_type(cls, shape, dtype, device, index):
-            check(device == "cuda", "a bound tensor must be on the GPU")
-            return OrtValue.ortvalue_from_shape_and_type(shape, dtype)
+            return on_gpu(OrtValue.ortvalue_from_shape_and_type(shape, dtype), device, index)
 
+    patch.setattr(onnxruntime, "__version__", "1.30.0")
     patch.setattr(onnxruntime, "InferenceSession", CudaSession)
     patch.setattr(onnxruntime, "OrtValue", CudaValue)
     patch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
     patch.setattr(onnxruntime, "preload_dlls", lambda: None, raising=False)
-    patch.setattr(onnx_cuda, "_probe_driver", lambda: None)
+    patch.setattr(onnx_cuda_loader, "_probe_driver", lambda: None)
     return state

@@ -3,6 +3,7 @@
 Public names are TensorRT's own, and test_gpu_names checks them against the real module. Helpers start with `_`.
 """
 
+import contextlib
 import enum
 import json
 import math
@@ -43,6 +44,7 @@ def fake_tensorrt(cuda, name, version):
     is_rtx = name == "tensorrt_rtx"
     check = cuda.check
     state = SimpleNamespace(builds=[], alive=weakref.WeakSet(), enqueues=0, build_seconds=0, kernels_loaded=0)
+    state.while_building = lambda logger: None
     state.fail = lambda method: False
     state.corrupt = lambda name, array: array
 
@@ -51,7 +53,13 @@ def fake_tensorrt(cuda, name, version):
     NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": int(not is_rtx)})
     ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
     DynamicShapesKernelSpecializationStrategy = enum.Enum("DynamicShapesKernelSpecializationStrategy", "EAGER")
+    MemoryPoolType = enum.Enum("MemoryPoolType", "WORKSPACE")
     ComputeCapability = enum.Enum("ComputeCapability", "CURRENT SM86")
+
+    def _start(logger):
+        if state.fail("start"):
+            logger.log(ILogger.Severity.ERROR, "CUDA initialization failure with error: 35")
+            raise TypeError("pybind11::init(): factory function returned nullptr")
 
     class ILogger:
         Severity = enum.IntEnum("Severity", {"ERROR": 1, "WARNING": 2})
@@ -75,12 +83,26 @@ def fake_tensorrt(cuda, name, version):
             return self._data + b"timing;"
 
     class IBuilderConfig:
-        __slots__ = ("_flags", "_profiles", "_timings", "num_compute_capabilities", "progress_monitor")
+        __slots__ = (
+            "_flags",
+            "_profiles",
+            "_timings",
+            "_workspace",
+            "builder_optimization_level",
+            "num_compute_capabilities",
+            "progress_monitor",
+        )
 
         def __init__(self):
             self._flags = {BuilderFlag.TF32}
             self._profiles = []
             self._timings = None
+            self._workspace = None
+            self.builder_optimization_level = 3
+
+        def set_memory_pool_limit(self, pool, pool_size):
+            check(pool is MemoryPoolType.WORKSPACE and isinstance(pool_size, int), "not a size of the workspace")
+            self._workspace = pool_size
 
         def set_flag(self, flag):
             self._flags.add(flag)
@@ -123,6 +145,7 @@ def fake_tensorrt(cuda, name, version):
 
     class Builder:
         def __init__(self, logger):
+            _start(logger)
             self._logger = logger
 
         def create_network(self, flags):
@@ -141,17 +164,30 @@ def fake_tensorrt(cuda, name, version):
             check(config._profiles and all(set(p) == dynamic for p in config._profiles), "a profile is incomplete")
             config.progress_monitor.phase_start("Timing tactics", None, 2)
             time.sleep(state.build_seconds)
-            config.progress_monitor.step_complete("Timing tactics", 0)
+            with contextlib.suppress(BaseException):  # as the bindings do around every callback
+                state.while_building(self._logger)
+            if not config.progress_monitor.step_complete("Timing tactics", 0):
+                return None
             config.progress_monitor.phase_finish("Timing tactics")
             if state.fail("build_serialized_network"):
                 self._logger.log(ILogger.Severity.ERROR, "no tactic fits")
                 return None
-            state.builds.append(SimpleNamespace(path=network._path, timings=config._timings, flags=config._flags))
+            state.builds.append(
+                SimpleNamespace(
+                    path=network._path,
+                    timings=config._timings,
+                    flags=config._flags,
+                    workspace=config._workspace,
+                    level=config.builder_optimization_level,
+                    device=cuda.current_device,
+                )
+            )
             plan = {"path": network._path, "profiles": config._profiles, "for": [version, cuda.name.decode()]}
             return json.dumps(plan).encode()
 
     class Runtime:
         def __init__(self, logger):
+            _start(logger)
             self._logger = logger
             state.alive.add(self)
 
@@ -191,6 +227,7 @@ def fake_tensorrt(cuda, name, version):
             self._profiles = plan["profiles"]
             self._tensors = _tensors(self._session)
             self._runtime = weakref.ref(runtime)
+            self._device = cuda.current_device
             state.alive.add(self)
 
         def __del__(self):
@@ -268,6 +305,7 @@ def fake_tensorrt(cuda, name, version):
 
         def execute_async_v3(self, stream_handle):
             check(isinstance(stream_handle, int), "the stream is passed as an integer")
+            check(self._engine()._device == cuda.current_device, "the engine is on another device")
             check(self._addresses.keys() == self._engine()._tensors.keys(), "a tensor has no address")
             if cuda.live(stream_handle, "stream").capture is not None:
                 check(self._is_warm, "captured before a first enqueue")

@@ -24,7 +24,8 @@ from czsl_core.types import Array
 from czsl_export.graph.trace import trace
 from czsl_runtime.backends.cuda import Cuda
 from czsl_runtime.backends.onnx_cpu import cpu_session
-from czsl_runtime.backends.onnx_cuda import cuda_session, load_runtime
+from czsl_runtime.backends.onnx_cuda_loader import cuda_session, load_runtime
+from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.trt.builder import build_plan
 from czsl_runtime.backends.trt.cuda_graph import Chain
 from czsl_runtime.backends.trt.engine import Engine
@@ -312,7 +313,7 @@ def time_gpu_plain_engine(run: Path, backend: str, seconds: float) -> Latency:
     encoder, pixels = _load_encoder_and_example(run, torch.float16)
     with _exported_image_encoder(encoder, pixels) as (graph, images):
         folder = graph.parent
-        plan = build_plan(trt, graph, 1, folder / "timings")
+        plan = build_plan(trt, graph, EngineOptions(max_batch=1), folder / "timings")
         with closing(Engine(trt, plan, folder / "kernels")) as engine, closing(Cuda(backend)) as cuda:
             pipeline = Pipeline(cuda, Chain(cuda, [engine], {}, 1))
             stages = measure_stages(lambda: pipeline.time_stages(images, ["features"]), seconds)

@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -134,13 +134,14 @@ def bench(
         raise CzslError("The seconds and every batch size must be above 0.")
     if run is not None:
         require_training()
+    engine = engine or EngineOptions()
     stored = Bundle.open(bundle)
     source = None if run is None else Run.open(run)
     pixels = stored.expected().pixels
     frame = np.asarray(Image.fromarray(pixels[0]).resize(_FRAME_SIZE))
     image_bytes, image_size = _image_file(image, pixels[0])
     may_use_gpu = backend == "auto" or backend in GPU_BACKENDS
-    free_gpu_before = free_gpu_memory_mb() if may_use_gpu else None
+    free_gpu_before = free_gpu_memory_mb(engine.device) if may_use_gpu else None
 
     with closing(Session.of(stored, backend, engine)) as session:
         backend_name = session.backend.name
@@ -160,7 +161,7 @@ def bench(
 
         # Read before the baselines load torch.
         peak_memory = peak_memory_mb()
-        gpu_memory = _gpu_memory_used_mb(free_gpu_before) if on_gpu else None
+        gpu_memory = _gpu_memory_used_mb(free_gpu_before, engine.device) if on_gpu else None
         comparison = None
         if source is not None:
             from czsl_benchmarks.speed.baselines import time_against_run
@@ -177,11 +178,11 @@ def bench(
         resize=resize_latency,
         image_to_top5=file_latency,
         frame_1080p_to_top5=frame_latency,
-        cold_start_seconds=_cold_start(stored, backend_name, engine or EngineOptions(), image_bytes),
+        cold_start_seconds=_cold_start(stored, backend_name, engine, image_bytes),
         peak_memory_mb=peak_memory,
         gpu_memory_mb=gpu_memory,
         comparison=comparison,
-        machine=Machine.here(),
+        machine=Machine.here(engine.device),
     )
 
 
@@ -218,8 +219,8 @@ def _throughput(backend: Backend, batch: Array, seconds: float) -> float:
     return images / (time.perf_counter() - start)
 
 
-def _gpu_memory_used_mb(free_before: float | None) -> float | None:
-    free_now = free_gpu_memory_mb()
+def _gpu_memory_used_mb(free_before: float | None, device: int) -> float | None:
+    free_now = free_gpu_memory_mb(device)
     if free_before is None or free_now is None:
         return None
     return free_before - free_now
@@ -227,11 +228,7 @@ def _gpu_memory_used_mb(free_before: float | None) -> float | None:
 
 def _cold_start(bundle: Bundle, backend: str, engine: EngineOptions, image_bytes: bytes) -> float:
     """Return the seconds from starting a new Python to its first prediction, with the engines already built."""
-    engine_options = {
-        "cache": str(engine.cache) if engine.cache else None,
-        "max_batch": engine.max_batch,
-        "threads": engine.threads,
-    }
+    engine_options = asdict(engine) | {"cache": str(engine.cache) if engine.cache else None}
     arguments = json.dumps([str(bundle.folder), backend, engine_options])
     command = python_command(_COLD_START_SCRIPT, arguments)
     start = time.perf_counter()

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from czsl_runtime.backends.cuda import is_jetson
+
 # Where /proc and /sys are looked for. Tests point it at a mock board.
 ROOT = Path("/")
 
@@ -15,6 +17,7 @@ ROOT = Path("/")
 _INPUT_RAILS = (
     ("VDD_IN",),  # Orin Nano and NX
     ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),  # AGX Orin
+    ("VDD_GPU", "VDD_CPU_SOC_MSS", "VIN_SYS_5V0"),  # AGX Thor
 )
 _SAMPLE_SECONDS = 0.05
 
@@ -41,7 +44,8 @@ class Jetson:
             The board, or None if this is not a Jetson.
         """
         model = _read(ROOT / "proc/device-tree/model") or ""
-        if "Jetson" not in model and "Orin" not in model:
+        # A container may lack the release file, and another maker's board may have any name.
+        if not (is_jetson() or "Jetson" in model or "Orin" in model):
             return None
         return cls(model, _power_mode(), tuple(_input_rails()))
 

@@ -19,7 +19,9 @@ _PACKAGES = (
     "onnxruntime-gpu",
     "cuda-bindings",
     "tensorrt",
+    "tensorrt-cu12",
     "tensorrt-rtx",
+    "tensorrt-rtx-cu12",
     "torch",
     "openvino",
 )
@@ -46,8 +48,11 @@ class Machine:
     versions: dict[str, str]
 
     @classmethod
-    def here(cls) -> "Machine":
+    def here(cls, device: int = 0) -> "Machine":
         """Describe the machine that this process runs on.
+
+        Args:
+            device: The index of the GPU to describe.
 
         Returns:
             Its hardware and versions.
@@ -56,28 +61,33 @@ class Machine:
             cpu=proc_field("cpuinfo", "model name") or platform.processor() or platform.machine(),
             cores=usable_cores(),
             system=f"{platform.system()} {platform.machine()}",
-            gpu=_find_gpu(),
+            gpu=_find_gpu(device),
             jetson=Jetson.here(),
             versions=_installed_versions(),
         )
 
 
-def free_gpu_memory_mb() -> float | None:
+def free_gpu_memory_mb(device: int) -> float | None:
     """Read the free memory of the whole GPU, which on a Jetson is the system's memory.
+
+    Args:
+        device: The GPU's index.
 
     Returns:
         Megabytes, or None if there is no GPU.
     """
     try:
-        free_bytes = Cuda("tensorrt").call("cudaMemGetInfo")[0]
+        cuda = Cuda("tensorrt", device)
+        with cuda.current():
+            free_bytes = cuda.call("cudaMemGetInfo")[0]
     except CzslError:
         return None
     return free_bytes / 1e6
 
 
-def _find_gpu() -> Gpu | None:
+def _find_gpu(device: int) -> Gpu | None:
     try:
-        return Cuda("tensorrt").gpu()
+        return Cuda("tensorrt", device).gpu()
     except CzslError:
         return None
 

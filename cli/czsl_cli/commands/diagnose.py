@@ -43,6 +43,11 @@ def inspect(model: options.Model, as_json: options.Json = False) -> None:
 
 def doctor(
     bundle: Annotated[Path | None, typer.Argument(metavar="[BUNDLE]", help="Also run this on each backend.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also time each backend, and save the results as JSON.")
+    ] = None,
+    seconds: options.Seconds = 3.0,
+    force: options.Force = False,
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
     as_json: options.Json = False,
@@ -50,6 +55,7 @@ def doctor(
     """Show what is installed, which backends work, and how to fix the others."""
     import czsl_benchmarks
 
-    result = czsl_benchmarks.doctor(bundle, engine=options.engine(engine_cache, max_batch))
+    engine = options.engine(engine_cache, max_batch)
+    result = czsl_benchmarks.doctor(bundle, engine=engine, out=out, seconds=seconds, force=force)
     print_result(result, print_doctor_report, as_json)
     raise typer.Exit(0 if any(backend.works for backend in result.backends) else 1)

@@ -1,6 +1,7 @@
 """The commands that prepare a model for deployment: export, relabel and build."""
 
 import tempfile
+from dataclasses import astuple
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -44,8 +45,14 @@ def export(
     backend: Annotated[str, typer.Option(help="The target of int8 quantization: onnx-cpu or tensorrt.")] = "onnx-cpu",
     data: Annotated[Path | None, typer.Option(help="Photos for int8 calibration and for measuring parity.")] = None,
     feasible: options.Feasible = False,
+    frame_size: Annotated[
+        str | None, typer.Option(metavar="WxH", help="Resize a camera's frames of this size on the GPU.")
+    ] = None,
     single_file: Annotated[bool, typer.Option("--single-file", help="Write one self-contained ONNX file.")] = False,
     triton: Annotated[bool, typer.Option("--triton", help="Write a Triton model repository.")] = False,
+    triton_plan: Annotated[
+        bool, typer.Option("--triton-plan", help="The same, for Triton's TensorRT backend.")
+    ] = False,
     deepstream: Annotated[bool, typer.Option("--deepstream", help="Write a classifier for DeepStream.")] = False,
     name: Annotated[str, typer.Option(help="The model's name in Triton.")] = "czsl",
     force: options.Force = False,
@@ -57,6 +64,9 @@ def export(
     import czsl_export
     from czsl_export.serving.targets import Target, target_files
     from czsl_runtime.bundle import BUNDLE_FORMAT
+    from czsl_runtime.resizing import FrameSize
+
+    frame = None if frame_size is None else astuple(FrameSize.parse(frame_size))
 
     def write_bundle(folder: Path) -> Path:
         czsl_export.export(
@@ -70,10 +80,16 @@ def export(
             feasible=feasible,
             force=force,
             trust_code=trust_code,
+            frame_size=frame,
         )
         return folder
 
-    requested: dict[Target, bool] = {"single-file": single_file, "triton": triton, "deepstream": deepstream}
+    requested: dict[Target, bool] = {
+        "single-file": single_file,
+        "triton": triton,
+        "triton-plan": triton_plan,
+        "deepstream": deepstream,
+    }
     targets = [target for target, is_requested in requested.items() if is_requested]
     if not targets:
         _print_bundle(write_bundle(out), as_json)
@@ -88,7 +104,7 @@ def export(
         _refuse_bundle_flags(context, run)
     with tempfile.TemporaryDirectory() as folder:
         bundle = run if is_bundle else write_bundle(Path(folder) / "bundle")
-        files = czsl_export.export_standalone(bundle, out, target, name=name, force=force)
+        files = czsl_export.export_standalone(bundle, out, target, name=name, force=force, frame_size=frame)
     if as_json:
         print_json({"files": files})
     else:
@@ -134,7 +150,9 @@ def build(
         print_json(result)
         return
     action = "Found in the cache" if result.cached else f"Built in {result.seconds:.0f} s"
-    print(f"{action}, with {result.backend} {result.version}:\n  {result.encoder}\n  {result.scorer}")
+    print(f"{action}, with {result.backend} {result.version}:")
+    for file in filter(None, (result.resizer, result.encoder, result.scorer)):
+        print(f"  {file}")
     if result.gpu is None:
         print("There is no GPU for them here, so the engines have not been run.")
     else:

@@ -45,6 +45,19 @@ def print_doctor_report(result: DoctorReport) -> None:
     rows = [(finding.name, "yes" if finding.works else "no", finding.detail) for finding in findings]
     print_table(("Component", "Works", "Detail"), rows)
 
+    timings = [
+        (
+            benchmark.backend,
+            f"{benchmark.batches[0].latency.median:.2f}",
+            f"{benchmark.frame_1080p_to_top5.median:.2f}",
+            f"{benchmark.batches[-1].images_per_second:.1f}",
+        )
+        for finding in result.backends
+        if (benchmark := finding.benchmark)
+    ]
+    if timings:
+        print_table(("Backend", "Median ms", "From a 1080p frame", "Images/s in batches"), timings)
+
 
 def print_machine(machine: Machine) -> None:
     """Print a machine's hardware and library versions.

@@ -66,7 +66,9 @@ def _export_rows(bundle: dict[str, Any]) -> _Rows:
     precision = bundle["precision"]
     if bundle["overflow_layers"]:
         precision += f", with {len(bundle['overflow_layers'])} layers kept in fp32 to avoid overflow"
+    frame = bundle["frame_size"]
     return [
+        *([("Frames", f"{frame['width']} x {frame['height']}, resized on a GPU")] if frame else []),
         ("Scoring", f"{bundle['world']} world, fused in {bundle['fusion']['space']} space"),
         ("Precision", precision),
         ("Bias calibration", _describe_bias(bundle["calibration"])),

@@ -29,15 +29,27 @@ def crop_boxes(image: ImageSource, boxes: ArrayLike, preprocessing: Preprocessin
     """
     if isinstance(image, np.ndarray):
         height, width = check_array(image).shape[:2]
-        edges = _pixel_edges(boxes, width, height)
+        edges = pixel_edges(boxes, width, height)
         return [image[top:bottom, left:right] for left, top, right, bottom in edges]
     decoded = preprocessing.decode(image, full_size=True)  # since a box may be small
-    edges = _pixel_edges(boxes, decoded.width, decoded.height)
+    edges = pixel_edges(boxes, decoded.width, decoded.height)
     return [decoded.crop((left, top, right, bottom)) for left, top, right, bottom in edges]
 
 
-def _pixel_edges(boxes: ArrayLike, width: int, height: int) -> list[list[int]]:
-    """Validate the boxes, clip them to the image, and round them outwards."""
+def pixel_edges(boxes: ArrayLike, width: int, height: int) -> list[list[int]]:
+    """Validate boxes, clip them to an image, and round them outwards.
+
+    Args:
+        boxes: As for `crop_boxes`.
+        width: The image's width.
+        height: Its height.
+
+    Returns:
+        Each box's left, top, right and bottom.
+
+    Raises:
+        CzslError: As for `crop_boxes`.
+    """
     try:
         given = np.asarray(boxes, dtype=np.float64)
     except (TypeError, ValueError) as error:

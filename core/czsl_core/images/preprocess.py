@@ -4,7 +4,7 @@ Scaling and normalization are not done here. They are part of the model.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -21,6 +21,15 @@ Interpolation = Literal["bicubic", "bilinear"]
 _MAX_CROP_ASPECT = 32
 # A JPEG decoded at reduced size keeps this many times the target's side, so that the resize still antialiases.
 _DECODE_MARGIN = 1.5
+
+
+class Layout(NamedTuple):
+    """The size that an image is resized to, and the corner of the square that is cut out. A negative one pads."""
+
+    width: int
+    height: int
+    left: int
+    top: int
 
 
 @dataclass(frozen=True)
@@ -102,7 +111,7 @@ class Preprocessing:
         return image.copy() if image is source else image
 
     def apply(self, image: Image.Image) -> Array:
-        """Resize a decoded image, rounding as open_clip's three resize modes do so that the pixels are equal.
+        """Resize a decoded image.
 
         Args:
             image: An RGB image of any size.
@@ -111,13 +120,39 @@ class Preprocessing:
             uint8 RGB [size, size, 3].
         """
         resampling = Image.Resampling[self.interpolation.upper()]
+        size = self.size
+        short, long = sorted(image.size)
+        if self.resize == "crop" and long > _MAX_CROP_ASPECT * short:  # enlarging all of a strip could take gigabytes
+            width, height = image.size
+            centre = ((width - short) / 2, (height - short) / 2, (width + short) / 2, (height + short) / 2)
+            return np.asarray(image.resize((size, size), resampling, centre))
+
+        width, height, left, top = self.layout(*image.size)
+        resized = image.resize((width, height), resampling)
+        return np.asarray(resized.crop((left, top, left + size, top + size)))  # Pillow pads with black
+
+    def layout(self, width: int, height: int) -> Layout:
+        """Plan a resize, rounding as open_clip's three resize modes do so that the pixels are equal.
+
+        Args:
+            width: The image's width.
+            height: Its height.
+
+        Returns:
+            How the model's input is made from it.
+        """
+        size = self.size
         if self.resize == "squash":
-            square = image.resize((self.size, self.size), resampling)
-        elif self.resize == "pad":
-            square = _resize_and_pad(image, self.size, resampling)
-        else:
-            square = _resize_and_crop(image, self.size, resampling)
-        return np.asarray(square)
+            return Layout(size, size, 0, 0)
+        if self.resize == "pad":
+            ratio = max(width, height) / size
+            width = max(round(width / ratio), 1)
+            height = max(round(height / ratio), 1)
+            return Layout(width, height, -((size - width) // 2), -((size - height) // 2))
+        short = min(width, height)
+        width = size * width // short
+        height = size * height // short
+        return Layout(width, height, round((width - size) / 2), round((height - size) / 2))
 
 
 def check_bit_depth(bit_depth: int | None) -> None:
@@ -131,25 +166,3 @@ def check_bit_depth(bit_depth: int | None) -> None:
     """
     if bit_depth is not None and not 8 <= bit_depth <= FULL_DEPTH:
         raise CzslError(f"The bit depth must be from 8 to {FULL_DEPTH}, not {bit_depth}.")
-
-
-def _resize_and_pad(image: Image.Image, size: int, resampling: Image.Resampling) -> Image.Image:
-    ratio = max(image.size) / size
-    width = max(round(image.width / ratio), 1)
-    height = max(round(image.height / ratio), 1)
-    resized = image.resize((width, height), resampling)
-    canvas = Image.new("RGB", (size, size))
-    canvas.paste(resized, ((size - width) // 2, (size - height) // 2))
-    return canvas
-
-
-def _resize_and_crop(image: Image.Image, size: int, resampling: Image.Resampling) -> Image.Image:
-    width, height = image.size
-    short, long = sorted(image.size)
-    if long > _MAX_CROP_ASPECT * short:  # enlarging all of a thin strip could take gigabytes
-        centre = ((width - short) / 2, (height - short) / 2, (width + short) / 2, (height + short) / 2)
-        return image.resize((size, size), resampling, centre)
-    resized = image.resize((size * width // short, size * height // short), resampling)
-    left = round((resized.width - size) / 2)
-    top = round((resized.height - size) / 2)
-    return resized.crop((left, top, left + size, top + size))

@@ -1,7 +1,8 @@
-"""Builds and edits the ONNX graphs of the encoder and the scorer.
+"""Builds and edits the ONNX graphs of a bundle.
 
 - `encoder`: the image encoder and heads, exported by `trace` and simplified by `passes`.
 - `scorer`: from queries to the top k pairs, written node by node with `builder`.
-- `single_file`: both merged into one model, for servers that do not use the runtime.
+- `resizer`: from a camera's frames to the encoder's input, written likewise.
+- `single_file`: all merged into one model, for servers that do not use the runtime.
 - `ir_utils` and `activations`: finding layers and capturing activations, which the passes and quantization build on.
 """

@@ -1,5 +1,6 @@
 """Writes small ONNX graphs node by node."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from czsl_core.types import Array
+from czsl_export.graph.opset import IR_VERSION, OPSET
 
 # The name of a value in the graph, or a constant.
 Operand = str | int | list[int] | Array
@@ -65,16 +67,34 @@ class GraphBuilder:
             for names in (node.input, node.output):
                 names[:] = [name if other == value else other for other in names]
 
-    def reads(self, name: str) -> bool:
-        """Tell whether a value is used.
+    def model(
+        self,
+        name: str,
+        batch_input: onnx.ValueInfoProto,
+        other_inputs: Mapping[str, Array],
+        outputs: list[onnx.ValueInfoProto],
+    ) -> onnx.ModelProto:
+        """Finish the graph as a checked model.
 
         Args:
-            name: The value's name.
+            name: The graph's name.
+            batch_input: Its first input.
+            other_inputs: An example of each further input. Those that no node reads are left out.
+            outputs: Its outputs.
 
         Returns:
-            Whether any node so far has it as an input.
+            The model.
         """
-        return any(name in node.input for node in self.nodes)
+        used = {value for node in self.nodes for value in node.input}
+        inputs = [batch_input]
+        for input_name, array in other_inputs.items():
+            if input_name in used:
+                element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+                inputs.append(helper.make_tensor_value_info(input_name, element_type, array.shape))
+        graph = helper.make_graph(self.nodes, name, inputs, outputs, self.constants)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
+        onnx.checker.check_model(model, full_check=True)
+        return model
 
     def _add_node(
         self, op_type: str, inputs: tuple[Operand, ...], attributes: dict[str, Any], output_count: int

@@ -16,7 +16,6 @@ from onnx import TensorProto, helper
 
 from czsl_core.io.tensors import locate_arrays
 from czsl_export.graph.builder import GraphBuilder
-from czsl_export.graph.trace import IR_VERSION, OPSET
 from czsl_runtime.bundle import CPU_SCORER, MATRICES, SCORER
 from czsl_runtime.scoring.pair_matrix import LEAST_QUERY_SCALE, QUERY_LIMIT
 from czsl_runtime.scoring.scorer import Scorer
@@ -64,19 +63,12 @@ def scorer_graph(scorer: Scorer, top_k: int, cpu_matrices: Path | None = None) -
     op.output(op("Cast", columns, to=TensorProto.INT32), "columns")
 
     query_shape: list[str | int] = ["batch", scorer.fusion.queries, scorer.width]
-    inputs = [helper.make_tensor_value_info("queries", TensorProto.FLOAT, query_shape)]
-    for name, array in scorer.graph_inputs(for_cpu=for_cpu).items():
-        if op.reads(name):
-            element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
-            inputs.append(helper.make_tensor_value_info(name, element_type, array.shape))
+    queries = helper.make_tensor_value_info("queries", TensorProto.FLOAT, query_shape)
     outputs = [
         helper.make_tensor_value_info("scores", TensorProto.FLOAT, ["batch", top_k]),
         helper.make_tensor_value_info("columns", TensorProto.INT32, ["batch", top_k]),
     ]
-
-    graph = helper.make_graph(op.nodes, "scorer", inputs, outputs, op.constants)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
-    onnx.checker.check_model(model, full_check=True)
+    model = op.model("scorer", queries, scorer.graph_inputs(for_cpu=for_cpu), outputs)
     if cpu_matrices is not None and scorer.form != "shortlist":
         _input_to_external_data(model.graph, "rest", cpu_matrices)
     return model

@@ -10,11 +10,13 @@ from onnx import TensorProto, compose, helper, numpy_helper
 from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.types import Array
 from czsl_export.graph.builder import GraphBuilder
+from czsl_export.graph.resizer import add_resize
 from czsl_runtime.backends.base import Outputs
 from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.bundle import ENCODER, ENCODER_DATA, SCORER, Bundle
+from czsl_runtime.resizing import FrameSize, resizer_inputs
 from czsl_runtime.scoring.confidence import Confidence
-from czsl_runtime.selfcheck import check_outputs
+from czsl_runtime.selfcheck import Check, check_outputs, check_resizer
 
 _MOST_BYTES = 2040 << 20
 _SCORER_PREFIX = "scorer/"
@@ -43,6 +45,7 @@ def single_file_graph(bundle: Bundle) -> onnx.ModelProto:
     model = onnx.load(bundle.folder / ENCODER)
     _append_scorer(model.graph, onnx.load(bundle.folder / SCORER).graph, scorer_inputs)
     _append_outputs(model.graph, bundle)
+    _name_nodes(model.graph)
     _check_against_bundle(model, bundle)
     del model.graph.output[0]  # the queries, which only the check reads
 
@@ -70,11 +73,47 @@ def take_float_planes(model: onnx.ModelProto, bundle: Bundle) -> None:
     size = bundle.manifest.framing.size
     nchw_input = helper.make_tensor_value_info("planes", TensorProto.FLOAT, [_batch_dimension(graph), 3, size, size])
     graph.input[0].CopyFrom(nchw_input)
-    graph.node.insert(0, helper.make_node("Transpose", ["planes"], ["pixels"], perm=[0, 2, 3, 1]))
+    graph.node.insert(0, helper.make_node("Transpose", ["planes"], ["pixels"], name="to_pixels", perm=[0, 2, 3, 1]))
 
     nchw_pixels = pixels.transpose(0, 3, 1, 2).astype(np.float32)
     after = _run(model, bundle, {"planes": nchw_pixels})
     _require_close(after, before)
+
+
+def take_frames(model: onnx.ModelProto, bundle: Bundle, frame_size: FrameSize) -> None:
+    """Change the input to `frames`, uint8 RGB of a camera's size, which the graph resizes.
+
+    Args:
+        model: A result of `single_file_graph`, which is changed in place.
+        bundle: The bundle that it was made from.
+        frame_size: The size of the frames.
+
+    Raises:
+        CheckFailed: The graph does not resize as the bundle's preprocessing does.
+    """
+    graph = model.graph
+    preprocessing = bundle.manifest.framing
+    op = GraphBuilder("resizer/")
+    op.output(add_resize(op, resizer_inputs(preprocessing, frame_size), frame_size, preprocessing.size), "pixels")
+    frames = helper.make_tensor_value_info("frames", TensorProto.UINT8, [_batch_dimension(graph), *frame_size.shape])
+    graph.input[0].CopyFrom(frames)
+    for position, node in enumerate(op.nodes):
+        graph.node.insert(position, node)
+    graph.initializer.extend(op.constants)
+
+    graph.output.append(helper.make_tensor_value_info("pixels", TensorProto.FLOAT, None))  # only for the check
+    check = check_resizer(bundle, frame_size, lambda frame: _run(model, bundle, {"frames": frame[None]})["pixels"][0])
+    del graph.output[-1]
+    _require_passed(check)
+
+
+def _name_nodes(graph: onnx.GraphProto) -> None:
+    """Give every node a name of its own. ONNX Runtime before 1.22 refuses a graph in which two share one."""
+    taken = set()
+    for position, node in enumerate(graph.node):
+        if not node.name or node.name in taken:
+            node.name = f"{node.name}{node.op_type.lower()}_at_{position}"
+        taken.add(node.name)
 
 
 def _append_scorer(graph: onnx.GraphProto, scorer_graph: onnx.GraphProto, scorer_inputs: dict[str, Array]) -> None:
@@ -93,7 +132,7 @@ def _append_outputs(graph: onnx.GraphProto, bundle: Bundle) -> None:
     scorer = bundle.scorer
     top_k = bundle.manifest.top_k
     op = GraphBuilder("answer/")
-    scores = f"{_SCORER_PREFIX}scores"
+    scores = op("Identity", f"{_SCORER_PREFIX}scores")
     pairs = op("Gather", scorer.pairs.astype(np.int32), f"{_SCORER_PREFIX}columns")
 
     # Each output's name, value, element type, and shape after the batch.
@@ -147,10 +186,7 @@ def _check_against_bundle(model: onnx.ModelProto, bundle: Bundle) -> None:
     columns = scorer.vocabulary.locate(pairs.reshape(-1, 2), scorer.pairs)
     outputs = Outputs(actual["scores"], columns.reshape(pairs.shape[:2]), actual["queries"])
     for check in check_outputs(bundle, [outputs]):
-        if not check.passed:
-            raise CheckFailed(
-                f"The single-file model fails the {check.name} check ({check.detail}), so none was written."
-            )
+        _require_passed(check)
 
     if scorer.confidence:
         confidences = scorer.confidence.of(actual["scores"])
@@ -168,6 +204,11 @@ def _run(model: onnx.ModelProto, bundle: Bundle, inputs: dict[str, Array]) -> di
     session = cpu_session(model.SerializeToString(), fuse=is_cpu_int8)
     names = [value.name for value in session.get_outputs()]
     return dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def _require_passed(check: Check) -> None:
+    if not check.passed:
+        raise CheckFailed(f"The single-file model fails the {check.name} check ({check.detail}), so none was written.")
 
 
 def _require_close(actual: dict[str, Array], expected: dict[str, Array]) -> None:

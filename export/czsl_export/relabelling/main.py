@@ -24,6 +24,7 @@ from czsl_runtime.bundle import (
     ENCODER,
     ENCODER_DATA,
     FRONT,
+    RESIZER,
     VALIDATION,
     AddedWords,
     Bundle,
@@ -44,7 +45,7 @@ from czsl_train.run import Run
 
 # How many of the bundle's pairs are encoded again to check that it comes from the run, at most.
 _COMPARED_PAIRS = 64
-_COPIED_FILES = {ENCODER, ENCODER_DATA, VALIDATION, FRONT}
+_COPIED_FILES = {ENCODER, ENCODER_DATA, RESIZER, VALIDATION, FRONT}
 
 
 def relabel_bundle(

@@ -1,14 +1,16 @@
 """Generates the labels and the nvinfer configuration of a secondary classifier in DeepStream."""
 
+import onnx
+
 from czsl_core.errors import CzslError
 from czsl_core.log import log
+from czsl_export.serving.trtexec import build_command
 from czsl_runtime.bundle import Bundle
 
 _MAX_BATCH = 8
 _CONFIG = """\
 # Build the engine on the device first, with the precision that the file states:
-# trtexec --onnx=model.onnx --stronglyTyped --noTF32 --saveEngine={engine} \
---minShapes={min_shape} --optShapes={max_shape} --maxShapes={max_shape}
+# {build_command}
 [property]
 model-engine-file={engine}
 labelfile-path=labels.txt
@@ -19,6 +21,10 @@ process-mode=2
 gie-unique-id=2
 operate-on-gie-id=1
 classifier-threshold=0.5
+# States change. By default, a tracked object would be classified once and keep that answer.
+secondary-reinfer-interval=0
+# An antialiasing filter: super-sampling on the GPU, or 10 taps on a Jetson's VIC. The default is nearest neighbour.
+scaling-filter=3
 # RGB from 0 to 255. The graph does its own scaling.
 model-color-format=0
 net-scale-factor=1
@@ -27,12 +33,13 @@ symmetric-padding={keeps_aspect}
 """
 
 
-def deepstream_files(bundle: Bundle, checksum: str) -> list[str]:
+def deepstream_files(model: onnx.ModelProto, bundle: Bundle, engine: str) -> list[str]:
     """Generate the text files of a DeepStream classifier.
 
     Args:
-        bundle: The bundle to serve.
-        checksum: The ONNX file's checksum. It goes into the engine's name, so that a stale engine is never loaded.
+        model: The single-file graph.
+        bundle: The bundle that it was made from.
+        engine: The file name of its engine.
 
     Returns:
         The text of labels.txt and nvinfer.txt.
@@ -49,11 +56,9 @@ def deepstream_files(bundle: Bundle, checksum: str) -> list[str]:
     preprocessing = bundle.manifest.framing
     if preprocessing.resize == "crop":
         log.warning("This model sees the centre of an image, and nvinfer squashes all of it. Give it square boxes.")
-    image_shape = f"3x{preprocessing.size}x{preprocessing.size}"
     config = _CONFIG.format(
-        engine=f"model-{checksum}.engine",
-        min_shape=f"planes:1x{image_shape}",
-        max_shape=f"planes:{_MAX_BATCH}x{image_shape}",
+        build_command=build_command(model, "model.onnx", engine, _MAX_BATCH),
+        engine=engine,
         max_batch=_MAX_BATCH,
         keeps_aspect=int(preprocessing.resize == "pad"),
     )

@@ -6,7 +6,7 @@ from typing import Literal
 
 from czsl_core.errors import CzslError
 
-Target = Literal["single-file", "triton", "deepstream"]
+Target = Literal["single-file", "triton", "triton-plan", "deepstream"]
 
 
 def target_files(out: Path, target: Target, name: str, force: bool) -> list[Path]:
@@ -14,7 +14,7 @@ def target_files(out: Path, target: Target, name: str, force: bool) -> list[Path
 
     Args:
         out: The ONNX file, Triton's model repository, or the folder for DeepStream.
-        target: Which of those three it is.
+        target: Which of those it is.
         name: The model's name in Triton.
         force: Whether existing files may be replaced.
 
@@ -26,9 +26,11 @@ def target_files(out: Path, target: Target, name: str, force: bool) -> list[Path
     """
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise CzslError(f"A model's name may contain only letters, digits, '_', '.' and '-', and '{name}' does not.")
+    triton_files = [f"{name}/{file}" for file in ("1/model.onnx", "states.txt", "objects.txt", "config.pbtxt")]
     files_by_target = {
         "single-file": ["."],
-        "triton": [f"{name}/{file}" for file in ("1/model.onnx", "states.txt", "objects.txt", "config.pbtxt")],
+        "triton": triton_files,
+        "triton-plan": triton_files,
         "deepstream": ["model.onnx", "labels.txt", "nvinfer.txt"],
     }
     if target not in files_by_target:

@@ -8,33 +8,40 @@ from czsl_core.errors import CzslError
 from czsl_core.io.atomic_dir import staged_folder
 from czsl_core.io.files import write_atomically
 from czsl_core.log import log
-from czsl_export.graph.single_file import single_file_graph, take_float_planes
+from czsl_export.graph.single_file import single_file_graph, take_float_planes, take_frames
 from czsl_export.serving.deepstream import deepstream_files
 from czsl_export.serving.targets import Target, target_files
 from czsl_export.serving.triton import triton_files
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.resizing import FrameSize
 
 
-def write_standalone(bundle: Bundle, out: Path, target: Target, name: str, force: bool) -> list[Path]:
+def write_standalone(
+    bundle: Bundle, out: Path, target: Target, name: str, force: bool, frame_size: FrameSize | None
+) -> list[Path]:
     """Carry out `czsl_export.export_standalone`, which documents the arguments, the result and the errors."""
     paths = target_files(out, target, name, force)
     bundle_files = {(bundle.folder / file).resolve() for file in bundle.checksums}
     if paths[0].resolve() in bundle_files:
         raise CzslError(f"{paths[0]} is a part of the bundle. Choose another --out.")
-    _check_target_suits(bundle, target)
+    _check_target_suits(bundle, target, frame_size)
 
     model = single_file_graph(bundle)
     if target == "deepstream":
         take_float_planes(model, bundle)
         # nvinfer reads every output as one attribute's probabilities, so only the states and the objects are kept.
         del model.graph.output[:-2]
+    elif frame_size := frame_size or bundle.manifest.frame_size:
+        take_frames(model, bundle, frame_size)
     model_bytes = model.SerializeToString()
 
+    # It goes into an engine's name, so that a stale engine is never loaded.
+    checksum = hashlib.sha256(model_bytes).hexdigest()[:8]
     texts = []
-    if target == "triton":
-        texts = triton_files(model, bundle, name)
-    elif target == "deepstream":
-        texts = deepstream_files(bundle, checksum=hashlib.sha256(model_bytes).hexdigest()[:8])
+    if target == "deepstream":
+        texts = deepstream_files(model, bundle, engine=f"model-{checksum}.engine")
+    elif target != "single-file":
+        texts = triton_files(model, bundle, name, plan=f"model-{checksum}.plan" if target == "triton-plan" else None)
     contents = [model_bytes, *(text.encode() for text in texts)]
     if target == "single-file":
         write_atomically(out, model_bytes)
@@ -62,10 +69,13 @@ def _replace_together(folder: Path, contents: dict[Path, bytes]) -> None:
             (staging / name).write_bytes(content)
 
 
-def _check_target_suits(bundle: Bundle, target: Target) -> None:
+def _check_target_suits(bundle: Bundle, target: Target, frame_size: FrameSize | None) -> None:
+    if target == "deepstream" and frame_size:
+        raise CzslError("DeepStream resizes a detector's boxes itself. Leave out --frame-size.")
     int8 = bundle.manifest.int8
-    if int8 and (target, int8.form) in (("triton", "tensorrt"), ("deepstream", "cpu")):
-        raise CzslError(f"This int8 is made for {int8.form}, which {target} would not run it on. Use --precision fp16.")
+    if int8 and (target, int8.form) in (("triton", "tensorrt"), ("triton-plan", "cpu"), ("deepstream", "cpu")):
+        advice = "Use --triton-plan, or --precision fp16." if target == "triton" else "Use --precision fp16."
+        raise CzslError(f"This int8 is made for {int8.form}, which {target} would not run it on. {advice}")
     if int8 and int8.form == "cpu":
         log.warning("This int8 is made for ONNX Runtime on a CPU. For TensorRT, export with --backend tensorrt.")
     if target == "deepstream" and bundle.scorer.confidence is None:

@@ -6,11 +6,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from czsl_core.errors import CzslError
+from czsl_core.errors import CzslError, ImageError
 from czsl_core.types import Array
+from czsl_runtime.backends.device_arrays import DeviceArray
+from czsl_runtime.resizing import FrameSize
+
+
+@dataclass(frozen=True, eq=False)
+class DevicePixels:
+    """A preprocessed image in GPU memory, which only the backend that made it can run."""
+
+    address: int
+    nbytes: int
+
 
 # A batch of preprocessed images, each uint8 RGB [H, W, 3].
-Frames = Sequence[Array] | Array
+Frames = Sequence[Array | DevicePixels] | Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,10 +84,12 @@ class Backend(ABC):
     Attributes:
         name: The name that it is registered under.
         top_k: K, the number of scores that it returns for each image. For a bundle, this is `manifest.top_k`.
+        frame_size: The size of the host's frames that are better given to `preprocess` than to Pillow, if any.
     """
 
     name: str
     top_k: int
+    frame_size: FrameSize | None = None
 
     @abstractmethod
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
@@ -104,6 +117,32 @@ class Backend(ABC):
             An iterator over each batch's outputs, in order.
         """
         return (self.infer(frames, with_queries) for frames in batches)
+
+    def preprocess(self, image: Array | DeviceArray, bgr: bool) -> DevicePixels:
+        """Preprocess an image on the GPU. Once this returns, the image's owner may overwrite it.
+
+        Args:
+            image: An array on the GPU, or a uint8 frame on the host of the size `frame_size`.
+            bgr: Whether its channels are in OpenCV's order.
+
+        Returns:
+            An image for `infer`.
+
+        Raises:
+            ImageError: This backend cannot take the image.
+        """
+        raise ImageError(f"The array is on a GPU, and the backend {self.name} takes only those on the host.")
+
+    def run_resizer(self, frame: Array) -> Array:
+        """Run the graph `RESIZER`, in order to check it. A backend must define this to open a bundle that has one.
+
+        Args:
+            frame: uint8 RGB of the bundle's frame size.
+
+        Returns:
+            The resized image, on the host.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def set_offsets(self, offsets: Array) -> None:
@@ -155,6 +194,25 @@ def graph_batch(count: int, max_batch: int) -> int:
     """
     power_of_two = 1 << (count - 1).bit_length()
     return min(power_of_two, max_batch)
+
+
+def gather_batch(frames: Frames, host_pixels: Array) -> dict[int, DevicePixels]:
+    """Copy a batch's images that are on the host into one buffer, ready to upload.
+
+    Args:
+        frames: The images.
+        host_pixels: Has a row for each of them.
+
+    Returns:
+        The images that are on the GPU already, by their row.
+    """
+    on_device = {}
+    for row, frame in enumerate(frames):
+        if isinstance(frame, DevicePixels):
+            on_device[row] = frame
+        else:
+            host_pixels[row] = frame
+    return on_device
 
 
 def split(frames: Frames, max_batch: int) -> list[Frames]:

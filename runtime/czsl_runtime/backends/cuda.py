@@ -3,17 +3,50 @@
 import contextlib
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from czsl_core.errors import CzslError, first_line, require
+from czsl_core.errors import CzslError, first_line, install_hint, require
 from czsl_core.types import Array
 
 DRIVER_ADVICE = "Install one: sudo ubuntu-drivers install, or on a Jetson: sudo apt install nvidia-jetpack"
 VISIBILITY_ADVICE = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and start a container with --gpus all."
+JETSON_RELEASE_FILE = Path("/etc/nv_tegra_release")
+
+# What the extras install for CUDA 13. Each package has the same files as its build for CUDA 12.
+_CUDA_13_PACKAGES = {
+    "gpu": "onnxruntime-gpu",
+    "tensorrt": "tensorrt tensorrt-cu13 tensorrt-cu13-bindings tensorrt-cu13-libs",
+    "tensorrt-rtx": "tensorrt-rtx tensorrt-rtx-cu13 tensorrt-rtx-cu13-bindings tensorrt-rtx-cu13-libs",
+}
+
+
+def is_jetson() -> bool:
+    """Tell whether this is a Jetson, which other Arm machines are not."""
+    return JETSON_RELEASE_FILE.exists()
+
+
+def reinstall_advice(extra: str, driver_major: int) -> str:
+    """Tell the user how to install a backend's libraries for the CUDA version that their driver supports.
+
+    Args:
+        extra: The backend's extra: `gpu`, `tensorrt` or `tensorrt-rtx`.
+        driver_major: That version, such as 12.
+
+    Returns:
+        Sentences to end an error message with.
+    """
+    if driver_major < 12:
+        return "Upgrade it to one for CUDA 12 or later, which on a Jetson means JetPack 6.1."
+    if is_jetson():
+        return install_hint("jetpack6" if driver_major == 12 else "jetpack7")
+    if driver_major == 12:
+        return f"First run: pip uninstall -y {_CUDA_13_PACKAGES[extra]}. {install_hint(f'{extra}-cu12')}"
+    return install_hint(extra)
 
 
 @dataclass(frozen=True)
@@ -28,16 +61,18 @@ class Gpu:
 
 
 class Cuda:
-    """The CUDA runtime on device 0, which CUDA_VISIBLE_DEVICES chooses. It owns all that is created through it.
+    """The CUDA runtime on one device. It owns all that is created through it, which must be within `current()`.
 
     Args:
-        extra: The package extra to suggest if cuda-bindings is missing.
+        extra: The backend's extra, to suggest if cuda-bindings is missing or does not suit the driver.
+        device: The GPU's index among those that CUDA_VISIBLE_DEVICES shows.
 
     Raises:
         CzslError: cuda-bindings, the driver or the GPU is missing.
     """
 
-    def __init__(self, extra: str) -> None:
+    def __init__(self, extra: str, device: int = 0) -> None:
+        self.device = device
         self.api: Any = require("cuda.bindings.runtime", extra)
         self._owned = contextlib.ExitStack()
         try:
@@ -48,13 +83,26 @@ class Cuda:
             _, version = self.api.cudaDriverGetVersion()
             if version:
                 major = version // 1000
-                raise CzslError(
-                    f"The NVIDIA driver is for CUDA {major}, which is older than cuda-bindings. "
-                    f"Run: pip install 'cuda-bindings=={major}.*'"
-                )
+                advice = reinstall_advice(extra, major)
+                raise CzslError(f"The NVIDIA driver is for CUDA {major}, which is older than cuda-bindings. {advice}")
             raise CzslError(f"No NVIDIA driver was found. {DRIVER_ADVICE}")
         if status != self.api.cudaError_t.cudaSuccess or not count:
             raise CzslError(f"No NVIDIA GPU can be used ({status.name}). {VISIBILITY_ADVICE}")
+        if device >= count:
+            raise CzslError(f"There is no GPU {device}. CUDA shows {count}, and counts them from 0.")
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this the calling thread's device, and afterwards give the thread back the one that it had."""
+        previous = self.call("cudaGetDevice")
+        if previous == self.device:
+            yield
+            return
+        self.call("cudaSetDevice", self.device)
+        try:
+            yield
+        finally:
+            self.api.cudaSetDevice(previous)
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Call a function of the CUDA runtime, and check its status.
@@ -78,7 +126,7 @@ class Cuda:
 
     def gpu(self) -> Gpu:
         """Read the device's properties."""
-        properties = self.call("cudaGetDeviceProperties", 0)
+        properties = self.call("cudaGetDeviceProperties", self.device)
         driver = self.call("cudaDriverGetVersion")  # 1000 * major + 10 * minor
         return Gpu(
             name=properties.name.split(b"\0")[0].decode(),
@@ -87,6 +135,14 @@ class Cuda:
             memory_bytes=properties.totalGlobalMem,
             driver=f"{driver // 1000}.{driver % 1000 // 10}",
         )
+
+    def can_read(self, address: int) -> bool:
+        """Tell whether an address is in this GPU's memory, or in managed or page-locked memory."""
+        attributes = self.call("cudaPointerGetAttributes", address)
+        kinds = self.api.cudaMemoryType
+        if attributes.type == kinds.cudaMemoryTypeDevice:
+            return bool(attributes.device == self.device)
+        return bool(attributes.type != kinds.cudaMemoryTypeUnregistered)
 
     def device_memory(self, size: int) -> int:
         """Allocate `size` bytes on the GPU, and return their address."""

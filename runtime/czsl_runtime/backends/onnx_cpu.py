@@ -12,7 +12,8 @@ from czsl_core.errors import CzslError, first_line, is_out_of_memory, require
 from czsl_core.threads import default_threads
 from czsl_core.types import Array
 from czsl_runtime.backends.base import Backend, Frames, Outputs, closed_error
-from czsl_runtime.bundle import CPU_SCORER, ENCODER, SCORER, Bundle
+from czsl_runtime.bundle import CPU_SCORER, ENCODER, RESIZER, SCORER, Bundle
+from czsl_runtime.resizing import resizer_inputs
 from czsl_runtime.scoring.scorer import Scorer
 
 # Below this many weights, waking other threads costs more than the scorer's products.
@@ -98,11 +99,15 @@ class CpuScorer:
 
 
 class OnnxCpu(Backend):
-    """Runs any bundle on the CPU, including one that was exported for a GPU."""
+    """Runs any bundle on the CPU, including one that was exported for a GPU.
+
+    It leaves frames to Pillow, which on a CPU is faster than the resizer's matrix products.
+    """
 
     name = "onnx-cpu"
 
     def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
+        self._bundle = bundle
         manifest = bundle.manifest
         self.top_k = manifest.top_k
         is_for_cpu = manifest.int8.form == "cpu" if manifest.int8 else manifest.precision == "fp32"
@@ -122,6 +127,13 @@ class OnnxCpu(Backend):
                 raise CzslError(f"{len(pixels)} images at once do not fit in memory. Lower the batch size.") from error
             raise CzslError(f"ONNX Runtime cannot run the bundle: {first_line(error)}.") from error
         return Outputs(scores, columns, queries if with_queries else None)
+
+    def run_resizer(self, frame: Array) -> Array:
+        """Load the resizer just for this frame."""
+        manifest = self._bundle.manifest
+        assert manifest.frame_size is not None
+        inputs = {"frames": frame[None], **resizer_inputs(manifest.framing, manifest.frame_size)}
+        return cpu_session(self._bundle.folder / RESIZER).run(None, inputs)[0][0]
 
     def set_offsets(self, offsets: Array) -> None:
         """Replace the scorer's offsets."""

@@ -1,100 +1,38 @@
-"""The backend `onnx-cuda`: ONNX Runtime's CUDA provider, with IO binding and CUDA graphs."""
+"""The backend `onnx-cuda`: ONNX Runtime's CUDA provider, with IO binding and, where they are safe, CUDA graphs."""
 
 import contextlib
-import ctypes
-import sys
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from czsl_core.errors import CzslError, first_line, install_hint, require
+from czsl_core.errors import CzslError, first_line
+from czsl_core.log import log
 from czsl_core.types import Array
-from czsl_runtime.backends.base import Backend, Frames, Outputs, closed_error, graph_batch, split
-from czsl_runtime.backends.cuda import DRIVER_ADVICE, VISIBILITY_ADVICE
-from czsl_runtime.bundle import ENCODER, SCORER, Bundle
+from czsl_runtime.backends.base import (
+    Backend,
+    DevicePixels,
+    Frames,
+    Outputs,
+    closed_error,
+    gather_batch,
+    graph_batch,
+    split,
+)
+from czsl_runtime.backends.cuda import Cuda
+from czsl_runtime.backends.device_arrays import DeviceArray
+from czsl_runtime.backends.device_preprocessing import DevicePreprocessor, Resizer
+from czsl_runtime.backends.onnx_cuda_loader import PROVIDER, CaptureRefused, cuda_session, load_runtime
+from czsl_runtime.backends.options import EngineOptions
+from czsl_runtime.bundle import ENCODER, RESIZER, SCORER, Bundle
+from czsl_runtime.resizing import FrameSize, resizer_inputs
 
-_PROVIDER = "CUDAExecutionProvider"
-
-
-def is_installed() -> bool:
-    """Tell whether onnxruntime-gpu is installed, without importing it."""
-    try:
-        metadata.version("onnxruntime-gpu")
-    except metadata.PackageNotFoundError:
-        return False
-    return True
-
-
-def load_runtime() -> Any:
-    """Import ONNX Runtime, and check that it can use a GPU.
-
-    Returns:
-        The `onnxruntime` module.
-
-    Raises:
-        CzslError: It is not installed, has no CUDA provider, or has no GPU to run on.
-    """
-    ort = require("onnxruntime", "gpu")
-    if _PROVIDER not in ort.get_available_providers():
-        # Both packages own the same files, so both must go before either can be reinstalled.
-        fix = f"Run: pip uninstall -y onnxruntime onnxruntime-gpu. {install_hint('gpu')}"
-        if is_installed():
-            raise CzslError(f"onnxruntime was installed over onnxruntime-gpu, and removed its CUDA provider. {fix}")
-        raise CzslError(f"This onnxruntime is the CPU package, with no CUDA provider. {fix}")
-    _probe_driver()  # the provider is listed even where there is no GPU
-    if hasattr(ort, "preload_dlls"):
-        with contextlib.redirect_stdout(sys.stderr):
-            ort.preload_dlls()  # finds CUDA and cuDNN where pip put them
-    return ort
-
-
-def _probe_driver() -> None:
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        raise CzslError(f"No NVIDIA driver was found. {DRIVER_ADVICE}") from None
-    if status := driver.cuInit(0):
-        raise CzslError(f"No NVIDIA GPU can be used (CUDA error {status}). {VISIBILITY_ADVICE}")
-
-
-def cuda_session(ort: Any, graph: Path, provider_options: dict[str, str]) -> Any:
-    """Load an ONNX graph on the CUDA provider, with no fallback to the CPU.
-
-    Args:
-        ort: The module that `load_runtime` returns.
-        graph: The graph's file.
-        provider_options: The CUDA provider's options.
-
-    Returns:
-        An `onnxruntime.InferenceSession`.
-
-    Raises:
-        CzslError: The provider does not start, or cannot run the whole graph.
-    """
-    options = ort.SessionOptions()
-    options.log_severity_level = 3
-    try:
-        session = ort.InferenceSession(
-            str(graph), options, providers=[(_PROVIDER, provider_options)], enable_fallback=0
-        )
-    except Exception as error:  # ONNX Runtime's errors share no base class
-        raise CzslError(
-            f"onnxruntime-gpu {ort.__version__} cannot run all of {graph.name} on the GPU: {first_line(error)}. "
-            "Upgrade it, or use --backend tensorrt."
-        ) from error
-    # When the provider does not load, ONNX Runtime only logs that and goes on with the CPU.
-    if session.get_providers()[0] != _PROVIDER:
-        raise CzslError(
-            f"onnxruntime-gpu {ort.__version__} could not start its CUDA provider, and would run on the CPU. "
-            "It usually lacks CUDA or cuDNN. Run: pip install 'onnxruntime-gpu[cuda,cudnn]'"
-        )
-    session.disable_fallback()
-    return session
+# Before this, capturing a second batch size overwrites pointers that the first graph reads (onnxruntime PR 32121).
+_FIRST_SAFE_GRAPHS = (1, 30)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,18 +50,23 @@ class _BatchBuffers:
 
 
 class OnnxCuda(Backend):
-    """Runs a float bundle on a GPU. One worker thread makes every call, as ONNX Runtime's CUDA graphs require.
+    """Runs a float bundle on a GPU. One worker thread runs every batch, as ONNX Runtime's CUDA graphs require.
+
+    It needs cuda-bindings only once it preprocesses an image on the GPU.
 
     Args:
         bundle: The opened bundle.
-        max_batch: Larger batches are split.
+        options: The GPU and the largest batch.
     """
 
     name = "onnx-cuda"
 
-    def __init__(self, bundle: Bundle, max_batch: int) -> None:
+    def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
+        self._manifest = bundle.manifest
         self.top_k = bundle.manifest.top_k
-        self._max_batch = max_batch
+        self.frame_size = bundle.manifest.frame_size
+        self._max_batch = options.max_batch
+        self._device = options.device
         self._ort = load_runtime()
         size = bundle.manifest.framing.size
         scorer = bundle.scorer
@@ -137,6 +80,11 @@ class OnnxCuda(Backend):
         self._sessions: list[Any] = []
         self._constants: dict[str, Any] = {}
         self._buffers: dict[int, _BatchBuffers] = {}
+        self._resizer: Resizer | None = None
+        self._preprocessor: DevicePreprocessor | None = None
+        self._preprocessor_lock = threading.Lock()
+        self._cuda_cleanup = contextlib.ExitStack()
+        self._finalise = weakref.finalize(self, self._cuda_cleanup.close)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="czsl-onnx-cuda")
         try:
             self._thread.submit(self._open, bundle).result()
@@ -149,6 +97,14 @@ class OnnxCuda(Backend):
         futures = [self._submit(self._run, part, with_queries) for part in split(frames, self._max_batch)]
         return Outputs.joined(future.result() for future in futures)
 
+    def preprocess(self, image: Array | DeviceArray, bgr: bool) -> DevicePixels:
+        """Preprocess on the calling thread, which overlaps with the worker's batches."""
+        return self._open_preprocessor().preprocess(image, bgr)
+
+    def run_resizer(self, frame: Array) -> Array:
+        """Resize a frame as `preprocess` does, and download the result."""
+        return self._open_preprocessor().download(self.preprocess(frame, bgr=False))
+
     def set_offsets(self, offsets: Array) -> None:
         """Overwrite the offsets on the GPU. This is in place, because the CUDA graphs hold their address."""
 
@@ -159,13 +115,17 @@ class OnnxCuda(Backend):
 
     def conditions(self) -> dict[str, bool | None]:
         """Ask ONNX Runtime whether it uses CUDA graphs. How it waits is left to the driver."""
-        options = [session.get_provider_options()[_PROVIDER] for session in self._sessions]
+        options = [session.get_provider_options()[PROVIDER] for session in self._sessions]
         has_graphs = all(option.get("enable_cuda_graph") == "1" for option in options)
         return {"transfers": True, "cuda_graph": has_graphs, "spin_wait": None}
 
     def close(self) -> None:
         """Wait for the worker thread, then free the GPU's memory."""
         self._thread.shutdown()
+        with self._preprocessor_lock:
+            self._finalise()
+            self._preprocessor = None
+        self._resizer = None
         self._buffers.clear()
         self._constants.clear()
         self._sessions.clear()
@@ -177,45 +137,107 @@ class OnnxCuda(Backend):
             raise closed_error() from None
 
     def _open(self, bundle: Bundle) -> None:
-        options = {"enable_cuda_graph": "1", "use_tf32": "0"}
-        self._sessions = [cuda_session(self._ort, bundle.folder / graph, options) for graph in (ENCODER, SCORER)]
-        for name, array in bundle.scorer.graph_inputs().items():
-            self._constants[name] = self._ort.OrtValue.ortvalue_from_numpy(array, "cuda", 0)
+        version = tuple(int(part) for part in self._ort.__version__.split(".")[:2])
+        with_graphs = version >= _FIRST_SAFE_GRAPHS
+        if not with_graphs:
+            log.info("onnx-cuda runs without CUDA graphs, which need onnxruntime-gpu 1.30")
+        try:
+            self._sessions = [self._load(bundle, graph, with_graphs) for graph in (ENCODER, SCORER)]
+        except CaptureRefused as error:
+            log.warning("%s It therefore runs without CUDA graphs. Exporting the bundle again may help.", error)
+            with_graphs = False
+            self._sessions = [self._load(bundle, graph, with_graphs) for graph in (ENCODER, SCORER)]
+        self._constants = self._upload(bundle.scorer.graph_inputs())
+        if self.frame_size:
+            self._resizer = self._load_resizer(bundle, self.frame_size)
+
+        if with_graphs:
+            # ONNX Runtime captures in the global mode, which a CUDA call on any other thread would break later.
+            blank = np.zeros(*self._row_specs["pixels"])
+            for batch in sorted({graph_batch(count + 1, self._max_batch) for count in range(self._max_batch)}):
+                self._run([blank] * batch, with_queries=False)
+
+    def _load(self, bundle: Bundle, graph: str, with_graphs: bool) -> Any:
+        options = {"device_id": str(self._device), "enable_cuda_graph": str(int(with_graphs)), "use_tf32": "0"}
+        return cuda_session(self._ort, bundle.folder / graph, options)
+
+    def _load_resizer(self, bundle: Bundle, frame_size: FrameSize) -> Resizer:
+        session = self._load(bundle, RESIZER, with_graphs=False)
+        values = self._upload(resizer_inputs(bundle.manifest.framing, frame_size))
+        values["frames"] = self._allocate(1, frame_size.shape, np.uint8)
+        values["pixels"] = self._allocate(1, *self._row_specs["pixels"])
+        binding = _bind(session, values)
+
+        def run() -> None:
+            with _as_czsl_error("resizing"):
+                session.run_with_iobinding(binding)
+
+        # The binding keeps the values alive.
+        return Resizer({name: value.data_ptr() for name, value in values.items()}, run)
+
+    def _open_preprocessor(self) -> DevicePreprocessor:
+        with self._preprocessor_lock:
+            if not self._finalise.alive:
+                raise closed_error()
+            if self._preprocessor is None:
+                cuda = Cuda("gpu", self._device)
+                self._cuda_cleanup.callback(cuda.close)
+                with cuda.current():
+                    self._preprocessor = DevicePreprocessor(cuda, self._manifest, self._resizer)
+                self._cuda_cleanup.callback(self._preprocessor.close)
+            return self._preprocessor
 
     def _run(self, frames: Frames, with_queries: bool) -> Outputs:
         count = len(frames)
         batch = graph_batch(count, self._max_batch)
-        try:
+        with _as_czsl_error(f"a batch of {batch}"):
             if batch not in self._buffers:
-                self._buffers[batch] = self._bind(batch)
+                self._buffers[batch] = self._new_buffers(batch)
             buffers = self._buffers[batch]
-            buffers.host_pixels[:count] = frames
-            buffers.values["pixels"].update_inplace(buffers.host_pixels)
+            on_device = gather_batch(frames, buffers.host_pixels)
+            if len(on_device) < count:
+                buffers.values["pixels"].update_inplace(buffers.host_pixels)
+            if on_device:
+                self._open_preprocessor().copy_into(buffers.values["pixels"].data_ptr(), on_device)
             for session, binding in zip(self._sessions, buffers.bindings, strict=True):
                 session.run_with_iobinding(binding, buffers.run_options)
             scores = buffers.download("scores", count)
             columns = buffers.download("columns", count)
             queries = buffers.download("queries", count) if with_queries else None
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            raise CzslError(f"onnx-cuda failed on a batch of {batch}: {first_line(error)}.") from error
         return Outputs(scores, columns, queries)
 
-    def _bind(self, batch: int) -> _BatchBuffers:
+    def _new_buffers(self, batch: int) -> _BatchBuffers:
         values = dict(self._constants)
         for name, (row_shape, dtype) in self._row_specs.items():
-            values[name] = self._ort.OrtValue.ortvalue_from_shape_and_type([batch, *row_shape], dtype, "cuda", 0)
-
-        bindings = []
-        for session in self._sessions:
-            binding = session.io_binding()
-            for tensor in session.get_inputs():
-                binding.bind_ortvalue_input(tensor.name, values[tensor.name])
-            for tensor in session.get_outputs():
-                binding.bind_ortvalue_output(tensor.name, values[tensor.name])
-            bindings.append(binding)
+            values[name] = self._allocate(batch, row_shape, dtype)
+        bindings = [_bind(session, values) for session in self._sessions]
 
         run_options = self._ort.RunOptions()
         run_options.add_run_config_entry("gpu_graph_id", str(batch))
         image_shape, _ = self._row_specs["pixels"]
         host_pixels = np.zeros((batch, *image_shape), dtype=np.uint8)
         return _BatchBuffers(host_pixels, values, bindings, run_options)
+
+    def _upload(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
+        from_numpy = self._ort.OrtValue.ortvalue_from_numpy
+        return {name: from_numpy(array, "cuda", self._device) for name, array in arrays.items()}
+
+    def _allocate(self, batch: int, row_shape: tuple[int, ...], dtype: type) -> Any:
+        return self._ort.OrtValue.ortvalue_from_shape_and_type([batch, *row_shape], dtype, "cuda", self._device)
+
+
+def _bind(session: Any, values: Mapping[str, Any]) -> Any:
+    binding = session.io_binding()
+    for tensor in session.get_inputs():
+        binding.bind_ortvalue_input(tensor.name, values[tensor.name])
+    for tensor in session.get_outputs():
+        binding.bind_ortvalue_output(tensor.name, values[tensor.name])
+    return binding
+
+
+@contextlib.contextmanager
+def _as_czsl_error(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise CzslError(f"onnx-cuda failed on {action}: {first_line(error)}.") from error

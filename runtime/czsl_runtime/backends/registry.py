@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from czsl_core.errors import CheckFailed, CzslError, require
 from czsl_core.log import log
-from czsl_runtime.backends import onnx_cuda
+from czsl_runtime.backends import onnx_cuda_loader
 from czsl_runtime.backends.base import Backend
 from czsl_runtime.backends.onnx_cpu import OnnxCpu
+from czsl_runtime.backends.onnx_cuda import OnnxCuda
+from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.trt import loader
 from czsl_runtime.backends.trt.backend import TensorRTBackend
-from czsl_runtime.backends.trt.cache import EngineOptions
 from czsl_runtime.bundle import Bundle, Int8Form
 from czsl_runtime.selfcheck import check_backend
 
@@ -59,9 +60,9 @@ _SPECS = (
         name="onnx-cuda",
         on_gpu=True,
         int8_form=None,
-        is_installed=lambda: onnx_cuda.is_installed(),
-        probe=lambda: onnx_cuda.load_runtime(),
-        open=lambda bundle, engine: onnx_cuda.OnnxCuda(bundle, engine.max_batch),
+        is_installed=lambda: onnx_cuda_loader.is_installed(),
+        probe=lambda: onnx_cuda_loader.load_runtime(),
+        open=OnnxCuda,
     ),
     BackendSpec(
         name="onnx-cpu",
@@ -139,6 +140,8 @@ def open_backend(bundle: Bundle, name: str, engine: EngineOptions | None = None,
     except BaseException:
         backend.close()
         raise
+    if checked and spec.on_gpu and bundle.manifest.precision == "fp32":
+        log.warning("An fp32 bundle gets no tensor cores or fused attention. For speed, export with --precision fp16.")
     return backend
 
 

@@ -70,6 +70,7 @@ def test_benchs_conditions_are_what_the_backend_did(gpu, no_cold_start, stored_b
     [
         (["VDD_IN", "VDD_CPU_GPU_CV", "VDD_SOC"], 5),
         (["VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"], 30),
+        (["VDD_GPU", "VDD_CPU_SOC_MSS", "VIN_SYS_5V0"], 30),
         (["OTHER"], None),
     ],
 )
@@ -101,6 +102,20 @@ def test_doctor_finds_a_backend_that_computes_wrongly(gpu, cli, stored_bundle):
     gpu.rtx.corrupt = lambda name, array: array * 2 if name == "queries" else array
     assert [finding.works for finding in doctor(stored_bundle).backends] == [True, False, True, True]
     assert "Stand-in GPU" in cli("doctor").out
+
+
+def test_doctor_times_each_backend_and_saves_a_report_without_labels(gpu, no_cold_start, cli, framed_bundle, tmp_path):
+    gpu.rtx.corrupt = lambda name, array: array * 2 if name == "queries" else array
+    out = tmp_path / "board.json"
+    arguments = ("doctor", framed_bundle, "--out", out, "--seconds", 0.01)
+    assert "From a 1080p frame" in cli(*arguments).out
+    report = json.loads(out.read_text())
+    assert [finding["benchmark"] is not None for finding in report["backends"]] == [True, False, True, True]
+    assert [check["name"] for check in report["backends"][1]["checks"] if not check["passed"]] == ["encoder"]
+    assert report["bundle"]["frame_size"] == {"width": 160, "height": 120}
+    assert '"star"' not in out.read_text()
+    assert "--force" in cli(*arguments).err
+    assert "Give doctor a bundle" in cli("doctor", "--out", tmp_path / "other.json").err
 
 
 def test_isolation_survives_a_crash_and_passes_errors_on():

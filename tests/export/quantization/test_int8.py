@@ -12,7 +12,7 @@ from czsl_core import CzslError
 from czsl_export import export
 from czsl_export.graph.encoder import EncoderGraph
 from czsl_export.graph.ir_utils import add_constant
-from czsl_export.graph.trace import IR_VERSION, OPSET
+from czsl_export.graph.opset import IR_VERSION, OPSET
 from czsl_export.quantization.int8 import convert_to_int8, sensitivity, smoothquant
 from czsl_export.quantization.int8.scheme import SCHEMES
 from czsl_runtime import Predictor, build

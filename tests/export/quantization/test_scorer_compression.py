@@ -11,7 +11,7 @@ from czsl_export import export
 from czsl_export.graph.scorer import scorer_graph, write_scorer_graphs
 from czsl_export.quantization import scorer_compression
 from czsl_export.quantization.scorer_compression import compress, factorised
-from czsl_runtime import Predictor
+from czsl_runtime import EngineOptions, Predictor
 from czsl_runtime.backends.onnx_cpu import CpuScorer, cpu_session
 from czsl_runtime.backends.trt.builder import build_plan
 from czsl_runtime.backends.trt.loader import TensorRT
@@ -75,7 +75,7 @@ def test_each_form_builds_for_tensorrt(tmp_path, form, fusion):
     scorer = dataclasses.replace(factorised(compositional_scorer(fusion), form), shortlist=256)
     onnx.save(scorer_graph(scorer, 16), tmp_path / "scorer.onnx")
     trt = TensorRT.load("tensorrt-rtx", needs_gpu=False)
-    assert build_plan(trt, tmp_path / "scorer.onnx", 4, tmp_path / "timings")
+    assert build_plan(trt, tmp_path / "scorer.onnx", EngineOptions(max_batch=4), tmp_path / "timings")
 
 
 def test_int8_holds_a_quarter_and_a_little_more():

@@ -13,7 +13,7 @@ from google.protobuf import text_format
 from czsl_core import CheckFailed, CzslError
 from czsl_export import export_standalone, relabel
 from czsl_export.graph import single_file
-from czsl_runtime import Predictor
+from czsl_runtime import EngineOptions, Predictor
 from czsl_runtime.backends.trt.builder import build_plan
 from czsl_runtime.backends.trt.loader import TensorRT
 from czsl_runtime.bundle import Bundle
@@ -37,7 +37,7 @@ def run(graph, inputs):
 
 def builds(graph):
     trt = TensorRT.load("tensorrt-rtx", needs_gpu=False)
-    return build_plan(trt, graph, 4, graph.with_name("timings")).startswith(b"vtrt")
+    return build_plan(trt, graph, EngineOptions(max_batch=4), graph.with_name("timings")).startswith(b"vtrt")
 
 
 @pytest.mark.parametrize(("tower", "precision"), [("resnet", "fp32"), ("clip", "fp16")])
@@ -81,14 +81,17 @@ def test_a_wrong_graph_is_not_written(confident_bundle, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+def triton_schema():
+    # By its file, since importing the package would need gRPC.
+    file = importlib.metadata.distribution("tritonclient").locate_file("tritonclient/grpc/model_config_pb2.py")
+    return runpy.run_path(file)
+
+
 @pytest.mark.parametrize("name", ["confident", "bundle-format-1-relabelled"])
 def test_tritons_own_schema_reads_the_config_and_it_fits_the_graph(
     cli, confident_bundle, stored_bundle, tmp_path, name
 ):
-    # By its file, since importing the package would need gRPC.
-    schema = runpy.run_path(
-        importlib.metadata.distribution("tritonclient").locate_file("tritonclient/grpc/model_config_pb2.py")
-    )
+    schema = triton_schema()
     bundle = confident_bundle if name == "confident" else stored_bundle.with_name(name)
     assert cli("export", bundle, "--out", tmp_path, "--triton", "--name", "shapes").status == 0
     config = text_format.Parse((tmp_path / "shapes/config.pbtxt").read_text(), schema["ModelConfig"]())
@@ -97,6 +100,9 @@ def test_tritons_own_schema_reads_the_config_and_it_fits_the_graph(
     assert config.HasField("dynamic_batching")
     groups_on_cpu = [group.kind == group.KIND_CPU for group in config.instance_group]
     assert groups_on_cpu == ([] if name == "confident" else [True])
+    assert ("cudnn_conv_algo_search" in config.parameters) == (name == "confident")
+    assert [sample.batch_size for sample in config.model_warmup] == [1, config.max_batch_size]
+    assert all(sample.inputs["pixels"].dims == config.input[0].dims for sample in config.model_warmup)
     types = {"TYPE_UINT8": "uint8", "TYPE_FP32": "float32", "TYPE_INT32": "int32"}
 
     def declared(tensors):
@@ -113,11 +119,43 @@ def test_tritons_own_schema_reads_the_config_and_it_fits_the_graph(
     }
 
 
+def test_tritons_tensorrt_form_takes_frames_and_names_the_engine_that_it_says_to_build(cli, confident_bundle, tmp_path):
+    assert cli("export", confident_bundle, "--out", tmp_path, "--triton-plan", "--frame-size", "160x120").status == 0
+    text = (tmp_path / "czsl/config.pbtxt").read_text()
+    config = text_format.Parse(text, triton_schema()["ModelConfig"]())
+    assert config.platform == "tensorrt_plan"
+    assert (config.input[0].name, config.input[0].dims) == ("frames", [120, 160, 3])
+    assert f"--saveEngine=1/{config.default_model_filename} " in text
+    assert f"--maxShapes=frames:{config.max_batch_size}x120x160x3" in text
+    assert builds(tmp_path / "czsl/1/model.onnx")
+
+
+def test_a_single_file_resizes_its_bundles_frames(framed_bundle, frames, tmp_path):
+    (file,) = export_standalone(framed_bundle, tmp_path / "model.onnx")
+    outputs, _ = run(file, {"frames": np.stack(frames)})
+    with Predictor(framed_bundle, "onnx-cpu") as predictor:
+        expected = [answer[0].score for answer in predictor.predict(frames)]
+    assert list(outputs) == ["pairs", "scores"]
+    assert outputs["scores"][:, 0] == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize("target", ["single-file", "deepstream"])
+def test_every_node_has_a_name_of_its_own_as_onnxruntime_1_19_needs(confident_bundle, tmp_path, target):
+    out = tmp_path / "model.onnx" if target == "single-file" else tmp_path / "out"
+    frame_size = (160, 120) if target == "single-file" else None
+    model, *_ = export_standalone(confident_bundle, out, target, frame_size=frame_size)
+    names = [node.name for node in onnx.load(model).graph.node]
+    assert all(names)
+    assert len(set(names)) == len(names)
+
+
 def test_deepstream_gets_float_nchw_and_a_probability_for_each_label(confident_bundle, pictures, tmp_path):
     export_standalone(confident_bundle, tmp_path, "deepstream")
     predictions, pixels = predictions_and_pixels(confident_bundle, pictures)
     config = configparser.ConfigParser()
     config.read(tmp_path / "nvinfer.txt")
+    assert config["property"]["secondary-reinfer-interval"] == "0"
+    assert config["property"]["scaling-filter"] == "3"
     labels = [line.split(";") for line in (tmp_path / config["property"]["labelfile-path"]).read_text().splitlines()]
     outputs = run(tmp_path / "model.onnx", {"planes": pixels.transpose(0, 3, 1, 2).astype(np.float32)})[0]
     for kind, names, probabilities in zip(("state", "object"), labels, outputs.values(), strict=True):
@@ -136,6 +174,7 @@ def test_nothing_is_replaced_unasked(cli, confident_bundle, tmp_path):
         (("--single-file", "--out", bundle / "encoder.onnx", "--force"), "part of the bundle"),
         (("--single-file", "--out", tmp_path), "ends in .onnx"),
         (("--single-file", "--triton", "--out", tmp_path), "Choose one of"),
+        (("--deepstream", "--out", tmp_path, "--frame-size", "64x64"), "Leave out --frame-size"),
         (("--triton", "--out", tmp_path, "--name", "../up"), "only letters"),
         (("--triton", "--out", tmp_path, "--precision", "fp16"), "--precision is settled"),
     ]:

@@ -32,7 +32,7 @@ def documented_parameters(function):
 
 def test_cuda_names_values_and_signatures():
     real = pytest.importorskip("cuda.bindings.runtime")
-    scopes = (real, real.cudaError_t, real.cudaMemcpyKind, real.cudaStreamCaptureMode)
+    scopes = (real, real.cudaError_t, real.cudaMemcpyKind, real.cudaMemoryType, real.cudaStreamCaptureMode)
     for name in re.findall(r"\bcuda[A-Z]\w+", SOURCE):
         assert any(hasattr(scope, name) for scope in scopes), name
     for name in (name for name in public(FakeCuda) if name.startswith("cuda")):

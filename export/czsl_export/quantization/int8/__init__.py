@@ -29,7 +29,7 @@ Where to add a quantization rule:
 
 from czsl_core.types import Array
 from czsl_export.graph.encoder import EncoderGraph
-from czsl_export.graph.trace import FP16_QUANTIZATION_OPSET
+from czsl_export.graph.opset import FP16_QUANTIZATION_OPSET
 from czsl_export.quantization.fp16 import convert_to_fp16
 from czsl_export.quantization.int8.bias_correction import correct_feature_means, feature_means
 from czsl_export.quantization.int8.calibration import calibrate_int8

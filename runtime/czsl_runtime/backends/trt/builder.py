@@ -1,15 +1,22 @@
 """Builds a serialised engine from an ONNX file, by one code path for TensorRT 10.3 to 11 and TensorRT-RTX."""
 
+import contextlib
+import signal
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from czsl_core.errors import CzslError
 from czsl_core.io.files import read_checked, write_checked
 from czsl_core.log import log
+from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.trt.loader import TensorRT
 
 _PROGRESS_SECONDS = 10
+# Of the GPU's memory. TensorRT's own default is all of it.
+_WORKSPACE_SHARE = 0.25
 
 
 def batch_profiles(max_batch: int) -> list[tuple[int, int]]:
@@ -49,13 +56,13 @@ def parse(trt: TensorRT, builder: Any, graph: Path) -> tuple[Any, Any]:
     return network, parser
 
 
-def build_plan(trt: TensorRT, graph: Path, max_batch: int, timing_cache: Path) -> bytes:
+def build_plan(trt: TensorRT, graph: Path, options: EngineOptions, timing_cache: Path) -> bytes:
     """Build an engine, logging the progress.
 
     Args:
         trt: The library.
         graph: The ONNX file.
-        max_batch: The largest batch size that the engine must take.
+        options: The largest batch size, the workspace and the optimization level.
         timing_cache: The file of kernel timings, which is read and updated. TensorRT-RTX has none.
 
     Returns:
@@ -63,26 +70,55 @@ def build_plan(trt: TensorRT, graph: Path, max_batch: int, timing_cache: Path) -
 
     Raises:
         CzslError: TensorRT cannot parse or build the graph.
+        KeyboardInterrupt: Ctrl-C stopped the build.
     """
-    builder = trt.api.Builder(trt.logger)
-    network, _parser = parse(trt, builder, graph)
-    config = builder.create_builder_config()
-    config.clear_flag(trt.api.BuilderFlag.TF32)  # an fp32 bundle must meet fp32's tolerance
-    _add_profiles(trt, builder, network, config, max_batch)
-    if trt.is_rtx:
-        _configure_rtx(trt, config)
-    else:
-        timings = _attach_timing_cache(config, timing_cache)
+    with _deferring_ctrl_c() as interrupted:
+        builder = trt.create("Builder")
+        network, _parser = parse(trt, builder, graph)
+        config = builder.create_builder_config()
+        _configure(trt, config, options)
+        _add_profiles(trt, builder, network, config, options.max_batch)
+        if trt.is_rtx:
+            _configure_rtx(trt, config)
+        else:
+            timings = _attach_timing_cache(config, timing_cache)
 
-    monitor = _progress_monitor(trt.api, graph.name)
-    config.progress_monitor = monitor
-    plan = builder.build_serialized_network(network, config)
-    del monitor  # kept alive until here, since TensorRT holds no reference of its own
+        monitor = _progress_monitor(trt.api, graph.name, interrupted)
+        config.progress_monitor = monitor
+        plan = builder.build_serialized_network(network, config)
+        del monitor  # kept alive until here, since TensorRT holds no reference of its own
     if plan is None:
         raise trt.failure(f"build {graph}")
     if not trt.is_rtx:
         write_checked(timing_cache, bytes(timings.serialize()))
     return bytes(plan)
+
+
+@contextlib.contextmanager
+def _deferring_ctrl_c() -> Iterator[threading.Event]:
+    """Turn Ctrl-C into a flag until the block ends. Raised in one of TensorRT's callbacks, it would be swallowed."""
+    interrupted = threading.Event()
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield interrupted
+        return
+    signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if interrupted.is_set():
+        raise KeyboardInterrupt
+
+
+def _configure(trt: TensorRT, config: Any, options: EngineOptions) -> None:
+    config.clear_flag(trt.api.BuilderFlag.TF32)  # an fp32 bundle must meet fp32's tolerance
+    if options.optimization_level is not None:
+        config.builder_optimization_level = options.optimization_level
+    if options.workspace_mb is not None:
+        config.set_memory_pool_limit(trt.api.MemoryPoolType.WORKSPACE, options.workspace_mb << 20)
+    elif trt.gpu is not None:
+        config.set_memory_pool_limit(trt.api.MemoryPoolType.WORKSPACE, int(_WORKSPACE_SHARE * trt.gpu.memory_bytes))
 
 
 def _add_profiles(trt: TensorRT, builder: Any, network: Any, config: Any, max_batch: int) -> None:
@@ -115,7 +151,7 @@ def _attach_timing_cache(config: Any, path: Path) -> Any:
     raise CzslError("TensorRT refused an empty timing cache.")
 
 
-def _progress_monitor(api: Any, name: str) -> Any:
+def _progress_monitor(api: Any, name: str, interrupted: threading.Event) -> Any:
     class Monitor(api.IProgressMonitor):  # type: ignore[misc]
         def __init__(self) -> None:
             api.IProgressMonitor.__init__(self)
@@ -135,6 +171,6 @@ def _progress_monitor(api: Any, name: str) -> Any:
                 seconds = self.reported - self.started
                 steps = self.steps.get(phase, 0)
                 log.info("Building %s, %.0f s: %s, %d of %d", name, seconds, phase, step + 1, steps)
-            return True
+            return not interrupted.is_set()
 
     return Monitor()

@@ -1,4 +1,4 @@
-"""The cache of engines on disk, keyed by graph, TensorRT version, GPU and largest batch size."""
+"""The cache of engines on disk, keyed by graph, TensorRT version, GPU and build options."""
 
 import contextlib
 import hashlib
@@ -7,47 +7,24 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from czsl_core.errors import CzslError
 from czsl_core.io.eviction import evict, mark_used
 from czsl_core.io.files import cache_folder, write_atomically
-from czsl_core.limits import MAX_THREADS
 from czsl_core.log import log
-from czsl_core.types import StrPath
-from czsl_runtime.backends.cuda import Gpu
+from czsl_runtime.backends.cuda import Gpu, is_jetson
+from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.trt.builder import build_plan
 from czsl_runtime.backends.trt.loader import TensorRT
-from czsl_runtime.bundle import Bundle
+from czsl_runtime.bundle import ENCODER, RESIZER, Bundle
 
-# Part of the key: raise it whenever the builder's settings change.
+# Part of the key: raise it whenever the engines that are already cached must not be used.
 _BUILDER_VERSION = 1
 # The folder may also hold the user's own engines, which are never evicted.
-_CACHED_ENGINE = re.compile(r"(encoder|scorer)-[0-9a-f]{16}-[0-9a-f]{16}\.engine")
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineOptions:
-    """Options for the backends.
-
-    Attributes:
-        cache: The folder of TensorRT engines. By default `$CZSL_ENGINE_CACHE`, or `engines` in the user's cache folder.
-        max_batch: The largest batch that runs at once. Larger ones are split.
-        cache_gb: The size of the engine cache. After a build, the least recently used engines beyond it are deleted.
-        threads: The CPU threads of `onnx-cpu`, if not the default.
-    """
-
-    cache: StrPath | None = None
-    max_batch: int = 8
-    cache_gb: float = 10.0
-    threads: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.max_batch < 1:
-            raise CzslError(f"max_batch must be at least 1, not {self.max_batch}.")
-        if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
-            raise CzslError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads}.")
+_CACHED_ENGINE = re.compile(r"(encoder|scorer|resizer)-[0-9a-f]{16}-[0-9a-f]{16}\.engine")
+_POWER_MODE_ADVICE = "Some power modes change a Jetson's GPU, so choose the mode with nvpmodel before you build."
 
 
 @dataclass(frozen=True)
@@ -68,7 +45,7 @@ class EngineCache:
     def __init__(self, trt: TensorRT, bundle: Bundle, options: EngineOptions) -> None:
         self._trt = trt
         self._bundle = bundle
-        self._max_batch = options.max_batch
+        self._options = options
         self._limit_bytes = int(options.cache_gb * 1e9)
         self._opened_at = time.time()
         self.folder = Path(options.cache or os.environ.get("CZSL_ENGINE_CACHE") or cache_folder() / "engines")
@@ -96,10 +73,11 @@ class EngineCache:
                     return cached
                 return self._build(graph, stem)
         except OSError as error:
-            raise CzslError(
+            message = (
                 f"{self.folder} has no valid engine for this {graph}, TensorRT, GPU and max_batch, and cannot be "
                 f"written ({error.strerror}). Run build while it is writable, or choose another --engine-cache."
-            ) from error
+            )
+            raise CzslError(f"{message} {_POWER_MODE_ADVICE}" if is_jetson() else message) from error
 
     def kernels(self, graph: str) -> Path:
         """Return the file in which TensorRT-RTX's compiled kernels for `graph` are cached."""
@@ -121,8 +99,10 @@ class EngineCache:
     def _build(self, graph: str, stem: str) -> Plan:
         stale = list(self.folder.glob(f"{stem}-*.engine"))
         log.info("%s the engine of %s with %s", "Rebuilding" if stale else "Building", graph, self._trt.name)
+        if is_jetson() and graph == ENCODER:
+            log.info(_POWER_MODE_ADVICE)
         timings = self.folder / f"timings-{self._key(self._trt.gpu)}.cache"
-        data = build_plan(self._trt, self._bundle.folder / graph, self._max_batch, timings)
+        data = build_plan(self._trt, self._bundle.folder / graph, self._options_for(graph), timings)
         self._bundle.require_unchanged()  # or another graph's engine would be cached under this key
         path = self.folder / f"{stem}-{_digest(data)}.engine"
         write_atomically(path, data)
@@ -136,8 +116,14 @@ class EngineCache:
     def _stem(self, graph: str, gpu: Gpu | None) -> str:
         # The prefix also matches the graph's file of external weights.
         checksums = sorted(value for name, value in self._bundle.checksums.items() if name.startswith(graph))
-        key = self._key(gpu, *checksums, self._max_batch)
+        options = self._options_for(graph)
+        tuning = {"workspace_mb": options.workspace_mb, "optimization_level": options.optimization_level}
+        chosen = [item for item in tuning.items() if item[1] is not None]
+        key = self._key(gpu, *checksums, options.max_batch, *chosen)
         return f"{Path(graph).stem}-{key}"
+
+    def _options_for(self, graph: str) -> EngineOptions:
+        return replace(self._options, max_batch=1) if graph == RESIZER else self._options
 
     def _key(self, gpu: Gpu | None, *more: object) -> str:
         device = None if gpu is None else (gpu.name, gpu.compute_capability, gpu.multiprocessors)

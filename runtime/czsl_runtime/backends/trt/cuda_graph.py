@@ -13,13 +13,13 @@ class Chain:
 
     Args:
         cuda: Owns the memory, the stream and the graphs.
-        engines: In the order that they run. The first must have exactly one input.
+        engines: In the order that they run. The first must have exactly one input with a batch axis.
         constants: The inputs that are the same for every batch. Those that an engine takes are uploaded once.
         max_batch: The largest batch size.
 
     Attributes:
         stream: The compute stream.
-        input_name: The name of the first engine's input.
+        input_name: The name of that input.
         tensors: Every engine's inputs and outputs, by name.
         addresses: Their device addresses, by name.
     """
@@ -30,7 +30,8 @@ class Chain:
         self._graphs: dict[int, Any] = {}
         self.max_batch = max_batch
         self.stream = cuda.stream()
-        (self.input_name,) = (name for name, tensor in engines[0].tensors.items() if tensor.is_input)
+        first_tensors = engines[0].tensors
+        (self.input_name,) = (name for name, tensor in first_tensors.items() if tensor.is_input and tensor.has_batch)
         self.tensors: dict[str, Tensor] = {}
         for engine in engines:
             self.tensors.update(engine.tensors)
@@ -65,6 +66,11 @@ class Chain:
             for engine in self._engines:
                 engine.save_kernels()
         return self._graphs[batch]
+
+    def run(self, batch: int) -> None:
+        """Launch the graph of a batch size, and wait for it."""
+        self._cuda.call("cudaGraphLaunch", self.graph(batch), self.stream)
+        self._cuda.call("cudaStreamSynchronize", self.stream)
 
     def _enqueue(self, batch: int) -> None:
         for engine in self._engines:

@@ -56,7 +56,7 @@ class Engine:
         self._contexts: dict[int, Any] = {}
         self._config: Any = None
         self._kernels: Any = None
-        self._runtime: Any = trt.api.Runtime(trt.logger)
+        self._runtime: Any = trt.create("Runtime")
         self._engine: Any = self._runtime.deserialize_cuda_engine(plan)
         if self._engine is None:
             self.close()

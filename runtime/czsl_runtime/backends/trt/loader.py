@@ -9,7 +9,7 @@ from typing import Any
 
 from czsl_core.errors import CzslError, install_hint, require
 from czsl_core.log import log
-from czsl_runtime.backends.cuda import Cuda, Gpu
+from czsl_runtime.backends.cuda import Cuda, Gpu, is_jetson, reinstall_advice
 
 MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 _MIN_VERSION = (10, 3)
@@ -31,12 +31,13 @@ class TensorRT:
     gpu: Gpu | None
 
     @classmethod
-    def load(cls, name: str, needs_gpu: bool = True) -> "TensorRT":
+    def load(cls, name: str, needs_gpu: bool = True, device: int = 0) -> "TensorRT":
         """Import a library, and check its version and the GPU.
 
         Args:
             name: `tensorrt`, `tensorrt-rtx`, or `auto` for the first that is installed.
             needs_gpu: If False, TensorRT-RTX may load without a GPU that it supports, in order to build for others.
+            device: The GPU's index.
 
         Returns:
             The library.
@@ -47,7 +48,7 @@ class TensorRT:
         name = _installed_name(name)
         is_rtx = name == "tensorrt-rtx"
         try:
-            gpu = Cuda(name).gpu()  # first, because with no driver TensorRT fails obscurely
+            gpu = Cuda(name, device).gpu()  # first, because with no driver TensorRT fails obscurely
         except CzslError:
             if needs_gpu or not is_rtx:
                 raise
@@ -73,6 +74,27 @@ class TensorRT:
     def logger(self) -> Any:
         """The library's one logger, which keeps its latest errors."""
         return _logger(self.api)
+
+    def create(self, class_name: str) -> Any:
+        """Create a `Builder` or a `Runtime`, which is where TensorRT first meets the driver.
+
+        Args:
+            class_name: Which of the two.
+
+        Returns:
+            The object.
+
+        Raises:
+            CzslError: TensorRT cannot start, most likely because it was made for a newer CUDA than the driver's.
+        """
+        try:
+            return getattr(self.api, class_name)(self.logger)
+        except TypeError as error:  # pybind11's way to say that it got a null pointer
+            failure = self.failure("start")
+            if self.gpu is None or is_jetson():
+                raise failure from error
+            advice = reinstall_advice(self.name, int(self.gpu.driver.split(".")[0]))
+            raise CzslError(f"{failure} The driver is for CUDA {self.gpu.driver}. {advice}") from error
 
     def failure(self, action: str) -> CzslError:
         """Make the error for a call that returned False or None. TensorRT tells only its logger why.
@@ -104,8 +126,9 @@ def _installed_name(name: str) -> str:
     if name not in MODULES:
         raise CzslError(f"Engines are built by {' or '.join(MODULES)}, not '{name}'.")
     if not is_installed(name):
-        on_jetson = name == "tensorrt" and platform.machine() == "aarch64"
-        advice = _JETSON_ADVICE if on_jetson else install_hint(name)
+        advice = install_hint(name)
+        if name == "tensorrt" and platform.machine() == "aarch64":  # where the extra leaves TensorRT out
+            advice = _JETSON_ADVICE if is_jetson() else "Run: pip install tensorrt, or for CUDA 12, tensorrt-cu12."
         raise CzslError(f"{name} is not installed. {advice}")
     return name
 
@@ -130,6 +153,6 @@ def _logger(api: Any) -> Any:
             if int(severity) <= int(api.ILogger.Severity.ERROR):
                 self.errors.append(message)
             elif severity == api.ILogger.Severity.WARNING:
-                log.debug("TensorRT: %s", message)
+                log.warning("TensorRT: %s", message)
 
     return Logger()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from czsl_core.errors import CzslError
 from czsl_core.types import Array
-from czsl_runtime.backends.base import Frames, Stages, closed_error, graph_batch
+from czsl_runtime.backends.base import DevicePixels, Frames, Stages, closed_error, gather_batch, graph_batch
 from czsl_runtime.backends.cuda import Cuda
 from czsl_runtime.backends.trt.cuda_graph import Chain
 
@@ -50,7 +50,10 @@ class Ticket:
 
 
 class _Slot:
-    """One batch's pinned host buffers, and the staging buffer on the GPU that its input is uploaded to."""
+    """One batch's pinned host buffers, and the staging buffer on the GPU that its input is uploaded to.
+
+    It also holds the batch's images that were on the GPU already, so that their buffers are not reused too early.
+    """
 
     def __init__(self, cuda: Cuda, chain: Chain) -> None:
         self.pinned: dict[str, Array] = {}
@@ -60,6 +63,7 @@ class _Slot:
         self.staging = cuda.device_memory(self.pinned[chain.input_name].nbytes)
         self.uploaded = cuda.event()
         self.done = cuda.event()
+        self.on_device: dict[int, DevicePixels] = {}
         self.ticket: Ticket | None = None
 
 
@@ -96,7 +100,7 @@ class Pipeline:
         Raises:
             CzslError: The pipeline has been drained, or the GPU failed.
         """
-        with self._lock:
+        with self._lock, self._cuda.current():
             slot, graph = self._fill_next_slot(frames)
             return self._enqueue(slot, len(frames), graph, outputs, timed=False)
 
@@ -112,7 +116,7 @@ class Pipeline:
         Raises:
             CzslError: The pipeline has been drained, or the GPU failed.
         """
-        with self._lock:
+        with self._lock, self._cuda.current():
             if not self._slots:
                 raise closed_error()
             self._cuda.upload(self._chain.addresses[constant], array, self._chain.stream)
@@ -128,7 +132,7 @@ class Pipeline:
         Returns:
             The time of each stage.
         """
-        with self._lock:
+        with self._lock, self._cuda.current():
             slot, graph = self._fill_next_slot(frames)
             start = time.perf_counter()
             ticket = self._enqueue(slot, len(frames), graph, outputs, timed=True)
@@ -162,9 +166,7 @@ class Pipeline:
         if slot.ticket:
             slot.ticket.result()  # saves the previous batch's result before its buffers are reused
         graph = self._chain.graph(graph_batch(len(frames), self._chain.max_batch))
-        pixels = slot.pinned[self._chain.input_name]
-        for row, frame in enumerate(frames):
-            pixels[row] = frame
+        slot.on_device = gather_batch(frames, slot.pinned[self._chain.input_name])
         return slot, graph
 
     def _enqueue(self, slot: _Slot, count: int, graph: Any, outputs: Sequence[str], timed: bool) -> Ticket:
@@ -179,7 +181,10 @@ class Pipeline:
                 cuda.call("cudaEventRecord", event, stream)
 
         record_time(events.upload_start, self._copy_stream)
-        cuda.upload(slot.staging, pixels, self._copy_stream)
+        if len(slot.on_device) < count:
+            cuda.upload(slot.staging, pixels, self._copy_stream)
+        for row, image in slot.on_device.items():
+            cuda.copy(slot.staging + row * image.nbytes, image.address, image.nbytes, self._copy_stream)
         record_time(events.upload_end, self._copy_stream)
         cuda.call("cudaEventRecord", slot.uploaded, self._copy_stream)
 

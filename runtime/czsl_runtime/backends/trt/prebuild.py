@@ -1,5 +1,6 @@
 """Builds a bundle's engines ahead of their first use."""
 
+import contextlib
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +8,12 @@ from pathlib import Path
 from czsl_core.errors import CzslError
 from czsl_core.io.files import write_atomically
 from czsl_core.types import StrPath
+from czsl_runtime.backends.cuda import Cuda
+from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.registry import check_supported, open_backend
-from czsl_runtime.backends.trt.cache import EngineCache, EngineOptions
+from czsl_runtime.backends.trt.cache import EngineCache
 from czsl_runtime.backends.trt.loader import TensorRT
-from czsl_runtime.bundle import ENCODER, SCORER, Bundle
+from czsl_runtime.bundle import ENCODER, RESIZER, SCORER, Bundle
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,9 @@ class Build:
         gpu: The GPU's name, or None if the engines were built without one, and so could not be checked.
         encoder: The image encoder's engine file.
         scorer: The scorer's engine file.
-        cached: Whether both were already in the cache.
+        cached: Whether all were already in the cache.
         seconds: How long it took.
+        resizer: The resizer's engine file, if the bundle has a frame size.
     """
 
     backend: str
@@ -34,6 +38,7 @@ class Build:
     scorer: Path
     cached: bool
     seconds: float
+    resizer: Path | None = None
 
 
 def build(
@@ -44,13 +49,13 @@ def build(
     engine: EngineOptions | None = None,
     force: bool = False,
 ) -> Build:
-    """Build a bundle's two TensorRT engines into the cache, and check them if there is a GPU.
+    """Build a bundle's TensorRT engines into the cache, and check them if there is a GPU.
 
     Args:
         bundle: The bundle's folder.
         backend: `tensorrt`, `tensorrt-rtx`, or `auto` for the first that is installed.
         out: A file to copy the image encoder's engine to.
-        engine: The engine cache and the largest batch.
+        engine: The GPU, the engine cache and how engines are built.
         force: Rebuild cached engines, and overwrite `out`.
 
     Returns:
@@ -67,10 +72,13 @@ def build(
     if out is not None and Path(out).exists() and not force:
         raise CzslError(f"{out} exists. Choose another --out, or add --force.")
 
-    trt = TensorRT.load(backend, needs_gpu=False)
+    engine = engine or EngineOptions()
+    trt = TensorRT.load(backend, needs_gpu=False, device=engine.device)
     check_supported(opened, trt.name)
-    cache = EngineCache(trt, opened, engine or EngineOptions())
-    are_new = [cache.plan(graph, rebuild=force).is_new for graph in (ENCODER, SCORER)]
+    cache = EngineCache(trt, opened, engine)
+    graphs = [ENCODER, SCORER, RESIZER] if opened.manifest.frame_size else [ENCODER, SCORER]
+    with Cuda(trt.name, engine.device).current() if trt.gpu else contextlib.nullcontext():
+        are_new = [cache.plan(graph, rebuild=force).is_new for graph in graphs]
     if trt.gpu is not None:
         open_backend(opened, trt.name, engine).close()  # this checks them, and replaces one that does not load
 
@@ -86,4 +94,5 @@ def build(
         scorer=scorer.path,
         cached=not any(are_new),
         seconds=time.perf_counter() - start,
+        resizer=cache.plan(RESIZER).path if RESIZER in graphs else None,
     )

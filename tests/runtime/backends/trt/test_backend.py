@@ -30,6 +30,7 @@ def test_a_warm_call_is_one_launch_with_pixels_up_and_the_top_k_down(gpu, stored
         predictor.predict(pictures[:3])
         assert gpu.trt.enqueues == enqueues
         assert Counter(gpu.cuda.calls) == {
+            "cudaGetDevice": 1,
             "cudaMemcpyAsync": 4,
             "cudaEventRecord": 2,
             "cudaStreamWaitEvent": 1,

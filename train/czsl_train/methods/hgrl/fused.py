@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from czsl_train.backbones.base import Features
 from czsl_train.methods.hgrl.branch import Branch
+from czsl_train.methods.layers import Correction
 
 if TYPE_CHECKING:
     from czsl_train.methods.hgrl.method import HGRL
@@ -211,6 +212,7 @@ def _corrections(method: "HGRL") -> list[_Affine]:
 
     def correction(name: str) -> _Affine:
         layer = method.corrections[name]
+        assert isinstance(layer, Correction)
         weight = method.correction_weight() * layer.scale * layer.weight.T
         return _Affine(weight, torch.zeros(weight.shape[1]))
 

@@ -1,0 +1,110 @@
+"""The inputs of the resizer graph, with which a GPU resizes an image as Pillow does.
+
+An antialiased resize is two matrix products, one along each axis. The matrices hold the filter's weights, and also do
+any cropping or padding. They are inputs, so that one graph serves a whole frame and any smaller image in its corner.
+"""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from czsl_core.errors import CzslError
+from czsl_core.images.preprocess import Interpolation, Preprocessing
+from czsl_core.limits import MAX_FRAME_SIDE
+from czsl_core.types import Array
+
+# How many pixels each filter reaches to either side, when it does not shrink.
+_SUPPORT = {"bilinear": 1, "bicubic": 2}
+
+
+@dataclass(frozen=True)
+class FrameSize:
+    """The size of a camera's frames, in pixels.
+
+    Raises:
+        CzslError: A side is out of range.
+    """
+
+    width: int
+    height: int
+
+    def __post_init__(self) -> None:
+        if not all(1 <= side <= MAX_FRAME_SIDE for side in (self.width, self.height)):
+            raise CzslError(f"A frame's sides must be from 1 to {MAX_FRAME_SIDE}, not {self}.")
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}"
+
+    @classmethod
+    def parse(cls, text: str) -> "FrameSize":
+        """Read a size such as `1920x1080`.
+
+        Args:
+            text: The width and the height.
+
+        Returns:
+            The size.
+
+        Raises:
+            CzslError: The text has another form, or a side is out of range.
+        """
+        match = re.fullmatch(r"(\d{1,9})x(\d{1,9})", text)
+        if match is None:
+            raise CzslError(f"A frame size is a width and a height, such as 1920x1080, not '{text}'.")
+        return cls(int(match[1]), int(match[2]))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of an RGB frame's array."""
+        return self.height, self.width, 3
+
+
+def resizer_inputs(
+    preprocessing: Preprocessing, frame: FrameSize, image: FrameSize | None = None, bgr: bool = False
+) -> dict[str, Array]:
+    """Compute all that the resizer graph takes besides `frames`.
+
+    Args:
+        preprocessing: The resize to reproduce, to S x S pixels.
+        frame: The size of the graph's input, W x H.
+        image: The size of the image in that input's top left corner. By default, it fills the input.
+        bgr: Whether the image's channels are in OpenCV's order.
+
+    Returns:
+        `horizontal` [W, S], `vertical` [S, H] and the order of the `channels` [3].
+    """
+    image = image or frame
+    layout = preprocessing.layout(image.width, image.height)
+    outputs = np.arange(preprocessing.size)
+    horizontal = np.zeros((frame.width, preprocessing.size), dtype=np.float32)
+    vertical = np.zeros((preprocessing.size, frame.height), dtype=np.float32)
+    _fill_weights(horizontal.T, layout.left + outputs, image.width, layout.width, preprocessing.interpolation)
+    _fill_weights(vertical, layout.top + outputs, image.height, layout.height, preprocessing.interpolation)
+    channels = np.array([2, 1, 0] if bgr else [0, 1, 2], dtype=np.int32)
+    return {"horizontal": horizontal, "vertical": vertical, "channels": channels}
+
+
+def _fill_weights(matrix: Array, positions: Array, length: int, new_length: int, interpolation: Interpolation) -> None:
+    """Fill one row of `matrix` for each of some positions along an axis. A position outside the image is padding."""
+    scale = length / new_length
+    stretch = max(scale, 1)  # widening the filter is what antialiases
+    reach = int(np.ceil(_SUPPORT[interpolation] * stretch))
+    centres = (positions[:, None] + 0.5) * scale
+    sources = np.floor(centres).astype(int) + np.arange(-reach, reach + 1)
+
+    is_inside = (positions >= 0) & (positions < new_length)
+    is_used = is_inside[:, None] & (sources >= 0) & (sources < length)
+    weights = is_used * _filter(np.abs(sources + 0.5 - centres) / stretch, interpolation)
+    weights[is_inside] /= weights[is_inside].sum(axis=1, keepdims=True)
+    rows, _ = is_used.nonzero()
+    matrix[rows, sources[is_used]] = weights[is_used]
+
+
+def _filter(distance: Array, interpolation: Interpolation) -> Array:
+    """Evaluate the triangle filter, or Keys' cubic with a = -0.5."""
+    if interpolation == "bilinear":
+        return (1 - distance).clip(min=0)
+    near = 1.5 * distance**3 - 2.5 * distance**2 + 1
+    far = -0.5 * distance**3 + 2.5 * distance**2 - 4 * distance + 2
+    return np.select([distance < 1, distance < 2], [near, far], default=0)
