@@ -9,6 +9,7 @@ from czsl_runtime import EngineOptions, build
 from czsl_runtime.backends.trt.builder import build_plan, parse
 from czsl_runtime.backends.trt.loader import TensorRT
 from czsl_runtime.bundle import Bundle
+from tests.support.cuda_operators import assert_runs_on_every_gpu_runtime
 from tests.support.scorers import FUSIONS, random_scorer
 
 # Every engine that TensorRT-RTX serialises starts with these bytes.
@@ -44,6 +45,7 @@ def test_bundles_build(trt, bundles, tmp_path, backbone, size, queries, precisio
     assert inputs == {"pixels": ("UINT8", (-1, size, size, 3))}
     assert outputs == {"queries": ("FLOAT", (-1, queries, Bundle.open(bundle).scorer.width))}
     assert convolution_types == {compute_type}
+    assert_runs_on_every_gpu_runtime(bundle)
 
     result = build(bundle, "tensorrt-rtx", out=tmp_path / "out.engine", engine=EngineOptions(cache=tmp_path))
     assert not result.cached

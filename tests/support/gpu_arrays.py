@@ -1,6 +1,7 @@
 """Arrays in the memory of the mock of CUDA, as other libraries would offer them."""
 
 import ctypes
+import functools
 
 import numpy as np
 
@@ -23,7 +24,7 @@ class _Produced:
 
     def write(self, pixels):
         self.buffer.fill(0)
-        self.cuda.enqueue(self.stream, lambda: np.copyto(self.view, pixels))
+        self.cuda.enqueue(self.stream, functools.partial(np.copyto, self.view, pixels))
         return self
 
 

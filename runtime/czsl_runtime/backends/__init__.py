@@ -11,6 +11,7 @@ To add one:
 3. Add an extra that installs its library to `pyproject.toml`.
 4. Name it in the help of `--backend`, in `czsl_cli/options.py` and the commands `export` and `optimize`.
 5. For a GPU, give it a baseline in `czsl_benchmarks/speed/gpu_check.py`, and a turn in the Makefile's `gpu-check`.
+   To resize frames and take arrays there, define `preprocess` and `run_resizer` with a `DevicePreprocessor`.
 
 `czsl-export verify BUNDLE --backend NAME` then checks it against the bundle's expected outputs. A GPU backend is also
 picked up by `tests/runtime/backends/test_gpu_backends.py`, so add a mock of its library to the `gpu` fixture.

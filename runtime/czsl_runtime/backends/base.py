@@ -134,15 +134,18 @@ class Backend(ABC):
         raise ImageError(f"The array is on a GPU, and the backend {self.name} takes only those on the host.")
 
     def run_resizer(self, frame: Array) -> Array:
-        """Run the graph `RESIZER`, in order to check it. A backend must define this to open a bundle that has one.
+        """Run the graph `RESIZER`, in order to check it.
 
         Args:
             frame: uint8 RGB of the bundle's frame size.
 
         Returns:
             The resized image, on the host.
+
+        Raises:
+            CzslError: This backend does not define it.
         """
-        raise NotImplementedError
+        raise CzslError(f"{self.name} cannot run a bundle's resizer. Export without --frame-size.")
 
     @abstractmethod
     def set_offsets(self, offsets: Array) -> None:

@@ -9,6 +9,7 @@ from czsl_runtime import EngineOptions, build
 from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.resizing import FrameSize, resizer_inputs
+from tests.support.cuda_operators import assert_runs_on_every_gpu_runtime
 from tests.support.files import ROOT
 
 FRAME = FrameSize(211, 97)
@@ -40,6 +41,7 @@ def test_a_bundle_with_a_frame_size_verifies_builds_and_survives_relabelling(cli
     bundle = tmp_path / "bundle"
     assert "1920 x 1080" in cli("export", runs("resnet"), "--out", bundle, "--frame-size", "1920x1080").out
     assert build(bundle, "tensorrt-rtx", engine=EngineOptions(cache=tmp_path)).resizer.read_bytes()[:4] == b"vtrt"
+    assert_runs_on_every_gpu_runtime(bundle)
     relabel(bundle, runs("resnet"), [("red", "star"), ("blue", "ring")], tmp_path / "fewer")
     assert Bundle.open(tmp_path / "fewer").manifest.frame_size == FrameSize(1920, 1080)
     checks = cli("verify", tmp_path / "fewer", "--backend", "onnx-cpu", "--json").json["checks"]

@@ -100,11 +100,11 @@ def test_an_array_that_the_gpu_cannot_take_is_an_error_and_never_copied(gpu, cpu
         "must fit in the bundle's frame of 160x120": on_gpu(np.tile(frame, (2, 1, 1))),
         "not in the memory of GPU 0": on_gpu(frame, device=1),
     }
-    gpu.cuda.cudaStreamSynchronize(strided.stream)
     with Predictor(framed_bundle, "tensorrt") as predictor:
         for message, array in cases.items():
             with pytest.raises(ImageError, match=message):
                 predictor.predict([array])
+        gpu.cuda.cudaStreamSynchronize(strided.stream)
     with pytest.raises(ImageError, match="onnx-cpu takes only those on the host"):
         cpu.predict([on_gpu(frame)])
     with pytest.raises(CzslError, match="closed"):
