@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from czsl_core.images.prefetch import prefetch_map
 from czsl_core.images.preprocess import check_bit_depth
 from czsl_core.log import track
 from czsl_core.types import StrPath
-from czsl_core.vocabulary import Vocabulary, label_key, pair_key, union
+from czsl_core.vocabulary import Vocabulary, describe_similar_labels, label_key, pair_key, union
 
 T = TypeVar("T")
 
@@ -303,18 +302,10 @@ def _pairs_without_photos(listing: Listing, dataset: Dataset) -> Iterator[Fault]
 
 def _suspect_labels(dataset: Dataset) -> Iterator[Fault]:
     """Find labels that are probably two spellings of one, and labels that training never sees."""
-    for names in (dataset.vocabulary.states, dataset.vocabulary.objects):
-        for similar in _collisions(names, key=_loose_label_key):
-            quoted = " and ".join(map(repr, similar))
-            yield Fault("labels alike", f"{quoted} count as different labels.")
+    for message in describe_similar_labels(dataset.vocabulary):
+        yield Fault("labels alike", message)
     for kind, name in dataset.untrained_names():
         yield Fault("never in training", f"No training photo has the {kind} '{name}'.")
-
-
-def _loose_label_key(name: str) -> str:
-    """Normalize as `label_key` does, and also ignore underscores, outer punctuation and Unicode variants."""
-    name = unicodedata.normalize("NFKC", name)
-    return label_key(name.replace("_", " ").strip(".,;"))
 
 
 def _collisions(items: Sequence[T], key: Callable[[T], Hashable]) -> list[list[T]]:

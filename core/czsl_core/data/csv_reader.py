@@ -10,7 +10,7 @@ from czsl_core.errors import CzslError
 from czsl_core.images.discovery import is_photo
 from czsl_core.io.text import read_text
 from czsl_core.log import log
-from czsl_core.vocabulary import Descriptions, label_key, pair_key
+from czsl_core.vocabulary import Descriptions, Vocabulary, describe_similar_labels, label_key, pair_key
 
 # How labelling tools write several choices in one cell: as a JSON or Python list, or a table that holds one.
 _SEVERAL_LABELS = re.compile(r"""[\[{]\s*["'{].*[\]}]""", re.DOTALL)
@@ -103,6 +103,8 @@ def read_pairs(path: Path) -> Listing:
             path,
             lines_describing_pairs[0],
         )
+    for message in describe_similar_labels(Vocabulary.of(pairs)):
+        log.warning("%s: %s", path, message)
     return Listing(path, photos=(), listed={"test": pairs}, descriptions=descriptions)
 
 

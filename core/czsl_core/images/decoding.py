@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,11 +125,12 @@ def read_file(source: object) -> ImageFile:
     name = os.fspath(source)
     with _as_image_error(name):
         path = Path(name)
-        _check_byte_count(name, path.stat().st_size)
-        if is_photo(path.name) and path.is_fifo():  # unlike /dev/stdin, it is unlikely to have a writer
+        status = path.stat()
+        _check_byte_count(name, status.st_size)
+        if stat.S_ISFIFO(status.st_mode) and is_photo(path.name):  # unlike /dev/stdin, it is unlikely to have a writer
             raise ValueError("it is a pipe, and not a file")
         with path.open("rb") as file:
-            data = file.read(-1 if path.is_file() else MAX_IMAGE_BYTES + 1)  # a pipe states no size
+            data = file.read(-1 if stat.S_ISREG(status.st_mode) else MAX_IMAGE_BYTES + 1)  # a pipe states no size
     _check_byte_count(name, len(data))
     return ImageFile(name, data)
 

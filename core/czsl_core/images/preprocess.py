@@ -129,7 +129,9 @@ class Preprocessing:
 
         width, height, left, top = self.layout(*image.size)
         resized = image.resize((width, height), resampling)
-        return np.asarray(resized.crop((left, top, left + size, top + size)))  # Pillow pads with black
+        if resized.size != (size, size):
+            resized = resized.crop((left, top, left + size, top + size))  # Pillow pads with black
+        return np.asarray(resized)
 
     def layout(self, width: int, height: int) -> Layout:
         """Plan a resize, rounding as open_clip's three resize modes do so that the pixels are equal.

@@ -6,6 +6,7 @@ import pytest
 
 from czsl_core import CzslError
 from czsl_core.data import load_dataset
+from czsl_core.data.csv_reader import read_pairs
 
 CLEAN = "image,state,object,split\nimages/a.jpg,Navy Blue,Café Cup,train\nimages/b.jpg,Red,Hat,val\n"
 ROWS = [
@@ -128,3 +129,9 @@ def test_ut_zappos_as_downloaded(tmp_path):
     assert load_dataset(tmp_path).splits["train"].paths == (tmp_path / "_images/Shoes/Brand/a.jpg",)
     (tmp_path / "images").mkdir()
     assert load_dataset(tmp_path).splits["train"].paths == (tmp_path / "images/a.jpg",)
+
+
+def test_a_list_of_pairs_warns_of_two_spellings_of_one_word(tmp_path, caplog):
+    (tmp_path / "pairs.csv").write_text("state,object\nripe.,apple\nripe,banana\n")
+    assert len(read_pairs(tmp_path / "pairs.csv").listed["test"]) == 2
+    assert "'ripe' and 'ripe.' count as different labels" in caplog.text
