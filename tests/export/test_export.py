@@ -129,7 +129,7 @@ def test_fp16_keeps_norms_softmax_and_heads_in_fp32(shapes, clip_config, tmp_pat
 
     assert produced("Conv") == {"FLOAT16"}
     assert produced("MatMul") == {"FLOAT16", "FLOAT"}
-    assert produced("LayerNormalization") == produced("Softmax") == produced("ReduceL2") == {"FLOAT"}
+    assert produced("LayerNormalization") == produced("Softmax") == produced("Sqrt") == {"FLOAT"}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -11,7 +11,7 @@ OPERATORS = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Floor", "Sqrt", "Exp", "Log", "Erf"),
     *("Relu", "Sigmoid", "Tanh", "Softmax", "Greater", "GreaterOrEqual", "Less"),
     *("Conv", "Gemm", "MatMul", "AveragePool", "MaxPool", "BatchNormalization", "LayerNormalization"),
-    *("ReduceMax", "ReduceMean", "ReduceSum", "TopK"),
+    *("ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum", "TopK"),
     *("Cast", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "Range", "Reshape", "Shape", "Slice"),
     *("Squeeze", "Transpose", "Unsqueeze"),
 }

@@ -33,6 +33,8 @@ from czsl_runtime.resizing import FrameSize, resizer_inputs
 
 # Before this, capturing a second batch size overwrites pointers that the first graph reads (onnxruntime PR 32121).
 _FIRST_SAFE_GRAPHS = (1, 30)
+# Before this, some operators of opset 19 have no CUDA kernel. Bundles had that opset until they got a scorer version.
+_FIRST_WITH_OPSET_19 = (1, 27)
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +143,8 @@ class OnnxCuda(Backend):
         with_graphs = version >= _FIRST_SAFE_GRAPHS
         if not with_graphs:
             log.info("onnx-cuda runs without CUDA graphs, which need onnxruntime-gpu 1.30")
+        if version < _FIRST_WITH_OPSET_19 and bundle.manifest.scorer_version is None:
+            log.warning("This onnxruntime-gpu may run part of this bundle on the CPU. Export the bundle again.")
         try:
             self._sessions = [self._load(bundle, graph, with_graphs) for graph in (ENCODER, SCORER)]
         except CaptureRefused as error:

@@ -1,12 +1,15 @@
 """What every GPU backend must do: on the mocks always, and on a real GPU under `make gpu-check`."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from czsl_core import CzslError
 from czsl_runtime import EngineOptions, Predictor
+from czsl_runtime.backends.cuda import Cuda
 from czsl_runtime.backends.registry import GPU_BACKENDS, probe
 
 # One pytest process may load only one real TensorRT, so `make gpu-check` picks each by its id.
@@ -53,6 +56,22 @@ def test_a_top_k_above_the_graphs_k(backend, stored_bundle, pictures, expected):
         results = predictor.predict(pictures, top_k=30)
     assert len(results[0]) == 30
     assert_agree(results, expected)
+
+
+def test_a_frame_gives_the_cpus_answers_from_the_host_and_from_the_gpu(backend, framed_bundle, frames):
+    frame = frames[0]
+    boxes = [(0, 0, 160, 120), (10, 20, 150, 61)]
+    with Predictor(framed_bundle, "onnx-cpu") as predictor:
+        expected = scores(predictor.predict_boxes(frame, boxes, top_k=36))
+
+    with closing(Cuda("gpu")) as cuda, Predictor(framed_bundle, backend) as predictor:
+        stream = cuda.stream()
+        address = cuda.device_memory(frame.nbytes)
+        cuda.upload(address, frame, stream)
+        interface = {"shape": frame.shape, "typestr": "|u1", "data": (address, False), "stream": int(stream)}
+        on_gpu = SimpleNamespace(__cuda_array_interface__={**interface, "version": 3})
+        assert_agree(predictor.predict_boxes(on_gpu, boxes), expected)
+        assert_agree(predictor.predict([frame]), expected[:1])
 
 
 def test_threads_share_one_predictor(backend, stored_bundle, pictures, expected):

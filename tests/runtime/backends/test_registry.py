@@ -91,6 +91,12 @@ def test_an_onnxruntime_whose_graphs_go_stale_runs_without_them(gpu, stored_bund
     assert gpu.ort.graphs == set()
 
 
+def test_an_old_onnxruntime_warns_of_an_old_bundles_opset(gpu, cli, stored_bundle, pictures, monkeypatch):
+    for version, warns in (("1.23.2", True), ("1.27.0", False)):
+        monkeypatch.setattr(onnxruntime, "__version__", version)
+        assert ("on the CPU" in cli("predict", stored_bundle, pictures[0], "--backend", "onnx-cuda").err) == warns
+
+
 def test_the_self_check_notices_a_capture_that_a_later_one_damaged(gpu, stored_bundle, monkeypatch):
     backend = registry.open_backend(Bundle.open(stored_bundle), "onnx-cuda", checked=False)
     real_infer = backend.infer
