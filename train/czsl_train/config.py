@@ -69,6 +69,7 @@ class TrainConfig:
     image_size: int | None = None
     resize: Resize | None = None
     fast_decode: bool = True
+    fast_resize: bool | None = None
     to_srgb: bool | None = None
     bit_depth: int | None = None
     blocks: int | None = None

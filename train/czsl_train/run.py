@@ -36,6 +36,7 @@ RUN_FORMAT = FolderFormat(
 
 # How a run of format 1, which lacks these settings, was trained.
 _FORMAT_1_SETTINGS = {
+    "fast_resize": False,
     "to_srgb": False,
     "text_tuning": "soft",
     "zero_shot_start": False,

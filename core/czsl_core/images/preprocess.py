@@ -3,7 +3,7 @@
 Scaling and normalization are not done here. They are part of the model.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -44,6 +44,8 @@ class Preprocessing:
         fast_decode: Whether to decode a large JPEG at a half, a quarter or an eighth of its size.
         to_srgb: Whether to apply an image's colour profile. Models that were stored without this key do not.
         bit_depth: How many bits of a 16-bit image are in use, unless its file says. None takes all 16.
+        fast_resize: Whether to resize a large image with vector instructions. Models that were stored without this
+            key use Pillow alone.
 
     Raises:
         CzslError: The size or the bit depth is out of range.
@@ -55,6 +57,7 @@ class Preprocessing:
     fast_decode: bool = True
     to_srgb: bool = False
     bit_depth: int | None = None
+    fast_resize: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if not 1 <= self.size <= MAX_IMAGE_SIZE:

@@ -59,7 +59,7 @@ def test_preprocessing_and_embedding_equal_open_clips(clips, size):
 def test_clip_brings_its_own_temperature_and_preprocessing(clips):
     ours, _, _ = clips
     assert ours.temperature == pytest.approx(0.07)
-    assert ours.preprocessing == Preprocessing(32, "crop", to_srgb=True)
+    assert ours.preprocessing == Preprocessing(32, "crop", to_srgb=True, fast_resize=True)
 
 
 def test_a_tag_that_needs_quick_gelu_gets_it(clip_folder, clips, offline_hub, monkeypatch):

@@ -90,6 +90,7 @@ def load_backbone(config: TrainConfig, pinned: Sequence[WeightsSource] = ()) -> 
     preprocessing = dataclasses.replace(
         backbone.preprocessing,
         fast_decode=config.fast_decode,
+        fast_resize=config.fast_decode if config.fast_resize is None else config.fast_resize,
         to_srgb=config.to_srgb is not False,
         bit_depth=config.bit_depth,
     )
@@ -100,6 +101,7 @@ def load_backbone(config: TrainConfig, pinned: Sequence[WeightsSource] = ()) -> 
         backbone=_resolve_folder(config.backbone),
         image_size=preprocessing.size,
         resize=preprocessing.resize,
+        fast_resize=preprocessing.fast_resize,
         to_srgb=preprocessing.to_srgb,
         layers=backbone.vision.layers,
         width=config.width or backbone.text.width,
