@@ -39,6 +39,9 @@ def _set_threads(threads: int | None) -> None:
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or a bundle.")]
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder that export wrote.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A CSV file, or a folder of labelled photos.")]
+DataOrPhotos = Annotated[
+    Path, typer.Argument(metavar="DATA", help="A CSV file, a folder of labelled photos, or a plain folder of photos.")
+]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that train or distill wrote.")]
 
 BundleOut = Annotated[Path, typer.Option("--out", metavar="BUNDLE", help="The folder to write the bundle to.")]

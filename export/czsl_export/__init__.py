@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from czsl_core.data import load_dataset
 from czsl_core.errors import require, require_training
+from czsl_core.images.checksum import memoize_photo_checksums
 from czsl_core.io.locking import exclusive
 from czsl_core.types import NamedPair, StrPath, World
 from czsl_export.search.candidates import Budget
@@ -14,7 +14,6 @@ from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle, Manifest, Precision
 from czsl_runtime.resizing import FrameSize
 from czsl_runtime.scoring.pair_matrix import ScorerForm
-from czsl_train.run import Run
 from czsl_train.trust import trust_run
 
 __all__ = ["export", "export_standalone", "optimize", "relabel"]
@@ -163,6 +162,7 @@ def optimize(
     engine: EngineOptions | None = None,
     force: bool = False,
     trust_code: bool = False,
+    min_agreement: float | None = None,
 ) -> Optimization:
     """Search for the fastest bundle whose loss of accuracy on validation is within a budget.
 
@@ -170,14 +170,15 @@ def optimize(
 
     Args:
         run: The run's folder.
-        data: The data set that it was trained on.
+        data: The data set that it was trained on, or a plain folder of photos without labels.
         out: The folder for the selected bundle.
-        max_auc_drop: The AUC that may be lost, in points.
+        max_auc_drop: The AUC that may be lost in `world`, in points.
         max_recall_drop: The recall that may be lost, in points, by state.
         confidence: If given, the AUC budget must hold at this confidence level.
         backend: The backend to optimize for.
         minutes: The time limit of the search.
-        students: Distilled runs or backbones to try too. By default `small`, if the run's image encoder is larger.
+        students: Distilled runs or backbones to try too. By default, those of DINOv2-small and `small` that are
+            much smaller than the run's.
         unlabelled: Folders of further photos to distil on.
         world: Whether the bundle scores every pair ("open") or only the data set's ("closed").
         feasible: Whether to leave implausible pairs out of the open world.
@@ -186,6 +187,7 @@ def optimize(
         engine: How TensorRT engines are built and cached.
         force: Whether to replace `out` and `candidates`.
         trust_code: Whether to trust, from now on, the code of a custom method in a given run.
+        min_agreement: The least share of held-out photos whose top pair is the run's. Without labels, it is the budget.
 
     Returns:
         Every candidate's measurements, and which was selected.
@@ -200,10 +202,10 @@ def optimize(
     from czsl_export.search.main import optimize_run
     from czsl_train.training.distillation import Teacher
 
-    budget = Budget().changed(max_auc_drop, max_recall_drop, confidence)
-    with exclusive(Path(out)):
+    budget = Budget(world=world).changed(max_auc_drop, max_recall_drop, confidence, min_agreement)
+    with exclusive(Path(out)), memoize_photo_checksums():
         return optimize_run(
-            Teacher(Run.open(run), load_dataset(data), unlabelled),
+            Teacher.open(run, data, unlabelled, hold_out=True),
             Path(out),
             budget,
             backend=backend,

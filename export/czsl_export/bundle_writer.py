@@ -261,7 +261,7 @@ class BundleWriter:
             exported = Answers.ranked(exported.backend, scorer, exported.queries)
             manifest = dataclasses.replace(manifest, calibration=calibration)
 
-        parity = measure_parity(reference, exported, photos)
+        parity = measure_parity(reference, exported, photos, manifest.world)
         _require_passed(check_parity(parity, manifest), manifest)
         return dataclasses.replace(manifest, parity=parity), validation
 

@@ -1,5 +1,6 @@
 """Measures how closely a bundle agrees with its run on real photos, and checks that against limits."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,8 +11,8 @@ from czsl_core.data.dataset import Split
 from czsl_core.images.decoding import ImageSource
 from czsl_core.metrics import BiasSweep
 from czsl_core.metrics.bootstrap import AucDrop
-from czsl_core.types import Array
-from czsl_runtime.bundle import Manifest, Parity
+from czsl_core.types import Array, World
+from czsl_runtime.bundle import Manifest, Optimized, Parity
 from czsl_runtime.scoring.scorer import Scorer, protocol_scorer
 from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, query_errors
 from czsl_runtime.session import Session
@@ -28,6 +29,7 @@ class _Limits(NamedTuple):
 _LIMITS = {"fp32": _Limits(0.001, 0.0005), "fp16": _Limits(0.01, 0.003), "int8": _Limits(0.2, 0.02)}
 # With fewer photos, a single near tie moves AUC by more than its limit.
 _MIN_PHOTOS_FOR_AUC = 500
+_Z_95 = 1.96
 
 
 @dataclass(frozen=True)
@@ -119,48 +121,62 @@ class Answers:
         _, columns = scorer.rank(queries, 1)
         return cls(backend, scorer, queries, scorer.pairs[columns[:, 0]])
 
-    def closed_sweep(self, split: Split) -> BiasSweep:
-        """Evaluate the queries in the closed world.
+    def first(self, count: int) -> "Answers":
+        """Keep the predictions for the first `count` photos."""
+        return Answers(self.backend, self.scorer, self.queries[:count], self.top[:count])
+
+    def agreement(self, other: "Answers") -> float:
+        """Compute the share of photos for which another model has the same top pair."""
+        return float((self.top == other.top).all(axis=1).mean())
+
+    def sweep(self, split: Split, world: World) -> BiasSweep:
+        """Evaluate the queries by the standard protocol.
 
         Args:
             split: The labelled photos that the queries are from.
+            world: Which pairs are candidates.
 
         Returns:
             The sweep over the unseen bias.
         """
-        return protocol_scorer(self.scorer, "closed", split.pairs).sweep(self.queries, split.labels)
+        return protocol_scorer(self.scorer, world, split.pairs).sweep(self.queries, split.labels)
 
 
-def measure_parity(run: Answers, bundle: Answers, photos: Photos) -> Parity:
+def measure_parity(run: Answers, bundle: Answers, photos: Photos, world: World) -> Parity:
     """Compare a bundle's predictions with its run's.
 
     Args:
         run: The run's predictions.
         bundle: The bundle's predictions.
         photos: The photos that both are for.
+        world: The bundle's world. In the open one, the drop in AUC is measured there too.
 
     Returns:
-        The agreement of top pairs and of queries and, if the photos have labels, of closed-world AUC.
+        The agreement of top pairs and of queries and, if the photos have labels, of AUC.
     """
     run_auc = None
     bundle_auc = None
     drop = None
+    open_drop = None
     if photos.split is not None:
-        run_sweep = run.closed_sweep(photos.split)
-        bundle_sweep = bundle.closed_sweep(photos.split)
+        run_sweep = run.sweep(photos.split, "closed")
+        bundle_sweep = bundle.sweep(photos.split, "closed")
         run_auc = run_sweep.metrics().auc
         bundle_auc = bundle_sweep.metrics().auc
         drop = AucDrop.between(run_sweep, bundle_sweep)
+        if world == "open":
+            open_drop = AucDrop.between(run.sweep(photos.split, world), bundle.sweep(photos.split, world))
     return Parity(
         backend=bundle.backend,
         photos=len(bundle.top),
         source=photos.source,
-        top1_agreement=float((bundle.top == run.top).all(axis=1).mean()),
+        top1_agreement=bundle.agreement(run),
         median_query_error=float(np.median(query_errors(bundle.queries, run.queries))),
         run_auc=run_auc,
         bundle_auc=bundle_auc,
         exact_auc_gap=abs(drop.value) if drop and run_auc is not None else None,
         auc_drop=drop,
+        open_auc_drop=open_drop,
     )
 
 
@@ -175,7 +191,7 @@ def check_parity(parity: Parity, manifest: Manifest) -> list[Check]:
         Each check that applies, passed or not.
     """
     if manifest.optimized:
-        return _check_budget(parity.auc_drop, manifest.optimized.max_auc_drop)
+        return _check_budget(parity, manifest.optimized)
 
     limits = _LIMITS[manifest.precision]
     if manifest.compression and manifest.precision == "fp32":
@@ -194,15 +210,34 @@ def check_parity(parity: Parity, manifest: Manifest) -> list[Check]:
     return checks
 
 
-def _check_budget(drop: AucDrop | None, budget: float) -> list[Check]:
-    """An optimized bundle is another model than its run, and only has to keep to the budget.
+def _check_budget(parity: Parity, optimized: Optimized) -> list[Check]:
+    """An optimized bundle is another model than its run, and only has to keep to the budget."""
+    checks = []
+    if optimized.min_agreement is not None:
+        low, high = _wilson_interval(parity.top1_agreement, parity.photos)
+        least = optimized.min_agreement
+        measured = f"{100 * parity.top1_agreement:.1f}% agree ({100 * low:.1f} to {100 * high:.1f})"
+        checks.append(_verdict("agreement", high < least, low >= least, f"{measured}, budget {100 * least:g}"))
+    if optimized.auc_drop is None:  # it was chosen without labels, so it had no budget of AUC
+        return checks
 
-    Other photos may miss or meet the budget by chance, so a verdict needs the whole interval on one side of it.
-    """
+    drop = parity.open_auc_drop if optimized.world == "open" else parity.auc_drop
     if drop is None:
-        return [Check("budget", True, "inconclusive: add --data, to measure the loss", conclusive=False)]
-    is_over = drop.low > budget
-    is_within = drop.high <= budget
-    verdict = "over budget" if is_over else "within budget" if is_within else "inconclusive"
+        return [*checks, Check("budget", True, "inconclusive: add --data, to measure the loss", conclusive=False)]
+    budget = optimized.max_auc_drop
     loss = f"{100 * drop.value:.2f} points lost ({100 * drop.low:.2f} to {100 * drop.high:.2f})"
-    return [Check("budget", not is_over, f"{verdict}: {loss}, budget {100 * budget:g}", is_over or is_within)]
+    return [*checks, _verdict("budget", drop.low > budget, drop.high <= budget, f"{loss}, budget {100 * budget:g}")]
+
+
+def _verdict(name: str, is_over: bool, is_within: bool, detail: str) -> Check:
+    """Other photos may miss or meet a budget by chance, so a verdict needs the whole interval on one side of it."""
+    verdict = "over budget" if is_over else "within budget" if is_within else "inconclusive"
+    return Check(name, not is_over, f"{verdict}: {detail}", is_over or is_within)
+
+
+def _wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """Give a share of `count` photos its 95% interval, which unlike a bootstrap's is not empty at 100%."""
+    prior = _Z_95**2 / count
+    centre = (share + prior / 2) / (1 + prior)
+    half_width = math.sqrt(prior * share * (1 - share) + prior**2 / 4) / (1 + prior)
+    return centre - half_width, centre + half_width

@@ -2,10 +2,13 @@
 
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from czsl_core.data.unlabelled import is_unlabelled_folder
 from czsl_core.errors import CorruptFileError, CzslError
+from czsl_core.images.discovery import find_photos
 from czsl_core.types import StrPath
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_runtime import EngineOptions
@@ -54,7 +57,7 @@ def verify(
     Args:
         bundle: The bundle's folder.
         run: The run that it was exported from.
-        data: The data set to measure parity on. By default, the photos that the run keeps.
+        data: The data set, or a plain folder of photos, to measure parity on. By default, those that the run keeps.
         split: The split of `data`.
         backend: The backend to check.
         engine: How TensorRT engines are built and cached.
@@ -86,7 +89,8 @@ def verify(
             reference = load_source(source, stored)
             checks.append(_check_text_embeddings(reference.scorer, stored.scorer))
             if all(check.passed for check in checks):
-                parity = measure_parity(Answers.of(reference, photos), Answers.of(session, photos), photos)
+                expected = Answers.of(reference, photos)
+                parity = measure_parity(expected, Answers.of(session, photos), photos, stored.manifest.world)
                 checks += check_parity(parity, stored.manifest)
     passed = all(check.passed for check in checks)
     return Verification(passed, session.backend.name, tuple(checks), parity)
@@ -113,6 +117,8 @@ def require_origin(bundle: Bundle, run: Run, run_session: Session) -> None:
 
 def _open_run_and_photos(folder: StrPath, bundle: Bundle, data: StrPath | None, split: str) -> tuple[Run, Photos]:
     run = open_source(folder, bundle)
+    if data is not None and is_unlabelled_folder(Path(data)):
+        return run, Photos("unlabelled photos", find_photos(Path(data)))
     if data is not None:
         labelled = run.checked(labelled_photos(bundle, data, split), split)
         return run, Photos.of(labelled, split)

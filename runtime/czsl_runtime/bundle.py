@@ -45,13 +45,25 @@ BUNDLE_FORMAT = FolderFormat(
     index="manifest.json",
     files=(ENCODER, SCORER, MATRICES, _EXPECTED),
     optional_files=(ENCODER_DATA, CPU_SCORER, RESIZER, FRONT, VALIDATION),
-    added_keys={"added_words": 2, "framing.to_srgb": 2, "framing.bit_depth": 2, "scorer_version": 2, "frame_size": 2},
+    added_keys={
+        "added_words": 2,
+        "framing.to_srgb": 2,
+        "framing.bit_depth": 2,
+        "scorer_version": 2,
+        "frame_size": 2,
+        "parity.open_auc_drop": 2,
+        "optimized.world": 2,
+        "optimized.min_agreement": 2,
+    },
 )
 
 
 @dataclass(frozen=True)
 class Parity:
-    """How closely a bundle follows its run on the same photos. Agreements and AUCs are fractions."""
+    """How closely a bundle follows its run on the same photos. Agreements and AUCs are fractions.
+
+    The AUCs are those of the closed world, but for `open_auc_drop`, which a bundle of the open world has.
+    """
 
     backend: str
     photos: int
@@ -62,6 +74,7 @@ class Parity:
     bundle_auc: float | None
     exact_auc_gap: float | None
     auc_drop: AucDrop | None = None
+    open_auc_drop: AucDrop | None = None
 
 
 @dataclass(frozen=True)
@@ -90,13 +103,25 @@ class Compression:
 
 @dataclass(frozen=True)
 class Optimized:
-    """What `optimize` chose on `backend`. The drops are fractions, and `auc_drop` is on validation."""
+    """What `optimize` chose. The drops and the agreement are fractions.
+
+    Attributes:
+        candidate: The chosen candidate's name.
+        backend: Where it was measured.
+        max_auc_drop: The AUC that it was allowed to lose.
+        auc_drop: What it lost on validation, or None if there were no labels.
+        speed_up: Its speed over that of the run in fp32.
+        world: The world of that AUC. None means the closed one.
+        min_agreement: How often its top pair had to be the run's, if that was part of the budget.
+    """
 
     candidate: str
     backend: str
     max_auc_drop: float
-    auc_drop: float
+    auc_drop: float | None
     speed_up: float
+    world: World | None = None
+    min_agreement: float | None = None
 
 
 @dataclass(frozen=True)

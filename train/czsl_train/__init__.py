@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from czsl_core.data import load_dataset
 from czsl_core.data.read_options import ReadOptions
 from czsl_core.data.splitting import Holdout
 from czsl_core.errors import require_training
@@ -16,7 +15,7 @@ from czsl_core.images.checksum import memoize_photo_checksums
 from czsl_core.io.locking import exclusive
 from czsl_core.types import StrPath
 from czsl_train.config import TrainConfig
-from czsl_train.run import Epoch, Run
+from czsl_train.run import Epoch
 from czsl_train.trust import trust_run
 
 __all__ = ["Epoch", "TrainConfig", "distill", "train"]
@@ -85,11 +84,13 @@ def distill(
 ) -> Epoch:
     """Distill a run into a student that has a cheaper image encoder and the same text embeddings.
 
+    An image-text model that keeps its backbone is self-distilled: its own encoder learns the full one's embeddings.
+
     Args:
         teacher: The folder of the run to learn from.
-        data: A CSV file or a folder of photos, with training and validation splits.
+        data: A data set with training and validation splits, or a plain folder of photos without labels.
         out: The folder of the student's run.
-        settings: How the student differs from the teacher, such as its `backbone` and `image_size`.
+        settings: How the student differs from the teacher, such as its `backbone`, `image_size` or `mlp_share`.
         unlabelled: Folders of further photos, on which the student learns from the teacher alone.
         resume: Continue the run in `out`, or start one if there is none.
         force: Replace the run in `out`.
@@ -108,5 +109,5 @@ def distill(
     from czsl_train.training.distillation import Teacher, distill_run
 
     with exclusive(Path(out)), memoize_photo_checksums():
-        source = Teacher(Run.open(teacher), load_dataset(data), unlabelled)
+        source = Teacher.open(teacher, data, unlabelled)
         return distill_run(source, Path(out), settings or {}, resume, force)

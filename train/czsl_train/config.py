@@ -36,6 +36,7 @@ _POSITIVE = (
     "blocks",
     "head_width",
     "text_learning_rate",
+    "mlp_share",
 )
 _NOT_NEGATIVE = (
     "seed",
@@ -48,7 +49,17 @@ _NOT_NEGATIVE = (
     "min_epoch_steps",
     "head_weight",
 )
-_FRACTIONS = ("dropout", "word_dropout", "zeta", "graph_density", "pair_zeta", "mix_share", "enhance_share", "alpha")
+_FRACTIONS = (
+    "mlp_share",
+    "dropout",
+    "word_dropout",
+    "zeta",
+    "graph_density",
+    "pair_zeta",
+    "mix_share",
+    "enhance_share",
+    "alpha",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +85,8 @@ class TrainConfig:
     bit_depth: int | None = None
     blocks: int | None = None
     merge_before: tuple[int, ...] = ()
+    skip_blocks: tuple[int, ...] = ()
+    mlp_share: float = 1.0
     layers: tuple[int, ...] | None = None
     token_grid: int | None = None
     depth_balance: float = 1.0
@@ -103,7 +116,7 @@ class TrainConfig:
 
     # Fine-tuning the image encoder
     augment: bool = False
-    adapt: Literal["none", "lora", "unfreeze"] = "none"
+    adapt: Literal["none", "lora", "unfreeze", "self"] = "none"
     adapt_layers: int = 2
     adapt_learning_rate: float = 1e-4
     lora_rank: int = 8

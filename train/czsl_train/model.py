@@ -13,6 +13,7 @@ from czsl_runtime.scoring.scorer import Scorer
 from czsl_train.backbones import load_backbone
 from czsl_train.backbones.base import Backbone, Features
 from czsl_train.backbones.finetuning import adapt, merge
+from czsl_train.backbones.pruning import prune
 from czsl_train.backbones.text_cache import TextEmbeddings
 from czsl_train.methods.base import Setup
 from czsl_train.methods.registry import find_method
@@ -103,16 +104,22 @@ class Model(nn.Module):
             token_width=token_width,
             width=config.width,
             temperature=config.temperature,
-            distilled=record.teacher is not None,
+            distilled=record.teacher is not None and config.adapt != "self",
             text_cache=TextEmbeddings(backbone, config),
         )
         method_class = find_method(config.method, record.method_code)
         self.method = method_class(setup)
 
-        if config.adapt != "none" and not self.method.trains and not setup.distilled:
+        if config.adapt == "self" and not (record.teacher and backbone.aligned):
+            raise CzslError(
+                "adapt = self is for distilling an image-text model into its own image encoder. "
+                "Use distill --keep-tower without the setting blocks, or set adapt to lora or unfreeze."
+            )
+        if config.adapt != "none" and not self.method.trains and not record.teacher:
             raise CzslError(
                 f"{config.method} trains nothing, so it cannot fine-tune the image encoder. Remove the setting adapt."
             )
+        prune(self.tower, config)
         adapt(self.tower, config)
 
     @classmethod
@@ -295,11 +302,12 @@ class Model(nn.Module):
             value.copy_(torch.from_numpy(weights[name]))
 
     def _stored_state(self) -> dict[str, Tensor]:
-        trainable = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
+        stored = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
+        stored |= {IMAGE_ENCODER_PREFIX + name for name in self.tower.changed_weights}
         return {
             name: value
             for name, value in self.state_dict().items()
-            if name in trainable or not name.startswith(IMAGE_ENCODER_PREFIX)
+            if name in stored or not name.startswith(IMAGE_ENCODER_PREFIX)
         }
 
     @torch.no_grad()

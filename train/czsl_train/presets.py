@@ -51,6 +51,8 @@ _OUR_CHOICES: dict[str, Any] = {
     "bit_depth": None,
     "blocks": None,
     "merge_before": (),
+    "skip_blocks": (),
+    "mlp_share": 1.0,
     "layers": (-1,),
     "token_grid": None,
     "depth_balance": 0.0,

@@ -84,8 +84,9 @@ def _parity_table(result: Parity) -> Element:
         ("The run's AUC", percent(result.run_auc, 2)),
         ("The bundle's AUC", percent(result.bundle_auc, 2)),
     ]
-    drop = result.auc_drop
-    if drop and result.run_auc is not None:
-        interval = f"{percent(drop.low, 2)} to {percent(drop.high, 2)}"
-        rows.append(("Drop in exact AUC, with its 95% interval", f"{percent(drop.value, 2)} ({interval})"))
+    drops = {"Drop in exact AUC, with its 95% interval": result.auc_drop, "In the open world": result.open_auc_drop}
+    for title, drop in drops.items():
+        if drop and result.run_auc is not None:
+            interval = f"{percent(drop.low, 2)} to {percent(drop.high, 2)}"
+            rows.append((title, f"{percent(drop.value, 2)} ({interval})"))
     return table(("Metric", "Value"), rows)

@@ -10,7 +10,7 @@ from czsl_cli.output import print_result
 from czsl_cli.output.optimization import print_optimization
 from czsl_core.errors import CzslError
 
-_AUC_HELP = "The largest allowed drop in closed-world AUC on validation."
+_AUC_HELP = "The largest allowed drop in validation AUC, in the bundle's world."
 RecallDrops = Annotated[
     list[str] | None,
     typer.Option(metavar="STATE=POINTS", help="The largest allowed drop in a state's recall. May be repeated."),
@@ -18,19 +18,25 @@ RecallDrops = Annotated[
 Confidence = Annotated[
     float | None, typer.Option(help="Require the AUC budget to hold at this confidence level, such as 0.9.")
 ]
+MinAgreement = Annotated[
+    float | None,
+    typer.Option(metavar="SHARE", help="How often the top pair must be the run's. The budget if there are no labels."),
+]
 
 
 def optimize(
     run: options.Run,
-    data: options.Data,
+    data: options.DataOrPhotos,
     out: options.BundleOut,
     max_auc_drop: Annotated[float, typer.Option(metavar="POINTS", help=_AUC_HELP)] = 1.0,
     max_recall_drop: RecallDrops = None,
     confidence: Confidence = None,
+    min_agreement: MinAgreement = None,
     backend: Annotated[str, typer.Option(help="onnx-cpu, onnx-cuda, tensorrt or tensorrt-rtx.")] = "onnx-cpu",
     minutes: Annotated[float, typer.Option(help="Time limit. A candidate that would overrun is skipped.")] = 30.0,
     student: Annotated[
-        list[str] | None, typer.Option(help="A distilled run or a backbone to try. May be repeated. Default: small.")
+        list[str] | None,
+        typer.Option(help="A distilled run or a backbone to try. May be repeated. Default: DINOv2-small and small."),
     ] = None,
     keep_tower: Annotated[
         bool, typer.Option("--keep-tower", help="Keep the run's backbone, and distill no student.")
@@ -62,6 +68,7 @@ def optimize(
         max_auc_drop=max_auc_drop,
         max_recall_drop=_parse_recall_drops(max_recall_drop),
         confidence=confidence,
+        min_agreement=min_agreement,
         backend=backend,
         minutes=minutes,
         students=students,
@@ -79,11 +86,12 @@ def optimize(
 
 def pick(
     candidates: Annotated[Path, typer.Argument(metavar="CANDIDATES", help="A folder that optimize wrote.")],
-    data: options.Data,
+    data: options.DataOrPhotos,
     out: options.BundleOut,
     max_auc_drop: Annotated[float | None, typer.Option(metavar="POINTS", help=_AUC_HELP)] = None,
     max_recall_drop: RecallDrops = None,
     confidence: Confidence = None,
+    min_agreement: MinAgreement = None,
     backend: Annotated[str | None, typer.Option(help="Default: the backend that they were made for.")] = None,
     seconds: options.Seconds = 1.5,
     engine_cache: options.EngineCache = None,
@@ -102,6 +110,7 @@ def pick(
         max_auc_drop=max_auc_drop,
         max_recall_drop=_parse_recall_drops(max_recall_drop),
         confidence=confidence,
+        min_agreement=min_agreement,
         backend=backend,
         seconds=seconds,
         engine=options.engine(engine_cache, max_batch),

@@ -12,7 +12,7 @@ from czsl_cli.output import print_json, print_result
 from czsl_cli.output.accuracy import print_reproduction
 from czsl_cli.output.demo import print_demo
 from czsl_cli.output.training import print_training
-from czsl_core.errors import require_training
+from czsl_core.errors import CzslError, require_training
 from czsl_core.limits import MAX_COUNT
 from czsl_core.log import is_main_process, log
 
@@ -93,9 +93,12 @@ def train(
 
 def distill(
     teacher: options.Run,
-    data: options.Data,
+    data: options.DataOrPhotos,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write the student's run to.")],
     backbone: Annotated[str | None, typer.Option(help="The student's backbone. Default: small.")] = None,
+    keep_tower: Annotated[
+        bool, typer.Option("--keep-tower", help="Keep the run's backbone. An image-text model is self-distilled.")
+    ] = False,
     image_size: Annotated[int | None, typer.Option(help="The student's input size, in pixels.")] = None,
     unlabelled: options.Unlabelled = None,
     epochs: int | None = None,
@@ -107,14 +110,16 @@ def distill(
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Distill a run into a smaller backbone, keeping its text embeddings."""
+    """Distill a run into a cheaper image encoder, keeping its text embeddings."""
     import czsl_train
     from czsl_train.config import parse_assignments
     from czsl_train.run import RUN_FORMAT
 
     require_training()
+    if keep_tower and backbone:
+        raise CzslError("--keep-tower rules out --backbone. Give one of them.")
     is_resuming = resume and RUN_FORMAT.matches(out)
-    settings: dict[str, Any] = {} if is_resuming else {"backbone": "small"}
+    settings: dict[str, Any] = {} if is_resuming or keep_tower else {"backbone": "small"}
     settings |= parse_assignments(assignments or [])
     settings |= _given(backbone=backbone, image_size=image_size, epochs=epochs, seed=seed)
     with _log_interruption():

@@ -100,7 +100,9 @@ def _optimization_rows(bundle: dict[str, Any]) -> _Rows:
         rows.append(("Scorer", f"{form}; top-1 agrees with dense for {agreement}% of validation photos"))
     if choice := bundle["optimized"]:
         gain = f"{choice['speed_up']:.1f} times as fast on {choice['backend']}"
-        rows.append(("Optimized", f"{choice['candidate']}: {gain}, for {percent(choice['auc_drop'], 2)} points of AUC"))
+        if choice["auc_drop"] is not None:
+            gain += f", for {percent(choice['auc_drop'], 2)} points of AUC"
+        rows.append(("Optimized", f"{choice['candidate']}: {gain}"))
     return rows
 
 

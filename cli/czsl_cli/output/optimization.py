@@ -8,6 +8,7 @@ from czsl_cli.output import print_table
 from czsl_core.formatting import percent
 
 if TYPE_CHECKING:
+    from czsl_export.search.measure import Trial
     from czsl_export.search.select import Optimization
 
 
@@ -28,7 +29,7 @@ def print_optimization(result: Optimization) -> None:
 
     chosen = next(trial for trial in result.trials if trial.name == result.chosen)
     print(f"Wrote {result.bundle}: {chosen.name}. The Pareto front is plotted in {result.bundle / 'front.svg'}.")
-    if 100 * chosen.drop.high > result.budget.max_auc_drop:
+    if chosen.drop and 100 * chosen.drop.high > result.budget.max_auc_drop:
         print(
             f"These validation photos cannot rule out a drop of {percent(chosen.drop.high)} points. "
             "--confidence 0.9 chooses more conservatively, and verify --run --data measures the drop on test."
@@ -36,24 +37,35 @@ def print_optimization(result: Optimization) -> None:
 
 
 def _print_trials(result: Optimization) -> None:
-    header = [f"On {result.backend}", "ms", "Speed-up", "MB", "AUC", "AUC drop", "95% interval", "Guarded drop"]
+    header = [f"On {result.backend}", "ms", "Speed-up", "MB", "Agreement"]
+    if result.trials[0].drop:
+        header += [f"AUC, {result.budget.world or 'closed'}", "AUC drop", "95% interval", "Expected", "Guarded"]
     header += [f"Recall drop, {state}" for state in result.budget.max_recall_drop]
     header.append("")
     rows = []
     for trial in sorted(result.trials, key=lambda trial: trial.speed_up):
-        recall_drops = [percent(drop) for drop in trial.recall_drop.values()]
         verdict = "chosen" if trial.name == result.chosen else trial.refused
         cells = [
             trial.name,
             f"{trial.milliseconds:.2f}",
             f"{trial.speed_up:.2f}",
             f"{trial.megabytes:.1f}",
-            percent(trial.auc, 2),
-            percent(trial.drop.value, 2),
-            f"{percent(trial.drop.low)} to {percent(trial.drop.high)}",
-            percent(trial.guarded_drop, 2),
-            *recall_drops,
+            percent(trial.agreement),
+            *_auc_cells(trial),
+            *(percent(drop) for drop in trial.recall_drop.values()),
             verdict or "",
         ]
         rows.append(cells)
     print_table(header, rows)
+
+
+def _auc_cells(trial: Trial) -> list[str]:
+    if trial.drop is None:
+        return []
+    return [
+        percent(trial.auc, 2),
+        percent(trial.drop.value, 2),
+        f"{percent(trial.drop.low)} to {percent(trial.drop.high)}",
+        percent(trial.expected_drop, 2),
+        percent(trial.guarded_drop, 2),
+    ]

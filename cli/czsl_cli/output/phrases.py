@@ -73,9 +73,9 @@ def format_parity(parity: dict[str, Any]) -> str:
     has_auc = parity["run_auc"] is not None
     if has_auc:
         parts.append(f"AUC {percent(parity['bundle_auc'], 2)} against the run's {percent(parity['run_auc'], 2)}")
-    drop = parity["auc_drop"]
-    if drop:
-        metric = "exact AUC" if has_auc else "pair accuracy"
-        interval = f"{percent(drop['low'], 2)} to {percent(drop['high'], 2)}"
-        parts.append(f"{metric} drops by {percent(drop['value'], 2)} (95% interval {interval})")
+    metric = "exact AUC" if has_auc else "pair accuracy"
+    for subject, drop in ((metric, parity["auc_drop"]), ("in the open world it", parity["open_auc_drop"])):
+        if drop:
+            interval = f"{percent(drop['low'], 2)} to {percent(drop['high'], 2)}"
+            parts.append(f"{subject} drops by {percent(drop['value'], 2)} (95% interval {interval})")
     return "; ".join(parts)

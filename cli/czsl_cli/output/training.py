@@ -24,7 +24,10 @@ def print_training(run: Path, data: Path, kept: Epoch, which: Literal["Best", "L
     run_argument = shlex.quote(str(run))
     bundle_argument = shlex.quote(f"{run}-bundle")
     export_step = f"export {run_argument} --out {bundle_argument}"
-    if kept.pair_accuracy is None:
+    if kept.pair_accuracy is None and which == "Last":
+        print(f"Wrote {run}. There were no labelled photos to validate it on, or to set its unseen bias.")
+        steps = [export_step]
+    elif kept.pair_accuracy is None:
         print(f"Wrote the zero-shot model to {run}. There were no photos to validate it on.")
         steps = [f"{export_step} --world closed"]
     else:

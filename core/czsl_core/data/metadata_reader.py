@@ -11,7 +11,7 @@ from czsl_core.errors import CzslError
 from czsl_core.images.discovery import find_photos
 from czsl_core.io.text import read_text
 
-_FILE_NAMES = ("metadata.csv", "metadata.jsonl")
+METADATA_NAMES = ("metadata.csv", "metadata.jsonl")
 
 
 def find_metadata(root: Path) -> dict[Path, str | None]:
@@ -25,8 +25,8 @@ def find_metadata(root: Path) -> dict[Path, str | None]:
     """
     splits: dict[Path, str | None] = {}
     for folder in _split_folders(root):
-        splits |= {folder / name: split_name(folder.name) for name in _FILE_NAMES if (folder / name).is_file()}
-    return splits or {root / name: None for name in _FILE_NAMES if (root / name).is_file()}
+        splits |= {folder / name: split_name(folder.name) for name in METADATA_NAMES if (folder / name).is_file()}
+    return splits or {root / name: None for name in METADATA_NAMES if (root / name).is_file()}
 
 
 def read_metadata(root: Path) -> Listing:
@@ -45,7 +45,7 @@ def read_metadata(root: Path) -> Listing:
     described = {file.parent for file in files}
     for folder in _split_folders(root):
         if described.isdisjoint({root, folder}) and find_photos(folder):
-            raise CzslError(f"{folder} has no {' or '.join(_FILE_NAMES)}, so its photos have no labels. Add one.")
+            raise CzslError(f"{folder} has no {' or '.join(METADATA_NAMES)}, so its photos have no labels. Add one.")
 
     photos: list[Photo] = []
     faulty_rows: list[str] = []

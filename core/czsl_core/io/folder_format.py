@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import json
-import operator
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -225,7 +224,9 @@ def _drop_unset_keys(body: dict[str, Any], added_keys: Mapping[str, int]) -> int
     version = 1
     for dotted_key, added_in in added_keys.items():
         *parents, key = dotted_key.split(".")
-        table = functools.reduce(operator.getitem, parents, body)
+        table = functools.reduce(lambda table, parent: table and table[parent], parents, body)
+        if table is None:
+            continue
         if table[key]:
             version = max(version, added_in)
         else:

@@ -1,6 +1,7 @@
 """Compares two models by a paired bootstrap.
 
 Both models are measured on the same resampled images, which removes most of the sampling noise from the difference.
+The unseen pairs are resampled too, since a model may lose more on some than on others.
 """
 
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from czsl_core.metrics.curve import Curve
-from czsl_core.metrics.protocol import BiasSweep, bootstrap_draws
+from czsl_core.metrics.protocol import BiasSweep
 from czsl_core.types import Array
 
 
@@ -46,7 +47,7 @@ class AucDrop:
 
 
 def bootstrap_auc_drops(reference: BiasSweep, other: BiasSweep) -> Array:
-    """Measure the drop in exact AUC on each bootstrap sample of the images.
+    """Measure the drop in exact AUC on each bootstrap sample.
 
     Args:
         reference: The reference model's sweep.
@@ -58,7 +59,7 @@ def bootstrap_auc_drops(reference: BiasSweep, other: BiasSweep) -> Array:
     is_seen, reference_thresholds = reference.thresholds()
     _, other_thresholds = other.thresholds()
     drops = []
-    for rows in bootstrap_draws(is_seen):
+    for rows in reference.pair_draws():
         reference_merit = _merit(is_seen[rows], reference_thresholds[rows])
         other_merit = _merit(is_seen[rows], other_thresholds[rows])
         drops.append(reference_merit - other_merit)

@@ -85,12 +85,14 @@ class _Summary(NamedTuple):
     """All that the metrics need to know about each image.
 
     Attributes:
+        truth: [N], the true pair's column.
         is_seen: [N], whether the true pair is seen.
         thresholds: [N, K], the bias at which the true pair enters or leaves the top k.
         seen_gaps: [N, K], the k-th best seen score minus the true pair's. The published grid is made of these.
         hits: [N, 2], whether the top pair at bias 0 has the true state, and the true object.
     """
 
+    truth: Array
     is_seen: Array
     thresholds: Array
     seen_gaps: Array
@@ -208,6 +210,26 @@ class BiasSweep:
         summary = self._summary()
         return summary.is_seen, summary.thresholds[:, 0]
 
+    def pair_draws(self) -> Iterator[Array]:
+        """Resample the unseen pairs, and then the images of each. The seed is fixed.
+
+        A deployed model meets the same seen pairs, but other unseen ones. So of the seen, only images are resampled.
+
+        Yields:
+            The image indices of each bootstrap sample.
+
+        Raises:
+            CzslError: No images were added.
+        """
+        summary = self._summary()
+        random = np.random.default_rng(0)
+        seen_rows = np.flatnonzero(summary.is_seen)
+        unseen_rows = [np.flatnonzero(summary.truth == column) for column in np.unique(summary.truth[~summary.is_seen])]
+        for _ in range(_RESAMPLES):
+            drawn_pairs = random.choice(len(unseen_rows), len(unseen_rows))
+            groups = [seen_rows, *(unseen_rows[index] for index in drawn_pairs)]
+            yield np.concatenate([random.choice(rows, len(rows)) for rows in groups])
+
     def _summary(self) -> _Summary:
         """Concatenate the summaries of all the chunks."""
         if not self._chunks:
@@ -244,6 +266,7 @@ class BiasSweep:
             lead = np.where(spare_places >= 0, true_score - rival_score, -np.inf)
             seen_gaps = seen_scores - true_score
         return _Summary(
+            truth=truth,
             is_seen=is_seen[:, 0],
             thresholds=np.where(is_seen, lead, -lead),
             seen_gaps=seen_gaps,

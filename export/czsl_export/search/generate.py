@@ -1,13 +1,14 @@
 """Makes ever cheaper candidates from a run, until they leave the budget or time runs out."""
 
 import dataclasses
-import math
-import tempfile
+import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
+
+import numpy as np
 
 from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.formatting import portable_name
@@ -15,17 +16,18 @@ from czsl_core.io.atomic_dir import staged_folder
 from czsl_core.log import log
 from czsl_core.types import Array, World
 from czsl_export.bundle_writer import BundleWriter, int8_form_for
+from czsl_export.parity import Answers
 from czsl_export.quantization.scorer_compression import compress
 from czsl_export.search.candidates import BUNDLES, Budget, Candidate
 from czsl_export.search.measure import CandidateMeasurer
-from czsl_export.search.space import EncoderShape, Variant, explore, explore_student
+from czsl_export.search.space import EncoderShape, Variant, explore, explore_self, explore_student
 from czsl_runtime.bundle import Int8Form, Precision
 from czsl_runtime.scoring.pair_matrix import ScorerForm
-from czsl_runtime.scoring.scorer import protocol_scorer
 from czsl_train.inference.torch_backend import deployed_scorer
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, Run
-from czsl_train.training.distillation import Teacher, shares_text
+from czsl_train.training.distillation import Teacher, TrainedModel, shares_text
+from czsl_train.training.self_distillation import least_needed_blocks
 
 # The precisions that a backend is fast in, by its kind of int8.
 _FAST_PRECISIONS: dict[Int8Form | None, tuple[Precision, ...]] = {
@@ -35,6 +37,9 @@ _FAST_PRECISIONS: dict[Int8Form | None, tuple[Precision, ...]] = {
 }
 # From this many values, the pair matrix no longer fits a cache, and reading it is worth saving.
 _LARGE_MATRIX = 1 << 22
+# The default students, each with the parameters that the run's image encoder must exceed for it to be worth trying.
+_DEFAULT_STUDENTS = {"facebook/dinov2-small": 30e6, "small": 12e6}
+_STOPPING = "Stopping the search, and choosing among the candidates so far."
 _STOPPED = "The search was stopped."
 
 
@@ -82,9 +87,10 @@ class Search:
     ) -> None:
         self._teacher = teacher
         self._folder = folder / BUNDLES
+        self._runs_folder = self._folder / "runs"
         self._backend = backend
         self._world = world
-        self._max_drop = budget.max_auc_drop / 100
+        self._budget = budget
         self._deadline = deadline
         self._measurer = measurer
 
@@ -94,21 +100,22 @@ class Search:
         # Of the variant that was last fitted.
         self._last_seconds = 0.0
         self._last_shape = EncoderShape.of(teacher.model)
+        # The latest self-distilled variant, from which the next one starts.
+        self._parent = teacher.run
 
         model = teacher.model
-        config = teacher.run.record.config
         scorer = model.build_scorer(model.candidates(world))
         self._dense, self._calibration = deployed_scorer(teacher.run, scorer, feasible)
-        self._original = Variant(config.backbone, model.backbone.preprocessing.size, config.blocks, config.merge_before)
-        self._original_queries = teacher.queries(teacher.val.paths)
-        self._original_merit = self._merit(self._original_queries)
+        self._original = Variant.of(teacher.run.record.config)
+        self._photos = [*teacher.val.paths, *teacher.held_out]
+        self._original_queries = teacher.queries(self._photos)
         self._scorer_form = self._choose_scorer_form()
 
-    def run(self, students: Sequence[str]) -> None:
+    def run(self, students: Sequence[str] | None) -> None:
         """Write the run as trained, then any distilled students, and then ever cheaper variants.
 
         Args:
-            students: The folders of distilled runs, or backbones to distil into.
+            students: The folders of distilled runs, or backbones to distil into. None means the default ones.
 
         Raises:
             CzslError: If a student was distilled from another run, or the run itself cannot be exported.
@@ -116,7 +123,7 @@ class Search:
         teacher = self._teacher
         distilled = []
         backbones = []
-        for name in students:
+        for name in students or ():
             if RUN_FORMAT.matches(Path(name)):
                 distilled.append(self._open_student(name))
             else:
@@ -125,13 +132,27 @@ class Search:
         self._write_bundles(self._original, "as trained", teacher.run, teacher.model, self._original_queries)
         for student in distilled:
             folder = student.run.folder.resolve()
-            queries = student.queries(teacher.val.paths)
+            queries = student.queries(self._photos)
             variant = Variant(str(folder), student.run.record.framing.size)
             self._write_bundles(variant, f"student {folder.name}", student.run, student.model, queries)
-        explore(self._original, self._last_shape, self._try_variant, self._max_drop)
-        max_size = self._original.image_size
-        for backbone in backbones:
-            explore_student(backbone, max_size, lambda: self._last_shape, self._try_variant, self._max_drop)
+
+        try:
+            students_have_a_chance = True
+            if teacher.teaches_itself:
+                students_have_a_chance = explore_self(
+                    self._original, self._last_shape, self._try_variant, self._choose_blocks
+                )
+            else:
+                explore(self._original, self._last_shape, self._try_variant)
+            if students is None and students_have_a_chance:
+                parameters = sum(parameter.numel() for parameter in teacher.model.tower.parameters())
+                backbones = [name for name, least in _DEFAULT_STUDENTS.items() if parameters > least]
+            for backbone in backbones:
+                explore_student(backbone, self._original.image_size, lambda: self._last_shape, self._try_variant)
+        except KeyboardInterrupt:  # between two variants
+            log.warning(_STOPPING)
+        finally:
+            shutil.rmtree(self._runs_folder, ignore_errors=True)
 
     def candidates(self) -> tuple[Candidate, ...]:
         """List the bundles written so far.
@@ -141,45 +162,68 @@ class Search:
         """
         return tuple(self._as_candidate(written) for written in self._written)
 
-    def _try_variant(self, variant: Variant) -> float:
-        """Fit heads to the variant, write its bundles, and return the AUC that it loses in fp32."""
+    def _try_variant(self, variant: Variant) -> bool | None:
+        """Train the variant, write its bundles, and tell whether it keeps to the budget in fp32."""
         start = time.monotonic()
         name = variant.name
         if variant.backbone != self._original.backbone:
             name = f"{portable_name(variant.backbone)}, {name}"
         if self._is_stopped:
             self.untried[name] = _STOPPED
-            return math.inf
+            return None
         if start + self._last_seconds > self._deadline:
             self.untried[name] = "The time limit was reached."
-            return math.inf
+            return None
 
         log.info("Trying %s", name)
         try:
-            with tempfile.TemporaryDirectory(dir=self._folder) as folder:
-                run_folder = Path(folder) / "run"
-                self._teacher.teach(run_folder, self._teacher.student_config(variant.settings()))
-                run = Run.open(run_folder)
-                model = Model.load(run)
-                queries = run.validation().queries
-                self._write_bundles(variant, name, run, model, queries)
+            student = self._train(variant)
+            queries = np.concatenate([student.run.validation().queries, student.queries(self._teacher.held_out)])
+            self._write_bundles(variant, name, student.run, student.model, queries)
         except CzslError as error:
             self.untried[name] = str(error)
-            return math.inf
+            return None
         except KeyboardInterrupt:
-            log.warning("Stopping the search, and choosing among the candidates so far.")
+            log.warning(_STOPPING)
             self.untried[name] = _STOPPED
             self._is_stopped = True
-            return math.inf
+            return None
 
         self._last_seconds = time.monotonic() - start
-        self._last_shape = EncoderShape.of(model)
-        drop = self._original_merit - self._merit(queries)
-        log.info("%s loses %.2f points in fp32", name, 100 * drop)
-        return drop
+        self._last_shape = EncoderShape.of(student.model)
+        return self._is_within_budget(name, queries)
 
-    def _open_student(self, folder: str) -> Teacher:
-        student = Teacher(Run.open(folder), self._teacher.dataset)
+    def _train(self, variant: Variant) -> TrainedModel:
+        folder = self._runs_folder / str(len(self._written))
+        config = self._teacher.student_config(variant.settings())
+        self._teacher.teach(folder, config, parent=self._parent)
+        run = Run.open(folder)
+        if variant.is_self_distilled:
+            self._parent = run
+        return TrainedModel(run)
+
+    def _choose_blocks(self, count: int) -> tuple[int, ...]:
+        return least_needed_blocks(Model.load(self._parent), self._teacher.photos, count)
+
+    def _is_within_budget(self, name: str, queries: Array) -> bool:
+        """Judge the queries of the held-out photos roughly, only to tell whether a cheaper variant is worth trying."""
+        run = Answers.ranked(self._backend, self._dense, self._original_queries)
+        variant = Answers.ranked(self._backend, self._dense, queries)
+        agreement = variant.agreement(run)
+        log.info("%s agrees with the run for %.1f%% of the photos in fp32", name, 100 * agreement)
+        if agreement < (self._budget.min_agreement or 0):
+            return False
+
+        val = self._teacher.val
+        if not val.paths:
+            return True
+        before, after = (each.first(len(val.paths)).sweep(val, self._world).metrics().merit for each in (run, variant))
+        drop = 100 * (before - after)
+        log.info("It loses %.2f points", drop)
+        return drop <= self._budget.max_auc_drop
+
+    def _open_student(self, folder: str) -> TrainedModel:
+        student = TrainedModel(Run.open(folder))
         if not shares_text(student.model, self._teacher.model):
             raise CzslError(f"{folder} was not distilled from {self._teacher.run.folder}. Make it with distill.")
         return student
@@ -212,10 +256,10 @@ class Search:
         """All variants share the teacher's text embeddings, but each encoder needs an unseen bias of its own."""
         scorer = self._dense
         calibration = self._calibration
-        if run is not self._teacher.run:
-            validation = run.validation()
+        validation = run.validation()
+        if run is not self._teacher.run and len(validation.labels):  # with no labels, the teacher's has to do
             scorer, calibration = scorer.calibrated(validation.queries, validation.labels)
-        return BundleWriter(run, model, scorer, calibration, self._world, self._teacher.train.paths)
+        return BundleWriter(run, model, scorer, calibration, self._world, self._teacher.photos)
 
     def _formats(self, int8_form: Int8Form | None) -> list[tuple[Precision, ScorerForm]]:
         """List the precision and scorer form of each bundle of a variant. The first of all is the plain reference."""
@@ -235,12 +279,6 @@ class Search:
     def _as_candidate(self, written: _WrittenBundle) -> Candidate:
         milder = [other.name for other in self._written if other is not written and other.is_milder_than(written)]
         return Candidate(written.name, written.folder, tuple(milder))
-
-    def _merit(self, queries: Array) -> float:
-        """Evaluate the queries of the validation photos, in the closed world."""
-        val = self._teacher.val
-        scorer = protocol_scorer(self._dense, "closed", val.pairs)
-        return scorer.sweep(queries, val.labels).metrics().merit
 
     def _choose_scorer_form(self) -> ScorerForm:
         """Choose the fastest form that keeps the top pairs, if the matrix is large enough to matter."""

@@ -22,9 +22,6 @@ from czsl_runtime.backends.registry import probe
 from czsl_runtime.bundle import BUNDLE_FORMAT
 from czsl_train.training.distillation import Teacher
 
-_DEFAULT_STUDENT = "small"
-_DEFAULT_STUDENT_PARAMETERS = 12e6
-
 
 def optimize_run(
     teacher: Teacher,
@@ -48,6 +45,8 @@ def optimize_run(
     # Refuse a bad world, backend or state before any work is done.
     check_world(world, feasible)
     int8_form_for(backend)
+    if teacher.dataset is None:
+        budget.check_without_labels()
     rows_by_state(budget, teacher.val.labels, teacher.run.record.vocabulary)
 
     runs_here = _runs_here(backend)
@@ -59,8 +58,6 @@ def optimize_run(
         CANDIDATES_FORMAT.check_target(candidates, force)
         if runs_here and out.resolve().is_relative_to(candidates.resolve()):
             raise CzslError("The bundle cannot be inside the folder of candidates. Choose another --out.")
-    if students is None:
-        students = _default_students(teacher)
 
     with contextlib.ExitStack() as stack:
         if candidates:
@@ -72,8 +69,15 @@ def optimize_run(
         (folder / BUNDLES).mkdir()
         measurer = None
         if runs_here:
-            photos = Photos.of(teacher.val, "val")
-            measurer = stack.enter_context(CandidateMeasurer(photos, budget, backend, engine, seconds))
+            if teacher.dataset is None:
+                measurer = CandidateMeasurer(
+                    Photos("held-out photos", teacher.held_out), budget, backend, engine, seconds
+                )
+            else:
+                measurer = CandidateMeasurer(
+                    Photos.of(teacher.val, "val"), budget, backend, engine, seconds, teacher.held_out
+                )
+            stack.enter_context(measurer)
 
         search = Search(teacher, folder, backend, world, feasible, budget, deadline, measurer)
         search.run(students)
@@ -85,11 +89,6 @@ def optimize_run(
         # A milder candidate may have been made after the one that it casts doubt on.
         measurer.update_candidates(search.candidates())
         return write_best(measurer, out, search.untried, candidates)
-
-
-def _default_students(teacher: Teacher) -> list[str]:
-    parameters = sum(parameter.numel() for parameter in teacher.model.tower.parameters())
-    return [_DEFAULT_STUDENT] if parameters > _DEFAULT_STUDENT_PARAMETERS else []
 
 
 def _runs_here(backend: str) -> bool:

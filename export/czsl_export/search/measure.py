@@ -1,9 +1,10 @@
 """Measures the latency and validation accuracy of candidate bundles, and checks them against a budget."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from czsl_core.metrics.bootstrap import AucDrop, bootstrap_auc_drops
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary, label_key
 from czsl_export.parity import Answers, Photos
+from czsl_export.search.agreement import expected_drop
 from czsl_export.search.candidates import Budget, Candidate
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
@@ -27,29 +29,35 @@ _TOLERANCE = 1e-9
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate's results, relative to the reference. AUCs and drops are fractions.
+    """One candidate's results, relative to the reference. AUCs, drops and the agreement are fractions.
+
+    Without labelled photos, the AUC and its drops are None.
 
     Attributes:
         name: The candidate's name.
         milliseconds: Its median latency at batch 1.
         speed_up: The reference's latency over its own.
         megabytes: The size of its bundle.
-        auc: Its exact closed-world AUC on validation.
+        auc: Its exact AUC on validation, in the budget's world.
         drop: The AUC that it loses, with a confidence interval.
         guarded_drop: A cautious estimate of that loss, which must keep to the budget too.
         recall_drop: The recall that it loses, for each state that has a budget.
         refused: Why it cannot be selected, or None if it can.
+        agreement: The share of held-out photos, labelled or not, whose top pair is the reference's.
+        expected_drop: The loss of AUC that its disagreements stand for.
     """
 
     name: str
     milliseconds: float
     speed_up: float
     megabytes: float
-    auc: float
-    drop: AucDrop
-    guarded_drop: float
+    auc: float | None
+    drop: AucDrop | None
+    guarded_drop: float | None
     recall_drop: dict[str, float]
     refused: str | None
+    agreement: float
+    expected_drop: float | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +67,9 @@ class Measurement:
     Attributes:
         candidate: The candidate.
         bundle: Its bundle.
-        predictions: Its predictions for the validation photos.
-        calibration: Its unseen bias and confidence, calibrated on its own queries.
-        sweep: Its closed-world evaluation.
+        predictions: Its predictions for all photos, the labelled ones first.
+        calibration: Its unseen bias and confidence, calibrated on its own queries if there are labels.
+        sweep: Its evaluation on the labelled photos, if there are any.
         milliseconds: Its median latency at batch 1.
         speed_up: The reference's latency over its own.
         has_own_queries: Whether its graph gave the predictions, and not the PyTorch model that it was traced from.
@@ -71,7 +79,7 @@ class Measurement:
     bundle: Bundle
     predictions: Answers
     calibration: Calibration
-    sweep: BiasSweep
+    sweep: BiasSweep | None
     milliseconds: float
     speed_up: float
     has_own_queries: bool = True
@@ -83,11 +91,12 @@ class CandidateMeasurer(ExitStack):
     The first candidate is the reference. It stays open, and each other is timed in turns with it.
 
     Args:
-        photos: The labelled validation photos.
+        photos: The labelled validation photos or, if there are none, unlabelled ones that were held out.
         budget: The accuracy that may be lost.
         backend: The backend to measure on.
         engine: How TensorRT engines are built and cached.
         seconds: How long each candidate is timed.
+        unlabelled: Further held-out photos, which count towards agreement.
 
     Attributes:
         measurements: The candidates that ran, by name, in the order in which they were added.
@@ -95,12 +104,17 @@ class CandidateMeasurer(ExitStack):
     """
 
     def __init__(
-        self, photos: Photos, budget: Budget, backend: str, engine: EngineOptions | None, seconds: float
+        self,
+        photos: Photos,
+        budget: Budget,
+        backend: str,
+        engine: EngineOptions | None,
+        seconds: float,
+        unlabelled: Sequence[Path] = (),
     ) -> None:
         super().__init__()
-        assert photos.split is not None
         self.photos = photos
-        self.split = photos.split
+        self._images = [*photos.images, *unlabelled]
         self.budget = budget
         self.backend = backend
         self._engine = engine
@@ -115,7 +129,7 @@ class CandidateMeasurer(ExitStack):
         Args:
             candidate: The candidate.
             bundle: Its bundle.
-            queries: Its queries for the photos, if they are known already.
+            queries: Its queries for all photos, if they are known already.
 
         Raises:
             CzslError: If it is the reference that does not run.
@@ -143,7 +157,7 @@ class CandidateMeasurer(ExitStack):
         earlier = self.measurements[name]
         log.info("Running %s on the validation photos", name)
         with closing(Session.of(earlier.bundle, self.backend, self._engine)) as session:
-            queries = session.infer_all(self.photos.images).require_queries()
+            queries = session.infer_all(self._images).require_queries()
         predictions, calibration, sweep = self._evaluate(earlier.bundle, queries)
         self.measurements[name] = dataclasses.replace(
             earlier, predictions=predictions, calibration=calibration, sweep=sweep, has_own_queries=True
@@ -170,23 +184,26 @@ class CandidateMeasurer(ExitStack):
             CzslError: If the budget names a state that no validation photo shows.
         """
         reference = next(iter(self.measurements.values()))
-        drops = {name: AucDrop.between(reference.sweep, other.sweep) for name, other in self.measurements.items()}
-        state_rows = rows_by_state(self.budget, self.split.labels, reference.bundle.scorer.vocabulary)
+        drops = {}
+        for name, measurement in self.measurements.items():
+            if reference.sweep and measurement.sweep:
+                drops[name] = AucDrop.between(reference.sweep, measurement.sweep)
+
         trials = []
         for name, measurement in self.measurements.items():
-            recall_drop = {}
-            for state, rows in state_rows.items():
-                recall_drop[state] = self._recall(reference, rows) - self._recall(measurement, rows)
+            expected = self._expected_drop(reference, measurement)
             trial = Trial(
                 name=name,
                 milliseconds=measurement.milliseconds,
                 speed_up=measurement.speed_up,
                 megabytes=sum(path.stat().st_size for path in measurement.bundle.folder.iterdir()) / 1e6,
-                auc=measurement.sweep.metrics().merit,
-                drop=drops[name],
-                guarded_drop=self._guarded_drop(reference, measurement, drops),
-                recall_drop=recall_drop,
+                auc=measurement.sweep.metrics().merit if measurement.sweep else None,
+                drop=drops.get(name),
+                guarded_drop=self._guarded_drop(reference, measurement, drops, expected),
+                recall_drop=self._recall_drops(reference, measurement),
                 refused=None,
+                agreement=measurement.predictions.agreement(reference.predictions),
+                expected_drop=expected,
             )
             trials.append(dataclasses.replace(trial, refused=self._reason_to_refuse(trial)))
         return trials
@@ -194,17 +211,22 @@ class CandidateMeasurer(ExitStack):
     def _measure(self, candidate: Candidate, bundle: Bundle, session: Session, queries: Array | None) -> None:
         has_own_queries = queries is None
         if queries is None:
-            queries = session.infer_all(self.photos.images).require_queries()
+            queries = session.infer_all(self._images).require_queries()
         predictions, calibration, sweep = self._evaluate(bundle, queries)
         milliseconds, speed_up = self._time(session)
         self.measurements[candidate.name] = Measurement(
             candidate, bundle, predictions, calibration, sweep, milliseconds, speed_up, has_own_queries
         )
 
-    def _evaluate(self, bundle: Bundle, queries: Array) -> tuple[Answers, Calibration, BiasSweep]:
-        scorer, calibration = bundle.scorer.calibrated(queries, self.split.labels)
+    def _evaluate(self, bundle: Bundle, queries: Array) -> tuple[Answers, Calibration, BiasSweep | None]:
+        split = self.photos.split
+        if split is None:
+            return Answers.ranked(self.backend, bundle.scorer, queries), bundle.manifest.calibration, None
+        labelled_count = len(split.labels)
+        scorer, calibration = bundle.scorer.calibrated(queries[:labelled_count], split.labels)
         predictions = Answers.ranked(self.backend, scorer, queries)
-        return predictions, calibration, predictions.closed_sweep(self.split)
+        sweep = predictions.first(labelled_count).sweep(split, self.budget.world or "closed")
+        return predictions, calibration, sweep
 
     def _time(self, session: Session) -> tuple[float, float]:
         """Measure a candidate's median milliseconds at batch 1, and its speed-up over the reference."""
@@ -220,8 +242,18 @@ class CandidateMeasurer(ExitStack):
         milliseconds = latencies.get("candidate", latencies["reference"]).median
         return milliseconds, latencies["reference"].median / milliseconds
 
-    def _guarded_drop(self, reference: Measurement, measurement: Measurement, drops: dict[str, AucDrop]) -> float:
+    def _expected_drop(self, reference: Measurement, measurement: Measurement) -> float | None:
+        if reference.sweep is None or self.budget.world is None:
+            return None
+        run = reference.predictions
+        return expected_drop(run.scorer, reference.sweep.metrics(), run.queries, measurement.predictions.queries)
+
+    def _guarded_drop(
+        self, reference: Measurement, measurement: Measurement, drops: dict[str, AucDrop], expected: float | None
+    ) -> float | None:
         """Estimate a candidate's loss cautiously, since the best of many may owe its score to chance."""
+        if reference.sweep is None or measurement.sweep is None:
+            return None
         if measurement is reference:  # it loses nothing by definition, so some candidate always qualifies
             return 0.0
         candidate = measurement.candidate
@@ -229,18 +261,33 @@ class CandidateMeasurer(ExitStack):
         # Less computation does not make a model better, so one that beats milder candidates is averaged with them.
         milder_drops = [drops[name].value for name in candidate.milder if name in drops]
         larger_drops = [other for other in milder_drops if other > drop]
-        guarded = float(np.mean([drop, *larger_drops]))
-        if self.budget.confidence is None:
-            return guarded
-        resampled = bootstrap_auc_drops(reference.sweep, measurement.sweep)
-        return max(guarded, float(np.quantile(resampled, self.budget.confidence)))
+        estimates = [float(np.mean([drop, *larger_drops]))]
+        if expected is not None:
+            # Only halfway, since the expected drop overlooks what a student knows and the run does not.
+            estimates.append((drop + expected) / 2)
+        if self.budget.confidence is not None:
+            resampled = bootstrap_auc_drops(reference.sweep, measurement.sweep)
+            estimates.append(float(np.quantile(resampled, self.budget.confidence)))
+        return max(estimates)
 
-    def _recall(self, measurement: Measurement, rows: Array) -> float:
-        """Compute the share of these photos whose top pair, as deployed, has their state."""
-        predicted_states = measurement.predictions.top[rows, 0]
-        return float((predicted_states == self.split.labels[rows, 0]).mean())
+    def _recall_drops(self, reference: Measurement, measurement: Measurement) -> dict[str, float]:
+        """For each state with a budget, compare the shares of its photos whose top pair, as deployed, has it."""
+        if self.photos.split is None:
+            return {}
+        labels = self.photos.split.labels
+        drops = {}
+        for state, rows in rows_by_state(self.budget, labels, reference.bundle.scorer.vocabulary).items():
+            before, after = (
+                (each.predictions.top[rows, 0] == labels[rows, 0]).mean() for each in (reference, measurement)
+            )
+            drops[state] = float(before - after)
+        return drops
 
     def _reason_to_refuse(self, trial: Trial) -> str | None:
+        if trial.agreement < (self.budget.min_agreement or 0) - _TOLERANCE:
+            return "agrees too rarely"
+        if trial.drop is None or trial.guarded_drop is None:
+            return None
         max_drop = self.budget.max_auc_drop / 100 + _TOLERANCE
         if trial.drop.value > max_drop:
             return "over budget"

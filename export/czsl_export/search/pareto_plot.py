@@ -21,32 +21,37 @@ def pareto_front(trials: Sequence[Trial]) -> list[Trial]:
         Those on the front, fastest first.
     """
     front: list[Trial] = []
-    for trial in sorted(trials, key=lambda trial: (-trial.speed_up, -trial.auc)):
-        if not front or trial.auc > front[-1].auc:
+    for trial in sorted(trials, key=lambda trial: (-trial.speed_up, -_quality(trial))):
+        if not front or _quality(trial) > _quality(front[-1]):
             front.append(trial)
     return front
 
 
 def draw_front(trials: Sequence[Trial], chosen: str, budget: Budget, backend: str) -> str:
-    """Plot each trial's validation AUC against its speed-up.
+    """Plot each trial's validation AUC, or without labels its agreement, against its speed-up.
 
     Args:
         trials: The measured candidates. The first is the reference.
         chosen: The name of the selected trial.
-        budget: Drawn as the lowest AUC that is allowed.
+        budget: Drawn as the lowest value that is allowed.
         backend: Where the trials were timed.
 
     Returns:
         The text of an SVG file.
     """
-    reference_auc = 100 * trials[0].auc
-    least_auc = reference_auc - budget.max_auc_drop
-    intervals = [(reference_auc - 100 * trial.drop.high, reference_auc - 100 * trial.drop.low) for trial in trials]
+    reference = _quality(trials[0])
+    if trials[0].auc is None:
+        title = "Agreement with the run, in percent"
+        least = 100 * (budget.min_agreement or 0)
+    else:
+        title = "Validation AUC, with the drop's 95% interval"
+        least = reference - budget.max_auc_drop
+    intervals = [_interval(trial, reference) for trial in trials]
     x_axis = _speed_axis(trials, backend)
-    y_axis = _auc_axis([least_auc, *(end for interval in intervals for end in interval)])
+    y_axis = _quality_axis(title, [least, *(end for interval in intervals for end in interval)])
     plot = Plot(x_axis, y_axis, width=_WIDTH)
 
-    plot.line([(x_axis.low, least_auc), (x_axis.high, least_auc)], RED, width=1)
+    plot.line([(x_axis.low, least), (x_axis.high, least)], RED, width=1)
     plot.legend("— budget", RED)
     plot.line([_position(trial) for trial in pareto_front(trials)], BLUE, width=1)
     plot.legend("— Pareto front", BLUE)
@@ -60,7 +65,17 @@ def draw_front(trials: Sequence[Trial], chosen: str, budget: Budget, backend: st
 
 
 def _position(trial: Trial) -> Point:
-    return math.log2(trial.speed_up), 100 * trial.auc
+    return math.log2(trial.speed_up), _quality(trial)
+
+
+def _quality(trial: Trial) -> float:
+    return 100 * (trial.agreement if trial.auc is None else trial.auc)
+
+
+def _interval(trial: Trial, reference: float) -> tuple[float, float]:
+    if trial.drop is None:
+        return _quality(trial), _quality(trial)
+    return reference - 100 * trial.drop.high, reference - 100 * trial.drop.low
 
 
 def _colour_and_verdict(trial: Trial, chosen: str) -> tuple[str, str]:
@@ -80,9 +95,8 @@ def _speed_axis(trials: Sequence[Trial], backend: str) -> Axis:
     return Axis(title, low, high, {power: f"{2**power:g}" for power in range(low, high + 1)})
 
 
-def _auc_axis(shown: Sequence[float]) -> Axis:
+def _quality_axis(title: str, shown: Sequence[float]) -> Axis:
     low = math.floor(max(min(shown), 0) - 0.2)
     high = math.ceil(max(shown) + 0.2)
     step = math.ceil((high - low) / 10)
-    title = "Validation AUC, with the drop's 95% interval"
-    return Axis(title, low, high, {auc: str(auc) for auc in range(low, high + 1, step)})
+    return Axis(title, low, high, {tick: str(tick) for tick in range(low, high + 1, step)})

@@ -5,9 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from czsl_core.data import load_dataset
+from czsl_core.data.unlabelled import held_out_photos, is_unlabelled_folder
+from czsl_core.images.discovery import find_photos
 from czsl_core.io.locking import exclusive
 from czsl_core.types import StrPath
+from czsl_core.vocabulary import Vocabulary
 from czsl_export.parity import Photos, measure_parity
 from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Budget, Candidates
 from czsl_export.search.measure import CandidateMeasurer, Trial, rows_by_state
@@ -53,6 +58,7 @@ def pick(
     seconds: float = TIMING_SECONDS,
     engine: EngineOptions | None = None,
     force: bool = False,
+    min_agreement: float | None = None,
 ) -> Optimization:
     """Measure the candidates of `optimize` on this machine, and write the fastest that is within the budget.
 
@@ -60,7 +66,7 @@ def pick(
 
     Args:
         candidates: The folder that `optimize` wrote.
-        data: The data set, whose validation photos are used.
+        data: The data set, whose validation photos are used, or the plain folder of photos that `optimize` had.
         out: The folder for the selected bundle.
         max_auc_drop: The AUC that may be lost, in points.
         max_recall_drop: The recall that may be lost, in points, by state.
@@ -69,6 +75,7 @@ def pick(
         seconds: How long each candidate is timed.
         engine: How TensorRT engines are built and cached.
         force: Whether to replace a bundle at `out`.
+        min_agreement: The least share of held-out photos whose top pair is the run's.
 
     Returns:
         Every candidate's measurements, and which was selected.
@@ -81,13 +88,11 @@ def pick(
         folder = Path(candidates)
         index, _ = CANDIDATES_FORMAT.open(folder, Candidates)
         BUNDLE_FORMAT.check_target(Path(out), force)
-        budget = index.budget.changed(max_auc_drop, max_recall_drop, confidence)
+        budget = index.budget.changed(max_auc_drop, max_recall_drop, confidence, min_agreement)
         bundles = [Bundle.open(folder / BUNDLES / Path(candidate.folder).name) for candidate in index.candidates]
-        vocabulary = bundles[0].manifest.vocabulary
-        val = load_dataset(data).split("val", vocabulary)
-        rows_by_state(budget, val.labels, vocabulary)  # refuse a bad state before anything is measured
+        photos = _photos_to_judge_on(Path(data), budget, bundles[0].manifest.vocabulary)
 
-        with CandidateMeasurer(Photos.of(val, "val"), budget, backend or index.backend, engine, seconds) as measurer:
+        with CandidateMeasurer(photos, budget, backend or index.backend, engine, seconds) as measurer:
             for candidate, bundle in zip(index.candidates, bundles, strict=True):
                 measurer.add(candidate, bundle)
         return write_best(measurer, Path(out), index.untried, folder)
@@ -107,7 +112,6 @@ def write_best(
     Returns:
         Every candidate's measurements, and which was selected.
     """
-    reference = next(iter(measurer.measurements.values()))
     while True:
         trials = measurer.trials()
         acceptable = [trial for trial in trials if not trial.refused]
@@ -117,22 +121,30 @@ def write_best(
             break
         measurer.run_on_photos(best.name)  # what is recorded must come from the graph that is shipped
 
+    photos = measurer.photos
+    predictions = chosen.predictions.first(len(photos.images))
+    run_predictions = next(iter(measurer.measurements.values())).predictions.first(len(photos.images))
     manifest = dataclasses.replace(
         chosen.bundle.manifest,
         calibration=chosen.calibration,
-        parity=measure_parity(reference.predictions, chosen.predictions, measurer.photos),
+        parity=measure_parity(run_predictions, predictions, photos, chosen.bundle.manifest.world),
         optimized=Optimized(
             candidate=best.name,
             backend=measurer.backend,
             max_auc_drop=measurer.budget.max_auc_drop / 100,
-            auc_drop=best.drop.value,
+            auc_drop=best.drop.value if best.drop else None,
             speed_up=best.speed_up,
+            world=measurer.budget.world,
+            min_agreement=measurer.budget.min_agreement,
         ),
     )
     with BUNDLE_FORMAT.staging(out) as folder:
         plot = draw_front(trials, best.name, measurer.budget, measurer.backend)
         (folder / FRONT).write_text(plot, encoding="utf-8")
-        validation = (chosen.predictions.queries, measurer.split.labels)
+        # Without labels it stores no queries, which tells `relabel` that there is nothing to calibrate on.
+        validation = (predictions.queries[:0], np.empty((0, 2), np.int64))
+        if photos.split:
+            validation = (predictions.queries, photos.split.labels)
         chosen.bundle.copy_with_manifest(folder, manifest, validation)
     return Optimization(
         backend=measurer.backend,
@@ -143,3 +155,13 @@ def write_best(
         bundle=out,
         candidates=candidates,
     )
+
+
+def _photos_to_judge_on(data: Path, budget: Budget, vocabulary: Vocabulary) -> Photos:
+    """Take the photos that no candidate trained on, and refuse a budget that they cannot measure."""
+    if is_unlabelled_folder(data):
+        budget.check_without_labels()
+        return Photos("held-out photos", held_out_photos(find_photos(data), required=True))
+    val = load_dataset(data).split("val", vocabulary)
+    rows_by_state(budget, val.labels, vocabulary)
+    return Photos.of(val, "val")

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from czsl_train.backbones.pruning import is_prunable
 from czsl_train.backbones.token_merging import token_count
+from czsl_train.config import TrainConfig
 from czsl_train.model import Model
 
 # Image sizes to try, as shares of the original's side, and the share to try first.
@@ -17,9 +19,12 @@ _SIZE_STEP = 16
 # Depths to try, as shares of a ViT's blocks.
 _DEPTH_SHARES = (0.75, 0.66, 0.58, 0.5)
 _STUDENT_SIZE = 128
-_STUDENT_SIZE_SHARES = (0.875, 0.75, 0.5)
+_STUDENT_SIZE_SHARES = (0.875, 0.75, 0.66, 0.5)
 _MAX_TOKEN_GRID = 4
-_MIN_PATCHES_TO_MERGE = 16
+# The steps of self-distillation: image sizes first, which lose least for what they save, and then pruning.
+_SELF_SIZE_SHARES = (0.72, 0.57, 0.43)
+_SELF_MLP_SHARE = 0.5
+_SELF_SKIPPED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -31,12 +36,25 @@ class Variant:
         image_size: The input's side, in pixels.
         blocks: How many blocks are kept, or None for all.
         merge_before: The blocks before which tokens are merged.
+        skip_blocks: The blocks that are pruned.
+        mlp_share: The share of each MLP's channels that is kept.
+        is_self_distilled: Whether the encoder itself is trained, and keeps the run's heads.
     """
 
     backbone: str
     image_size: int
     blocks: int | None = None
     merge_before: tuple[int, ...] = ()
+    skip_blocks: tuple[int, ...] = ()
+    mlp_share: float = 1.0
+    is_self_distilled: bool = False
+
+    @classmethod
+    def of(cls, config: TrainConfig) -> "Variant":
+        """Describe a run's image encoder by its settings."""
+        assert config.image_size is not None, "a run records it"
+        pruning = (config.skip_blocks, config.mlp_share)
+        return cls(config.backbone, config.image_size, config.blocks, config.merge_before, *pruning)
 
     @property
     def name(self) -> str:
@@ -46,6 +64,10 @@ class Variant:
             parts.append(f"depth {self.blocks}")
         if self.merge_before:
             parts.append("merged tokens")
+        if self.mlp_share < 1:
+            parts.append(f"{self.mlp_share:.0%} MLP")
+        if self.skip_blocks:
+            parts.append(f"{len(self.skip_blocks)} of the blocks skipped")
         return ", ".join(parts)
 
     def settings(self) -> dict[str, Any]:
@@ -54,7 +76,10 @@ class Variant:
         Returns:
             Fields of `TrainConfig`, by name.
         """
-        return {**vars(self), "token_grid": _MAX_TOKEN_GRID}
+        settings = dataclasses.asdict(self)
+        if not settings.pop("is_self_distilled"):
+            settings["token_grid"] = _MAX_TOKEN_GRID
+        return settings
 
     def is_milder_than(self, other: "Variant") -> bool:
         """Tell whether this variant is reduced no further than another, in any respect.
@@ -70,6 +95,8 @@ class Variant:
             and self.image_size >= other.image_size
             and (self.blocks or math.inf) >= (other.blocks or math.inf)
             and set(self.merge_before) <= set(other.merge_before)
+            and set(self.skip_blocks) <= set(other.skip_blocks)
+            and self.mlp_share >= other.mlp_share
         )
 
 
@@ -80,10 +107,12 @@ class EncoderShape:
     Attributes:
         depth: Its number of blocks.
         patch: The side of a patch in pixels if it is a plain ViT, and otherwise None.
+        is_prunable: Whether its blocks can be skipped and its MLPs narrowed.
     """
 
     depth: int
     patch: int | None
+    is_prunable: bool = False
 
     @classmethod
     def of(cls, model: Model) -> "EncoderShape":
@@ -99,15 +128,29 @@ class EncoderShape:
         size = model.backbone.preprocessing.size
         tokens = token_count(model.tower, blocks[0], size)
         patch = size // math.isqrt(tokens) if tokens else None
-        return cls(len(blocks), patch)
+        return cls(len(blocks), patch, is_prunable(model.tower))
+
+    def smaller_sizes(self, size: int, shares: Sequence[float]) -> list[int]:
+        """Shrink an image size to whole patches.
+
+        Args:
+            size: The image's side in pixels.
+            shares: The shares of it to aim for.
+
+        Returns:
+            Distinct sizes below `size`, largest first.
+        """
+        step = self.patch or _SIZE_STEP
+        rounded = {step * max(round(share * size / step), 2) for share in shares}
+        return sorted((smaller for smaller in rounded if smaller < size), reverse=True)
 
 
-# Tries a variant, and returns the AUC that it loses as a fraction, or infinity if it could not be tried.
-TryVariant = Callable[[Variant], float]
+# Tries a variant, and tells whether it keeps to the budget. None means that it could not be tried.
+TryVariant = Callable[[Variant], bool | None]
 
 
-def explore(start: Variant, shape: EncoderShape, try_variant: TryVariant, budget: float) -> None:
-    """Shrink the image, then drop blocks, then merge tokens, each for as long as the drop keeps to the budget.
+def explore(start: Variant, shape: EncoderShape, try_variant: TryVariant) -> None:
+    """Fit new heads to a smaller image and then to fewer blocks, each for as long as that keeps to the budget.
 
     Resolution comes first because it saves the most. Blocks are dropped from the smallest size within the budget.
 
@@ -115,15 +158,46 @@ def explore(start: Variant, shape: EncoderShape, try_variant: TryVariant, budget
         start: The run as it was trained.
         shape: Its encoder's shape.
         try_variant: Called for each variant. It is the caller's to keep the results.
-        budget: The AUC that may be lost, as a fraction.
     """
-    best = _bisect_image_sizes(start, shape, try_variant, budget)
-    best = _try_in_order(best, _shallower_variants(best, shape), try_variant, budget)
-    _try_in_order(best, _merged_variants(best, shape), try_variant, budget)
+    best = _bisect_image_sizes(start, shape, try_variant)
+    _try_in_order(_shallower_variants(best, shape), try_variant)
+
+
+def explore_self(
+    start: Variant, shape: EncoderShape, try_variant: TryVariant, choose_blocks: Callable[[int], tuple[int, ...]]
+) -> bool:
+    """Self-distil to ever smaller images, then narrower MLPs, and then fewer blocks, until a step leaves the budget.
+
+    Args:
+        start: The run as it was trained.
+        shape: Its encoder's shape.
+        try_variant: Called for each variant, which it is to start from the weights of the one before.
+        choose_blocks: Picks a number of blocks that the last variant can best do without.
+
+    Returns:
+        Whether the budget allowed the smallest image. If not, another backbone has no chance.
+    """
+    variant = dataclasses.replace(start, is_self_distilled=True)
+    for size in shape.smaller_sizes(start.image_size, _SELF_SIZE_SHARES):
+        variant = dataclasses.replace(variant, image_size=size)
+        if not try_variant(variant):
+            return False
+    if not shape.is_prunable:
+        return True
+
+    if variant.mlp_share > _SELF_MLP_SHARE:
+        variant = dataclasses.replace(variant, mlp_share=_SELF_MLP_SHARE)
+        if not try_variant(variant):
+            return True
+    more_blocks = math.floor(_SELF_SKIPPED_SHARE * shape.depth) - len(variant.skip_blocks)
+    if more_blocks > 0:
+        skipped = tuple(sorted(variant.skip_blocks + choose_blocks(more_blocks)))
+        try_variant(dataclasses.replace(variant, skip_blocks=skipped))
+    return True
 
 
 def explore_student(
-    backbone: str, max_size: int, last_shape: Callable[[], EncoderShape], try_variant: TryVariant, budget: float
+    backbone: str, max_size: int, last_shape: Callable[[], EncoderShape], try_variant: TryVariant
 ) -> None:
     """Try a student backbone whole, then shallower, and then on smaller images.
 
@@ -132,11 +206,10 @@ def explore_student(
         max_size: The teacher's image size, which the student does not exceed.
         last_shape: Gives the shape of the encoder that was last tried.
         try_variant: Called for each variant. It is the caller's to keep the results.
-        budget: The AUC that may be lost, as a fraction.
     """
     whole = Variant(backbone, min(_STUDENT_SIZE, max_size))
-    whole_drop = try_variant(whole)
-    if math.isinf(whole_drop):
+    is_whole_within = try_variant(whole)
+    if is_whole_within is None:
         return
 
     # This is tried even if the whole one fails: a CNN's last stage often adds more cost than accuracy.
@@ -144,25 +217,23 @@ def explore_student(
     blocks = round(_DEPTH_SHARES[0] * shape.depth) if shape.patch else shape.depth - 1
     shallower = dataclasses.replace(whole, blocks=blocks)
     best = whole
-    if try_variant(shallower) <= budget:
+    if try_variant(shallower):
         best = shallower
-    elif whole_drop > budget:
+    elif not is_whole_within:
         return
-    smaller = [dataclasses.replace(best, image_size=round(share * best.image_size)) for share in _STUDENT_SIZE_SHARES]
-    _try_in_order(best, smaller, try_variant, budget)
+    sizes = shape.smaller_sizes(best.image_size, _STUDENT_SIZE_SHARES)
+    _try_in_order([dataclasses.replace(best, image_size=size) for size in sizes], try_variant)
 
 
-def _bisect_image_sizes(start: Variant, shape: EncoderShape, try_variant: TryVariant, budget: float) -> Variant:
+def _bisect_image_sizes(start: Variant, shape: EncoderShape, try_variant: TryVariant) -> Variant:
     """Find the smallest image size within the budget. It bisects, since each size costs a pass over all photos."""
-    step = shape.patch or _SIZE_STEP
-    rounded = {step * max(round(share * start.image_size / step), 2) for share in _SIZE_SHARES}
-    sizes = sorted((size for size in rounded if size < start.image_size), reverse=True)
+    sizes = shape.smaller_sizes(start.image_size, _SIZE_SHARES)
     first_size = _FIRST_SIZE_SHARE * start.image_size
     middle = min(range(len(sizes)), key=lambda index: abs(sizes[index] - first_size), default=0)
     best = start
     while sizes:
         variant = dataclasses.replace(start, image_size=sizes[middle])
-        if try_variant(variant) <= budget:
+        if try_variant(variant):
             best = variant
             sizes = sizes[middle + 1 :]
             middle = (len(sizes) - 1) // 2
@@ -181,26 +252,8 @@ def _shallower_variants(variant: Variant, shape: EncoderShape) -> list[Variant]:
     return [dataclasses.replace(variant, blocks=depth) for depth in sorted(valid, reverse=True)]
 
 
-def _merged_variants(variant: Variant, shape: EncoderShape) -> list[Variant]:
-    """List the variants of a ViT that merge tokens: at two thirds of its depth, and then at one third too."""
-    if not shape.patch or variant.merge_before:
-        return []
-    patches = (variant.image_size // shape.patch) ** 2
-    if patches < _MIN_PATCHES_TO_MERGE:
-        return []
-    depth = variant.blocks or shape.depth
-    early = depth // 3
-    late = 2 * depth // 3
-    variants = [dataclasses.replace(variant, merge_before=(late,))]
-    if early != late:
-        variants.append(dataclasses.replace(variant, merge_before=(early, late)))
-    return variants
-
-
-def _try_in_order(best: Variant, variants: list[Variant], try_variant: TryVariant, budget: float) -> Variant:
-    """Try variants until one exceeds the budget. Return the last that did not, or `best` if there is none."""
+def _try_in_order(variants: list[Variant], try_variant: TryVariant) -> None:
+    """Try variants until one leaves the budget."""
     for variant in variants:
-        if try_variant(variant) > budget:
-            break
-        best = variant
-    return best
+        if not try_variant(variant):
+            return

@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,10 +8,14 @@ from czsl_core.data.dataset import Split
 from czsl_core.metrics import BiasSweep
 from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.vocabulary import Vocabulary
-from czsl_export.parity import Photos, check_parity, measure_parity
+from czsl_export.parity import Answers, Photos, check_parity, measure_parity
+from czsl_export.search.agreement import expected_drop
 from czsl_export.search.candidates import Budget, Candidate
 from czsl_export.search.measure import CandidateMeasurer, Measurement
 from czsl_export.search.pareto_plot import pareto_front
+from czsl_runtime.bundle import Optimized
+from czsl_runtime.scoring.confidence import Confidence
+from czsl_runtime.scoring.scorer import Fusion, Scorer
 
 VOCABULARY = Vocabulary(("fresh", "rotten"), ("apple", "pear"))
 PAIRS = VOCABULARY.all_pairs()
@@ -27,6 +32,10 @@ def sweep_and_top_pairs(wrong, seen=(True, False, True, False)):
     return sweep, PAIRS[top]
 
 
+def optimized(auc_drop=0.0, **more):
+    return SimpleNamespace(optimized=Optimized("", "", 0.01, auc_drop, 1.0, **more))
+
+
 def trials_of(folder, budget, **candidates):
     measurer = CandidateMeasurer(PHOTOS, budget, "onnx-cpu", None, 1)
     bundle = SimpleNamespace(folder=folder, scorer=SimpleNamespace(vocabulary=VOCABULARY))
@@ -34,7 +43,7 @@ def trials_of(folder, budget, **candidates):
         sweep, top = sweep_and_top_pairs(wrong)
         candidate = Candidate(name, "", milder=tuple(measurer.measurements))
         measurer.measurements[name] = Measurement(
-            candidate, bundle, SimpleNamespace(top=top), None, sweep, 1 / speed, speed
+            candidate, bundle, Answers("", None, None, top), None, sweep, 1 / speed, speed
         )
     return {trial.name: trial for trial in measurer.trials()}
 
@@ -83,10 +92,12 @@ def test_without_unseen_photos_the_drop_is_in_accuracy():
 def test_an_optimized_bundle_fails_only_where_the_photos_rule_out_its_budget(seen, wrong, passes):
     def answers(rows):
         sweep, top = sweep_and_top_pairs(rows, seen)
-        return SimpleNamespace(backend="", queries=np.ones((400, 1, 2)), top=top, closed_sweep=lambda _: sweep)
+        answers = mock.Mock(wraps=Answers("", None, None, top), backend="", queries=np.ones((400, 1, 2)), top=top)
+        answers.sweep = lambda *_: sweep
+        return answers
 
-    parity = measure_parity(answers([]), answers(range(wrong)), PHOTOS)
-    (check,) = check_parity(parity, SimpleNamespace(optimized=SimpleNamespace(max_auc_drop=0.01)))
+    parity = measure_parity(answers([]), answers(range(wrong)), PHOTOS, "closed")
+    (check,) = check_parity(parity, optimized())
     assert parity.auc_drop.value > 0.01
     assert check.passed == passes
 
@@ -95,8 +106,9 @@ def test_the_reference_qualifies_even_if_another_candidate_counts_as_milder(tmp_
     measurer = CandidateMeasurer(PHOTOS, Budget(0), "onnx-cpu", None, 1)
     bundle = SimpleNamespace(folder=tmp_path, scorer=SimpleNamespace(vocabulary=VOCABULARY))
     for name, wrong, milder in (("dense", [], ("lossy",)), ("lossy", range(8), ("dense",))):
-        sweep, _ = sweep_and_top_pairs(wrong)
-        measurer.measurements[name] = Measurement(Candidate(name, "", milder), bundle, None, None, sweep, 1, 1)
+        sweep, top = sweep_and_top_pairs(wrong)
+        answers = Answers("", None, None, top)
+        measurer.measurements[name] = Measurement(Candidate(name, "", milder), bundle, answers, None, sweep, 1, 1)
     assert [trial.refused for trial in measurer.trials()] == [None, "over budget"]
 
 
@@ -111,7 +123,56 @@ def test_the_reference_qualifies_even_if_another_candidate_counts_as_milder(tmp_
 )
 def test_a_budget_gets_one_of_three_verdicts(interval, verdict, passed):
     drop = interval and AucDrop(sum(interval) / 2, *interval)
-    manifest = SimpleNamespace(optimized=SimpleNamespace(max_auc_drop=0.01))
-    (check,) = check_parity(SimpleNamespace(auc_drop=drop), manifest)
+    (check,) = check_parity(SimpleNamespace(auc_drop=drop), optimized())
     assert check.detail.startswith(verdict)
     assert (check.passed, check.conclusive) == (passed, verdict != "inconclusive")
+
+
+def test_a_budget_is_verified_in_the_world_that_it_was_set_in():
+    parity = SimpleNamespace(auc_drop=AucDrop(0, 0, 0), open_auc_drop=AucDrop(0.05, 0.03, 0.07))
+    assert check_parity(parity, optimized())[0].passed
+    assert not check_parity(parity, optimized(world="open"))[0].passed
+
+
+@pytest.mark.parametrize(
+    ("share", "photos", "verdict"), [(0.99, 500, "within budget"), (1.0, 5, "inconclusive"), (0.85, 500, "over budget")]
+)
+def test_agreement_is_verified_by_its_interval(share, photos, verdict):
+    parity = SimpleNamespace(top1_agreement=share, photos=photos)
+    (check,) = check_parity(parity, optimized(auc_drop=None, min_agreement=0.9))
+    assert check.detail.startswith(verdict)
+
+
+def test_a_candidate_that_agrees_too_rarely_is_refused_though_its_auc_holds(tmp_path):
+    models = {"run": range(20), "other": range(20, 40)}
+    trial = trials_of(tmp_path, Budget(1, min_agreement=0.95), **models)["other"]
+    assert (trial.agreement, trial.refused) == (0.9, "agrees too rarely")
+    assert trials_of(tmp_path, Budget(1, min_agreement=0.9), **models)["other"].refused is None
+
+
+def test_a_loss_on_one_unseen_pair_is_less_certain_than_one_on_all():
+    reference, _ = sweep_and_top_pairs([])
+    on_both = AucDrop.between(reference, sweep_and_top_pairs(range(1, 80, 2))[0])
+    on_one = AucDrop.between(reference, sweep_and_top_pairs(range(1, 160, 4))[0])
+    assert on_one.value == pytest.approx(on_both.value)
+    assert on_one.high - on_one.low > 3 * (on_both.high - on_both.low)
+
+
+def test_the_expected_drop_needs_no_labels_and_is_less_noisy_than_the_measured_one():
+    """The run's scores are the true log-probabilities, and the candidate's are those with noise."""
+    matrices = {"pairs": np.eye(4, dtype=np.float32)}
+    seen = np.array([True, False, True, False])
+    scorer = Scorer(Fusion("log", 1, False), VOCABULARY, PAIRS, seen, matrices, confidence=Confidence(1.0, -1e9))
+    measured = []
+    expected = []
+    for seed in range(30):
+        random = np.random.default_rng(seed)
+        logits = 3 * random.normal(size=(500, 1, 4)).astype(np.float32)
+        labels = PAIRS[(logits[:, 0] + random.gumbel(size=(500, 4))).argmax(axis=1)]
+        noisy = logits + random.normal(size=logits.shape).astype(np.float32)
+        metrics = scorer.sweep(logits, labels).metrics()
+        measured.append(metrics.merit - scorer.sweep(noisy, labels).metrics().merit)
+        expected.append(expected_drop(scorer, metrics, logits, noisy))
+    assert np.mean(measured) < np.mean(expected) < 2 * np.mean(measured)
+    assert np.std(expected) < np.std(measured)
+    assert expected_drop(scorer, metrics, logits, logits) == pytest.approx(0)

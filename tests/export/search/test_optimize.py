@@ -13,7 +13,7 @@ from czsl_benchmarks import compare, evaluate, verify
 from czsl_benchmarks.speed.baselines import Whole
 from czsl_core import CzslError
 from czsl_export import optimize, relabel
-from czsl_export.search.space import EncoderShape, Variant, explore, explore_student
+from czsl_export.search.space import EncoderShape, Variant, explore, explore_self, explore_student
 from czsl_runtime import build
 from czsl_runtime.bundle import Bundle
 from czsl_train import distill
@@ -26,17 +26,29 @@ def explored(shape, passes):
 
     def try_variant(variant):
         tried.append(variant.name)
-        return 0.0 if passes(variant) else 1.0
+        return passes(variant)
 
-    explore(Variant("backbone", 224), shape, try_variant, budget=0.5)
+    explore(Variant("backbone", 224), shape, try_variant)
     return tried
 
 
-def test_a_vit_shrinks_then_drops_blocks_then_merges_until_each_fails():
-    tried = explored(
-        EncoderShape(12, 14), lambda v: v.image_size >= 98 and (v.blocks or 12) >= 9 and not v.merge_before
-    )
-    assert tried == ["98 px", "84 px", "98 px, depth 9", "98 px, depth 8", "98 px, depth 9, merged tokens"]
+def test_a_vit_shrinks_and_then_drops_blocks_until_each_fails():
+    tried = explored(EncoderShape(12, 14), lambda v: v.image_size >= 98 and (v.blocks or 12) >= 9)
+    assert tried == ["98 px", "84 px", "98 px, depth 9", "98 px, depth 8"]
+
+
+@pytest.mark.parametrize(("passing", "tried_count", "students_follow"), [(0, 1, False), (3, 4, True), (5, 5, True)])
+def test_self_distillation_shrinks_and_then_prunes_until_a_step_fails(passing, tried_count, students_follow):
+    steps = ["160 px", "128 px", "96 px", "96 px, 50% MLP", "96 px, 50% MLP, 3 of the blocks skipped"]
+    tried = []
+
+    def try_variant(variant):
+        tried.append(variant.name)
+        return len(tried) <= passing
+
+    shape = EncoderShape(12, 16, is_prunable=True)
+    assert explore_self(Variant("a", 224), shape, try_variant, lambda count: tuple(range(count))) == students_follow
+    assert tried == steps[:tried_count]
 
 
 def test_a_size_that_fails_is_followed_by_larger_ones():
@@ -57,9 +69,9 @@ def test_a_student_is_tried_whole_and_without_its_last_stage_and_then_smaller(pa
 
     def try_variant(variant):
         tried.append(variant.name)
-        return 0.0 if variant.name in passing else 1.0
+        return variant.name in passing
 
-    explore_student("small", 224, lambda: EncoderShape(5, None), try_variant, budget=0.5)
+    explore_student("small", 224, lambda: EncoderShape(5, None), try_variant)
     assert tried == ["128 px", "128 px, depth 4", *more]
 
 
@@ -69,6 +81,9 @@ def test_milder_means_no_less_of_any_work():
     assert not small.is_milder_than(shallow)
     assert not shallow.is_milder_than(small)
     assert shallow.is_milder_than(Variant("a", 98, 9, (3,)))
+    assert small.is_milder_than(Variant("a", 98, skip_blocks=(3,), mlp_share=0.5))
+    assert not Variant("a", 224, mlp_share=0.5).is_milder_than(small)
+    assert not Variant("a", 224, skip_blocks=(3,)).is_milder_than(small)
     assert not Variant("b", 224).is_milder_than(small)
 
 
@@ -79,9 +94,7 @@ def searched(runs, shapes, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         backbone = Run.open(runs("clip")).record.config.backbone
         only = Variant(backbone, image_size=24, blocks=1, merge_before=(0,))
-        patch.setattr(
-            "czsl_export.search.generate.explore", lambda start, shape, try_variant, budget: try_variant(only)
-        )
+        patch.setattr("czsl_export.search.generate.explore_self", lambda _, __, try_variant, ___: try_variant(only))
         return optimize(runs("clip"), shapes, folder / "b", max_auc_drop=100, candidates=folder / "all", seconds=0.05)
 
 
@@ -96,8 +109,8 @@ def test_the_fastest_candidate_is_written_with_its_measured_loss(searched, runs,
     fastest = max(searched.trials, key=lambda trial: trial.speed_up)
     manifest = Bundle.open(searched.bundle).manifest
     assert searched.chosen == fastest.name == manifest.optimized.candidate
-    optimized = evaluate(searched.bundle, shapes, split="val")
-    original = evaluate(runs("clip"), shapes, split="val")
+    optimized = evaluate(searched.bundle, shapes, split="val", world="open")
+    original = evaluate(runs("clip"), shapes, split="val", world="open")
     auc_drop = original.metrics.exact_auc - optimized.metrics.exact_auc
     assert auc_drop == pytest.approx(manifest.optimized.auc_drop, abs=0.02)
     assert optimized.deployed.hm == pytest.approx(manifest.calibration.validation.hm, abs=0.03)
@@ -173,6 +186,7 @@ def test_a_target_that_cannot_run_here_gets_candidates_to_pick_from(runs, shapes
         (["--max-recall-drop", "red"], "STATE=POINTS"),
         (["--max-auc-drop", "-1"], "0 points or more"),
         (["--confidence", "90"], "from 0.5 to 0.99"),
+        (["--min-agreement", "95"], "a share above 0"),
         (["--backend", "auto"], "no backend 'auto'"),
         (["--keep-tower", "--student", "small"], "one of them"),
     ],

@@ -1,9 +1,10 @@
-"""Fine-tunes the last blocks of the image encoder, directly or through LoRA."""
+"""Fine-tunes the image encoder: its last blocks, directly or through LoRA, or a little of every layer."""
 
 import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from czsl_core.errors import CzslError
@@ -30,8 +31,36 @@ class LowRank(nn.Module):
         return weight + self.up @ self.down
 
 
+class LowRankLinear(nn.Linear):
+    """A linear layer with LoRA beside it. Unlike `LowRank`, it needs no gradient of W, which saves a third of a step.
+
+    Args:
+        layer: The pretrained layer, whose weights it takes over.
+        rank: The rank of the update.
+    """
+
+    def __init__(self, layer: nn.Linear, rank: int) -> None:
+        super().__init__(layer.in_features, layer.out_features, device="meta")
+        self.weight = layer.weight
+        self.bias = layer.bias
+        update = LowRank(layer.out_features, layer.in_features, rank)
+        self.down = update.down
+        self.up = update.up
+
+    def forward(self, values: Tensor) -> Tensor:
+        """Apply the layer and its update to `values` [..., in_features]."""
+        return super().forward(values) + functional.linear(functional.linear(values, self.down), self.up)
+
+    def merged(self) -> nn.Linear:
+        """Return a plain layer that computes the same."""
+        layer = nn.Linear(self.in_features, self.out_features, device="meta")
+        layer.weight = nn.Parameter(self.weight + self.up @ self.down)
+        layer.bias = self.bias
+        return layer
+
+
 def adapt(encoder: ImageEncoder, config: TrainConfig) -> None:
-    """Make the image encoder's last blocks trainable, in place.
+    """Make part of the image encoder trainable, in place.
 
     Args:
         encoder: The frozen image encoder.
@@ -41,6 +70,9 @@ def adapt(encoder: ImageEncoder, config: TrainConfig) -> None:
         CzslError: If the encoder has too few blocks, or no linear layer for LoRA.
     """
     if config.adapt == "none":
+        return
+    if config.adapt == "self":
+        _adapt_every_layer(encoder, config.lora_rank)
         return
     blocks = encoder.blocks()
     if config.adapt_layers > len(blocks):
@@ -67,7 +99,32 @@ def merge(encoder: ImageEncoder) -> None:
     for module in list(encoder.modules()):
         for name in list(getattr(module, "parametrizations", ())):
             parametrize.remove_parametrizations(module, name)
+    for name, module in list(encoder.named_modules()):
+        if isinstance(module, LowRankLinear):
+            encoder.set_submodule(name, module.merged())
     encoder.requires_grad_(False)
+
+
+def is_position_embedding(name: str, weight: Tensor) -> bool:
+    """Recognise a ViT's table of position embeddings, as transformers, open_clip or timm names it.
+
+    Args:
+        name: A weight's name.
+        weight: Its value.
+
+    Returns:
+        Whether it is such a table, [..., N, C].
+    """
+    return weight.ndim > 1 and name.endswith(("position_embedding.weight", "positional_embedding", "pos_embed"))
+
+
+def _adapt_every_layer(encoder: ImageEncoder, rank: int) -> None:
+    """Train the position embeddings, the biases and the norms, and LoRA beside each linear layer."""
+    for name, parameter in encoder.named_parameters():
+        parameter.requires_grad_(parameter.ndim == 1 or is_position_embedding(name, parameter))
+    for name, module in list(encoder.named_modules()):
+        if type(module) is nn.Linear:  # torch's own attention has a subclass, whose forward it never calls
+            encoder.set_submodule(name, LowRankLinear(module, rank))
 
 
 def _weight_matrices(blocks: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:

@@ -196,6 +196,8 @@ def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
     depth = kept_depth(config.blocks, full_depth)
     layers = image_text_layers(config, full_depth)
     del vit.encoder.layers[depth:]
+    if config.adapt == "self" and config.image_size:
+        _resize_position_table(vit, config.image_size)
 
     vision: ImageEncoder
     if is_clip:
@@ -215,3 +217,15 @@ def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
         temperature=float(torch.exp(-model.logit_scale.detach())),
         sources=(files.source,),
     )
+
+
+def _resize_position_table(vit: Any, size: int) -> None:
+    """Give each patch a position embedding of its own to train, where transformers would interpolate in every call."""
+    embeddings = vit.embeddings
+    prefix_length = embeddings.num_positions - embeddings.num_patches
+    count = prefix_length + (size // embeddings.patch_size) ** 2
+    # A student's start or its run fills the table.
+    embeddings.position_embedding = nn.Embedding.from_pretrained(torch.zeros(count, embeddings.embed_dim))
+    embeddings.position_ids = torch.arange(count)[None]
+    embeddings.image_size = size
+    vit.config.image_size = size

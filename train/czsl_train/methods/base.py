@@ -37,7 +37,7 @@ class Setup:
         token_width: The width of `features.tokens`.
         width: D, the width in which images and text are compared.
         temperature: What cosine similarities are divided by. `queries` applies it.
-        distilled: Whether the model is a student, which keeps its teacher's text side and has another image encoder.
+        distilled: Whether the model is a student whose heads must make up for another image encoder than its teacher's.
         text_cache: What `embeddings` returns, if its cache is to be shared on disk between runs.
     """
 

@@ -14,7 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from czsl_core.data.dataset import Dataset
+from czsl_core.data import load_dataset
+from czsl_core.data.csv_reader import lists_only_pairs
+from czsl_core.data.dataset import Dataset, Split
+from czsl_core.data.unlabelled import held_out_photos, is_unlabelled_folder
 from czsl_core.errors import CzslError
 from czsl_core.images.discovery import find_photos
 from czsl_core.log import log
@@ -27,8 +30,9 @@ from czsl_train.run import Epoch, Run, RunRecord
 from czsl_train.training.distributed import Distributed
 from czsl_train.training.features import FeatureSource
 from czsl_train.training.fit import fit_model
-from czsl_train.training.losses import UNLABELLED, DistillationLoss, TeacherTargets
+from czsl_train.training.losses import UNLABELLED, DistillationLoss, SelfDistillationLoss, TeacherTargets
 from czsl_train.training.resume import find_previous_run, resumed_record
+from czsl_train.training.self_distillation import start_from
 
 # Whatever the teacher was trained with, a student learns like this unless told otherwise.
 _STUDENT_DEFAULTS: dict[str, Any] = {
@@ -41,6 +45,15 @@ _STUDENT_DEFAULTS: dict[str, Any] = {
     "augment": False,
     "min_epoch_steps": 0,
 }
+# An image-text model that learns from itself starts close, and each step runs its whole encoder.
+_SELF_DEFAULTS: dict[str, Any] = {
+    "adapt": "self",
+    "adapt_learning_rate": 1e-3,
+    "epochs": 1,
+    "batch_size": 8,
+    "min_epoch_steps": 120,
+    "dropout": 0.0,
+}
 # The teacher's values of these settings mean nothing for another backbone.
 _NEW_BACKBONE_DEFAULTS: dict[str, Any] = {
     "image_size": None,
@@ -48,54 +61,31 @@ _NEW_BACKBONE_DEFAULTS: dict[str, Any] = {
     "merge_before": (),
     "layers": None,
     "adapt": "none",
+    "skip_blocks": (),
+    "mlp_share": 1.0,
 }
 # How many pairs' text embeddings are compared to tell whether two models share them.
 _COMPARED_PAIRS = 8
+_NO_PHOTOS = Split(paths=(), labels=np.empty((0, 2), np.int64), pairs=np.empty((0, 2), np.int64))
 
 
-class Teacher:
-    """A run and the photos to distill it on. Its targets are computed once, for any number of students.
+class TrainedModel:
+    """A run, whose model is loaded when it is first needed.
 
     Args:
         run: The trained run.
-        dataset: Labelled photos, with training and validation splits.
-        unlabelled: Folders of further photos.
-
-    Attributes:
-        train: The training split, in the run's vocabulary.
-        val: The validation split, likewise.
-        fingerprint: Identifies the run's weights and the unlabelled photos. A student's record stores it.
-
-    Raises:
-        CzslError: If a split cannot be used, or a folder has no photos besides the data set's.
     """
 
-    def __init__(self, run: Run, dataset: Dataset, unlabelled: Sequence[StrPath] = ()) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
-        self.dataset = dataset
-        self.train = run.held_out(dataset, "train")
-        self.val = run.held_out(dataset, "val")
-        self._unlabelled = _find_unlabelled_photos(unlabelled, dataset)
-        names = [path.name for path in self._unlabelled]
-        identity = repr((run.weights_checksum, names))
-        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
 
     @cached_property
     def model(self) -> Model:
-        """The teacher's model, on the CPU."""
+        """The run's model, on the CPU."""
         return Model.load(self.run)
 
-    @cached_property
-    def targets(self) -> TeacherTargets:
-        """The teacher's queries for the training photos and the unlabelled ones."""
-        paths = (*self.train.paths, *self._unlabelled)
-        log.info("Computing teacher targets for %d photos, %d of them unlabelled", len(paths), len(self._unlabelled))
-        no_labels = np.full((len(self._unlabelled), 2), UNLABELLED)
-        labels = np.concatenate([self.train.labels, no_labels])
-        return TeacherTargets(paths, self.queries(paths), labels)
-
     def queries(self, photos: Sequence[Path]) -> Array:
-        """Embed photos with the teacher, on a GPU if there is one and the run was not set to the CPU.
+        """Embed photos, on a GPU if there is one and the run was not set to the CPU.
 
         Args:
             photos: N photos.
@@ -112,6 +102,84 @@ class Teacher:
         queries = features.queries(photos)
         model.place(torch.device("cpu"))  # leaves the GPU's memory to the student
         return queries
+
+
+class Teacher(TrainedModel):
+    """A run and the photos to distill it on. Its targets are computed once, for any number of students.
+
+    Args:
+        run: The trained run.
+        dataset: Labelled photos, with training and validation splits. None if there are only unlabelled ones.
+        unlabelled: Folders of further photos.
+        hold_out: Whether to keep some of those from the students, to judge them on.
+
+    Attributes:
+        train: The training split, in the run's vocabulary.
+        val: The validation split, likewise.
+        held_out: The unlabelled photos that no student learns from.
+        photos: All that students learn from, the labelled ones first.
+        fingerprint: Identifies the run's weights and the unlabelled photos. A student's record stores it.
+
+    Raises:
+        CzslError: If a split cannot be used, or a folder has no photos besides the data set's.
+    """
+
+    def __init__(
+        self, run: Run, dataset: Dataset | None, unlabelled: Sequence[StrPath] = (), hold_out: bool = False
+    ) -> None:
+        super().__init__(run)
+        self.dataset = dataset
+        self.train = run.held_out(dataset, "train") if dataset else _NO_PHOTOS
+        self.val = run.held_out(dataset, "val") if dataset else _NO_PHOTOS
+
+        found = _find_unlabelled_photos(unlabelled, dataset)
+        self.held_out = held_out_photos(found, required=dataset is None) if hold_out else []
+        excluded = set(self.held_out)
+        self._unlabelled = [path for path in found if path not in excluded]
+        self.photos = (*self.train.paths, *self._unlabelled)
+        if not self.photos:
+            raise CzslError("There are no photos to distill on. Give a folder of them as DATA, or as --unlabelled.")
+        names = [path.name for path in self._unlabelled]
+        identity = repr((run.weights_checksum, names))
+        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+
+    @classmethod
+    def open(cls, run: StrPath, data: StrPath, unlabelled: Sequence[StrPath], hold_out: bool = False) -> "Teacher":
+        """Open a run with any kind of data.
+
+        Args:
+            run: The run's folder.
+            data: A labelled data set, a plain folder of photos, or a CSV of pairs alone.
+            unlabelled: Folders of further photos.
+            hold_out: Whether to keep some unlabelled photos from the students.
+
+        Returns:
+            The teacher.
+
+        Raises:
+            CzslError: If the run or the data cannot be used.
+        """
+        source = Run.open(run)
+        if is_unlabelled_folder(Path(data)):
+            log.info("%s is a plain folder of photos, so no labels are used", data)
+            return cls(source, None, [data, *unlabelled], hold_out)
+        dataset = None if lists_only_pairs(Path(data)) else load_dataset(data)
+        return cls(source, dataset, unlabelled, hold_out)
+
+    @property
+    def teaches_itself(self) -> bool:
+        """Whether a student of the same backbone is self-distilled, instead of getting new heads."""
+        config = self.run.record.config
+        return config.adapt in ("none", "self") and self.model.backbone.aligned
+
+    @cached_property
+    def targets(self) -> TeacherTargets:
+        """The teacher's queries for the training photos and the unlabelled ones."""
+        paths = self.photos
+        log.info("Computing teacher targets for %d photos, %d of them unlabelled", len(paths), len(self._unlabelled))
+        no_labels = np.full((len(self._unlabelled), 2), UNLABELLED)
+        labels = np.concatenate([self.train.labels, no_labels])
+        return TeacherTargets(paths, self.queries(paths), labels)
 
     def student_config(self, settings: Mapping[str, Any]) -> TrainConfig:
         """Derive a student's settings from the teacher's.
@@ -131,17 +199,20 @@ class Teacher:
         if settings.get("backbone", config.backbone) != config.backbone:
             defaults |= _NEW_BACKBONE_DEFAULTS
             defaults["text_tower"] = config.text_tower or config.backbone
+        elif blocks is None and settings.get("adapt", "self") == "self" and self.teaches_itself:
+            defaults |= _SELF_DEFAULTS
         elif isinstance(blocks, int) and config.layers and 0 < blocks <= config.layers[-1]:
             defaults["layers"] = _rescale_layers(config.layers, blocks)
         return config.updated(defaults).updated(settings)
 
-    def teach(self, out: Path, config: TrainConfig, previous: Run | None = None) -> Epoch:
+    def teach(self, out: Path, config: TrainConfig, previous: Run | None = None, parent: Run | None = None) -> Epoch:
         """Train a student and write it as a run.
 
         Args:
             out: The folder of the student's run.
             config: The student's settings, as `student_config` gives them.
             previous: The student's unfinished run, to continue it.
+            parent: An earlier student, whose weights a self-distilled one starts from in place of the teacher's.
 
         Returns:
             The student's last epoch.
@@ -155,8 +226,11 @@ class Teacher:
         distributed.init_process_group(device)
         with distributed.main_process_first():
             student, record = self._build_student(config, previous)
+            is_self_distilled = config.adapt == "self"
+            if is_self_distilled and not previous:
+                start_from(student, parent or self.run, self.photos)
             targets = self.targets
-        make_objective = partial(DistillationLoss, student, targets)
+        make_objective = partial(SelfDistillationLoss if is_self_distilled else DistillationLoss, student, targets)
         return fit_model(out, student, record, make_objective, self.val, previous, distributed, device)
 
     def _build_student(self, config: TrainConfig, previous: Run | None) -> tuple[Model, RunRecord]:
@@ -168,7 +242,7 @@ class Teacher:
             config=config,
             framing=backbone.preprocessing,
             towers=backbone.sources,
-            data_fingerprint=self.dataset.fingerprint(),
+            data_fingerprint=self.dataset.fingerprint() if self.dataset else self.fingerprint,
             history=(),
             teacher=self.fingerprint,
             untrained=None,
@@ -235,11 +309,12 @@ def shares_text(student: Model, teacher: Model) -> bool:
     return True
 
 
-def _find_unlabelled_photos(folders: Sequence[StrPath], dataset: Dataset) -> list[Path]:
+def _find_unlabelled_photos(folders: Sequence[StrPath], dataset: Dataset | None) -> list[Path]:
     """List the photos in `folders` without the data set's own, so that no validation or test photo is trained on."""
     if not folders:
         return []
-    labelled = {path.resolve() for split in dataset.splits.values() for path in split.paths}
+    splits = dataset.splits.values() if dataset else ()
+    labelled = {path.resolve() for split in splits for path in split.paths}
     photos = []
     for folder in folders:
         found = [path for path in find_photos(Path(folder)) if path.resolve() not in labelled]

@@ -148,7 +148,7 @@ class _EpochLoop:
             self._best_weights = self._model.weights()
             self._best_validation = Validation(queries, self._val.labels, self._best_validation.pixels)
 
-        if number == 1 and metrics.reason:
+        if number == 1 and metrics and metrics.reason:
             log.warning("In validation %s, so the best epoch is chosen by pair accuracy.", metrics.reason)
         return epoch
 
@@ -197,7 +197,10 @@ def _log_start(model: Model, objective: Objective, distributed: Distributed) -> 
     where = str(model.device)
     if distributed.world_size > 1:
         where = f"{distributed.world_size} {model.device.type} processes"
-    log.info("Training on %s: %d photos of %d pairs", where, len(objective.paths), len(model.task.seen_pairs))
+    pair_count = len(model.task.seen_pairs)
+    log.info(
+        "Training on %s: %d photos%s", where, len(objective.paths), f" of {pair_count} pairs" if pair_count else ""
+    )
 
 
 def _log_epoch(epoch: Epoch, record: RunRecord) -> None:
@@ -214,6 +217,8 @@ def _log_epoch(epoch: Epoch, record: RunRecord) -> None:
 
 
 def _format_metric(epoch: Epoch) -> str:
+    if epoch.pair_accuracy is None:
+        return "skipped for lack of labels"
     if epoch.auc is None:
         return f"accuracy {percent(epoch.merit)}"
     return f"AUC {percent(epoch.auc)}"

@@ -21,6 +21,8 @@ from czsl_train.model import Model
 UNLABELLED = -1
 
 _DISTILLATION_TEMPERATURE = 2.0
+# Against the queries' own loss, which alone keeps new words valid.
+_SELF_SCORE_WEIGHT = 0.3
 _MIXUP_PROBABILITY = 0.75
 # Under a half, so that a photo keeps its own label.
 _MAX_MIXUP_WEIGHT = 0.4
@@ -150,6 +152,19 @@ class DistillationLoss:
         for task_logits, target in tasks:
             total = total + functional.cross_entropy(task_logits, target, ignore_index=UNLABELLED, reduction="sum")
         return total / len(labels.pair)
+
+
+class SelfDistillationLoss(DistillationLoss):
+    """The `Objective` of an image encoder that learns the embeddings of its own larger self. It reads no labels."""
+
+    def losses(self, features: Features, rows: list[int]) -> dict[str, Tensor]:
+        """Compute the distances from the teacher's scores and queries."""
+        teacher_queries = self._teacher_queries[rows]
+        student_queries = self._method.queries(features).float()
+        return {
+            "scores": _SELF_SCORE_WEIGHT * _score_loss(self._logits(student_queries), self._logits(teacher_queries)),
+            "queries": _query_loss(student_queries, teacher_queries),
+        }
 
 
 def _sample_unseen_pairs(model: Model) -> Array:

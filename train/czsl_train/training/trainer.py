@@ -88,10 +88,11 @@ class Trainer:
     @torch.no_grad()
     def fit_standardisers(self) -> None:
         """Fit the model's standardisers on a sample of the training photos, and give all processes the same weights."""
-        paths = self._objective.paths
-        order = np.random.default_rng(0).permutation(len(paths))
-        sample = [paths[index] for index in order[:_STATISTICS_PHOTOS]]
-        self._model.fit_standardisers(self._features.for_evaluation(sample))
+        if self._config.adapt != "self":  # which keeps its teacher's, along with the heads
+            paths = self._objective.paths
+            order = np.random.default_rng(0).permutation(len(paths))
+            sample = [paths[index] for index in order[:_STATISTICS_PHOTOS]]
+            self._model.fit_standardisers(self._features.for_evaluation(sample))
         self._model.set_weights(self._distributed.broadcast(self._model.weights()))
 
     def train_epoch(self, epoch: int, stop: threading.Event) -> dict[str, float] | None:
@@ -134,15 +135,17 @@ class Trainer:
         self._loss_totals = defaultdict(float)
         return mean_losses
 
-    def validate(self, tune: bool) -> tuple[Array, Metrics]:
+    def validate(self, tune: bool) -> tuple[Array, Metrics | None]:
         """Evaluate the model on the validation photos, in the closed world.
 
         Args:
             tune: Whether the method may first choose its hyperparameters on these photos.
 
         Returns:
-            The queries [N, Q, D] of all validation photos, and their metrics.
+            The queries [N, Q, D] of all validation photos, and their metrics. A student may have no such photos.
         """
+        if not self._val.paths:
+            return self._features.queries(()), None
         model = self._model.eval()
         candidates = union(model.task.seen_pairs, self._val.pairs)
         # Each trial of the tuning recomputes only the side that is being tuned: the image side or the text side.

@@ -1,0 +1,33 @@
+"""Estimates what a candidate loses from where it disagrees with the run, which needs no labels.
+
+A measured drop is the small difference between the answers that a candidate spoils and those that it mends by luck.
+The run's calibrated confidence says what each changed answer costs on average, without that luck.
+"""
+
+from czsl_core.metrics import Metrics
+from czsl_core.types import Array
+from czsl_runtime.scoring.confidence import GRAPH_TOP_K
+from czsl_runtime.scoring.scorer import Scorer
+
+
+def expected_drop(scorer: Scorer, metrics: Metrics, run_queries: Array, queries: Array) -> float:
+    """Estimate the AUC that a candidate loses, if it knows nothing that the run does not.
+
+    Args:
+        scorer: The run's scorer, with its confidence calibrated.
+        metrics: The run's metrics on validation.
+        run_queries: [N, Q, D] the run's embeddings of photos that the candidate did not train on.
+        queries: The candidate's embeddings of them.
+
+    Returns:
+        The drop in `Metrics.merit`, as a fraction. It is never negative.
+    """
+    assert scorer.confidence is not None
+    scores, columns = scorer.rank(run_queries, GRAPH_TOP_K)
+    confidences = scorer.confidence.of(scores)
+    _, chosen = scorer.rank(queries, 1)
+    accuracy_kept = float(confidences[columns == chosen].sum() / confidences[:, 0].sum())
+
+    # AUC is an area whose two sides are both accuracies.
+    merit_kept = accuracy_kept if metrics.exact_auc is None else accuracy_kept**2
+    return metrics.merit * (1 - merit_kept)

@@ -1,0 +1,101 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from czsl_core import CzslError
+from czsl_runtime.selfcheck import query_errors
+from czsl_train import distill, train
+from czsl_train.backbones.pruning import mlp_layers
+from czsl_train.model import Model
+from czsl_train.run import Run
+from czsl_train.training import fit
+from czsl_train.training.self_distillation import least_needed_blocks, nearest_positions
+from tests.support.image_text import save_open_clip, save_transformers
+
+QUICK = {"min_epoch_steps": 0}
+UNTRAINED = {**QUICK, "adapt_learning_rate": 1e-12, "learning_rate": 1e-12}
+
+
+def error(student, teacher):
+    return np.median(query_errors(Run.open(student).validation().queries, Run.open(teacher).validation().queries))
+
+
+def test_positions_keep_their_prefix_and_take_the_nearest_patch():
+    table = torch.arange(17.0)[:, None]
+    assert nearest_positions(table, 5).flatten().tolist() == [0, 6, 8, 14, 16]
+    assert torch.equal(nearest_positions(table[None], 17), table[None])
+
+
+def test_a_student_of_the_same_size_starts_as_its_teacher(runs, shapes, tmp_path):
+    distill(runs("clip"), shapes, tmp_path / "student", UNTRAINED)
+    assert error(tmp_path / "student", runs("clip")) < 5e-3  # the teacher's features were cached in fp16
+
+
+@pytest.mark.parametrize(
+    ("save", "family", "settings"),
+    [
+        (save_transformers, "siglip", {"image_size": 24, "mlp_share": 0.5, "skip_blocks": [1]}),
+        (save_transformers, "clip", {"image_size": 24}),
+        (save_open_clip, "siglip", {"image_size": 48, "mlp_share": 0.5, "skip_blocks": [0]}),
+        (save_open_clip, "convnext", {"image_size": 32}),
+    ],
+)
+def test_a_cheaper_encoder_learns_the_full_ones_queries(clip_config, shapes, tmp_path, save, family, settings):
+    backbone = save(tmp_path / "backbone", family)
+    train(shapes, tmp_path / "teacher", clip_config.updated({"backbone": str(backbone), "method": "zero-shot"}))
+    distill(tmp_path / "teacher", shapes, tmp_path / "before", settings | UNTRAINED)
+    distill(tmp_path / "teacher", shapes, tmp_path / "after", settings)
+    assert error(tmp_path / "after", tmp_path / "teacher") < 0.9 * error(tmp_path / "before", tmp_path / "teacher")
+
+    # Loading merges the low-rank updates, and must give what was validated with them apart.
+    run = Run.open(tmp_path / "after")
+    stored = run.validation()
+    differences = np.abs(Model.load(run).encode(stored.pixels[:1]) - stored.queries).max(axis=(1, 2))
+    assert differences.min() < 1e-3
+
+
+def test_the_kept_channels_stand_in_for_the_pruned_ones(runs, shapes, tmp_path, monkeypatch):
+    settings = {**UNTRAINED, "mlp_share": 0.5}
+    distill(runs("clip"), shapes, tmp_path / "fitted", settings)
+    monkeypatch.setattr("czsl_train.training.self_distillation._prune_channels", lambda *_: None)
+    distill(runs("clip"), shapes, tmp_path / "cut", settings)
+    assert error(tmp_path / "fitted", runs("clip")) < 0.3 * error(tmp_path / "cut", runs("clip"))
+    layers = mlp_layers(Model.load(Run.open(tmp_path / "fitted")).tower)
+    assert [expand.out_features for expand, _ in layers.values()] == [128, 128]
+    with pytest.raises(CzslError, match="pruned further"):
+        distill(tmp_path / "fitted", shapes, tmp_path / "wider", {"mlp_share": 1.0})
+
+
+@pytest.mark.parametrize("idle", [0, 1])
+def test_the_block_that_does_least_is_skipped(runs, pictures, idle):
+    model = Model.load(Run.open(runs("clip")))
+    block = model.tower.blocks()[idle]
+    for parameter in (*block.attn.out_proj.parameters(), *block.mlp.c_proj.parameters()):
+        parameter.mul_(0.01)
+    assert least_needed_blocks(model, pictures, 1) == (idle,)
+
+
+def test_it_needs_no_labels_and_resumes_exactly(runs, pictures, tmp_path, cli, monkeypatch):
+    photos = tmp_path / "photos"
+    photos.mkdir()
+    for picture in pictures[:16]:
+        shutil.copy(picture, photos)
+    settings = {**QUICK, "image_size": 24, "mlp_share": 0.5, "epochs": 2}
+    distill(runs("clip"), photos, tmp_path / "whole", settings)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(fit, "_log_epoch", lambda *_: 1 / 0)
+        distill(runs("clip"), photos, tmp_path / "broken", settings)
+    done = cli("distill", runs("clip"), photos, "--out", tmp_path / "broken", "--keep-tower", "--resume")
+    assert "no labelled photos" in done.out
+    assert Run.open(tmp_path / "broken").weights_checksum == Run.open(tmp_path / "whole").weights_checksum
+
+
+def test_what_cannot_be_self_distilled_or_pruned_is_refused(runs, clip_config, shapes, tmp_path):
+    with pytest.raises(CzslError, match="is for distilling"):
+        train(shapes, tmp_path / "run", clip_config.updated({"adapt": "self"}))
+    with pytest.raises(CzslError, match="only by distill"):
+        distill(runs("resnet"), shapes, tmp_path / "run", {"mlp_share": 0.5})
+    with pytest.raises(CzslError, match="some of the blocks from 0 to 1"):
+        distill(runs("clip"), shapes, tmp_path / "run", {"skip_blocks": [0, 1]})

@@ -1,0 +1,97 @@
+"""Gives a ViT the shape of a pruned one, with fewer blocks and narrower MLPs.
+
+Which channels stay is decided when a student starts, in `training.self_distillation`, and its run stores their weights.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from czsl_core.errors import CzslError
+from czsl_train.backbones.base import ImageEncoder
+from czsl_train.config import TrainConfig
+
+# Matrix kernels work on tiles, and pay for a partial one in full.
+_CHANNEL_MULTIPLE = 16
+
+
+class _Skipped(nn.Module):
+    """Takes the place of a block, so that the others keep their indices."""
+
+    def forward(self, tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+        return tokens
+
+
+def prune(encoder: ImageEncoder, config: TrainConfig) -> None:
+    """Skip blocks and narrow the MLPs, in place. A narrowed MLP keeps its first channels until weights are loaded.
+
+    Args:
+        encoder: The pretrained image encoder.
+        config: The settings `skip_blocks` and `mlp_share` say how.
+
+    Raises:
+        CzslError: If it is not self-distilled, is not a plain ViT, or has no such blocks.
+    """
+    if not config.skip_blocks and config.mlp_share == 1:
+        return
+    if config.adapt != "self" or not is_prunable(encoder):
+        raise CzslError(
+            "Only an image-text model's plain ViT can be pruned, and only by distill --keep-tower. "
+            "Remove the settings skip_blocks and mlp_share."
+        )
+    blocks = encoder.blocks()
+    if not set(config.skip_blocks) < set(range(len(blocks))):
+        raise CzslError(
+            f"skip_blocks must list some of the blocks from 0 to {len(blocks) - 1}, not {list(config.skip_blocks)}."
+        )
+
+    names = {module: name for name, module in encoder.named_modules()}
+    for index in config.skip_blocks:
+        encoder.set_submodule(names[blocks[index]], _Skipped())
+    if config.mlp_share < 1:
+        for expand, contract in mlp_layers(encoder).values():
+            _narrow(expand, contract, config.mlp_share)
+            encoder.changed_weights |= {f"{names[expand]}.weight", f"{names[contract]}.weight"}
+
+
+def is_prunable(encoder: ImageEncoder) -> bool:
+    """Tell whether every block of an image encoder is skipped already, or has a plain two-layer MLP.
+
+    One that merges tokens does not count as plain.
+
+    Args:
+        encoder: The image encoder.
+
+    Returns:
+        Whether `prune` accepts it.
+    """
+    kept = [block for block in encoder.blocks() if not isinstance(block, _Skipped)]
+    return len(mlp_layers(encoder)) == len(kept) and not encoder.merge_before
+
+
+def mlp_layers(encoder: ImageEncoder) -> dict[int, tuple[nn.Linear, nn.Linear]]:
+    """Find each block's MLP, if it has no weights besides its two layers, such as a gate or a norm.
+
+    Args:
+        encoder: The image encoder.
+
+    Returns:
+        The layer that expands and the one that contracts, by the block's index.
+    """
+    found = {}
+    for index, block in enumerate(encoder.blocks()):
+        mlp = getattr(block, "mlp", nn.Identity())
+        match [layer for layer in mlp.children() if list(layer.parameters())]:
+            case [nn.Linear() as expand, nn.Linear() as contract] if expand.out_features == contract.in_features:
+                found[index] = (expand, contract)
+    return found
+
+
+def _narrow(expand: nn.Linear, contract: nn.Linear, share: float) -> None:
+    multiples = max(round(share * expand.out_features / _CHANNEL_MULTIPLE), 1)
+    width = min(_CHANNEL_MULTIPLE * multiples, expand.out_features)
+    expand.out_features = width
+    expand.weight.data = expand.weight[:width].clone()
+    expand.bias.data = expand.bias[:width].clone()
+    contract.in_features = width
+    contract.weight.data = contract.weight[:, :width].contiguous()
