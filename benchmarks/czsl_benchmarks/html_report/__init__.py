@@ -155,7 +155,8 @@ def _measure_bundle(
         checks = check_backend(bundle, session.backend)
     parity = None
     if activations is not None:
-        parity = measure_parity(_answers(activations.predictions), _answers(predictions), Photos.of(photos, split))
+        expected = _answers(activations.predictions)
+        parity = measure_parity(expected, _answers(predictions), Photos.of(photos, split), bundle.manifest.world)
         checks += check_parity(parity, bundle.manifest)
     for check in checks:
         if not check.passed:
