@@ -10,12 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from czsl_core.errors import CzslError
-from czsl_core.images.preprocess import Interpolation, Preprocessing
+from czsl_core.images.filters import Interpolation, filter_reach, filter_weights
+from czsl_core.images.preprocess import Preprocessing
 from czsl_core.limits import MAX_FRAME_SIDE
 from czsl_core.types import Array
-
-# How many pixels each filter reaches to either side, when it does not shrink.
-_SUPPORT = {"bilinear": 1, "bicubic": 2}
 
 
 @dataclass(frozen=True)
@@ -88,23 +86,13 @@ def resizer_inputs(
 def _fill_weights(matrix: Array, positions: Array, length: int, new_length: int, interpolation: Interpolation) -> None:
     """Fill one row of `matrix` for each of some positions along an axis. A position outside the image is padding."""
     scale = length / new_length
-    stretch = max(scale, 1)  # widening the filter is what antialiases
-    reach = int(np.ceil(_SUPPORT[interpolation] * stretch))
+    reach = filter_reach(scale, interpolation)
     centres = (positions[:, None] + 0.5) * scale
     sources = np.floor(centres).astype(int) + np.arange(-reach, reach + 1)
 
     is_inside = (positions >= 0) & (positions < new_length)
     is_used = is_inside[:, None] & (sources >= 0) & (sources < length)
-    weights = is_used * _filter(np.abs(sources + 0.5 - centres) / stretch, interpolation)
+    weights = is_used * filter_weights(sources + 0.5 - centres, scale, interpolation)
     weights[is_inside] /= weights[is_inside].sum(axis=1, keepdims=True)
     rows, _ = is_used.nonzero()
     matrix[rows, sources[is_used]] = weights[is_used]
-
-
-def _filter(distance: Array, interpolation: Interpolation) -> Array:
-    """Evaluate the triangle filter, or Keys' cubic with a = -0.5."""
-    if interpolation == "bilinear":
-        return (1 - distance).clip(min=0)
-    near = 1.5 * distance**3 - 2.5 * distance**2 + 1
-    far = -0.5 * distance**3 + 2.5 * distance**2 - 4 * distance + 2
-    return np.select([distance < 1, distance < 2], [near, far], default=0)

@@ -34,3 +34,9 @@ def scene(seed, side=160):
     """A smooth picture that looks like no other seed's."""
     coarse = np.random.default_rng(seed).integers(20, 220, (6, 6, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((side, side), Image.Resampling.BICUBIC)
+
+
+def noisy_frame(width, height):
+    """A scene with noise that only antialiasing averages out."""
+    noise = np.random.default_rng(0).integers(0, 32, (height, width, 3), dtype=np.uint8)
+    return np.asarray(scene(0).resize((width, height))) ^ noise

@@ -120,6 +120,14 @@ def to_8_bits(samples: Array, bit_depth: int | None) -> Array:
     return (samples >> (bit_depth - 8)).astype(np.uint8)
 
 
+def swap_red_and_blue(pixels: Array) -> Array:
+    """Convert uint8 [height, width, 3] between BGR and RGB, into a new array."""
+    swapped = pixels.copy()  # copying a reversed view instead goes three bytes at a time, and is much slower
+    swapped[..., 0] = pixels[..., 2]
+    swapped[..., 2] = pixels[..., 0]
+    return swapped
+
+
 def _upright_transpose(image: Image.Image) -> Image.Transpose | None:
     """Read only the orientation tag. Pillow's `exif_transpose` rewrites the others, and fails on odd ones."""
     with contextlib.suppress(Exception):  # junk can raise nearly anything, and viewers then show the image as stored

@@ -10,13 +10,14 @@ import numpy as np
 from PIL import Image
 
 from czsl_core.errors import CzslError
-from czsl_core.images.decoding import ImageFile, ImageSource, decode, read_file
+from czsl_core.images.decoding import ImageFile, ImageSource, check_array, decode, read_file
+from czsl_core.images.filters import Interpolation as Interpolation
 from czsl_core.images.pixels import FULL_DEPTH
+from czsl_core.images.shrinking import MIN_SCALE, Axis, shrink
 from czsl_core.limits import MAX_IMAGE_SIZE
 from czsl_core.types import Array
 
 Resize = Literal["crop", "pad", "squash"]
-Interpolation = Literal["bicubic", "bilinear"]
 
 _MAX_CROP_ASPECT = 32
 # A JPEG decoded at reduced size keeps this many times the target's side, so that the resize still antialiases.
@@ -44,8 +45,8 @@ class Preprocessing:
         fast_decode: Whether to decode a large JPEG at a half, a quarter or an eighth of its size.
         to_srgb: Whether to apply an image's colour profile. Models that were stored without this key do not.
         bit_depth: How many bits of a 16-bit image are in use, unless its file says. None takes all 16.
-        fast_resize: Whether to resize a large image with vector instructions. Models that were stored without this
-            key use Pillow alone.
+        fast_resize: Whether an image whose sides both shrink at least twofold is resized with vector instructions,
+            to nearly Pillow's pixels. Models that were stored without this key use Pillow alone.
 
     Raises:
         CzslError: The size or the bit depth is out of range.
@@ -71,11 +72,18 @@ class Preprocessing:
             source: A path, a file's bytes, a PIL image or a uint8 RGB array [height, width, 3].
 
         Returns:
-            uint8 RGB [size, size, 3].
+            uint8 RGB [size, size, 3]. An array that has this shape already is not copied.
 
         Raises:
             ImageError: The image cannot be read, or is too large.
+            CzslError: `fast_resize` needs OpenCV for this image, and it is not installed.
         """
+        if isinstance(source, np.ndarray) and source.shape[2:] == (3,):
+            height, width, _ = check_array(source).shape
+            if height == width == self.size:
+                return np.ascontiguousarray(source)
+            if self._shrinks_fast(width, height):
+                return self._shrink(source)
         return self.apply(self.decode(source))
 
     def decode(self, source: ImageSource, full_size: bool = False) -> Image.Image:
@@ -94,10 +102,10 @@ class Preprocessing:
         least_side = round(_DECODE_MARGIN * self.size) if self.fast_decode and not full_size else None
         return decode(source, least_side, to_srgb=self.to_srgb, bit_depth=self.bit_depth)
 
-    def snapshot(self, source: ImageSource) -> ImageFile | Image.Image:
+    def snapshot(self, source: ImageSource) -> ImageFile | Image.Image | Array:
         """Take an image's present content, so that its owner may reuse the array, the PIL image or the file.
 
-        Decoding would copy an array or read a file anyway. A file is decoded later, which may be on another thread.
+        A file is only read. It is decoded later, which may be on another thread.
 
         Args:
             source: As for `load`.
@@ -108,7 +116,9 @@ class Preprocessing:
         Raises:
             ImageError: The image cannot be read, or is too large.
         """
-        if not isinstance(source, (np.ndarray, Image.Image)):
+        if isinstance(source, np.ndarray):
+            return check_array(source).copy()
+        if not isinstance(source, Image.Image):
             return read_file(source)
         image = self.decode(source)
         return image.copy() if image is source else image
@@ -121,7 +131,13 @@ class Preprocessing:
 
         Returns:
             uint8 RGB [size, size, 3].
+
+        Raises:
+            CzslError: As for `load`.
         """
+        if self._shrinks_fast(*image.size):
+            return self._shrink(np.asarray(image))
+
         resampling = Image.Resampling[self.interpolation.upper()]
         size = self.size
         short, long = sorted(image.size)
@@ -158,6 +174,25 @@ class Preprocessing:
         width = size * width // short
         height = size * height // short
         return Layout(width, height, round((width - size) / 2), round((height - size) / 2))
+
+    def _shrinks_fast(self, width: int, height: int) -> bool:
+        if not self.fast_resize:
+            return False
+        layout = self.layout(width, height)
+        return width >= MIN_SCALE * layout.width and height >= MIN_SCALE * layout.height
+
+    def _shrink(self, image: Array) -> Array:
+        size = self.size
+        height, width, _ = image.shape
+        layout = self.layout(width, height)
+        rows = Axis(height, layout.height, range(max(layout.top, 0), min(layout.top + size, layout.height)))
+        columns = Axis(width, layout.width, range(max(layout.left, 0), min(layout.left + size, layout.width)))
+        kept = shrink(image, rows, columns, self.interpolation)
+        if self.resize != "pad":
+            return kept
+        padded = np.zeros((size, size, 3), dtype=np.uint8)
+        padded[-layout.top :, -layout.left :][: layout.height, : layout.width] = kept
+        return padded
 
 
 def check_bit_depth(bit_depth: int | None) -> None:

@@ -84,7 +84,7 @@ class Backend(ABC):
     Attributes:
         name: The name that it is registered under.
         top_k: K, the number of scores that it returns for each image. For a bundle, this is `manifest.top_k`.
-        frame_size: The size of the host's frames that are better given to `preprocess` than to Pillow, if any.
+        frame_size: The size of the host's frames that are better given to `preprocess` than resized there, if any.
     """
 
     name: str

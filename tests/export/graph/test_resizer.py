@@ -11,6 +11,7 @@ from czsl_runtime.bundle import Bundle
 from czsl_runtime.resizing import FrameSize, resizer_inputs
 from tests.support.cuda_operators import assert_runs_on_every_gpu_runtime
 from tests.support.files import ROOT
+from tests.support.images import noisy_frame
 
 FRAME = FrameSize(211, 97)
 
@@ -30,6 +31,16 @@ def test_any_image_within_the_frame_is_resized_as_pillow_does(resize, interpolat
             # Pillow sometimes resizes the height first, and so rounds elsewhere.
             assert difference.max() <= 8, (width, height)
             assert difference.mean() < 0.3, (width, height)
+
+
+@pytest.mark.parametrize("resize", ["crop", "pad", "squash"])
+def test_a_frame_is_resized_nearly_as_the_fast_resize_does(resize):
+    preprocessing = Preprocessing(64, resize, fast_resize=True)
+    size = FrameSize(640, 360)
+    session = cpu_session(resizer_graph(preprocessing, size).SerializeToString())
+    frame = noisy_frame(size.width, size.height)
+    (pixels,) = session.run(None, {"frames": frame[None], **resizer_inputs(preprocessing, size)})
+    assert np.abs(pixels[0].astype(int) - preprocessing.load(frame)).mean() < 0.4
 
 
 def test_the_runtimes_tests_use_the_graph_that_is_exported():

@@ -1,0 +1,36 @@
+"""The weights of Pillow's antialiased filters, for the resizes that are computed as matrix products."""
+
+from typing import Literal
+
+import numpy as np
+
+from czsl_core.types import Array
+
+Interpolation = Literal["bicubic", "bilinear"]
+
+# How many pixels each filter reaches to either side, when it does not shrink.
+_SUPPORT = {"bilinear": 1, "bicubic": 2}
+
+
+def filter_reach(scale: float, interpolation: Interpolation) -> int:
+    """Count the pixels that a filter reads to either side, when it shrinks an axis `scale` times."""
+    return int(np.ceil(_SUPPORT[interpolation] * max(scale, 1)))
+
+
+def filter_weights(offsets: Array, scale: float, interpolation: Interpolation) -> Array:
+    """Evaluate the triangle filter, or Keys' cubic with a = -0.5.
+
+    Args:
+        offsets: How far the centres of some input pixels are from that of an output pixel, in input pixels.
+        scale: How many times the axis shrinks.
+        interpolation: The filter.
+
+    Returns:
+        The weights of those pixels, which are not normalized.
+    """
+    distance = np.abs(offsets) / max(scale, 1)  # widening the filter is what antialiases
+    if interpolation == "bilinear":
+        return (1 - distance).clip(min=0)
+    near = (1.5 * distance - 2.5) * distance**2 + 1
+    far = -0.5 * (distance - 1) * (distance - 2) ** 2
+    return np.where(distance < 1, near, far) * (distance < 2)
