@@ -11,11 +11,11 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image
 
 from czsl_core.errors import CzslError, ImageError
 from czsl_core.images.boxes import crop_boxes, pixel_edges
-from czsl_core.images.decoding import ImageFile, ImageSource
+from czsl_core.images.decoding import ImageSource
+from czsl_core.images.pixels import swap_red_and_blue
 from czsl_core.images.prefetch import batched, prefetch_map
 from czsl_core.types import Array, NamedPair, StrPath
 from czsl_runtime.backends.base import DevicePixels, Outputs
@@ -32,7 +32,7 @@ from czsl_runtime.session import DEFAULT_BATCH, Session
 
 T = TypeVar("T")
 _Pixels = Array | DevicePixels
-_Snapshot = ImageFile | Image.Image | DevicePixels | ImageError
+_Taken = ImageSource | DevicePixels | ImageError
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class _Request:
     """One call's validated arguments.
 
     `with_queries` is set if `top_k` exceeds the scorer graph's fixed K. The pairs are then ranked in numpy, from the
-    image embeddings.
+    image embeddings. `copies_arrays` is set if the source may overwrite an array while it waits to be resized.
     """
 
     top_k: int
@@ -48,6 +48,7 @@ class _Request:
     bgr: bool
     min_confidence: float
     with_queries: bool
+    copies_arrays: bool
 
 
 @dataclass(slots=True)
@@ -60,21 +61,21 @@ class _Input(Generic[T]):
 
 
 class _Source(Generic[T]):
-    """Iterates over the caller's items, each with a snapshot of its image that is taken before the next is asked for.
+    """Iterates over the caller's items, each with its image, which is taken before the next is asked for.
 
     If the caller's iterator raises, this one ends and keeps the exception in `failure`. The images that were taken
     before it can then still be answered.
     """
 
-    def __init__(self, items: Iterable[T], snapshot_of: Callable[[T], _Snapshot]) -> None:
+    def __init__(self, items: Iterable[T], take: Callable[[T], _Taken]) -> None:
         self._items = items
-        self._snapshot_of = snapshot_of
+        self._take = take
         self.failure: Exception | None = None
 
-    def __iter__(self) -> Iterator[tuple[T, _Snapshot]]:
+    def __iter__(self) -> Iterator[tuple[T, _Taken]]:
         try:
             for item in self._items:
-                yield item, self._snapshot_of(item)
+                yield item, self._take(item)
         except Exception as error:
             self.failure = error
 
@@ -155,8 +156,13 @@ class Predictor:
             ImageError: An image cannot be read.
             CzslError: An argument is invalid, or the backend fails.
         """
+        if isinstance(images, (list, tuple)):  # its arrays all exist already, so none is a reused buffer
+            request = self._request(top_k, batch_size, bgr, min_confidence, copies_arrays=False)
+            results: Iterator[Answer | ImageError] = self._results_of_images(images, request)
+        else:
+            results = self.stream(images, top_k, batch_size, bgr=bgr, min_confidence=min_confidence)
         answers = []
-        for result in self.stream(images, top_k, batch_size, bgr=bgr, min_confidence=min_confidence):
+        for result in results:
             if isinstance(result, ImageError):
                 raise result
             answers.append(result)
@@ -208,7 +214,7 @@ class Predictor:
     ) -> Iterator[Answer | ImageError]:
         """Predict lazily and in constant memory, continuing past unreadable images.
 
-        Each image is copied as it is taken, so a source may reuse its buffer. If the source raises, the images before
+        An image that is read ahead is copied, so a source may reuse its buffer. If the source raises, the images before
         that are answered first. With a batch size of 1, an iterator's image is answered before the next is taken.
 
         Args:
@@ -227,11 +233,11 @@ class Predictor:
         is_one_array = getattr(images, "ndim", 0) in (2, 3)
         if is_one_array or isinstance(images, (str, bytes)) or not isinstance(images, Iterable):
             raise CzslError("Pass a list of images, even for one: predict([image]).")
-        request = self._request(top_k, batch_size, bgr, min_confidence)
+        request = self._request(top_k, batch_size, bgr, min_confidence, copies_arrays=True)
         groups: Iterable[Iterable[ImageSource]] = [images]
         if batch_size == 1 and not isinstance(images, Sized):  # its next image may take any time to arrive
             groups = ([image] for image in images)
-        return (result for group in groups for _, result in self._results(group, lambda image: image, request))
+        return (result for group in groups for result in self._results_of_images(group, request))
 
     def scan(
         self,
@@ -263,7 +269,7 @@ class Predictor:
             raise CzslError("Pass a list of sources, even for one: scan([source]).")
         names = [os.fspath(source) for source in sources]
         check_sources(names, every)
-        request = self._request(top_k, batch_size, bgr=False, min_confidence=min_confidence)
+        request = self._request(top_k, batch_size, bgr=False, min_confidence=min_confidence, copies_arrays=False)
         return self._scan(names, every, request)
 
     def restrict(
@@ -317,7 +323,7 @@ class Predictor:
         if self._is_inherited_gpu():
             raise CzslError(f"{self.backend} cannot be used in a forked process. Open the Predictor after forking.")
 
-    def _request(self, top_k: int, batch_size: int, bgr: bool, min_confidence: float) -> _Request:
+    def _request(self, top_k: int, batch_size: int, bgr: bool, min_confidence: float, copies_arrays: bool) -> _Request:
         self._require_usable()
         if top_k < 1 or batch_size < 1:
             raise CzslError(f"top_k and batch_size must be at least 1, not {top_k} and {batch_size}.")
@@ -325,7 +331,7 @@ class Predictor:
         check_min_confidence(scorer, min_confidence)
         top_k = min(top_k, len(scorer.pairs))
         with_queries = top_k > self._session.backend.top_k
-        return _Request(top_k, batch_size, bgr, min_confidence, with_queries)
+        return _Request(top_k, batch_size, bgr, min_confidence, with_queries, copies_arrays)
 
     def _scan(
         self, names: list[str], every: int, request: _Request
@@ -334,20 +340,25 @@ class Predictor:
             for frames in groups:
                 yield from self._results(frames, lambda frame: frame.image, request)
 
+    def _results_of_images(self, images: Iterable[ImageSource], request: _Request) -> Iterator[Answer | ImageError]:
+        return (result for _, result in self._results(images, lambda image: image, request))
+
     def _results(
         self, items: Iterable[T], image_of: Callable[[T], ImageSource | ImageError], request: _Request
     ) -> Iterator[tuple[T, Answer | ImageError]]:
         """Yield each item with its answer or its error, in input order. If `items` raises, that comes last."""
-        source = _Source(items, lambda item: self._snapshot(image_of(item), request.bgr))
+        if isinstance(items, Sized) and len(items) == 1:  # then there is nothing to overlap, or to copy
+            for item in items:
+                yield item, self._single_result(image_of(item), request)
+            return
 
-        def preprocess(taken: tuple[T, _Snapshot]) -> _Input[T]:
+        def preprocess(taken: tuple[T, _Taken]) -> _Input[T]:
             item, image = taken
             is_bgr = request.bgr and is_array(item)
             return _Input(item, self._preprocess(image, is_bgr), self._restriction)
 
-        is_single = isinstance(items, Sized) and len(items) == 1  # then threads have nothing to overlap
-        inputs = map(preprocess, source) if is_single else prefetch_map(preprocess, source, request.batch_size)
-        batches = batched(inputs, request.batch_size)
+        source = _Source(items, lambda item: self._snapshot(image_of(item), request))
+        batches = batched(prefetch_map(preprocess, source, request.batch_size), request.batch_size)
 
         # A backend may hold a result until it gets the next batch, so its stream ends wherever there is nothing to run.
         for has_pixels, group in itertools.groupby(batches, lambda batch: bool(_readable_pixels(batch))):
@@ -360,6 +371,10 @@ class Predictor:
 
         if source.failure is not None:
             raise source.failure
+
+    def _single_result(self, source: ImageSource | ImageError, request: _Request) -> Answer | ImageError:
+        pixels = self._preprocess(self._take(source, request.bgr), is_bgr=request.bgr and is_array(source))
+        return pixels if isinstance(pixels, ImageError) else self._answer_alone(pixels, request)
 
     def _run_batches(
         self, batches: Iterable[list[_Input[T]]], request: _Request
@@ -376,11 +391,14 @@ class Predictor:
             for image in submitted.popleft():
                 if isinstance(image.pixels, ImageError):
                     yield image.item, image.pixels
-                else:
-                    yield image.item, self._redo_if_stale(next(answers), image, request)
+                    continue
+                answer = next(answers)
+                if image.restriction is not self._restriction:  # `restrict` was called after the image was read
+                    answer = self._answer_alone(image.pixels, request)
+                yield image.item, answer
 
-    def _snapshot(self, source: ImageSource | ImageError, bgr: bool) -> _Snapshot:
-        """Take an image's present content. For one that the GPU preprocesses, that is the finished input."""
+    def _take(self, source: ImageSource | ImageError, bgr: bool) -> _Taken:
+        """Take an image without copying it. One that the GPU preprocesses becomes the finished input."""
         if isinstance(source, ImageError):
             return source
         backend = self._session.backend
@@ -388,11 +406,22 @@ class Predictor:
             image = view_array(source)
             if isinstance(image, DeviceArray) or _is_frame(image, backend.frame_size):
                 return backend.preprocess(image, bgr)
+            return image
+        except ImageError as error:
+            return error
+
+    def _snapshot(self, source: ImageSource | ImageError, request: _Request) -> _Taken:
+        """Take an image's present content, to be preprocessed later on another thread."""
+        image = self._take(source, request.bgr)
+        is_kept_array = isinstance(image, np.ndarray) and not request.copies_arrays
+        if isinstance(image, (DevicePixels, ImageError)) or is_kept_array:
+            return image
+        try:
             return self._session.preprocessing.snapshot(image)
         except ImageError as error:
             return error
 
-    def _preprocess(self, image: _Snapshot, is_bgr: bool) -> _Pixels | ImageError:
+    def _preprocess(self, image: _Taken, is_bgr: bool) -> _Pixels | ImageError:
         if isinstance(image, (DevicePixels, ImageError)):
             return image
         try:
@@ -400,7 +429,7 @@ class Predictor:
         except ImageError as error:
             return error
         if is_bgr:
-            return np.ascontiguousarray(pixels[..., ::-1])  # after resizing, when there is least to copy
+            return swap_red_and_blue(pixels)  # after resizing, when there is least to copy
         return pixels
 
     def _answers(self, outputs: Outputs, request: _Request) -> Iterator[Answer]:
@@ -416,15 +445,14 @@ class Predictor:
         allowed = count_allowed(scores)
         return build_answers(scorer, scores[:, :allowed], columns[:, :allowed], request.top_k, request.min_confidence)
 
-    def _redo_if_stale(self, answer: Answer, image: _Input[T], request: _Request) -> Answer:
-        """Run an image again if `restrict` was called after it was read, and repeat if it is called meanwhile."""
-        assert not isinstance(image.pixels, ImageError)
-        restriction = image.restriction
-        while restriction is not self._restriction:
+    def _answer_alone(self, pixels: _Pixels, request: _Request) -> Answer:
+        """Run one image, and run it again if `restrict` is called meanwhile."""
+        while True:
             restriction = self._restriction
-            outputs = self._session.backend.infer([image.pixels], request.with_queries)
+            outputs = self._session.backend.infer([pixels], request.with_queries)
             (answer,) = self._answers(outputs, request)
-        return answer
+            if restriction is self._restriction:
+                return answer
 
 
 def _is_frame(image: object, size: FrameSize | None) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
 from czsl_core.errors import CzslError
 from czsl_core.types import Array
@@ -86,32 +87,28 @@ def build_answers(scorer: Scorer, scores: Array, columns: Array, top_k: int, min
     """
     state_names = scorer.vocabulary.states
     object_names = scorer.vocabulary.objects
-    pairs = scorer.pairs[columns]
 
-    # Whole arrays become lists at once, which is faster than reading their elements one by one.
-    top_pairs = pairs[:, :top_k].tolist()
-    top_scores = scores[:, :top_k].tolist()
-    top_seen = scorer.seen[columns[:, :top_k]].tolist()
-    if scorer.confidence is None:
-        top_confidences = [[None] * len(row) for row in top_scores]
-        best_states = [Likeliest(state_names[index], None) for index in pairs[:, 0, 0]]
-        best_objects = [Likeliest(object_names[index], None) for index in pairs[:, 0, 1]]
-    else:
-        confidences = scorer.confidence.of(scores)
-        top_confidences = confidences[:, :top_k].tolist()
-        best_states = _likeliest_names(confidences, pairs[..., 0], state_names)
-        best_objects = _likeliest_names(confidences, pairs[..., 1], object_names)
+    # Whole arrays become lists at once, since each call to numpy costs more than a loop over one image's pairs.
+    all_pairs = scorer.pairs.take(columns, axis=0).transpose(0, 2, 1).tolist()
+    all_seen = scorer.seen.take(columns).tolist()
+    all_confidences = None if scorer.confidence is None else scorer.confidence.of(scores).tolist()
 
-    for row in range(len(scores)):
-        ranked = zip(top_pairs[row], top_scores[row], top_seen[row], top_confidences[row], strict=True)
+    for row, row_scores in enumerate(scores.tolist()):
+        states, objects = all_pairs[row]
+        confidences = None if all_confidences is None else all_confidences[row]
+        ranked = zip(states, objects, row_scores[:top_k], all_seen[row], confidences or repeat(None), strict=False)
         predictions = [
             Prediction(state_names[state], object_names[obj], score, seen, confidence)
-            for (state, obj), score, seen, confidence in ranked
+            for state, obj, score, seen, confidence in ranked
         ]
+        best_state = _likeliest_name(confidences, states, state_names)
+        best_object = _likeliest_name(confidences, objects, object_names)
         unsure = (predictions[0].confidence or 0) < min_confidence
-        yield Answer(predictions, best_states[row], best_objects[row], unsure)
+        yield Answer(predictions, best_state, best_object, unsure)
 
 
-def _likeliest_names(confidences: Array, indices: Array, names: Sequence[str]) -> list[Likeliest]:
-    best, totals = likeliest(confidences, indices)
-    return [Likeliest(names[index], total) for index, total in zip(best.tolist(), totals.tolist(), strict=True)]
+def _likeliest_name(confidences: list[float] | None, indices: list[int], names: Sequence[str]) -> Likeliest:
+    if confidences is None:
+        return Likeliest(names[indices[0]], None)
+    best, total = likeliest(confidences, indices)
+    return Likeliest(names[best], total)

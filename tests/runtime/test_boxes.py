@@ -1,9 +1,15 @@
+import dataclasses
+import tracemalloc
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from czsl_core import CzslError
 from czsl_runtime import Predictor
+from czsl_runtime.bundle import Bundle
+from czsl_runtime.session import Session
+from tests.support.images import noisy_frame
 
 BOXES = [(10, 20, 138, 148), (200.4, 100.9, 327.2, 227.5), (272, -30, 500, 128)]
 
@@ -54,3 +60,24 @@ def test_a_frame_with_no_detections(predictor, frame):
 def test_a_bad_box_is_explained(predictor, frame, boxes, message):
     with pytest.raises(CzslError, match=message):
         predictor.predict_boxes(frame, boxes)
+
+
+@pytest.mark.parametrize("bgr", [False, True])
+def test_no_way_to_give_a_frame_copies_it(stored_bundle, bgr):
+    session = Session.of(Bundle.open(stored_bundle), "onnx-cpu")
+    fast = dataclasses.replace(session, preprocessing=dataclasses.replace(session.preprocessing, fast_resize=True))
+    rgb = noisy_frame(1920, 1080)
+    frame = rgb[..., ::-1].copy() if bgr else rgb
+    with Predictor.from_session(fast) as predictor:
+        (expected,) = predictor.predict([Image.fromarray(rgb)])
+        tracemalloc.start()
+        answers = [
+            *predictor.predict([frame], bgr=bgr),
+            *predictor.predict([frame] * 2, batch_size=1, bgr=bgr),
+            *predictor.predict_boxes(frame, [(0, 0, 1920, 1080)] * 2, batch_size=1, bgr=bgr),
+            *predictor.stream(iter([frame]), batch_size=1, bgr=bgr),
+        ]
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert answers == [expected] * 6
+    assert peak < frame.nbytes

@@ -47,7 +47,7 @@ def camera_frames(name: str) -> Iterator[Frame]:
     try:
         while newest := reader.take():
             index, seconds, pixels = newest
-            rgb = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+            rgb = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels)
             yield Frame(shown, rgb, index, round(seconds, 3), dropped=index - last_index - 1)
             last_index = index
         yield Frame(shown, ImageError(f"{shown} stopped sending frames."))

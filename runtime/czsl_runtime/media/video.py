@@ -128,7 +128,7 @@ def _retrieve(cv2: Any, capture: Any, name: str, index: int) -> Frame:
         return _damaged_frame(name, index)
     has_timestamp = milliseconds > 0 or index == 0  # a raw stream has none
     seconds = round(milliseconds / 1000, 3) if has_timestamp else None
-    return Frame(name, cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), index, seconds)
+    return Frame(name, cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels), index, seconds)
 
 
 def _damaged_frame(name: str, index: int) -> Frame:

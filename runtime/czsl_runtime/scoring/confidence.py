@@ -4,7 +4,7 @@ It reads only the top scores that the scorer graph returns, so it costs the GPU 
 """
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,12 +42,10 @@ class CalibrationErrors:
             The three errors.
         """
         is_top_pair_right = (pairs[:, 0] == labels).all(axis=1)
-        states, state_confidences = likeliest(confidences, pairs[..., 0])
-        objects, object_confidences = likeliest(confidences, pairs[..., 1])
         return cls(
             pair=calibration_error(confidences[:, 0], is_top_pair_right),
-            state=calibration_error(state_confidences, states == labels[:, 0]),
-            object=calibration_error(object_confidences, objects == labels[:, 1]),
+            state=_marginal_error(confidences, pairs[..., 0], labels[:, 0]),
+            object=_marginal_error(confidences, pairs[..., 1], labels[:, 1]),
         )
 
 
@@ -150,23 +148,27 @@ class Confidence:
         return float((targets * _log_softmax(logits)).sum())
 
 
-def likeliest(confidences: Array, names: Array) -> tuple[Array, Array]:
-    """Find each image's most probable state, or object, by summing the confidences of the pairs that have it.
+def likeliest(confidences: Sequence[float], names: Sequence[int]) -> tuple[int, float]:
+    """Find an image's most probable state, or object, by summing the confidences of the pairs that have it.
 
     Args:
-        confidences: [B, K], of the top pairs.
-        names: [B, K], the index of each of those pairs' state, or object.
+        confidences: [K], of the top pairs. For so few, lists are faster than arrays.
+        names: [K], the index of each of those pairs' state, or object.
 
     Returns:
-        The best index [B], and its total confidence [B].
+        The best index, and its total confidence.
     """
-    names = names[:, :GRAPH_TOP_K]
-    confidences = confidences[:, :GRAPH_TOP_K]
-    has_same_name = names[:, :, None] == names[:, None]
-    totals = (has_same_name * confidences[:, None]).sum(axis=2)
-    best = totals.argmax(axis=1)
-    rows = np.arange(len(names))
-    return names[rows, best], totals[rows, best]
+    totals: dict[int, float] = {}
+    for name, confidence in zip(names[:GRAPH_TOP_K], confidences, strict=False):
+        totals[name] = totals.get(name, 0.0) + confidence
+    best = max(totals, key=totals.__getitem__)
+    return best, totals[best]
+
+
+def _marginal_error(confidences: Array, names: Array, labels: Array) -> float:
+    """Measure the calibration error of the likeliest state, or object."""
+    best, totals = zip(*map(likeliest, confidences.tolist(), names.tolist()), strict=True)
+    return calibration_error(np.array(totals), np.array(best) == labels)
 
 
 def _softmax_regression(features: Array, targets: Array) -> Array:

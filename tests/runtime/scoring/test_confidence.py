@@ -62,8 +62,7 @@ def test_photos_of_no_candidate_get_low_confidence():
 
 
 def test_the_likeliest_state_need_not_be_the_top_pairs():
-    names, totals = likeliest(np.array([[0.4, 0.3, 0.2]]), np.array([[7, 2, 2]]))
-    assert (names[0], totals[0]) == pytest.approx((2, 0.5))
+    assert likeliest([0.4, 0.3, 0.2], [7, 2, 2]) == pytest.approx((2, 0.5))
 
 
 @pytest.mark.parametrize("fusion", FUSIONS)
