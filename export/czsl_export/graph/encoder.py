@@ -25,7 +25,7 @@ class EncoderGraph:
 
     Attributes:
         model: Maps `pixels` [B, H, W, 3] to `queries` [B, Q, D].
-        backbone_nodes: The nodes before the heads, in order. Only these are converted to fp16 or int8.
+        backbone_nodes: The nodes before the heads, in order. Only these are converted to fp16, or calibrated.
     """
 
     model: ir.Model

@@ -1,6 +1,6 @@
 """Helpers for `onnx_ir` graphs: finding convolutions and linear layers, and reading and adding values."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -95,6 +95,32 @@ def find_bias(layer: Layer) -> tuple[ir.Node, ir.Value | None]:
     return node, None
 
 
+def set_weight(graph: ir.Graph, layer: Layer, weight: Array) -> None:
+    """Replace a layer's weight.
+
+    Args:
+        graph: The graph, which is changed in place.
+        layer: The layer, which is updated too.
+        weight: For a linear layer this is [in, out].
+    """
+    layer.weight = weight
+    layer.node.replace_input_with(1, add_constant(graph, "weight", layer.stored_weight))
+
+
+def update_bias(graph: ir.Graph, layer: Layer, shift: Array | float = 0, scale: Array | float = 1) -> None:
+    """Replace a linear layer's bias with `(bias + shift) * scale`.
+
+    Args:
+        graph: The graph, which is changed in place.
+        layer: A linear layer that has a bias.
+        shift: One number, or one for each output channel.
+        scale: Likewise.
+    """
+    last_node, bias = find_bias(layer)
+    new_bias = add_constant(graph, "bias", (np.asarray(constant_array(bias)) + shift) * scale)
+    last_node.replace_input_with(last_node.inputs.index(bias), new_bias)
+
+
 def only_consumer(node: ir.Node | None, *op_types: str) -> ir.Node | None:
     """Step forward in a pattern of nodes.
 
@@ -178,6 +204,46 @@ def add_constant(graph: ir.Graph, prefix: str, array: Array) -> ir.Value:
     value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)
     graph.register_initializer(value)
     return value
+
+
+def insert_node(
+    before: ir.Node,
+    op_type: str,
+    inputs: Sequence[ir.Value | Array | None],
+    attributes: Mapping[str, int] | None = None,
+    domain: str = "",
+) -> ir.Value:
+    """Insert a node that has one output.
+
+    Args:
+        before: The node that it goes before, and that its output is named after.
+        op_type: Its operator.
+        inputs: Its inputs. An array becomes an initializer.
+        attributes: Its attributes.
+        domain: The operator's domain.
+
+    Returns:
+        Its output, whose type and shape are not set.
+    """
+    graph = before.graph
+    assert isinstance(graph, ir.Graph)
+    values = [add_constant(graph, "constant", value) if isinstance(value, np.ndarray) else value for value in inputs]
+    output = ir.Value(name=f"{before.outputs[0].name}_{op_type}_{len(graph)}")
+    graph.insert_before(before, ir.node(op_type, values, attributes, domain=domain, outputs=[output]))
+    return output
+
+
+def replace_value(old: ir.Value, new: ir.Value) -> None:
+    """Put a new value in another's place. It takes the name too, since the backbone's outputs are found by name.
+
+    Args:
+        old: The value to replace, which is left unused.
+        new: The value that takes over its consumers, type, shape and name.
+    """
+    new.type = old.type
+    new.shape = old.shape
+    ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
+    old.name, new.name = new.name, old.name
 
 
 def value_like(value: ir.Value, suffix: str, dtype: ir.DataType | None = None) -> ir.Value:

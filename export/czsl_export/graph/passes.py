@@ -10,7 +10,7 @@ from onnxscript import opset18
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 
 from czsl_core.types import Array
-from czsl_export.graph.ir_utils import add_constant, constant_array, find_bias, find_layers, only_consumer
+from czsl_export.graph.ir_utils import constant_array, find_bias, find_layers, only_consumer, set_weight, update_bias
 
 op: Any = opset18  # its annotations are for compiled scripts, and this is traced
 
@@ -103,10 +103,9 @@ def fold_layer_scales(graph: ir.Graph) -> None:
         if factors is None or factors.shape != layer.weight.shape[1:]:
             continue
 
-        layer.node.replace_input_with(1, add_constant(graph, "scaled", layer.weight * factors))
+        set_weight(graph, layer, layer.weight * factors)
         if bias is not None:
-            scaled_bias = add_constant(graph, "scaled", constant_array(bias) * factors)
-            last_node.replace_input_with(last_node.inputs.index(bias), scaled_bias)
+            update_bias(graph, layer, scale=factors)
         scaled.replace_all_uses_with(unscaled)
 
 

@@ -1,6 +1,6 @@
 """Post-training quantization: fp16 and int8 for the image encoder's backbone, and compression of the pair matrix.
 
-The encoder is traced in fp32, and a copy of its graph is converted in place. The heads always stay in fp32.
+The encoder is traced in fp32, and a copy of its graph is converted in place. Only a CPU's int8 changes the heads.
 
 - `fp16`: mixed precision. It measures activation ranges on photos, and casts what cannot overflow.
 - `int8`: static quantization. Calibration finds each activation's scale and zero point, SmoothQuant moves outliers

@@ -38,13 +38,12 @@ def cpu_session(model: Path | bytes, threads: int | None = None, fuse: bool = Tr
         CzslError: ONNX Runtime is not installed, or cannot load the graph.
     """
     ort = require("onnxruntime", "cpu")
-    options = ort.SessionOptions()
-    options.log_severity_level = 3
-    options.intra_op_num_threads = threads or _default_threads()
-    # Idle threads would otherwise spin between calls, on the cores that decoding needs.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options = session_options(threads)
     options.add_session_config_entry("session.disable_quant_qdq", "0" if fuse else "1")
-    disabled = [] if fuse else ["AttentionFusion"]
+    # The fused kernel is several times slower than the Add and the LayerNorm that it replaces.
+    disabled = ["SkipLayerNormFusion"]
+    if not fuse:
+        disabled.append("AttentionFusion")
     try:
         source = model if isinstance(model, bytes) else str(model)
         session = ort.InferenceSession(
@@ -54,6 +53,23 @@ def cpu_session(model: Path | bytes, threads: int | None = None, fuse: bool = Tr
         raise CzslError(f"ONNX Runtime {ort.__version__} cannot load the graph: {first_line(error)}.") from error
     _live_sessions.add(session)
     return session
+
+
+def session_options(threads: int | None = None) -> Any:
+    """Make the options that set a CPU session's threads and logging.
+
+    Args:
+        threads: As for `cpu_session`.
+
+    Returns:
+        An `onnxruntime.SessionOptions`.
+    """
+    options = require("onnxruntime", "cpu").SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = threads or _default_threads()
+    # Idle threads would otherwise spin between calls, on the cores that decoding needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
 
 
 def _default_threads() -> int:

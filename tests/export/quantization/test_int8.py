@@ -13,7 +13,7 @@ from czsl_export import export
 from czsl_export.graph.encoder import EncoderGraph
 from czsl_export.graph.ir_utils import add_constant
 from czsl_export.graph.opset import IR_VERSION, OPSET
-from czsl_export.quantization.int8 import convert_to_int8, sensitivity, smoothquant
+from czsl_export.quantization.int8 import convert_to_int8, heads, sensitivity, smoothquant
 from czsl_export.quantization.int8.scheme import SCHEMES
 from czsl_runtime import Predictor, build
 from czsl_runtime.backends.onnx_cpu import cpu_session
@@ -30,6 +30,14 @@ def int8_weights(graph):
     return [array for array in arrays if array.dtype == np.int8 and array.ndim > 1]
 
 
+def largest_pair(weights):
+    """Bound what x86 without VNNI adds in 16 bits: two neighbouring rows of a matrix, or any two of a convolution."""
+    weights = weights.astype(int)
+    if weights.ndim > 2:
+        return 2 * np.abs(weights).max()
+    return max(np.abs(weights[:-1:2] + weights[1::2]).max(), np.abs(weights).max())
+
+
 @pytest.mark.parametrize(("backbone", "attention_blocks"), [("resnet", 0), ("clip", 2)])
 def test_the_cpu_form_follows_its_run_and_cannot_saturate(bundles, runs, shapes, backbone, attention_blocks):
     bundle = bundles(backbone, "int8")
@@ -40,7 +48,7 @@ def test_the_cpu_form_follows_its_run_and_cannot_saturate(bundles, runs, shapes,
     assert fused == attention_blocks
     # A fused attention holds its three projections as one matrix.
     assert len(weights) + 2 * fused == manifest.int8.layers
-    assert 2 * 255 * max(int(np.abs(array).max()) for array in weights) < 2**15
+    assert 255 * max(map(largest_pair, weights)) < 2**15
     assert 1e-4 < manifest.parity.median_query_error < 0.1
     assert verify(bundle, run=runs(backbone), data=shapes).passed
 
@@ -84,8 +92,19 @@ def test_each_kernels_rounding_errors_cancel():
     assert np.abs(errors.sum(axis=(2, 3))).max() <= 0.5 + 1e-4
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_matrix_uses_8_bits_and_cannot_saturate(axis):
+    matrix = np.random.default_rng(0).laplace(size=(255, 64)).astype(np.float32)
+    matrix[:2, 0] = 50
+    integers, scales = SCHEMES["cpu"].quantize_weights(matrix if axis else matrix.T, axis)
+    integers, scales = (integers, scales) if axis else (integers.T, scales.T)
+    assert largest_pair(integers) <= 128
+    assert np.median(np.abs(integers).max(axis=0)) > 110
+    assert np.abs(integers - matrix / scales).max() <= 0.5 + 1e-4
+
+
 def quantize_two_layers(channel_gains, token_gains):
-    """Quantize a harmless layer, and one whose input has the given outliers. Return the record and the error."""
+    """Quantize a harmless layer, and one whose input has outliers. Return the record, the int8 passes and the error."""
     random = np.random.default_rng(0)
     float_type = ir.TensorType(ir.DataType.FLOAT)
     pixels = ir.Value(name="pixels", type=float_type, shape=ir.Shape([1, 16, 32]))
@@ -112,39 +131,52 @@ def quantize_two_layers(channel_gains, token_gains):
     exact = run()
     record, _ = convert_to_int8(encoder, photos, "cpu")
     error = np.linalg.norm(run() - exact) / np.linalg.norm(exact)
-    return record, error
+    passes = sum(node.op_type == "MatMulIntegerToFloat" for node in encoder.model.graph)
+    return record, passes, error
 
 
 def test_outlier_channels_are_smoothed(monkeypatch):
     channel_gains = np.ones(32)
     channel_gains[3] = 80
-    record, error = quantize_two_layers(channel_gains, np.ones(16))
-    assert record.layers == 2
+    record, passes, error = quantize_two_layers(channel_gains, np.ones(16))
+    assert record.layers == passes == 2
     assert record.float_layers == ()
     assert error < 0.05
 
     monkeypatch.setattr(smoothquant, "_STRENGTHS", (0.0,))
-    unsmoothed, _ = quantize_two_layers(channel_gains, np.ones(16))
+    unsmoothed, _, _ = quantize_two_layers(channel_gains, np.ones(16))
     assert unsmoothed.float_layers == ("pooled",)
 
 
-def test_a_layer_with_huge_tokens_stays_in_float():
+def test_a_layer_with_huge_tokens_gets_a_second_pass():
     token_gains = np.ones(16)
     token_gains[5] = 200
-    record, error = quantize_two_layers(np.ones(32), token_gains)
-    assert record.layers == 1
-    assert record.float_layers == ("pooled",)
-    assert error < 0.05
+    record, passes, error = quantize_two_layers(np.ones(32), token_gains)
+    assert (record.layers, record.float_layers, passes) == (2, (), 3)
+    assert error < 0.02
 
 
-def test_layers_stay_in_float_while_the_queries_move_too_much(monkeypatch):
-    monkeypatch.setattr(sensitivity, "_MAX_FLOAT_FRACTION", 0.5)
-    lenient, lenient_error = quantize_two_layers(np.ones(32), np.ones(16))
-    monkeypatch.setattr(sensitivity, "_TARGET_ERROR", 1e-3)
-    strict, strict_error = quantize_two_layers(np.ones(32), np.ones(16))
-    assert lenient.layers == 2
-    assert strict.layers == 1
-    assert strict_error < 0.85 * lenient_error
+def test_a_layer_that_moves_the_queries_too_much_gets_a_second_pass(monkeypatch):
+    monkeypatch.setattr(sensitivity, "_MAX_SENSITIVE_FRACTION", 0.5)
+    _, lenient_passes, lenient_error = quantize_two_layers(np.ones(32), np.ones(16))
+    monkeypatch.setattr(sensitivity, "_MAX_GROUP_ERROR", 1e-3)
+    _, strict_passes, strict_error = quantize_two_layers(np.ones(32), np.ones(16))
+    assert (lenient_passes, strict_passes) == (2, 3)
+    assert strict_error < 0.9 * lenient_error
+
+
+def test_quantized_heads_follow_the_run_whatever_the_batch(runs, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(heads, "_MIN_WEIGHTS", 0)
+    manifest = export(runs("resnet"), tmp_path / "b", precision="int8", data=shapes)
+    assert manifest.parity.median_query_error < 0.1
+    graph = load_encoder(tmp_path / "b")
+    assert sum(node.op_type == "MatMulIntegerToFloat" for node in graph.node) > 8
+
+    session = cpu_session(tmp_path / "b" / "encoder.onnx")
+    pixels = Bundle.open(tmp_path / "b").expected().pixels
+    (together,) = session.run(None, {"pixels": pixels})
+    (alone,) = session.run(None, {"pixels": pixels[:1]})
+    np.testing.assert_allclose(together[:1], alone, atol=0.01 * np.abs(alone).max())
 
 
 def test_dinov2s_layer_scales_are_folded_and_its_gelu_can_be_fused(config, shapes, tmp_path):

@@ -1,17 +1,19 @@
-"""Static post-training quantization of the backbone to int8, for ONNX Runtime's CPU kernels or for TensorRT.
+"""Static post-training quantization of the encoder to int8, for ONNX Runtime's CPU kernels or for TensorRT.
 
 Weights get a scale for each output channel. Each activation gets one scale and zero point. The steps are:
 
 1. Calibration (`calibration.py`) runs the fp32 graph on photos (`statistics.py`), and finds each activation's scale
    and zero point under the device's scheme (`scheme.py`).
 2. SmoothQuant (`smoothquant.py`) moves the outlier channels of each linear layer's input into its weights.
-3. Layers stay in float if their own error is large (`calibration.py`), or if sensitivity analysis finds that they
-   move the queries too far (`sensitivity.py`).
+3. A layer needs more than 8 bits if its own error is large (`calibration.py`), or if sensitivity analysis finds that
+   it moves the queries too far (`sensitivity.py`). On a CPU, a linear layer then gets a second int8 pass, on what the
+   first rounded away. Any other stays in float.
 4. For TensorRT, the backbone is converted to fp16, so that what stays in float is fast too.
 5. QDQ nodes, pairs of QuantizeLinear and DequantizeLinear, are inserted and the weights are quantized (`placement.py`,
    `qdq.py`, `rewrite.py`). For a CPU, linear layers and attention become integer kernels (`fuse_attention.py`).
-6. Bias correction (`bias_correction.py`) removes the mean error of the backbone's features. That of each convolution
-   is removed as soon as the layer is selected.
+6. For a CPU, the heads' large matrices are quantized too (`heads.py`).
+7. Bias correction (`bias_correction.py`) removes the mean error of the backbone's features. That of each layer is
+   removed as soon as the layer is selected.
 
 Where to add a quantization rule:
 
@@ -27,19 +29,23 @@ Where to add a quantization rule:
 - Which inputs around a convolution get QDQ nodes: `placement.py`.
 """
 
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
 from czsl_core.types import Array
 from czsl_export.graph.encoder import EncoderGraph
 from czsl_export.graph.opset import FP16_QUANTIZATION_OPSET
 from czsl_export.quantization.fp16 import convert_to_fp16
-from czsl_export.quantization.int8.bias_correction import correct_feature_means, feature_means
+from czsl_export.quantization.int8.bias_correction import correct_feature_means
 from czsl_export.quantization.int8.calibration import calibrate_int8
+from czsl_export.quantization.int8.heads import find_head_layers, quantize_head_layer
 from czsl_export.quantization.int8.rewrite import quantize_graph
 from czsl_export.quantization.int8.scheme import SCHEMES
+from czsl_export.quantization.int8.statistics import measure_means
 from czsl_runtime.bundle import Int8, Int8Form
 
 
 def convert_to_int8(encoder: EncoderGraph, photos: Array, form: Int8Form) -> tuple[Int8, tuple[str, ...]]:
-    """Quantize the backbone to int8.
+    """Quantize the backbone to int8, and for a CPU also the heads' large matrices.
 
     Args:
         encoder: The fp32 graph, which is changed in place.
@@ -54,7 +60,7 @@ def convert_to_int8(encoder: EncoderGraph, photos: Array, form: Int8Form) -> tup
         CzslError: No layer can be quantized, or an activation is not finite.
     """
     scheme = SCHEMES[form]
-    float_means = feature_means(encoder, photos)
+    head_layers = find_head_layers(encoder) if form == "cpu" else []
     calibration = calibrate_int8(encoder, photos, scheme)
     # If the other layers stayed in fp32, an int8 engine could be slower than a plain fp16 one.
     overflow_layers: tuple[str, ...] = ()
@@ -62,5 +68,11 @@ def convert_to_int8(encoder: EncoderGraph, photos: Array, form: Int8Form) -> tup
         overflow_layers = convert_to_fp16(encoder, photos)
         encoder.model.opset_imports[""] = FP16_QUANTIZATION_OPSET
     quantize_graph(encoder.model, calibration)
-    correct_feature_means(encoder, photos, float_means, scheme)
-    return Int8(form, len(calibration.layers), calibration.float_layers), overflow_layers
+
+    head_inputs = [layer.input for layer in head_layers]
+    means = measure_means(encoder.model, [*encoder.feature_values(), *head_inputs], photos, fuse=form == "cpu")
+    for layer, value in zip(head_layers, head_inputs, strict=True):
+        quantize_head_layer(encoder.model, layer, means[value], scheme)
+    correct_feature_means(encoder, calibration.feature_means, means)
+    RemoveUnusedNodesPass()(encoder.model)
+    return Int8(form, len(calibration.layers) + len(head_layers), calibration.float_layers), overflow_layers

@@ -1,17 +1,15 @@
-"""Bias correction (Nagel et al., 2019): removes the mean quantization error of each convolution, and of the backbone.
+"""Bias correction (Nagel et al., 2019): removes the mean quantization error of each layer, and of the backbone.
 
 The heads read averages over the image, in which noise cancels but a shift does not.
 """
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from torch.nn import functional
 
 from czsl_core.types import Array
-from czsl_export.graph.activations import capture_activations
 from czsl_export.graph.encoder import EncoderGraph
-from czsl_export.graph.ir_utils import Layer, add_constant, constant_array, value_like
+from czsl_export.graph.ir_utils import Layer, add_constant, constant_array, find_bias, update_bias, value_like
 from czsl_export.quantization.int8.scheme import QuantizationScheme
 
 
@@ -45,46 +43,38 @@ def correct_convolution_bias(graph: ir.Graph, layer: Layer, mean_input: Array, s
     node.replace_input_with(2, add_constant(graph, "bias", corrected_bias))
 
 
-def feature_means(encoder: EncoderGraph, photos: Array, fuse: bool = True) -> dict[str, Array]:
-    """Measure the mean of each channel of the backbone's outputs.
+def correct_linear_bias(graph: ir.Graph, layer: Layer, mean_input: Array, scheme: QuantizationScheme) -> None:
+    """Add to a linear layer's bias what its output will lose, on average, when its weights are quantized.
 
     Args:
-        encoder: The graph, in any precision.
-        photos: Preprocessed pixels [N, H, W, 3].
-        fuse: As in `capture_activations`.
-
-    Returns:
-        The means [C], by the output's name.
+        graph: The graph, which is changed in place.
+        layer: The linear layer. One without a bias is left as it is.
+        mean_input: Its input [C], averaged over the calibration photos' tokens.
+        scheme: How the weights will be quantized.
     """
-    features = encoder.feature_values()
-    means_by_photo: dict[str, list[Array]] = {str(value.name): [] for value in features}
-    for arrays in capture_activations(encoder.model, features, photos, fuse):
-        for value, array in zip(features, arrays, strict=True):
-            tokens = array.reshape(-1, array.shape[-1]).astype(np.float32)
-            means_by_photo[str(value.name)].append(tokens.mean(axis=0))
-    return {name: np.mean(means, axis=0) for name, means in means_by_photo.items()}
+    _, bias = find_bias(layer)
+    if bias is not None:
+        weight_error = layer.weight - scheme.fake_quantize_weights(layer.weight, axis=1)
+        update_bias(graph, layer, shift=mean_input @ weight_error)
 
 
 def correct_feature_means(
-    encoder: EncoderGraph, photos: Array, float_means: dict[str, Array], scheme: QuantizationScheme
+    encoder: EncoderGraph, float_means: dict[str, Array], quantized_means: dict[ir.Value, Array]
 ) -> None:
     """Shift the quantized backbone's outputs back to the means that the heads were trained on.
 
     Args:
         encoder: The quantized graph, which is changed in place.
-        photos: The photos that `float_means` were measured on.
-        float_means: The `feature_means` from before quantization.
-        scheme: How the graph was quantized.
+        float_means: Each output's mean [C] before quantization, by its name.
+        quantized_means: Each output's mean on the same photos after it.
     """
     graph = encoder.model.graph
-    quantized_means = feature_means(encoder, photos, fuse=not scheme.symmetric)
     for value in encoder.feature_values():
-        name = str(value.name)
         producer = value.producer()
         uses = list(value.uses())  # before the Add becomes one of them
         assert producer is not None and value.dtype is not None
 
-        shift = (float_means[name] - quantized_means[name]).astype(value.dtype.numpy())
+        shift = (float_means[str(value.name)] - quantized_means[value]).astype(value.dtype.numpy())
         shifted = value_like(value, "shifted")
         add = ir.node("Add", [value, add_constant(graph, "shift", shift)], outputs=[shifted])
         graph.insert_after(producer, add)

@@ -58,6 +58,37 @@ def fuse_attention(graph: ir.Graph) -> None:
             _replace(graph, attention)
 
 
+def value_projection_output(attention_output: ir.Value) -> ir.Value | None:
+    """Find the values that an attention averages, before they are split by head.
+
+    Args:
+        attention_output: Any value of the fp32 graph.
+
+    Returns:
+        The values [B, N, C], whose channels are those of the output. None unless this is an attention's output, and
+        nothing else depends on them.
+    """
+    merge_heads = attention_output.producer()
+    if merge_heads is None or merge_heads.op_type != "Reshape":
+        return None
+    transpose_back = input_producer(merge_heads, 0, "Transpose")
+    times_value = input_producer(transpose_back, 0, "MatMul")
+    softmax = input_producer(times_value, 0, "Softmax")
+    transpose = input_producer(times_value, 1, "Transpose")
+    split_heads = input_producer(transpose, 0, "Reshape")
+    if softmax is None or split_heads is None:
+        return None
+    assert transpose is not None and times_value is not None and transpose_back is not None
+
+    values = split_heads.inputs[0]
+    assert values is not None
+    between = [values, *(node.outputs[0] for node in (split_heads, transpose, times_value, transpose_back))]
+    is_private = all(len(value.consumers()) == 1 for value in between)
+    keeps_channels = _permutation(transpose) == _permutation(transpose_back) == _HEADS_FIRST
+    is_mean = softmax.attributes.get_int("axis", -1) in (-1, 3)
+    return values if is_private and keeps_channels and is_mean else None
+
+
 def _match(softmax: ir.Node) -> _Attention | None:
     query_times_key = input_producer(softmax, 0, "MatMul")
     scale_query = input_producer(query_times_key, 0, "Mul")

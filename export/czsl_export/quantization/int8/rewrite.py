@@ -1,10 +1,21 @@
 """Rewrites a calibrated graph to int8: with QDQ nodes, and for a CPU's linear layers with its integer kernels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from czsl_export.graph.ir_utils import MICROSOFT_DOMAIN, Layer, add_constant, constant_array, find_bias, value_like
+from czsl_export.graph.ir_utils import (
+    MICROSOFT_DOMAIN,
+    Layer,
+    add_constant,
+    constant_array,
+    find_bias,
+    input_producer,
+    insert_node,
+    replace_value,
+)
 from czsl_export.quantization.int8.calibration import Int8Calibration
 from czsl_export.quantization.int8.fuse_attention import fuse_attention
 from czsl_export.quantization.int8.qdq import insert_qdq, insert_quantized_constant
@@ -26,7 +37,7 @@ def quantize_graph(model: ir.Model, calibration: Int8Calibration) -> None:
     _quantize_activations(graph, calibration)
     for layer in calibration.layers:
         if layer.is_linear and not scheme.symmetric:
-            _replace_with_integer_matmul(graph, layer, scheme)
+            _replace_with_integer_matmul(graph, layer, scheme, two_pass=layer in calibration.two_pass_layers)
             model.opset_imports[MICROSOFT_DOMAIN] = 1
         else:
             _quantize_weights(graph, layer, scheme, input_scale=calibration.inputs[layer.node, 0].scale)
@@ -76,28 +87,37 @@ def _quantize_weights(graph: ir.Graph, layer: Layer, scheme: QuantizationScheme,
     insert_quantized_constant(graph, node, 2, quantized_bias, bias_scales, axis=0, dtype=dtype)
 
 
-def _replace_with_integer_matmul(graph: ir.Graph, layer: Layer, scheme: QuantizationScheme) -> None:
+def _replace_with_integer_matmul(graph: ir.Graph, layer: Layer, scheme: QuantizationScheme, two_pass: bool) -> None:
     """Write MatMulIntegerToFloat outright, because whether ONNX Runtime fuses QDQ into it depends on its release."""
     dequantize = layer.input.producer()
     assert dequantize is not None
-    quantized_input, input_scale, input_zero_point = dequantize.inputs
     weights, scales = scheme.quantize_weights(layer.weight, axis=1)
+    weights_value = add_constant(graph, "weights", weights)
+    scales_value = add_constant(graph, "scales", scales.ravel())
     last_node, bias = find_bias(layer)
 
-    inputs = [
-        quantized_input,
-        add_constant(graph, "weights", weights),
-        input_scale,
-        add_constant(graph, "scales", scales.ravel()),
-        input_zero_point,
-    ]
-    if bias is not None:
-        weight_zero_point = None
-        inputs += [weight_zero_point, bias]
+    def multiply(quantized: Sequence[ir.Value | None], bias: ir.Value | None = None) -> ir.Value:
+        integers, scale, zero_point = quantized
+        inputs = [integers, weights_value, scale, scales_value, zero_point]
+        if bias is not None:
+            weight_zero_point = None
+            inputs += [weight_zero_point, bias]
+        return insert_node(layer.node, "MatMulIntegerToFloat", inputs, domain=MICROSOFT_DOMAIN)
 
-    old_output = last_node.outputs[0]
-    new_output = value_like(old_output, "int8")
-    matmul = ir.node("MatMulIntegerToFloat", inputs, domain=MICROSOFT_DOMAIN, outputs=[new_output])
-    graph.insert_before(layer.node, matmul)
-    old_output.replace_all_uses_with(new_output)
-    old_output.name, new_output.name = new_output.name, old_output.name  # the backbone's outputs are found by name
+    new_output = multiply(dequantize.inputs, bias)
+    if two_pass:
+        remainder = multiply(_quantize_remainder(graph, dequantize, before=layer.node))
+        new_output = insert_node(layer.node, "Add", [new_output, remainder])
+
+    replace_value(last_node.outputs[0], new_output)
+
+
+def _quantize_remainder(graph: ir.Graph, dequantize: ir.Node, before: ir.Node) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """Quantize what a QDQ pair rounds away, which is within half a step. Return its integers, scale and zero point."""
+    quantize = input_producer(dequantize, 0, "QuantizeLinear")
+    assert quantize is not None
+    step = np.asarray(constant_array(quantize.inputs[1]))
+    scale = add_constant(graph, "scale", np.array(step / 254, dtype=np.float32))
+    zero_point = add_constant(graph, "zero", np.array(128, dtype=np.uint8))
+    remainder = insert_node(before, "Sub", [quantize.inputs[0], dequantize.outputs[0]])
+    return insert_node(before, "QuantizeLinear", [remainder, scale, zero_point]), scale, zero_point

@@ -7,6 +7,8 @@ import numpy as np
 from czsl_core.types import Array
 from czsl_runtime.bundle import Int8Form
 
+_WEIGHT_LIMIT = 127
+
 
 @dataclass(frozen=True)
 class QuantizationParameters:
@@ -23,12 +25,12 @@ class QuantizationScheme:
     Attributes:
         symmetric: If true, activations are int8 with a zero point of 0, and the graph is laid out for TensorRT.
             Otherwise they are uint8 over their own range, and the graph is laid out for ONNX Runtime's CPU kernels.
-        weight_limit: The largest magnitude of a quantized weight.
+        pair_limit: The largest magnitude of the sum of two quantized weights that a kernel adds in 16 bits.
         min_scale: The smallest scale of an activation or a weight.
     """
 
     symmetric: bool
-    weight_limit: int
+    pair_limit: int
     min_scale: float
 
     def parameters_for_range(self, low: float, high: float) -> QuantizationParameters:
@@ -76,12 +78,18 @@ class QuantizationScheme:
         Returns:
             The int8 weights, and a scale for each output channel that broadcasts against them.
         """
+        is_matrix = weights.ndim == 2
+        # How a convolution's weights are paired depends on the kernel that runs it, so any two must fit.
+        limit = _WEIGHT_LIMIT if is_matrix else self.pair_limit // 2
         other_axes = tuple(other for other in range(weights.ndim) if other != axis)
-        peaks = np.abs(weights).max(axis=other_axes, keepdims=True)
-        scales = np.maximum(peaks / self.weight_limit, self.min_scale).astype(dtype)
+        scales = np.abs(weights).max(axis=other_axes, keepdims=True) / limit
+        if is_matrix and self.pair_limit < 2 * limit:
+            # Rounding may add 1 to a pair.
+            scales = np.maximum(scales, _pair_peaks(weights, axis) / (self.pair_limit - 1))
+        scales = np.maximum(scales, self.min_scale).astype(dtype)
         scaled = weights / scales
-        rounded = _round_kernels(scaled) if weights.ndim > 2 else np.rint(scaled)
-        return rounded.clip(-self.weight_limit, self.weight_limit).astype(np.int8), scales
+        rounded = np.rint(scaled) if is_matrix else _round_kernels(scaled)
+        return rounded.clip(-limit, limit).astype(np.int8), scales
 
     def fake_quantize_weights(self, weights: Array, axis: int) -> Array:
         """Quantize a layer's weights and dequantize them again.
@@ -98,11 +106,21 @@ class QuantizationScheme:
 
 
 SCHEMES: dict[Int8Form, QuantizationScheme] = {
-    # Without VNNI, x86 adds two products in 16 bits and saturates. 2 * 255 * 64 still fits, on any CPU.
-    "cpu": QuantizationScheme(symmetric=False, weight_limit=64, min_scale=1e-8),
+    # Without VNNI, x86 adds two neighbouring products in 16 bits and saturates. 255 * 128 still fits.
+    "cpu": QuantizationScheme(symmetric=False, pair_limit=128, min_scale=1e-8),
     # The scales are fp16, and this is its smallest normal number.
-    "tensorrt": QuantizationScheme(symmetric=True, weight_limit=127, min_scale=2.0**-14),
+    "tensorrt": QuantizationScheme(symmetric=True, pair_limit=2 * _WEIGHT_LIMIT, min_scale=2.0**-14),
 }
+
+
+def _pair_peaks(matrix: Array, axis: int) -> Array:
+    """Find each output channel's largest sum of the weights of inputs 2k and 2k + 1.
+
+    A large weight seldom has a large neighbour, so this limit leaves a matrix nearly all 8 bits.
+    """
+    rows = matrix if axis == 1 else matrix.T
+    sums = rows[:-1:2] + rows[1::2]
+    return np.expand_dims(np.abs(sums).max(axis=0, initial=0), 1 - axis)
 
 
 def _round_kernels(kernels: Array) -> Array:

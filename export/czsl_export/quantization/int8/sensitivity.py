@@ -1,110 +1,111 @@
-"""Sensitivity analysis: keeps in float the linear layers whose quantization moves the queries most.
+"""Sensitivity analysis: finds the linear layers whose input needs more than 8 bits.
 
 A layer's own error does not show this, since an early layer's error can grow a great deal.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
-from czsl_core.log import track
+from czsl_core.log import log
 from czsl_core.types import Array
 from czsl_export.graph.activations import session_with_outputs
 from czsl_export.graph.encoder import EncoderGraph
-from czsl_export.graph.ir_utils import Layer, add_constant, value_like
+from czsl_export.graph.ir_utils import insert_node
 from czsl_export.quantization.int8.qdq import insert_qdq
-from czsl_export.quantization.int8.scheme import QuantizationParameters, QuantizationScheme
+from czsl_export.quantization.int8.scheme import QuantizationScheme
+from czsl_export.quantization.int8.smoothquant import LayerGroup, Smoothing
 
-# Layers are kept in float until the queries' relative error is down to this,
-_TARGET_ERROR = 0.05
-# or until they make up this fraction of the work.
-_MAX_FLOAT_FRACTION = 0.15
-_MAX_PHOTOS = 5
-_NO_GROUP = -1
-
-
-class LayerGroup(NamedTuple):
-    """The linear layers that read one input, and that input's scale and zero point."""
-
-    layers: list[Layer]
-    parameters: QuantizationParameters
+# A group is sensitive if it alone gives the queries a larger relative error than this.
+_MAX_GROUP_ERROR = 0.03
+# The sensitive groups make up at most this fraction of the work.
+_MAX_SENSITIVE_FRACTION = 0.15
+_MAX_PHOTOS = 3
 
 
-def drop_sensitive_groups(
-    encoder: EncoderGraph, groups: list[LayerGroup], photos: Array, scheme: QuantizationScheme
+def find_sensitive_groups(
+    encoder: EncoderGraph, smoothings: dict[LayerGroup, Smoothing], photos: Array, scheme: QuantizationScheme
 ) -> list[LayerGroup]:
-    """Leave out the groups that cause the most error for the work that they do.
+    """Find the groups whose quantized input moves the queries most.
 
     Args:
         encoder: The fp32 graph, which is not changed.
-        groups: The groups that could be quantized.
+        smoothings: How each group would be quantized, in the graph's order.
         photos: The calibration set [N, H, W, 3], of which a few photos are used.
         scheme: The device's scheme.
 
     Returns:
-        The groups to quantize, in their given order.
+        The sensitive groups, the worst for its work first.
     """
-    if not groups:
+    if not smoothings:
         return []
-    stride = math.ceil(len(photos) / _MAX_PHOTOS)
-    squared_errors = _measure_query_errors(encoder, groups, photos[::stride], scheme) ** 2
-    work = np.array([_weight_count(group) for group in groups])
-    float_budget = _MAX_FLOAT_FRACTION * work.sum()
-
-    is_quantized = np.ones(len(groups), dtype=bool)
-    for index in np.argsort(-squared_errors / work):
-        if squared_errors[is_quantized].sum() <= _TARGET_ERROR**2:
-            break
-        float_work = work[~is_quantized].sum()
-        if float_work + work[index] <= float_budget:
-            is_quantized[index] = False
-    return [group for group, quantized in zip(groups, is_quantized, strict=True) if quantized]
-
-
-def _weight_count(group: LayerGroup) -> int:
-    return sum(layer.weight.size for layer in group.layers)
-
-
-def _measure_query_errors(
-    encoder: EncoderGraph, groups: list[LayerGroup], photos: Array, scheme: QuantizationScheme
-) -> Array:
-    """Measure, for each group, the queries' relative error when only that group's input is quantized."""
-    model = _copy_with_switches(encoder.model, groups, scheme)
-    choices = [_NO_GROUP, *range(len(groups))]
-    queries = []
+    log.info("Finding sensitive layers")
+    groups = list(smoothings)
+    photos = photos[:: math.ceil(len(photos) / _MAX_PHOTOS)]
+    model = _copy_with_switches(encoder.model, smoothings, scheme)
     with session_with_outputs(model, list(model.graph.outputs), fuse=False) as session:
-        for choice in track(choices, "Finding sensitive layers", len(choices)):
-            chosen = np.array(choice, dtype=np.int64)
+
+        def queries(indices: range) -> Array:
+            chosen = np.isin(np.arange(len(groups)), indices)
             outputs = [session.run(None, {"pixels": photo[None], "chosen": chosen}) for photo in photos]
-            queries.append([output[0].ravel() for output in outputs])
+            return np.stack([output[0].ravel() for output in outputs])
 
-    exact = np.array(queries[0])  # [photo, channel]
-    quantized = np.array(queries[1:])  # [group, photo, channel]
-    errors = np.linalg.norm(quantized - exact, axis=2) / np.linalg.norm(exact, axis=1)
-    # The median, since a photo may sit at a tie between two experts.
-    return np.median(errors, axis=1)
+        exact = queries(range(0))
+        errors = _bisect(range(len(groups)), lambda indices: _median_error(queries(indices), exact))
+
+    work = [sum(layer.weight.size for layer in group.layers) for group in groups]
+    budget = _MAX_SENSITIVE_FRACTION * sum(work)
+    sensitive = []
+    for index in sorted(errors, key=lambda index: -(errors[index] ** 2) / work[index]):
+        if work[index] <= budget:
+            budget -= work[index]
+            sensitive.append(groups[index])
+    return sensitive
 
 
-def _copy_with_switches(original: ir.Model, groups: list[LayerGroup], scheme: QuantizationScheme) -> ir.Model:
-    """Copy the model and add an input, `chosen`, which is the index of the one group whose input is quantized."""
+def _bisect(indices: range, measure: Callable[[range], float]) -> dict[int, float]:
+    """Find the errors above the limit. Groups that stay below it together need not be measured apart."""
+    error = measure(indices)
+    if error <= _MAX_GROUP_ERROR:
+        return {}
+    if len(indices) == 1:
+        return {indices[0]: error}
+    middle = len(indices) // 2
+    return _bisect(indices[:middle], measure) | _bisect(indices[middle:], measure)
+
+
+def _median_error(actual: Array, exact: Array) -> float:
+    """Take the median over the photos, since one may sit at a tie between two experts."""
+    return float(np.median(np.linalg.norm(actual - exact, axis=1) / np.linalg.norm(exact, axis=1)))
+
+
+def _copy_with_switches(
+    original: ir.Model, smoothings: dict[LayerGroup, Smoothing], scheme: QuantizationScheme
+) -> ir.Model:
+    """Copy the model and add an input, `chosen`, which says for each group whether its input is quantized."""
     model = original.clone()
     graph = model.graph
     copy_of = dict(zip(original.graph, graph, strict=True))
-    chosen = ir.Value(name="chosen", type=ir.TensorType(ir.DataType.INT64), shape=ir.Shape([]))
+    chosen = ir.Value(name="chosen", type=ir.TensorType(ir.DataType.BOOL), shape=ir.Shape([len(smoothings)]))
     graph.inputs.append(chosen)
 
-    for number, group in enumerate(groups):
+    for number, (group, smoothing) in enumerate(smoothings.items()):
         nodes = [copy_of[layer.node] for layer in group.layers]
-        exact = nodes[0].inputs[0]
+        first = nodes[0]
+        exact = first.inputs[0]
         assert exact is not None
-        group_number = add_constant(graph, "group", np.array(number, dtype=np.int64))
-        is_chosen = ir.node("Equal", [chosen, group_number])
-        dequantized = insert_qdq(graph, exact, group.parameters, scheme, before=nodes[0], number=number)
-        switched = value_like(exact, f"switched{number}")
-        switch = ir.node("Where", [is_chosen.outputs[0], dequantized, exact], outputs=[switched])
-        graph.insert_before(nodes[0], [is_chosen, switch])
+        factors = np.ones_like(smoothing.centres) if smoothing.factors is None else smoothing.factors
+        centred = insert_node(first, "Sub", [exact, smoothing.centres])
+        smoothed = insert_node(first, "Div", [centred, factors])
+        smoothed.type = exact.type
+        rounded = insert_qdq(graph, smoothed, smoothing.parameters, scheme, before=first, number=number)
+        noise = insert_node(first, "Sub", [rounded, smoothed])
+
+        is_chosen = insert_node(first, "Gather", [chosen, np.array(number, dtype=np.int64)])
+        gains = insert_node(first, "Where", [is_chosen, factors, np.zeros_like(factors)])
+        switched = insert_node(first, "Add", [exact, insert_node(first, "Mul", [noise, gains])])
         for node in nodes:
             node.replace_input_with(0, switched)
     return model

@@ -21,11 +21,13 @@ class TokenStatistics:
         sample: Some of its tokens [N, C].
         low: Each channel's minimum [C] over all tokens.
         high: Each channel's maximum [C] over all tokens.
+        mean: Each channel's mean [C] over all tokens.
     """
 
     sample: Array
     low: Array
     high: Array
+    mean: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +83,26 @@ def collect_statistics(
     return token_statistics, map_statistics
 
 
+def measure_means(model: ir.Model, values: list[ir.Value], photos: Array, fuse: bool) -> dict[ir.Value, Array]:
+    """Average some activations over the photos, and over their tokens.
+
+    Args:
+        model: The encoder, in any precision.
+        values: Activations [..., N, C].
+        photos: Preprocessed pixels [N, H, W, 3].
+        fuse: As in `capture_activations`.
+
+    Returns:
+        The mean [..., C] of each, without any axes of length 1 before C.
+    """
+    values = list(dict.fromkeys(values))
+    sums: dict[ir.Value, Array] = {}
+    for arrays in capture_activations(model, values, photos, fuse):
+        for value, array in zip(values, arrays, strict=True):
+            sums[value] = sums.get(value, 0) + np.atleast_2d(array).mean(axis=-2, dtype=np.float64)
+    return {value: np.atleast_1d((total / len(photos)).squeeze()).astype(np.float32) for value, total in sums.items()}
+
+
 def _sample_tokens(activation: Array, random: np.random.Generator) -> TokenStatistics:
     tokens = activation.reshape(-1, activation.shape[-1])
     # The class token and the largest token matter more than their number suggests.
@@ -88,7 +110,7 @@ def _sample_tokens(activation: Array, random: np.random.Generator) -> TokenStati
     largest_token = np.abs(tokens).max(axis=1).argmax()
     random_tokens = random.integers(len(tokens), size=_RANDOM_TOKENS_PER_PHOTO)
     sample = tokens[[class_token, largest_token, *random_tokens]]
-    return TokenStatistics(sample, low=tokens.min(axis=0), high=tokens.max(axis=0))
+    return TokenStatistics(sample, low=tokens.min(axis=0), high=tokens.max(axis=0), mean=tokens.mean(axis=0))
 
 
 def _merge(parts: list[TokenStatistics]) -> TokenStatistics:
@@ -96,4 +118,5 @@ def _merge(parts: list[TokenStatistics]) -> TokenStatistics:
         sample=np.concatenate([part.sample for part in parts]),
         low=np.min([part.low for part in parts], axis=0),
         high=np.max([part.high for part in parts], axis=0),
+        mean=np.mean([part.mean for part in parts], axis=0),
     )
