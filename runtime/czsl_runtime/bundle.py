@@ -49,6 +49,7 @@ BUNDLE_FORMAT = FolderFormat(
         "added_words": 2,
         "framing.to_srgb": 2,
         "framing.bit_depth": 2,
+        "framing.fast_resize": 2,
         "scorer_version": 2,
         "frame_size": 2,
         "parity.open_auc_drop": 2,

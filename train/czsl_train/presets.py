@@ -47,6 +47,7 @@ _OUR_CHOICES: dict[str, Any] = {
     "image_size": 224,
     "resize": "crop",
     "fast_decode": False,
+    "fast_resize": False,
     "to_srgb": False,
     "bit_depth": None,
     "blocks": None,
