@@ -210,7 +210,7 @@ def insert_node(
     before: ir.Node,
     op_type: str,
     inputs: Sequence[ir.Value | Array | None],
-    attributes: Mapping[str, int] | None = None,
+    attributes: Mapping[str, int | tuple[int, ...]] | None = None,
     domain: str = "",
 ) -> ir.Value:
     """Insert a node that has one output.
