@@ -7,6 +7,7 @@ includes its transfers to and from the device, as the GPU backends do.
 This module imports torch, so the others import it only inside the functions that need it.
 """
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -20,10 +21,11 @@ import torch
 from torch import Tensor, nn
 
 from czsl_core.errors import require
+from czsl_core.threads import default_threads
 from czsl_core.types import Array
 from czsl_export.graph.trace import trace
 from czsl_runtime.backends.cuda import Cuda
-from czsl_runtime.backends.onnx_cpu import cpu_session
+from czsl_runtime.backends.onnx_cpu import cpu_session, session_options
 from czsl_runtime.backends.onnx_cuda_loader import cuda_session, load_runtime
 from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.trt.builder import build_plan
@@ -42,8 +44,8 @@ from czsl_train.inference.torch_backend import TorchBackend, load_run
 from czsl_train.model import Model
 from czsl_train.run import Run
 
-# Runs a model once, from fixed pixels to the top k, and returns its queries [1, Q, D].
-Inference = Callable[[], Array]
+# Runs a model once, from pixels [1, H, W, 3] to the top k, and returns its queries [1, Q, D].
+Inference = Callable[[Array], Array]
 
 
 class BareImageEncoder(nn.Module):
@@ -137,21 +139,20 @@ class CpuBaselines:
     Args:
         model: The trained model.
         scorer: Its scorer, over the pairs to rank.
-        pixels: The preprocessed image [1, H, W, 3] that every baseline runs on.
+        pixels: A preprocessed image [1, H, W, 3] to export with.
         folder: Receives the exported graphs, and must outlive the baselines.
     """
 
     def __init__(self, model: Model, scorer: Scorer, pixels: Array, folder: Path) -> None:
         self._model = Whole(model, scorer).eval()
         self._pixels = pixels
-        self._pixel_tensor = torch.tensor(pixels)
         self._folder = folder
 
     def prepare(self, name: str) -> Inference:
         """Export, compile or quantize the model as one baseline needs.
 
         Args:
-            name: One of `compare.BASELINES`.
+            name: One of `compare.BASELINES`, other than "transformers".
 
         Returns:
             The function to time.
@@ -204,25 +205,28 @@ class CpuBaselines:
         model = core.read_model(self._plain_export)
         model.reshape(list(self._pixels.shape))  # it is faster with static shapes, and fails on the heads without
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+        if default_threads() != os.cpu_count():  # otherwise it takes the physical cores, as ONNX Runtime does
+            settings["INFERENCE_NUM_THREADS"] = str(default_threads())
         request = core.compile_model(model, "CPU", settings).create_infer_request()
-        return lambda: request.infer([self._pixels])[0]
+        return lambda pixels: request.infer([pixels])[0]
 
     @cached_property
     def _plain_export(self) -> Path:
         path = self._folder / "plain.onnx"
-        _export_onnx(self._model, self._pixel_tensor, "pixels", ["queries", "scores", "columns"], path)
+        _export_onnx(self._model, torch.tensor(self._pixels), "pixels", ["queries", "scores", "columns"], path)
         return path
 
     def _in_torch(self, forward: Callable[[Tensor], Any]) -> Inference:
         @torch.no_grad()
-        def infer() -> Array:
-            return forward(self._pixel_tensor)[0].numpy()
+        def infer(pixels: Array) -> Array:
+            return forward(torch.tensor(pixels))[0].numpy()
 
         return infer
 
     def _in_onnx_runtime(self, graph: Path) -> Inference:
-        session = cpu_session(graph)
-        return lambda: session.run(None, {"pixels": self._pixels})[0]
+        # With a bundle's threads, but with ONNX Runtime's own choice of optimizations.
+        session = require("onnxruntime", "cpu").InferenceSession(graph, session_options(), ["CPUExecutionProvider"])
+        return lambda pixels: session.run(None, {"pixels": pixels})[0]
 
 
 def time_against_run(

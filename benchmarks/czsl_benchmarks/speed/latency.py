@@ -30,7 +30,7 @@ from czsl_train.run import Run
 from czsl_train.trust import trust_run
 
 _SYNTHETIC_JPEG_SIZE = (640, 480)
-_FRAME_SIZE = (1920, 1080)
+FRAME_SIZE = (1920, 1080)
 # Predicts the image on standard input, and then prints a line.
 _COLD_START_SCRIPT = """
 import json, sys
@@ -138,7 +138,7 @@ def bench(
     stored = Bundle.open(bundle)
     source = None if run is None else Run.open(run)
     pixels = stored.expected().pixels
-    frame = np.asarray(Image.fromarray(pixels[0]).resize(_FRAME_SIZE))
+    frame = np.asarray(Image.fromarray(pixels[0]).resize(FRAME_SIZE))
     image_bytes, image_size = _image_file(image, pixels[0])
     may_use_gpu = backend == "auto" or backend in GPU_BACKENDS
     free_gpu_before = free_gpu_memory_mb(engine.device) if may_use_gpu else None

@@ -53,7 +53,7 @@ def compare(
     trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Time bundles against PyTorch, a plain ONNX export and OpenVINO, on the CPU at batch 1."""
+    """Time bundles against PyTorch, a plain ONNX export, OpenVINO and transformers, on the CPU at batch 1."""
     import czsl_benchmarks
 
     result = czsl_benchmarks.compare(run, bundles, skip=skip or (), seconds=seconds, trust_code=trust_code)

@@ -55,11 +55,15 @@ def print_comparison(result: Comparison) -> None:
         result: What `compare` returned.
     """
     print_machine(result.machine)
-    rows = [
-        (row.name, f"{row.latency.median:.2f}", f"{row.latency.p95:.2f}", f"{row.speed_up:.2f}", f"{row.error:.1e}")
-        for row in result.rows
-    ]
+    rows = []
+    image_rows = []
+    for row in result.rows:
+        error = "" if row.error is None else f"{row.error:.1e}"
+        rows.append((row.name, f"{row.latency.median:.2f}", f"{row.latency.p95:.2f}", f"{row.speed_up:.2f}", error))
+        figures = (row.frame_latency.median, row.frame_speed_up, row.jpeg_latency.median, row.jpeg_speed_up)
+        image_rows.append((row.name, *(f"{figure:.2f}" for figure in figures)))
     print_table(("Pixels to top k", "Median ms", "p95", "Speed-up over onnx", "Query error"), rows)
+    print_table(("1080p to top k", "From a frame, ms", "Speed-up", "From a JPEG, ms", "Speed-up"), image_rows)
     _print_reasons("Not available", result.unavailable)
 
 

@@ -117,7 +117,7 @@ class CpuScorer:
 class OnnxCpu(Backend):
     """Runs any bundle on the CPU, including one that was exported for a GPU.
 
-    It leaves frames to Pillow, which on a CPU is faster than the resizer's matrix products.
+    It leaves frames to `Preprocessing`, which on a CPU is faster than the resizer's matrix products.
     """
 
     name = "onnx-cpu"
