@@ -1,7 +1,9 @@
-"""Draws line and scatter plots as SVG, for the HTML report and for `optimize`."""
+"""Draws line and scatter plots as SVG, for the HTML report, for `optimize` and for the README."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, tostring
 
 from czsl_core.markup import tag
@@ -20,6 +22,22 @@ _RIGHT_MARGIN = 20
 _TOP_MARGIN = 12
 _AXIS_HEIGHT = 44
 _LEGEND_ROW_HEIGHT = 18
+_LABEL_ROW_HEIGHT = 16
+_CHARACTER_WIDTH = 7  # a generous mean, since the font is the viewer's
+
+
+class _Box(NamedTuple):
+    """A rectangle in pixels."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    def overlaps(self, other: "_Box") -> bool:
+        return (
+            self.left < other.right and other.left < self.right and self.top < other.bottom and other.top < self.bottom
+        )
 
 
 @dataclass(frozen=True)
@@ -62,6 +80,7 @@ class Plot:
         self._bottom = _TOP_MARGIN + height
         self._legend_rows = 0
         self._parts: list[Element] = []
+        self._taken: list[_Box] = []
         self._draw_x_axis()
         self._draw_y_axis()
 
@@ -87,9 +106,37 @@ class Plot:
             label: One or two characters to write inside it.
         """
         x, y = self._to_pixels(point)
-        self._parts.append(tag("circle", cx=x, cy=y, r=9 if label else 4.5, fill=colour))
+        radius = 9 if label else 4.5
+        self._taken.append(_Box(x - radius, y - radius, x + radius, y + radius))
+        self._parts.append(tag("circle", cx=x, cy=y, r=radius, fill=colour))
         if label:
             self._parts.append(tag("text", label, x=x, y=y + 4, text_anchor="middle", fill="white"))
+
+    def label(self, point: Point, text: str, colour: str, above: bool) -> None:
+        """Name a point, in the nearest row that no dot or label has taken. Label points from left to right.
+
+        Args:
+            point: Where a thin line from the text ends.
+            text: It goes to the left of that line. With no room there it goes right and below, clear of a rising curve.
+            colour: A CSS colour.
+            above: Whether the text goes above the point, or below it.
+        """
+        x, y = self._to_pixels(point)
+        width = _CHARACTER_WIDTH * len(text)
+        is_left = x - width >= _LEFT_MARGIN
+        left = x - width if is_left else x
+        above = above and is_left
+        step = -_LABEL_ROW_HEIGHT if above else _LABEL_ROW_HEIGHT
+        boxes = (_Box(left, middle - 7, left + width, middle + 7) for middle in itertools.count(y + step, step / 4))
+        box = next(box for box in boxes if not any(map(box.overlaps, self._taken)))
+
+        line_end = round(box.top + 2 if above else box.bottom - 2, 1)
+        self._taken += [box, _Box(x - 1, min(y, line_end), x + 1, max(y, line_end))]
+        self._parts.append(tag("line", x1=x, y1=y, x2=x, y2=line_end, stroke=colour, stroke_width=0.5))
+        anchor, start = ("end", x - 4) if is_left else ("start", x + 4)
+        self._parts.append(
+            tag("text", text, x=round(start, 1), y=round(box.bottom - 3, 1), text_anchor=anchor, fill=colour)
+        )
 
     def legend(self, text: str, colour: str) -> None:
         """Add a row to the legend.
