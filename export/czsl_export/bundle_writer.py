@@ -19,6 +19,7 @@ from czsl_core.log import log
 from czsl_core.types import Array, StrPath, World
 from czsl_core.vocabulary import check_world
 from czsl_export.golden_outputs import expected_outputs, stable_test_images
+from czsl_export.graph.convolutions import convert_to_convolutions
 from czsl_export.graph.encoder import EncoderGraph, encoder_graph
 from czsl_export.graph.resizer import resizer_graph
 from czsl_export.graph.scorer import SCORER_VERSION, write_scorer_graphs
@@ -227,6 +228,8 @@ class BundleWriter:
             assert int8_form is not None
             int8, overflow_layers = convert_to_int8(encoder, self._range_pixels, int8_form)
             log.info("%d layers are int8, and %d stay in float", int8.layers, len(int8.float_layers))
+        elif int8_form == "cpu":  # which means that the bundle is for a CPU, in any precision
+            convert_to_convolutions(encoder)
         encoder.save(folder)
         return int8, overflow_layers
 

@@ -3,7 +3,7 @@
 Scaling and normalization are not done here. They are part of the model.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -58,7 +58,7 @@ class Preprocessing:
     fast_decode: bool = True
     to_srgb: bool = False
     bit_depth: int | None = None
-    fast_resize: bool = field(default=False, repr=False)
+    fast_resize: bool = False
 
     def __post_init__(self) -> None:
         if not 1 <= self.size <= MAX_IMAGE_SIZE:

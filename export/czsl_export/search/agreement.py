@@ -9,9 +9,13 @@ from czsl_core.types import Array
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.scorer import Scorer
 
+# A candidate that only adds noise to the run loses all that the run's confidence says. One that is as good as the run,
+# and merely errs elsewhere, loses nothing. A distilled one lies between.
+_SHARE_LOST = 0.5
+
 
 def expected_drop(scorer: Scorer, metrics: Metrics, run_queries: Array, queries: Array) -> float:
-    """Estimate the AUC that a candidate loses, if it knows nothing that the run does not.
+    """Estimate the AUC that a candidate loses.
 
     Args:
         scorer: The run's scorer, with its confidence calibrated.
@@ -30,4 +34,4 @@ def expected_drop(scorer: Scorer, metrics: Metrics, run_queries: Array, queries:
 
     # AUC is an area whose two sides are both accuracies.
     merit_kept = accuracy_kept if metrics.exact_auc is None else accuracy_kept**2
-    return metrics.merit * (1 - merit_kept)
+    return _SHARE_LOST * metrics.merit * (1 - merit_kept)

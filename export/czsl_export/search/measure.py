@@ -263,7 +263,7 @@ class CandidateMeasurer(ExitStack):
         larger_drops = [other for other in milder_drops if other > drop]
         estimates = [float(np.mean([drop, *larger_drops]))]
         if expected is not None:
-            # Only halfway, since the expected drop overlooks what a student knows and the run does not.
+            # The measured drop is noisy and the expected one may be biased, so neither is trusted alone.
             estimates.append((drop + expected) / 2)
         if self.budget.confidence is not None:
             resampled = bootstrap_auc_drops(reference.sweep, measurement.sweep)

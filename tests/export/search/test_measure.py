@@ -173,6 +173,6 @@ def test_the_expected_drop_needs_no_labels_and_is_less_noisy_than_the_measured_o
         metrics = scorer.sweep(logits, labels).metrics()
         measured.append(metrics.merit - scorer.sweep(noisy, labels).metrics().merit)
         expected.append(expected_drop(scorer, metrics, logits, noisy))
-    assert np.mean(measured) < np.mean(expected) < 2 * np.mean(measured)
-    assert np.std(expected) < np.std(measured)
+    assert 0.5 * np.mean(measured) < np.mean(expected) < np.mean(measured)
+    assert np.std(expected) / np.mean(expected) < 0.5 * np.std(measured) / np.mean(measured)
     assert expected_drop(scorer, metrics, logits, logits) == pytest.approx(0)

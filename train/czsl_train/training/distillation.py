@@ -48,7 +48,8 @@ _STUDENT_DEFAULTS: dict[str, Any] = {
 # An image-text model that learns from itself starts close, and each step runs its whole encoder.
 _SELF_DEFAULTS: dict[str, Any] = {
     "adapt": "self",
-    "adapt_learning_rate": 1e-3,
+    "adapt_learning_rate": 7e-4,
+    "lora_rank": 16,
     "epochs": 1,
     "batch_size": 8,
     "min_epoch_steps": 120,

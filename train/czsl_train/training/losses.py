@@ -22,7 +22,7 @@ UNLABELLED = -1
 
 _DISTILLATION_TEMPERATURE = 2.0
 # Against the queries' own loss, which alone keeps new words valid.
-_SELF_SCORE_WEIGHT = 0.3
+_SELF_SCORE_WEIGHT = 0.1
 _MIXUP_PROBABILITY = 0.75
 # Under a half, so that a photo keeps its own label.
 _MAX_MIXUP_WEIGHT = 0.4
