@@ -41,7 +41,7 @@ def export(
         world: Whether the bundle scores every pair ("open") or only the data set's ("closed").
         precision: The image encoder's precision. int8 needs `data`.
         scorer: How the matrix of pair embeddings is stored.
-        backend: The backend that an int8 encoder is quantized for.
+        backend: The backend that an int8 encoder is quantized for, and that an fp32 one is laid out for.
         data: The photos on which activation ranges and parity are measured. By default, those that the run keeps.
         feasible: Whether to leave implausible pairs out of the open world.
         force: Whether to replace a bundle at `out`.

@@ -152,7 +152,7 @@ class BundleWriter:
             folder: An empty folder.
             precision: The image encoder's precision.
             scorer_form: How the matrix of pair embeddings is stored.
-            int8_form: The kind of int8 graph. Only int8 needs one.
+            int8_form: The kind of int8 graph that the backend runs. "cpu" also lays fp32 out for a CPU.
             parity_photos: If there are any, parity with the run is measured on them, checked and recorded.
 
         Returns:
@@ -228,7 +228,7 @@ class BundleWriter:
             assert int8_form is not None
             int8, overflow_layers = convert_to_int8(encoder, self._range_pixels, int8_form)
             log.info("%d layers are int8, and %d stay in float", int8.layers, len(int8.float_layers))
-        elif int8_form == "cpu":  # which means that the bundle is for a CPU, in any precision
+        elif int8_form == "cpu" and not self._frame_size:  # a resizer is of use only on a GPU
             convert_to_convolutions(encoder)
         encoder.save(folder)
         return int8, overflow_layers

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from czsl_benchmarks import compare, evaluate, verify
+from czsl_benchmarks import compare, evaluate, pick, verify
 from czsl_benchmarks.speed.baselines import Whole
 from czsl_core import CzslError
 from czsl_export import optimize, relabel
@@ -223,3 +223,13 @@ def test_the_baselines_rank_as_the_bundle_does(runs, bundles, tower):
     with torch.no_grad():
         queries, scores, _ = Whole(Model.load(run), scorer)(torch.from_numpy(run.validation().pixels))
     assert np.allclose(scores, scorer.rank(queries.numpy(), 16)[0], atol=1e-4)
+
+
+def test_candidates_of_format_1_are_judged_as_they_were(stored_bundle, shapes, tmp_path):
+    candidates = shutil.copytree(stored_bundle.with_name("candidates-format-1"), tmp_path / "candidates")
+    for name in ("01", "02"):
+        shutil.copytree(stored_bundle, candidates / "bundles" / name)
+    result = pick(candidates, shapes, tmp_path / "b", seconds=0.02)
+    closed_auc = evaluate(stored_bundle, shapes, split="val").metrics.exact_auc
+    assert [(trial.auc, trial.expected_drop) for trial in result.trials] == [(pytest.approx(closed_auc), None)] * 2
+    assert list(result.untried) == ["32 px"]
