@@ -42,7 +42,7 @@ def export(
     world: options.BundleWorld = options.World.open,
     precision: Precision = Precision.fp32,
     scorer: Annotated[ScorerForm, typer.Option(help=_SCORER_HELP)] = ScorerForm.dense,
-    backend: Annotated[str, typer.Option(help="The backend to lay out fp32 and int8 for: onnx-cpu or tensorrt.")] = "onnx-cpu",
+    backend: Annotated[str, typer.Option(help="The target of fp32 and int8: onnx-cpu or tensorrt.")] = "onnx-cpu",
     data: Annotated[Path | None, typer.Option(help="Photos for int8 calibration and for measuring parity.")] = None,
     feasible: options.Feasible = False,
     frame_size: Annotated[
