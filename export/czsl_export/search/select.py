@@ -112,6 +112,7 @@ def write_best(
     Returns:
         Every candidate's measurements, and which was selected.
     """
+    reference = next(iter(measurer.measurements.values()))
     while True:
         trials = measurer.trials()
         acceptable = [trial for trial in trials if not trial.refused]
@@ -123,7 +124,7 @@ def write_best(
 
     photos = measurer.photos
     predictions = chosen.predictions.first(len(photos.images))
-    run_predictions = next(iter(measurer.measurements.values())).predictions.first(len(photos.images))
+    run_predictions = reference.predictions.first(len(photos.images))
     manifest = dataclasses.replace(
         chosen.bundle.manifest,
         calibration=chosen.calibration,

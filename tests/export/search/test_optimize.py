@@ -129,7 +129,7 @@ def test_merged_tokens_build_for_tensorrt(searched):
 
 
 def test_ctrl_c_ends_the_search_and_keeps_what_it_found(runs, shapes, tmp_path, monkeypatch):
-    def interrupted(*_):
+    def interrupted(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("czsl_train.training.distillation.Teacher.teach", interrupted)

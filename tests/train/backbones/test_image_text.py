@@ -40,7 +40,7 @@ def assert_same_embeddings(backbone, images, embed_images, embed_text):
 @pytest.mark.parametrize("family", ["siglip", "siglip2", "clip"])
 def test_embeddings_equal_those_of_transformers(tmp_path, family):
     save_transformers(tmp_path, family)
-    backbone, _ = load_backbone(TrainConfig(backbone=str(tmp_path)))
+    backbone, _ = load_backbone(TrainConfig(backbone=str(tmp_path), fast_resize=False))
     model = transformers.AutoModel.from_pretrained(tmp_path).requires_grad_(False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     padding = {} if family == "clip" else {"padding": "max_length", "max_length": 64}

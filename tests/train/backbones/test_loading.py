@@ -46,7 +46,7 @@ def test_preprocessing_and_embedding_equal_open_clips(clips, size):
     ours, theirs, preprocess = clips
     width, height = size
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), dtype=np.uint8))
-    pixels = torch.tensor(ours.preprocessing.load(image)[None])
+    pixels = torch.tensor(dataclasses.replace(ours.preprocessing, fast_resize=False).load(image)[None])
     expected = preprocess(image)[None]
     torch.testing.assert_close(ours.vision.normalise(pixels), expected, rtol=0, atol=1e-5)
     torch.testing.assert_close(ours.vision(pixels).pooled, theirs.encode_image(expected), rtol=1e-4, atol=1e-4)

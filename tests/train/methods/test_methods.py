@@ -106,7 +106,7 @@ def test_hpl_tunes_alpha_unless_it_is_given(clip_config):
 
 def test_hpls_alpha_is_the_best_on_validation(shapes, config, tmp_path):
     """Alpha does not enter the losses, so these runs differ in nothing else."""
-    config = config.updated({"method": "hpl", "epochs": 1})
+    config = config.updated({"method": "hpl", "epochs": 1, "fast_resize": False})
 
     def auc_at(alpha, name):
         return train(shapes, tmp_path / name, config.updated({"alpha": alpha})).exact_auc
