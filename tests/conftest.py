@@ -17,6 +17,8 @@ from czsl_core.data.synthetic import draw_dataset
 from czsl_core.images.decoding import decode
 from czsl_runtime.bundle import RESIZER, Bundle
 from czsl_runtime.resizing import FrameSize
+from czsl_runtime.scoring.calibration import calibrate
+from czsl_runtime.scoring.held_out import HeldOut
 from czsl_runtime.session import Session
 from tests.support.files import ROOT
 
@@ -65,7 +67,8 @@ def confident_bundle(stored_bundle, shapes, tmp_path_factory):
     bundle = Bundle.open(stored_bundle)
     val = load_dataset(shapes).split("val", bundle.scorer.vocabulary)
     queries = Session.of(bundle, "onnx-cpu").infer_all(val.paths).queries
-    manifest = dataclasses.replace(bundle.manifest, calibration=bundle.scorer.calibrated(queries, val.labels)[1])
+    _, calibration = calibrate(bundle.scorer, HeldOut.of(queries, val.labels))
+    manifest = dataclasses.replace(bundle.manifest, calibration=calibration)
     return bundle.copy_with_manifest(tmp_path_factory.mktemp("confident"), manifest).folder
 
 

@@ -54,6 +54,8 @@ def _describe_run(run: Run) -> dict[str, Any]:
     return {
         "kind": "run",
         "pairs": len(task.known_pairs),
+        "listed_pairs": len(task.listed_pairs),
+        "background_photos": len(task.background),
         "seen_pairs": len(task.seen_pairs),
         "finished": run.record.finished,
         "best": asdict(run.record.best),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from czsl_core.errors import CzslError
 from czsl_core.limits import MAX_COUNT, MAX_THREADS
 
 if TYPE_CHECKING:
@@ -70,6 +71,19 @@ BitDepth = Annotated[int | None, typer.Option(min=8, max=16, metavar="N", help="
 Backend = Annotated[str, typer.Option(help="auto, onnx-cpu, onnx-cuda, tensorrt or tensorrt-rtx.")]
 BatchSize = Annotated[int, typer.Option(min=1, max=MAX_COUNT, help="Images per batch.")]
 Feasible = Annotated[bool, typer.Option("--feasible", help="Drop implausible pairs from the open world.")]
+Pairs = Annotated[Path | None, typer.Option(metavar="FILE", help="A CSV of state,object: the pairs that can exist.")]
+Background = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Photos of nothing relevant, such as an empty belt, to reject.")
+]
+UnseenShare = Annotated[
+    float | None,
+    typer.Option(metavar="P", help="The share of images in use whose pair had no training photos. It sets the bias."),
+]
+Bias = Annotated[float | None, typer.Option(metavar="B", help="The bias on unseen pairs' scores, to use as it is.")]
+Recall = Annotated[
+    list[str] | None,
+    typer.Option(metavar="STATE=R", help="The recall that a state must have, as in rotten=0.95. May be repeated."),
+]
 Split = Annotated[str, typer.Option(help="train, val or test.")]
 EngineCache = Annotated[
     Path | None, typer.Option(help="The folder of built engines. Default: $CZSL_ENGINE_CACHE, or the user's cache.")
@@ -77,6 +91,37 @@ EngineCache = Annotated[
 MaxBatch = Annotated[
     int, typer.Option(min=1, max=MAX_COUNT, help="The largest batch a GPU runs at once. Larger ones are split.")
 ]
+
+
+def by_state(assignments: list[str] | None, usage: str) -> dict[str, float]:
+    """Parse a repeated flag whose values are written STATE=NUMBER.
+
+    Args:
+        assignments: The flag's values.
+        usage: How it is written, for the error message.
+
+    Returns:
+        The numbers by state.
+
+    Raises:
+        CzslError: If a value is malformed.
+    """
+    numbers = {}
+    for assignment in assignments or ():
+        malformed = CzslError(f"{usage}, not '{assignment}'.")
+        state, _, number = assignment.rpartition("=")
+        if not state:
+            raise malformed
+        try:
+            numbers[state] = float(number)
+        except ValueError:
+            raise malformed from None
+    return numbers
+
+
+def recalls(assignments: list[str] | None) -> dict[str, float]:
+    """Parse the values of --recall."""
+    return by_state(assignments, "--recall is written STATE=R, as in rotten=0.95")
 
 
 def engine(cache: Path | None, max_batch: int) -> "EngineOptions":

@@ -13,7 +13,9 @@ from czsl_export.serving.targets import Target
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle, Manifest, Precision
 from czsl_runtime.resizing import FrameSize
+from czsl_runtime.scoring.calibration import Goal
 from czsl_runtime.scoring.pair_matrix import ScorerForm
+from czsl_train.inference.deployment import Deployment
 from czsl_train.trust import trust_run
 
 __all__ = ["export", "export_standalone", "optimize", "relabel"]
@@ -32,6 +34,11 @@ def export(
     force: bool = False,
     trust_code: bool = False,
     frame_size: tuple[int, int] | None = None,
+    pairs: StrPath | None = None,
+    background: StrPath | None = None,
+    unseen_share: float | None = None,
+    bias: float | None = None,
+    recall: Mapping[str, float] | None = None,
 ) -> Manifest:
     """Export a run as a bundle, and check the bundle against the run.
 
@@ -47,6 +54,12 @@ def export(
         force: Whether to replace a bundle at `out`.
         trust_code: Whether to trust, from now on, the code of a custom method in a given run.
         frame_size: A camera's width and height. A GPU then resizes such frames, and arrays on it that are no larger.
+        pairs: A CSV of `state,object`: the pairs that can exist. By default, any that the run was given.
+        background: A folder of photos of nothing relevant, to be rejected. By default, any that the run keeps.
+        unseen_share: The share of the images in use that show a pair with no training photos. It chooses the unseen
+            bias, which by default has the best harmonic mean of seen and unseen accuracy.
+        bias: An unseen bias to use as it is.
+        recall: The share of a state's photos whose top pair must have it, by state.
 
     Returns:
         The bundle's manifest.
@@ -62,8 +75,9 @@ def export(
     from czsl_export.bundle_writer import export_bundle
 
     frame = None if frame_size is None else FrameSize(*frame_size)
+    deployment = Deployment(world, feasible, pairs, background, Goal(unseen_share, bias, dict(recall or {})))
     with exclusive(Path(out)):
-        return export_bundle(run, out, world, precision, scorer, backend, data, feasible, force, frame)
+        return export_bundle(run, out, deployment, precision, scorer, backend, data, force, frame)
 
 
 def export_standalone(
@@ -112,6 +126,9 @@ def relabel(
     scorer: ScorerForm | None = None,
     force: bool = False,
     trust_code: bool = False,
+    unseen_share: float | None = None,
+    bias: float | None = None,
+    recall: Mapping[str, float] | None = None,
 ) -> Manifest:
     """Write a bundle that has the image encoder of another, and a new label set.
 
@@ -125,6 +142,9 @@ def relabel(
         scorer: How the matrix of pair embeddings is stored. By default, as in `bundle`.
         force: Whether to replace a bundle at `out`.
         trust_code: Whether to trust, from now on, the code of a custom method in a given run.
+        unseen_share: As in `export`. By default, this and `bias` are as `bundle` was given them.
+        bias: As in `export`.
+        recall: As in `export`. By default, as `bundle` was given it.
 
     Returns:
         The new bundle's manifest.
@@ -139,8 +159,9 @@ def relabel(
     require("onnxruntime", "cpu")
     from czsl_export.relabelling.main import relabel_bundle
 
+    goal = Goal(unseen_share, bias, dict(recall or {}))
     with exclusive(Path(out)):
-        return relabel_bundle(Bundle.open(bundle), run, pairs, Path(out), data, scorer, force)
+        return relabel_bundle(Bundle.open(bundle), run, pairs, Path(out), data, scorer, goal, force)
 
 
 def optimize(
@@ -163,6 +184,11 @@ def optimize(
     force: bool = False,
     trust_code: bool = False,
     min_agreement: float | None = None,
+    pairs: StrPath | None = None,
+    background: StrPath | None = None,
+    unseen_share: float | None = None,
+    bias: float | None = None,
+    recall: Mapping[str, float] | None = None,
 ) -> Optimization:
     """Search for the fastest bundle whose loss of accuracy on validation is within a budget.
 
@@ -188,6 +214,11 @@ def optimize(
         force: Whether to replace `out` and `candidates`.
         trust_code: Whether to trust, from now on, the code of a custom method in a given run.
         min_agreement: The least share of held-out photos whose top pair is the run's. Without labels, it is the budget.
+        pairs: As in `export`.
+        background: As in `export`.
+        unseen_share: As in `export`.
+        bias: As in `export`.
+        recall: As in `export`.
 
     Returns:
         Every candidate's measurements, and which was selected.
@@ -203,6 +234,7 @@ def optimize(
     from czsl_train.training.distillation import Teacher
 
     budget = Budget(world=world).changed(max_auc_drop, max_recall_drop, confidence, min_agreement)
+    deployment = Deployment(world, feasible, pairs, background, Goal(unseen_share, bias, dict(recall or {})))
     with exclusive(Path(out)), memoize_photo_checksums():
         return optimize_run(
             Teacher.open(run, data, unlabelled, hold_out=True),
@@ -211,8 +243,7 @@ def optimize(
             backend=backend,
             minutes=minutes,
             students=students,
-            world=world,
-            feasible=feasible,
+            deployment=deployment,
             candidates=None if candidates is None else Path(candidates),
             seconds=seconds,
             engine=engine,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import shutil
 from collections.abc import Sequence
 from contextlib import closing
 from functools import cached_property
@@ -11,13 +12,11 @@ from typing import get_args
 import numpy as np
 import onnx
 
-from czsl_core.data import load_dataset
 from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.formatting import portable_name
 from czsl_core.images.decoding import ImageSource
 from czsl_core.log import log
 from czsl_core.types import Array, StrPath, World
-from czsl_core.vocabulary import check_world
 from czsl_export.golden_outputs import expected_outputs, stable_test_images
 from czsl_export.graph.convolutions import convert_to_convolutions
 from czsl_export.graph.encoder import EncoderGraph, encoder_graph
@@ -41,12 +40,16 @@ from czsl_runtime.bundle import (
     write_arrays,
 )
 from czsl_runtime.resizing import FrameSize
+from czsl_runtime.scoring.calibration import Calibration, calibrate, warn_of_weak_points
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
+from czsl_runtime.scoring.held_out import FOLDS, HeldOut
 from czsl_runtime.scoring.pair_matrix import ScorerForm
-from czsl_runtime.scoring.scorer import Calibration, Scorer
+from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.selfcheck import Check, check_backend
 from czsl_runtime.session import Session
-from czsl_train.inference.torch_backend import TorchBackend, deployed_scorer
+from czsl_train.inference.deployment import Deployment, deployed_scorer
+from czsl_train.inference.load_model import load_for_calibration
+from czsl_train.inference.torch_backend import TorchBackend
 from czsl_train.model import Model
 from czsl_train.run import Run
 
@@ -58,17 +61,15 @@ _ADVICE = {"fp32": "", "fp16": " Try --precision fp32.", "int8": " Try --precisi
 def export_bundle(
     run_folder: StrPath,
     out: StrPath,
-    world: World,
+    deployment: Deployment,
     precision: Precision,
     scorer_form: ScorerForm,
     backend: str,
     data: StrPath | None,
-    feasible: bool,
     force: bool,
     frame_size: FrameSize | None,
 ) -> Manifest:
     """Carry out `czsl_export.export`, which documents the arguments, the result and the errors."""
-    check_world(world, feasible)
     if precision not in get_args(Precision):
         raise CzslError(f"The precision must be one of {', '.join(get_args(Precision))}, not '{precision}'.")
     int8_form = int8_form_for(backend)
@@ -83,10 +84,12 @@ def export_bundle(
         raise CzslError("fp16 measures activations on real photos, and this run keeps none. Add --data.")
 
     model = Model.load(run)
-    dense, calibration = deployed_scorer(run, model.build_scorer(model.candidates(world)), feasible)
-    writer = BundleWriter(run, model, dense, calibration, world, range_photos.images, frame_size)
+    dense, calibration = deployed_scorer(run, model, deployment)
+    writer = BundleWriter(run, model, dense, calibration, deployment.world, range_photos.images, frame_size)
     with BUNDLE_FORMAT.staging(Path(out)) as folder:
-        return writer.write(folder, precision, scorer_form, int8_form, parity_photos).manifest
+        bundle = writer.write(folder, precision, scorer_form, int8_form, parity_photos)
+        warn_of_weak_points(bundle.scorer, bundle.manifest.calibration)
+    return bundle.manifest
 
 
 def int8_form_for(backend: str) -> Int8Form | None:
@@ -136,7 +139,6 @@ class BundleWriter:
         self._world = world
         self._range_photos = range_photos
         self._frame_size = frame_size
-        self._validation = run.validation()
 
     def write(
         self,
@@ -170,13 +172,10 @@ class BundleWriter:
         self, folder: Path, precision: Precision, scorer_form: ScorerForm, int8_form: Int8Form | None
     ) -> tuple[Scorer, Manifest]:
         """Write every file but the manifest, which is returned with the bundle's scorer."""
-        validation = self._validation
         calibration = self._calibration
-        scorer, compression = compress(self._dense, scorer_form, validation.queries)
+        scorer, compression = compress(self._dense, scorer_form, self._run.validation().queries)
         if compression:  # it shifts the scores
-            scorer, calibration = scorer.calibrated(validation.queries, validation.labels)
-        if calibration.uncalibrated:
-            log.warning("The bias stays at 0, because in validation %s.", calibration.uncalibrated)
+            scorer, calibration = calibrate(scorer, self._run.calibration_photos(), calibration.goal)
 
         int8, overflow_layers = self._write_encoder(folder, precision, int8_form)
 
@@ -193,6 +192,8 @@ class BundleWriter:
         record = self._run.record
         if self._frame_size:
             onnx.save(resizer_graph(record.framing, self._frame_size), folder / RESIZER)
+        if self._run.has_folds:
+            shutil.copyfile(self._run.folder / FOLDS, folder / FOLDS)
         manifest = Manifest(
             method=Path(record.config.method).name,
             backbone=portable_name(record.config.backbone),
@@ -210,6 +211,8 @@ class BundleWriter:
             compression=compression,
             scorer_version=SCORER_VERSION,
             frame_size=self._frame_size,
+            listed_pairs=scorer.listed,
+            has_folds=self._run.has_folds,
         )
         return scorer, manifest
 
@@ -248,9 +251,7 @@ class BundleWriter:
             _require_passed(check_backend(bundle, session.backend), manifest)
         return bundle
 
-    def _measure_parity(
-        self, manifest: Manifest, session: Session, photos: Photos
-    ) -> tuple[Manifest, tuple[Array, Array] | None]:
+    def _measure_parity(self, manifest: Manifest, session: Session, photos: Photos) -> tuple[Manifest, HeldOut | None]:
         """Check parity with the run. Return the final manifest, and any queries and labels that the bundle keeps."""
         exported = Answers.of(session, photos)
         run_session = Session(manifest.framing, self._dense, TorchBackend(self._model, self._dense))
@@ -258,9 +259,9 @@ class BundleWriter:
 
         validation = None
         if manifest.int8 and photos.split:
-            # Quantization shifts the scores, so the unseen bias is calibrated on the int8 encoder's own queries.
-            validation = (exported.queries, photos.split.labels)
-            scorer, calibration = session.scorer.calibrated(*validation)
+            # Quantization shifts the scores, so the operating point is set on the int8 encoder's own queries.
+            validation = photos.held_out(exported.queries)
+            scorer, calibration = calibrate(session.scorer, validation, manifest.calibration.goal)
             exported = Answers.ranked(exported.backend, scorer, exported.queries)
             manifest = dataclasses.replace(manifest, calibration=calibration)
 
@@ -310,8 +311,9 @@ def _choose_photos(run: Run, data: StrPath | None) -> tuple[Photos, Photos]:
     if data is None:
         kept = Photos.kept_in(run)
         return kept, kept
-    dataset = load_dataset(data)
-    val = Photos.of(run.held_out(dataset, "val"), "val")
+    folds = run.folds()
+    dataset = load_for_calibration(data, folds)
+    val = Photos.of(run.held_out(dataset, "val"), "val", folds)
     if not dataset.splits["train"].paths:
         return val, val
     return val, Photos.of(run.held_out(dataset, "train"), "train")

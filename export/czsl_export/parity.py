@@ -1,18 +1,21 @@
 """Measures how closely a bundle agrees with its run on real photos, and checks that against limits."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from czsl_core.data.dataset import Split
+from czsl_core.images.checksum import short_checksums
 from czsl_core.images.decoding import ImageSource
 from czsl_core.metrics import BiasSweep
 from czsl_core.metrics.bootstrap import AucDrop
+from czsl_core.metrics.intervals import wilson_interval
 from czsl_core.types import Array, World
 from czsl_runtime.bundle import Manifest, Optimized, Parity
+from czsl_runtime.scoring.held_out import Folds, HeldOut
 from czsl_runtime.scoring.scorer import Scorer, protocol_scorer
 from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, query_errors
 from czsl_runtime.session import Session
@@ -29,7 +32,6 @@ class _Limits(NamedTuple):
 _LIMITS = {"fp32": _Limits(0.001, 0.0005), "fp16": _Limits(0.01, 0.003), "int8": _Limits(0.2, 0.02)}
 # With fewer photos, a single near tie moves AUC by more than its limit.
 _MIN_PHOTOS_FOR_AUC = 500
-_Z_95 = 1.96
 
 
 @dataclass(frozen=True)
@@ -40,24 +42,27 @@ class Photos:
         source: Where they come from, in words.
         images: Their paths or pixels.
         split: Their labels, if they have any.
+        folds: The run's folds, which say how those that it trained on score out of fold.
     """
 
     source: str
     images: Sequence[ImageSource]
     split: Split | None = None
+    folds: Folds | None = None
 
     @classmethod
-    def of(cls, split: Split, name: str) -> "Photos":
+    def of(cls, split: Split, name: str, folds: Folds | None = None) -> "Photos":
         """Take the photos of a split.
 
         Args:
             split: The split.
             name: Its name, such as "val".
+            folds: The run's folds, if it has any.
 
         Returns:
             Its photos, with their labels.
         """
-        return cls(f"{name} photos", split.paths, split)
+        return cls(f"{name} photos", split.paths, split, folds)
 
     @classmethod
     def kept_in(cls, run: Run) -> "Photos":
@@ -70,6 +75,15 @@ class Photos:
             The photos, without labels. There may be none.
         """
         return cls("photos kept in the run", list(run.validation().pixels))
+
+    def held_out(self, queries: Array) -> HeldOut:
+        """Join the labels with a model's `queries` [N, Q, D] of these photos, to calibrate or evaluate on."""
+        assert self.split is not None
+        return HeldOut.of(queries, self.split.labels, self.folds, self._checksums)
+
+    @cached_property
+    def _checksums(self) -> Array | None:
+        return short_checksums(self.split.paths) if self.split and self.folds else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,17 +143,18 @@ class Answers:
         """Compute the share of photos for which another model has the same top pair."""
         return float((self.top == other.top).all(axis=1).mean())
 
-    def sweep(self, split: Split, world: World) -> BiasSweep:
+    def sweep(self, photos: Photos, world: World) -> BiasSweep:
         """Evaluate the queries by the standard protocol.
 
         Args:
-            split: The labelled photos that the queries are from.
+            photos: The labelled photos that the queries are from.
             world: Which pairs are candidates.
 
         Returns:
             The sweep over the unseen bias.
         """
-        return protocol_scorer(self.scorer, world, split.pairs).sweep(self.queries, split.labels)
+        assert photos.split is not None
+        return photos.held_out(self.queries).sweep(protocol_scorer(self.scorer, world, photos.split.pairs))
 
 
 def measure_parity(run: Answers, bundle: Answers, photos: Photos, world: World) -> Parity:
@@ -159,13 +174,13 @@ def measure_parity(run: Answers, bundle: Answers, photos: Photos, world: World) 
     drop = None
     open_drop = None
     if photos.split is not None:
-        run_sweep = run.sweep(photos.split, "closed")
-        bundle_sweep = bundle.sweep(photos.split, "closed")
+        run_sweep = run.sweep(photos, "closed")
+        bundle_sweep = bundle.sweep(photos, "closed")
         run_auc = run_sweep.metrics().auc
         bundle_auc = bundle_sweep.metrics().auc
         drop = AucDrop.between(run_sweep, bundle_sweep)
         if world == "open":
-            open_drop = AucDrop.between(run.sweep(photos.split, world), bundle.sweep(photos.split, world))
+            open_drop = AucDrop.between(run.sweep(photos, world), bundle.sweep(photos, world))
     return Parity(
         backend=bundle.backend,
         photos=len(bundle.top),
@@ -214,7 +229,7 @@ def _check_budget(parity: Parity, optimized: Optimized) -> list[Check]:
     """An optimized bundle is another model than its run, and only has to keep to the budget."""
     checks = []
     if optimized.min_agreement is not None:
-        low, high = _wilson_interval(parity.top1_agreement, parity.photos)
+        low, high = wilson_interval(parity.top1_agreement, parity.photos)
         least = optimized.min_agreement
         measured = f"{100 * parity.top1_agreement:.1f}% agree ({100 * low:.1f} to {100 * high:.1f})"
         checks.append(_verdict("agreement", high < least, low >= least, f"{measured}, budget {100 * least:g}"))
@@ -233,11 +248,3 @@ def _verdict(name: str, is_over: bool, is_within: bool, detail: str) -> Check:
     """Other photos may miss or meet a budget by chance, so a verdict needs the whole interval on one side of it."""
     verdict = "over budget" if is_over else "within budget" if is_within else "inconclusive"
     return Check(name, not is_over, f"{verdict}: {detail}", is_over or is_within)
-
-
-def _wilson_interval(share: float, count: int) -> tuple[float, float]:
-    """Give a share of `count` photos its 95% interval, which unlike a bootstrap's is not empty at 100%."""
-    prior = _Z_95**2 / count
-    centre = (share + prior / 2) / (1 + prior)
-    half_width = math.sqrt(prior * share * (1 - share) + prior**2 / 4) / (1 + prior)
-    return centre - half_width, centre + half_width

@@ -24,6 +24,7 @@ from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary, label_key
 from czsl_runtime.backends.onnx_cpu import CpuScorer
 from czsl_runtime.bundle import MATRICES
+from czsl_runtime.scoring.calibration import calibrate
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Fusion, Scorer
@@ -67,7 +68,7 @@ def agreement(run_folder: Path, data: Path, words: Path, sizes: tuple[int, int])
     features.prepare((), photos)
     batches = np.array_split(features.queries(photos), math.ceil(len(photos) / _BATCH_SIZE))
 
-    dense, _ = model.build_scorer(model.candidates("open")).calibrated(validation.queries, validation.labels)
+    dense, _ = calibrate(model.build_scorer(model.vocabulary.all_pairs()), run.calibration_photos())
     dense_top = _top_columns(partial(dense.rank, top_k=1), batches)
     result: dict[str, Any] = {"pairs": len(dense.pairs), "width": dense.width, "photos": len(photos)}
     forms: tuple[ScorerForm, ...] = ("fp16", "int8", "shortlist")

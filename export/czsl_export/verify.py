@@ -121,7 +121,7 @@ def _open_run_and_photos(folder: StrPath, bundle: Bundle, data: StrPath | None, 
         return run, Photos("unlabelled photos", find_photos(Path(data)))
     if data is not None:
         labelled = run.checked(labelled_photos(bundle, data, split), split)
-        return run, Photos.of(labelled, split)
+        return run, Photos.of(labelled, split, bundle.folds())
     photos = Photos.kept_in(run)
     if not photos.images:
         raise CzslError(f"{folder} keeps no photos to measure parity on. Add --data.")

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from safetensors.numpy import load_file
 
-from czsl_core.errors import CorruptFileError
+from czsl_core.errors import CorruptFileError, CzslError
 from czsl_core.images.preprocess import Preprocessing
 from czsl_core.io.atomic_dir import recover_interrupted_replace
 from czsl_core.io.folder_format import FolderFormat, Stamp
@@ -18,8 +18,10 @@ from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.types import Array, StrPath, World
 from czsl_core.vocabulary import Descriptions, Vocabulary
 from czsl_runtime.resizing import FrameSize
+from czsl_runtime.scoring.calibration import Calibration
+from czsl_runtime.scoring.held_out import FOLDS, Folds, HeldOut
 from czsl_runtime.scoring.pair_matrix import ScorerForm
-from czsl_runtime.scoring.scorer import Calibration, Fusion, Scorer
+from czsl_runtime.scoring.scorer import Fusion, Scorer
 
 Precision = Literal["fp32", "fp16", "int8"]
 Int8Form = Literal["cpu", "tensorrt"]
@@ -41,10 +43,10 @@ _LARGEST_CALIBRATION = 1e18
 
 BUNDLE_FORMAT = FolderFormat(
     kind="bundle",
-    version=2,
+    version=3,
     index="manifest.json",
     files=(ENCODER, SCORER, MATRICES, _EXPECTED),
-    optional_files=(ENCODER_DATA, CPU_SCORER, RESIZER, FRONT, VALIDATION),
+    optional_files=(ENCODER_DATA, CPU_SCORER, RESIZER, FRONT, VALIDATION, FOLDS),
     added_keys={
         "added_words": 2,
         "framing.to_srgb": 2,
@@ -55,6 +57,12 @@ BUNDLE_FORMAT = FolderFormat(
         "parity.open_auc_drop": 2,
         "optimized.world": 2,
         "optimized.min_agreement": 2,
+        "listed_pairs": 3,
+        "has_folds": 3,
+        "calibration.goal": 3,
+        "calibration.recalls": 3,
+        "calibration.rejection": 3,
+        "calibration.out_of_fold": 3,
     },
 )
 
@@ -192,6 +200,8 @@ class Manifest:
     added_words: AddedWords | None = None
     scorer_version: int | None = None
     frame_size: FrameSize | None = None
+    listed_pairs: bool = False
+    has_folds: bool = False
 
     @property
     def trained_vocabulary(self) -> Vocabulary:
@@ -257,6 +267,8 @@ class Bundle:
         manifest, checksums = BUNDLE_FORMAT.open(Path(folder), Manifest)
         if manifest.frame_size and RESIZER not in checksums:
             raise CorruptFileError(f"{path} has a frame size, and no {RESIZER}. Export it again.")
+        if manifest.has_folds and FOLDS not in checksums:
+            raise CorruptFileError(f"{path} is from a run with folds, and has no {FOLDS}. Export it again.")
         for name in checksums:
             if not name.endswith(".onnx"):
                 continue
@@ -286,26 +298,28 @@ class Bundle:
         """Load the golden outputs."""
         return Expected(**load_file(self.folder / _EXPECTED))
 
-    def validation(self) -> tuple[Array, Array] | None:
+    def folds(self) -> Folds | None:
+        """Load the out-of-fold scores of the run's training photos, if the run had folds."""
+        return Folds.read(self.folder, self.manifest.trained_vocabulary) if self.manifest.has_folds else None
+
+    def validation(self) -> HeldOut | None:
         """Load the validation embeddings that this bundle's own encoder gave.
 
         Returns:
-            The embeddings [N, Q, D] and their labels [N, 2] in the run's vocabulary, or None if it stores none.
+            The embeddings, with their labels in the run's vocabulary, or None if it stores none.
         """
         if VALIDATION not in self.checksums:
             return None
         arrays = load_file(self.folder / VALIDATION)
-        return arrays["queries"].astype(np.float32), arrays["labels"]
+        return HeldOut.of(arrays["queries"].astype(np.float32), arrays["labels"], self.folds(), arrays.get("checksums"))
 
-    def copy_with_manifest(
-        self, folder: Path, manifest: Manifest, validation: tuple[Array, Array] | None = None
-    ) -> "Bundle":
-        """Write the same graphs and matrices under another manifest, whose unseen bias may differ.
+    def copy_with_manifest(self, folder: Path, manifest: Manifest, validation: HeldOut | None = None) -> "Bundle":
+        """Write the same graphs and matrices under another manifest, whose operating point may differ.
 
         Args:
             folder: A staging folder to write to. It may be this bundle's own.
             manifest: The new manifest.
-            validation: The embeddings and labels that the new bias was calibrated on, to be stored with it.
+            validation: The photos that it was set on, whose embeddings and labels are stored with it.
 
         Returns:
             The new bundle.
@@ -315,14 +329,12 @@ class Bundle:
                 shutil.copyfile(self.folder / name, folder / name)
 
         expected = self.expected()
-        bias_change = manifest.calibration.validation.bias - self.scorer.bias
-        is_unseen = ~self.scorer.seen
-        scores = expected.scores + bias_change * is_unseen
+        new_offsets = manifest.calibration.applied_to(self.scorer).offsets()
+        scores = expected.scores + (new_offsets - self.scorer.offsets())
         save_arrays(folder / _EXPECTED, {**vars(expected), "scores": scores})
 
         if validation:
-            queries, labels = validation
-            save_arrays(folder / VALIDATION, {"queries": queries.astype(np.float16), "labels": labels})
+            save_arrays(folder / VALIDATION, _validation_arrays(validation))
         BUNDLE_FORMAT.write_index(folder, manifest)
         return Bundle.open(folder)
 
@@ -339,6 +351,13 @@ def write_arrays(folder: Path, scorer: Scorer, expected: Expected) -> None:
     save_arrays(folder / _EXPECTED, vars(expected))
 
 
+def _validation_arrays(validation: HeldOut) -> dict[str, Array]:
+    """Keep one row of each photo, from which `HeldOut.of` makes the others again."""
+    _, rows = np.unique(validation.photos, return_index=True)
+    queries = validation.queries[rows].astype(np.float16)
+    return {"queries": queries, "labels": validation.labels[rows], "checksums": validation.checksums[rows]}
+
+
 def _load_scorer(folder: Path, manifest: Manifest) -> Scorer:
     compression = manifest.compression
     # A compressed scorer reads little or nothing of its largest matrix through numpy, so that is memory-mapped.
@@ -348,18 +367,21 @@ def _load_scorer(folder: Path, manifest: Manifest) -> Scorer:
     word_biases = None
     if manifest.added_words:
         word_biases = manifest.added_words.biases(manifest.vocabulary, manifest.trained_vocabulary)
-    return Scorer(
+    scorer = Scorer(
         fusion=manifest.fusion,
         vocabulary=manifest.vocabulary,
         pairs=pairs,
         seen=seen,
         matrices=arrays,
-        bias=manifest.calibration.validation.bias,
         feasibility=manifest.feasibility,
         shortlist=compression.shortlist if compression else None,
-        confidence=manifest.calibration.confidence,
         word_biases=word_biases,
+        listed=manifest.listed_pairs,
     )
+    try:
+        return manifest.calibration.applied_to(scorer)
+    except CzslError:
+        raise CorruptFileError(f"{folder} requires the recall of a state that it lacks. Export it again.") from None
 
 
 def _require_stamp(folder: Path, stamp: Stamp) -> None:
@@ -374,7 +396,10 @@ def _impossible_value(manifest: Manifest, scorer: Scorer) -> str | None:
         return "lacks some of the states or objects of its pairs"
     if not 1 <= manifest.top_k <= len(scorer.pairs):
         return f"has a top_k of {manifest.top_k}, for {len(scorer.pairs)} pairs"
+    if scorer.rejection and not scorer.rejection.suits(scorer.width):
+        return "has a rejection that does not fit its embeddings"
     numbers = {"bias": scorer.bias, **(vars(scorer.confidence) if scorer.confidence else {})}
+    numbers |= {f"recall offset for {recall.state}": recall.offset for recall in manifest.calibration.recalls}
     for name, number in numbers.items():
         if number is not None and abs(number) > _LARGEST_CALIBRATION:
             return f"has a {name} of {number:g}"

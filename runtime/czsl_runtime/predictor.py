@@ -39,8 +39,8 @@ _Taken = ImageSource | DevicePixels | ImageError
 class _Request:
     """One call's validated arguments.
 
-    `with_queries` is set if `top_k` exceeds the scorer graph's fixed K. The pairs are then ranked in numpy, from the
-    image embeddings. `copies_arrays` is set if the source may overwrite an array while it waits to be resized.
+    `with_queries` is set if a background was learned, or if `top_k` exceeds the scorer graph's fixed K, so that the
+    pairs are ranked in numpy. `copies_arrays` is set if the source may overwrite an array while it waits to be resized.
     """
 
     top_k: int
@@ -330,7 +330,8 @@ class Predictor:
         scorer = self._session.scorer
         check_min_confidence(scorer, min_confidence)
         top_k = min(top_k, len(scorer.pairs))
-        with_queries = top_k > self._session.backend.top_k
+        has_background = scorer.rejection is not None and scorer.rejection.background is not None
+        with_queries = has_background or top_k > self._session.backend.top_k
         return _Request(top_k, batch_size, bgr, min_confidence, with_queries, copies_arrays)
 
     def _scan(
@@ -435,15 +436,16 @@ class Predictor:
     def _answers(self, outputs: Outputs, request: _Request) -> Iterator[Answer]:
         """Turn one batch's outputs into an answer for each image."""
         scorer = self._session.scorer
-        if outputs.queries is None:
+        if request.top_k <= self._session.backend.top_k:
             scores = outputs.scores
             columns = outputs.columns
         else:
-            scores, columns = scorer.rank(outputs.queries, request.top_k, self._restriction.offsets)
+            scores, columns = scorer.rank(outputs.require_queries(), request.top_k, self._restriction.offsets)
         if not np.isfinite(scores).all():
             raise CzslError(f"{self.backend} gave scores that are not finite. Use an fp32 bundle, and run verify.")
         allowed = count_allowed(scores)
-        return build_answers(scorer, scores[:, :allowed], columns[:, :allowed], request.top_k, request.min_confidence)
+        allowed_outputs = Outputs(scores[:, :allowed], columns[:, :allowed], outputs.queries)
+        return build_answers(scorer, allowed_outputs, request.top_k, request.min_confidence)
 
     def _answer_alone(self, pixels: _Pixels, request: _Request) -> Answer:
         """Run one image, and run it again if `restrict` is called meanwhile."""

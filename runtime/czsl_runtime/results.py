@@ -1,12 +1,13 @@
 """The results that a Predictor returns, and how they are built from scores."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import repeat
+from typing import Any, NamedTuple
 
 from czsl_core.errors import CzslError
-from czsl_core.types import Array
-from czsl_runtime.scoring.confidence import likeliest
+from czsl_runtime.backends.base import Outputs
+from czsl_runtime.scoring.confidence import likeliest, word_totals
 from czsl_runtime.scoring.scorer import Scorer
 
 
@@ -37,6 +38,29 @@ class Likeliest:
     confidence: float | None
 
 
+class _RankedWords(NamedTuple):
+    """The states, or the objects, of an image's top pairs. Their totals are computed only if they are asked for."""
+
+    names: Sequence[str]
+    indices: list[int]
+    confidences: list[float] | None
+
+    def likeliest(self) -> Likeliest:
+        if self.confidences is None:
+            return Likeliest(self.names[self.indices[0]], None)
+        best, total = likeliest(self.confidences, self.indices)
+        return Likeliest(self.names[best], total)
+
+    def probabilities(self) -> dict[str, float] | None:
+        if self.confidences is None:
+            return None
+        totals = word_totals(self.confidences, self.indices)
+        return {name: totals.get(index, 0.0) for index, name in enumerate(self.names)}
+
+
+_NO_WORDS = _RankedWords((), [], None)
+
+
 class Answer(list[Prediction]):
     """An image's predicted pairs, best first.
 
@@ -46,11 +70,43 @@ class Answer(list[Prediction]):
         unsure: Whether the top pair's confidence is below the `min_confidence` that was asked for.
     """
 
-    def __init__(self, predictions: Iterable[Prediction], state: Likeliest, obj: Likeliest, unsure: bool) -> None:
+    def __init__(
+        self,
+        predictions: Iterable[Prediction],
+        state: Likeliest,
+        obj: Likeliest,
+        unsure: bool,
+        words: tuple[_RankedWords, _RankedWords] = (_NO_WORDS, _NO_WORDS),
+    ) -> None:
         super().__init__(predictions)
         self.state = state
         self.object = obj
         self.unsure = unsure
+        self._states, self._objects = words
+
+    @property
+    def states(self) -> dict[str, float] | None:
+        """Every state's probability, or None if the model has no confidence. What they lack of 1 is "none of these"."""
+        return self._states.probabilities()
+
+    @property
+    def objects(self) -> dict[str, float] | None:
+        """The same for every object."""
+        return self._objects.probabilities()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Convert the answer to plain data.
+
+        Returns:
+            What `predict --json` prints of it.
+        """
+        return {
+            "predictions": [asdict(prediction) for prediction in self],
+            "state": asdict(self.state),
+            "object": asdict(self.object),
+            "unsure": self.unsure,
+            "states": self.states,
+        }
 
 
 def check_min_confidence(scorer: Scorer, min_confidence: float) -> None:
@@ -72,13 +128,12 @@ def check_min_confidence(scorer: Scorer, min_confidence: float) -> None:
         )
 
 
-def build_answers(scorer: Scorer, scores: Array, columns: Array, top_k: int, min_confidence: float) -> Iterator[Answer]:
+def build_answers(scorer: Scorer, outputs: Outputs, top_k: int, min_confidence: float) -> Iterator[Answer]:
     """Attach names and confidences to a batch's best scores.
 
     Args:
         scorer: The scorer that the columns refer to.
-        scores: [B, K], best first. All K count towards the confidences, whatever `top_k` is.
-        columns: [B, K], the candidate that each score belongs to.
+        outputs: K scores for each image. All of them count towards the confidences, whatever `top_k` is.
         top_k: How many pairs to keep for each image.
         min_confidence: The threshold under which an answer is `unsure`.
 
@@ -87,11 +142,13 @@ def build_answers(scorer: Scorer, scores: Array, columns: Array, top_k: int, min
     """
     state_names = scorer.vocabulary.states
     object_names = scorer.vocabulary.objects
+    scores = outputs.scores
+    columns = outputs.columns
 
     # Whole arrays become lists at once, since each call to numpy costs more than a loop over one image's pairs.
     all_pairs = scorer.pairs.take(columns, axis=0).transpose(0, 2, 1).tolist()
     all_seen = scorer.seen.take(columns).tolist()
-    all_confidences = None if scorer.confidence is None else scorer.confidence.of(scores).tolist()
+    all_confidences = None if scorer.confidence is None else scorer.confidences(scores, outputs.queries).tolist()
 
     for row, row_scores in enumerate(scores.tolist()):
         states, objects = all_pairs[row]
@@ -101,14 +158,7 @@ def build_answers(scorer: Scorer, scores: Array, columns: Array, top_k: int, min
             Prediction(state_names[state], object_names[obj], score, seen, confidence)
             for state, obj, score, seen, confidence in ranked
         ]
-        best_state = _likeliest_name(confidences, states, state_names)
-        best_object = _likeliest_name(confidences, objects, object_names)
+        top_states = _RankedWords(state_names, states, confidences)
+        top_objects = _RankedWords(object_names, objects, confidences)
         unsure = (predictions[0].confidence or 0) < min_confidence
-        yield Answer(predictions, best_state, best_object, unsure)
-
-
-def _likeliest_name(confidences: list[float] | None, indices: list[int], names: Sequence[str]) -> Likeliest:
-    if confidences is None:
-        return Likeliest(names[indices[0]], None)
-    best, total = likeliest(confidences, indices)
-    return Likeliest(names[best], total)
+        yield Answer(predictions, top_states.likeliest(), top_objects.likeliest(), unsure, (top_states, top_objects))

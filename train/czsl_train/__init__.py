@@ -37,10 +37,13 @@ def train(
     resume: bool = False,
     force: bool = False,
     trust_code: bool = False,
+    pairs: StrPath | None = None,
+    background: StrPath | None = None,
 ) -> Epoch:
     """Train a model on a data set and write it as a run.
 
-    Data without validation photos is split first, and that split is saved beside it.
+    Data without validation photos is split first, and that split is saved beside it. With the setting `folds`, it is
+    cross-validated instead, and the final model trains on all photos but a test split that the data names.
 
     Args:
         data: A CSV file or a folder of photos.
@@ -53,9 +56,11 @@ def train(
         resume: Continue the run in `out`, or start one if there is none.
         force: Replace the run in `out`.
         trust_code: Whether to trust, from now on, the code of a custom method in a given run.
+        pairs: A CSV of `state,object`: the pairs that can exist, which the model will choose among.
+        background: A folder of photos of nothing relevant, which the model will reject.
 
     Returns:
-        The epoch that did best on validation, whose weights the run keeps.
+        The epoch that did best on validation or out of fold, whose weights the run keeps.
 
     Raises:
         CzslError: If the data, the settings or `out` cannot be used, or if the loss stops being finite.
@@ -68,7 +73,7 @@ def train(
 
     options = ReadOptions.given(data, object_first, image_root)
     with exclusive(Path(out)), memoize_photo_checksums():
-        return train_run(data, Path(out), config, holdout, options, skip_unreadable, resume, force)
+        return train_run(data, Path(out), config, holdout, options, skip_unreadable, resume, force, pairs, background)
 
 
 def distill(

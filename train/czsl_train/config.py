@@ -15,6 +15,7 @@ from czsl_core.limits import MAX_IMAGE_SIZE
 from czsl_core.types import StrPath
 from czsl_train.presets import preset_settings
 
+_MAX_FOLDS = 100
 # The settings whose range is checked.
 _POSITIVE = (
     "text_layers",
@@ -113,6 +114,8 @@ class TrainConfig:
     dropout: float = 0.3
     word_dropout: float | None = None
     seed: int = 0
+    folds: int | None = None
+    reject_poor_fit: bool | None = None
 
     # Fine-tuning the image encoder
     augment: bool = False
@@ -159,6 +162,8 @@ class TrainConfig:
             raise CzslError("The setting prompts must list at least one of state, object and pair.")
         if self.image_size is not None and self.image_size > MAX_IMAGE_SIZE:
             raise CzslError(f"The setting image_size is {self.image_size}, and the limit is {MAX_IMAGE_SIZE}.")
+        if self.folds is not None and not 2 <= self.folds <= _MAX_FOLDS:
+            raise CzslError(f"The setting folds must be from 2 to {_MAX_FOLDS}, such as 5, not {self.folds}.")
         check_bit_depth(self.bit_depth)
         for name, value in vars(self).items():
             if value is None:

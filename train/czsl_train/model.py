@@ -363,12 +363,15 @@ class Model(nn.Module):
         """List the pairs that a bundle chooses among.
 
         Args:
-            world: "closed" for the pairs of the data set, or "open" for every state with every object.
+            world: "closed" for the pairs of the data set, or "open" for all that can exist: those that the user
+                listed, or else every state with every object.
 
         Returns:
             [C, 2] state and object indices.
         """
-        return self.task.known_pairs if world == "closed" else self.vocabulary.all_pairs()
+        if world == "closed":
+            return self.task.known_pairs
+        return self.task.listed_pairs if len(self.task.listed_pairs) else self.vocabulary.all_pairs()
 
 
 def _example_features(backbone: Backbone) -> Features:

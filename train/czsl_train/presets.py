@@ -61,6 +61,8 @@ _OUR_CHOICES: dict[str, Any] = {
     "temperature": None,
     "tidy_labels": False,
     "epochs": 20,
+    "folds": None,
+    "reject_poor_fit": False,
     "min_epoch_steps": 0,
     "text_learning_rate": None,
     "schedule": "constant",

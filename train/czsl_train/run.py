@@ -4,10 +4,12 @@ run.json                 `RunRecord`, and a checksum of each file
 weights.safetensors      The trained weights of the best epoch
 task.safetensors         `Task`
 validation.safetensors   `Validation`
-resume.safetensors       The latest weights and the optimiser's state, until training has finished
+folds.safetensors        `Folds`, if it was trained with folds
+suspects.csv             The photos whose labels look wrong, likewise
+resume.safetensors       The latest weights and the optimiser's state, or the folds so far, until training has finished
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from safetensors.numpy import load_file
 
 from czsl_core.data.dataset import Dataset, Split
 from czsl_core.errors import CzslError
-from czsl_core.images.checksum import photo_checksum
+from czsl_core.images.checksum import short_checksums
 from czsl_core.images.preprocess import Preprocessing
 from czsl_core.io.folder_format import FolderFormat
 from czsl_core.io.tensors import save_arrays
@@ -24,18 +26,26 @@ from czsl_core.log import log
 from czsl_core.metrics import Metrics
 from czsl_core.types import Array, StrPath
 from czsl_core.vocabulary import Vocabulary
+from czsl_runtime.scoring.held_out import FOLDS, Folds, HeldOut
 from czsl_train.config import TrainConfig, unset_settings
 
 _WEIGHTS = "weights.safetensors"
 _TASK = "task.safetensors"
 _VALIDATION = "validation.safetensors"
 _RESUME = "resume.safetensors"
+SUSPECTS = "suspects.csv"
 RUN_FORMAT = FolderFormat(
-    kind="run", version=2, index="run.json", files=(_WEIGHTS, _TASK, _VALIDATION), optional_files=(_RESUME,)
+    kind="run",
+    version=3,
+    index="run.json",
+    files=(_WEIGHTS, _TASK, _VALIDATION),
+    optional_files=(_RESUME, FOLDS),
+    notes=(SUSPECTS,),
 )
 
-# How a run of format 1, which lacks these settings, was trained.
-_FORMAT_1_SETTINGS = {
+# How a run of an earlier format, which lacks these settings, was trained.
+_EARLIER_SETTINGS = {
+    "reject_poor_fit": False,
     "fast_resize": False,
     "to_srgb": False,
     "text_tuning": "soft",
@@ -67,7 +77,8 @@ class WeightsSource:
 class Epoch:
     """The results of one epoch.
 
-    The metrics are those of closed-world validation, as fractions. One that the photos cannot give is None.
+    The metrics are those of closed-world validation, as fractions. One that the photos cannot give is None. With
+    folds, they are out of fold and in the open world.
 
     Attributes:
         epoch: Counts from 1. Epoch 0 is the model before training.
@@ -163,6 +174,9 @@ class Task:
         state_similarity: [S, S] cosines between the states' word vectors.
         object_similarity: [O, O] the same for objects.
         training_photos: [n] short checksums, which reveal a later split that tests on training photos.
+        listed_pairs: [L, 2] the pairs that can exist, or none if the user gave no list.
+        background: [n, H, W, 3] preprocessed photos of nothing relevant, if the user gave any.
+        folds: The out-of-fold scores of the training photos, once a run with folds has finished.
     """
 
     seen_pairs: Array
@@ -170,21 +184,28 @@ class Task:
     state_similarity: Array
     object_similarity: Array
     training_photos: Array = field(default_factory=lambda: short_checksums(()))
+    listed_pairs: Array = field(default_factory=lambda: np.empty((0, 2), np.int32))
+    background: Array = field(default_factory=lambda: np.empty((0, 0, 0, 3), np.uint8))
+    folds: Folds | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Validation:
     """What a run keeps of its validation split, so that export can calibrate and check without the data.
 
+    With folds, these are training photos, and only `Run.calibration_photos` scores them honestly.
+
     Attributes:
         queries: [N, Q, D] the best epoch's embeddings of the validation photos.
         labels: [N, 2] their state and object indices.
         pixels: [n, H, W, 3] a few of the photos, preprocessed, as uint8.
+        checksums: [N] the photos' short checksums, by which their folds are found. Earlier formats have none.
     """
 
     queries: Array
     labels: Array
     pixels: Array
+    checksums: Array = field(default_factory=lambda: short_checksums(()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,11 +216,13 @@ class Run:
         folder: Where it is stored.
         record: The contents of its run.json.
         weights_checksum: The SHA-256 of its weights file, which identifies the trained model.
+        has_folds: Whether it stores out-of-fold scores.
     """
 
     folder: Path
     record: RunRecord
     weights_checksum: str
+    has_folds: bool = False
 
     @classmethod
     def open(cls, folder: StrPath) -> "Run":
@@ -216,7 +239,8 @@ class Run:
         """
         run = cls._read(Path(folder))
         if not run.record.history:
-            raise CzslError(f"{folder} was stopped before its first epoch ended. Continue it with --resume.")
+            unfinished = "its final model was trained" if run.record.config.folds else "its first epoch ended"
+            raise CzslError(f"{folder} was stopped before {unfinished}. Continue it with --resume.")
         return run
 
     @classmethod
@@ -237,8 +261,8 @@ class Run:
     @classmethod
     def _read(cls, folder: Path) -> "Run":
         record, checksums = RUN_FORMAT.open(folder, RunRecord)
-        config = record.config.updated(unset_settings(record.config, _FORMAT_1_SETTINGS))
-        return cls(folder, replace(record, config=config), checksums[_WEIGHTS])
+        config = record.config.updated(unset_settings(record.config, _EARLIER_SETTINGS))
+        return cls(folder, replace(record, config=config), checksums[_WEIGHTS], FOLDS in checksums)
 
     def held_out(self, dataset: Dataset, name: str) -> Split:
         """Take a split of a data set, and warn if it should be held out but has photos that this run trained on.
@@ -256,7 +280,7 @@ class Run:
         return self.checked(dataset.split(name, self.record.vocabulary), name)
 
     def checked(self, split: Split, name: str) -> Split:
-        """Warn if a validation or test split has photos that this run trained on.
+        """Warn if a validation or test split has photos that this run trained on, and has no out-of-fold scores of.
 
         Args:
             split: The photos to check.
@@ -265,7 +289,7 @@ class Run:
         Returns:
             `split`, unchanged.
         """
-        if name == "train":
+        if name == "train" or self.has_folds:
             return split
         leaked = np.isin(short_checksums(split.paths), self.task().training_photos).sum()
         if leaked:
@@ -293,7 +317,16 @@ class Run:
         Returns:
             Its pairs, word similarities and photo checksums.
         """
-        return Task(**load_file(self.folder / _TASK))
+        return Task(**load_file(self.folder / _TASK), folds=self.folds())
+
+    def folds(self) -> Folds | None:
+        """Read the out-of-fold scores of the training photos, if the run has any."""
+        return Folds.read(self.folder, self.record.vocabulary) if self.has_folds else None
+
+    def calibration_photos(self) -> HeldOut:
+        """Read the photos that an operating point is set on: the validation split's, or the folds'."""
+        validation = self.validation()
+        return HeldOut.of(validation.queries, validation.labels, self.folds(), validation.checksums)
 
     def validation(self) -> Validation:
         """Read what the run keeps of its validation split.
@@ -312,18 +345,6 @@ class Run:
         return load_file(self.folder / _RESUME)
 
 
-def short_checksums(photos: Sequence[Path]) -> Array:
-    """Identify photos by their content, in a form that can be stored as a tensor.
-
-    Args:
-        photos: N files.
-
-    Returns:
-        [N] the first 60 bits of each file's SHA-256, as int64.
-    """
-    return np.array([int(photo_checksum(photo)[:15], 16) for photo in photos], dtype=np.int64)
-
-
 def write_run(
     folder: Path,
     record: RunRecord,
@@ -331,6 +352,7 @@ def write_run(
     task: Task,
     validation: Validation,
     resume_state: Mapping[str, Array],
+    suspects: str | None = None,
 ) -> None:
     """Write a run, atomically replacing the one that is there.
 
@@ -341,11 +363,17 @@ def write_run(
         task: What to keep of the data set.
         validation: What to keep of the validation split.
         resume_state: The trainer's checkpoint, which is left out once the run has finished.
+        suspects: The text of suspects.csv, if there is one.
     """
-    files = {_WEIGHTS: weights, _TASK: vars(task), _VALIDATION: vars(validation)}
+    task_arrays = {name: value for name, value in vars(task).items() if name != "folds"}
+    files = {_WEIGHTS: weights, _TASK: task_arrays, _VALIDATION: vars(validation)}
+    if task.folds:
+        files[FOLDS] = task.folds.arrays()
     if not record.finished:
         files[_RESUME] = resume_state
     with RUN_FORMAT.staging(folder) as staging:
         for name, arrays in files.items():
             save_arrays(staging / name, arrays)
+        if suspects is not None:
+            (staging / SUSPECTS).write_text(suspects, encoding="utf-8")
         RUN_FORMAT.write_index(staging, record)

@@ -1,18 +1,22 @@
-"""Evaluates a run or a bundle on image files, with the standard compositional zero-shot protocol."""
+"""Evaluates a run or a bundle on image files: as deployed, and by the standard compositional zero-shot protocol."""
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from czsl_benchmarks.accuracy.against import Comparison, compare_with
+from czsl_benchmarks.accuracy.deployed import Deployed, DeployedAccuracy, PairScore
 from czsl_benchmarks.accuracy.per_class import OBJECT, STATE, Abstention, ClassScore, Predictions
 from czsl_core.data.read_options import ReadOptions
 from czsl_core.errors import CzslError
 from czsl_core.images.discovery import find_photos
-from czsl_core.metrics import Metrics, OperatingPoint
-from czsl_core.types import Array, NamedPair, StrPath, World
+from czsl_core.metrics import Metrics
+from czsl_core.metrics.intervals import Interval
+from czsl_core.types import NamedPair, StrPath, World
 from czsl_core.vocabulary import check_world
 from czsl_runtime import EngineOptions
+from czsl_runtime.backends.base import Outputs
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.results import check_min_confidence
 from czsl_runtime.scoring.confidence import CalibrationErrors
@@ -28,33 +32,39 @@ _DEFAULT_MIN_CONFIDENCES = (0.3, 0.5, 0.7, 0.9)
 class Evaluation:
     """A model's accuracy on one split, in fractions.
 
-    "As deployed" means what `predict` achieves: over the model's own pairs, at its calibrated unseen bias.
+    "As deployed" means what `predict` achieves: over the model's own pairs, at its operating point. For a run,
+    those are what `export` gives by default.
 
     Attributes:
         metrics: The protocol's top-1 metrics, over the pairs of `world`.
         top2: The same for top-2.
         top3: The same for top-3.
-        intervals: 95% bootstrap intervals over the photos, by the metric's name.
-        deployed: Seen and unseen accuracy as deployed.
+        intervals: 95% intervals over photos and unseen pairs, by the metric's name.
+        deployed: Accuracy as deployed, on all photos and on those of seen and unseen pairs.
         deployed_candidates: The number of pairs that the deployed model chooses from.
         split: The split that was evaluated.
         world: The world of `metrics`, `top2` and `top3`.
         photos: The number of labelled photos.
         candidates: The number of pairs in `world`.
         backend: The backend that ran the model.
-        dropped: The pairs that were filtered out as infeasible.
+        dropped: The pairs that were filtered out as infeasible, or for not being listed.
         per_state: Each state's precision and recall, as deployed.
         per_object: Each object's precision and recall, as deployed.
         calibration_errors: The calibration errors of the confidence as deployed, or None if the model has none.
         abstention: The effect of each confidence threshold as deployed. Empty without a calibrated confidence.
         irrelevant_photos: The number of irrelevant photos that were given.
+        deployed_intervals: 95% intervals of `deployed`'s accuracies, by name.
+        per_pair: Each pair's accuracy as deployed.
+        caveats: What the figures cannot show, and whether they are poor, in sentences.
+        out_of_fold: Whether some photos were trained on, and so were scored by the folds that held them out.
+        against: The comparison with an old model, if one was given.
     """
 
     metrics: Metrics
     top2: Metrics
     top3: Metrics
-    intervals: dict[str, tuple[float, float]]
-    deployed: OperatingPoint
+    intervals: dict[str, Interval]
+    deployed: Deployed
     deployed_candidates: int
     split: str
     world: World
@@ -67,6 +77,11 @@ class Evaluation:
     calibration_errors: CalibrationErrors | None
     abstention: list[Abstention]
     irrelevant_photos: int
+    deployed_intervals: dict[str, Interval]
+    per_pair: list[PairScore]
+    caveats: list[str]
+    out_of_fold: bool
+    against: Comparison | None = None
 
 
 def evaluate(
@@ -84,6 +99,7 @@ def evaluate(
     object_first: bool | None = None,
     image_root: StrPath | None = None,
     trust_code: bool = False,
+    against: StrPath | None = None,
 ) -> Evaluation:
     """Measure a model's accuracy on seen and unseen pairs.
 
@@ -93,7 +109,7 @@ def evaluate(
         model: The folder of a run or a bundle.
         data: A CSV file, or a folder of labelled photos.
         split: "train", "val" or "test".
-        world: "closed" for the training pairs and the split's, or "open" for every state with every object.
+        world: For the protocol's metrics: "closed" for the training pairs and the split's, or "open" for all.
         feasible: Drop implausible pairs from the open world.
         min_confidences: The confidence thresholds to report on. The default is 0.3, 0.5, 0.7 and 0.9.
         irrelevant: A folder of photos that show none of the pairs, each of which should be unsure.
@@ -103,6 +119,7 @@ def evaluate(
         object_first: Whether folders name the object before the state. By default, as was saved with the data.
         image_root: The folder of a CSV's photos, if its paths are another machine's.
         trust_code: Whether to trust, from now on, the code of a custom method in a given run.
+        against: A run or a bundle to compare with, on the same photos. No error is raised if `model` is worse.
 
     Returns:
         The protocol's metrics, and the accuracy as deployed.
@@ -113,22 +130,29 @@ def evaluate(
     """
     if trust_code:
         trust_run(model)
+        trust_run(against)
     check_world(world, feasible)
     stored = open_run_or_bundle(model)
-    photos = labelled_photos(stored, data, split, ReadOptions.given(data, object_first, image_root))
+    old = None if against is None else open_run_or_bundle(against)
+    # An old model without folds can be judged only on the photos that its split kept from it.
+    use_saved_split = old is not None and old.folds() is None
+    photos = labelled_photos(stored, data, split, ReadOptions.given(data, object_first, image_root), use_saved_split)
     irrelevant_paths = [] if irrelevant is None else find_photos(Path(irrelevant))
     if irrelevant is not None and not irrelevant_paths:
         raise CzslError(f"No photos were found in {irrelevant}. Give --irrelevant a folder of photos.")
     if isinstance(stored, Bundle):
         protocol_scorer(stored.scorer, world, photos.pairs)  # fail before the slow part
 
-    with closing(load(stored, backend, world, photos.pairs, engine, feasible)) as session:
+    with closing(load(stored, backend, engine, feasible)) as session:
         if min_confidences or irrelevant_paths:  # both need a calibrated confidence
             for threshold in min_confidences or _DEFAULT_MIN_CONFIDENCES:
                 check_min_confidence(session.scorer, threshold)
-        predictions = Predictions.collect(session, photos, batch_size)
-        irrelevant_scores = session.infer_all(irrelevant_paths, batch_size).scores if irrelevant_paths else None
-    return evaluate_predictions(predictions, split, world, min_confidences, irrelevant_scores)
+        predictions = Predictions.collect(session, photos, batch_size, stored.folds())
+        irrelevant_outputs = session.infer_all(irrelevant_paths, batch_size) if irrelevant_paths else None
+    evaluation = evaluate_predictions(predictions, split, world, min_confidences, irrelevant_outputs)
+    if old is None:
+        return evaluation
+    return replace(evaluation, against=compare_with(predictions, old, split, backend, batch_size, engine))
 
 
 def evaluate_predictions(
@@ -136,7 +160,7 @@ def evaluate_predictions(
     split: str,
     world: World,
     min_confidences: Sequence[float] = (),
-    irrelevant_scores: Array | None = None,
+    irrelevant: Outputs | None = None,
 ) -> Evaluation:
     """Compute every metric from predictions that have already been made.
 
@@ -145,7 +169,7 @@ def evaluate_predictions(
         split: The split's name.
         world: The world over which the queries are rescored for the protocol's metrics.
         min_confidences: The confidence thresholds to report on. Empty means the defaults.
-        irrelevant_scores: The top-k scores [M, K] of photos that show none of the pairs, if there are any.
+        irrelevant: The outputs for photos that show none of the pairs, if there are any.
 
     Returns:
         The protocol's metrics, and the accuracy as deployed.
@@ -155,25 +179,29 @@ def evaluate_predictions(
     """
     deployed_scorer = predictions.scorer
     photos = predictions.photos
-    queries = predictions.outputs.require_queries()
     scorer = protocol_scorer(deployed_scorer, world, photos.pairs)
-    sweep = predictions.sweep if scorer is deployed_scorer else scorer.sweep(queries, photos.labels, max_k=3)
+    sweep = predictions.sweep if scorer is deployed_scorer else predictions.held_out.sweep(scorer, max_k=3)
+    deployed = DeployedAccuracy(predictions)
     return Evaluation(
         metrics=sweep.metrics(),
         top2=sweep.metrics(2),
         top3=sweep.metrics(3),
         intervals=sweep.intervals(),
-        deployed=predictions.sweep.curve().at(deployed_scorer.bias),
+        deployed=deployed.figures,
         deployed_candidates=len(deployed_scorer.pairs),
         split=split,
         world=world,
-        photos=len(queries),
+        photos=len(photos.paths),
         candidates=len(scorer.pairs),
         backend=predictions.backend,
         dropped=deployed_scorer.dropped(),
         per_state=predictions.per_class(STATE),
         per_object=predictions.per_class(OBJECT),
         calibration_errors=predictions.calibration_errors(),
-        abstention=predictions.abstention(min_confidences or _DEFAULT_MIN_CONFIDENCES, irrelevant_scores),
-        irrelevant_photos=0 if irrelevant_scores is None else len(irrelevant_scores),
+        abstention=predictions.abstention(min_confidences or _DEFAULT_MIN_CONFIDENCES, irrelevant),
+        irrelevant_photos=0 if irrelevant is None else len(irrelevant.scores),
+        deployed_intervals=deployed.intervals(),
+        per_pair=deployed.per_pair(),
+        caveats=deployed.caveats(),
+        out_of_fold=predictions.held_out.is_out_of_fold,
     )

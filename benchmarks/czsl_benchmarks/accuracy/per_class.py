@@ -7,10 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from czsl_core.data.dataset import Split
+from czsl_core.images.checksum import short_checksums
 from czsl_core.metrics import BiasSweep
 from czsl_core.types import Array
 from czsl_runtime.backends.base import Outputs
 from czsl_runtime.scoring.confidence import CalibrationErrors
+from czsl_runtime.scoring.held_out import Folds, HeldOut
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.session import DEFAULT_BATCH, Session
 
@@ -65,22 +67,27 @@ class Predictions:
         scorer: The scorer that the backend ran.
         backend: The backend's name.
         photos: The photos and their labels.
-        outputs: Each photo's top-k scores and columns, and its queries.
+        outputs: Each photo's top-k scores and columns, and its queries. Those that were trained on are out of fold.
+        held_out: The same photos, with a row for each fold that held one out.
     """
 
     scorer: Scorer
     backend: str
     photos: Split
     outputs: Outputs
+    held_out: HeldOut
 
     @classmethod
-    def collect(cls, session: Session, photos: Split, batch_size: int = DEFAULT_BATCH) -> "Predictions":
+    def collect(
+        cls, session: Session, photos: Split, batch_size: int = DEFAULT_BATCH, folds: Folds | None = None
+    ) -> "Predictions":
         """Run a model on labelled photos.
 
         Args:
             session: The loaded run or bundle.
             photos: Photos labelled in the model's vocabulary.
             batch_size: Photos per inference call.
+            folds: The folds of the model's run, if it had any. Some fold must have held out each photo that it had.
 
         Returns:
             The predictions, in the order of the photos.
@@ -89,7 +96,14 @@ class Predictions:
             ImageError: If a photo cannot be read.
         """
         outputs = session.infer_all(photos.paths, batch_size)
-        return cls(session.scorer, session.backend.name, photos, outputs)
+        checksums = short_checksums(photos.paths) if folds else None
+        held_out = HeldOut.of(outputs.require_queries(), photos.labels, folds, checksums)
+        if held_out.is_out_of_fold:
+            rows = held_out.as_deployed(session.scorer)
+            scores, columns = rows.rank(session.scorer, session.backend.top_k)
+            in_order = np.argsort(rows.photos)
+            outputs = Outputs(scores[in_order], columns[in_order], outputs.queries)
+        return cls(session.scorer, session.backend.name, photos, outputs, held_out)
 
     @cached_property
     def top_pairs(self) -> Array:
@@ -106,12 +120,12 @@ class Predictions:
         """The confidence in each top-k pair [N, K], or None if the model has no calibrated confidence."""
         if self.scorer.confidence is None:
             return None
-        return self.scorer.confidence.of(self.outputs.scores)
+        return self.scorer.confidences(self.outputs.scores, self.outputs.queries)
 
     @cached_property
     def sweep(self) -> BiasSweep:
         """The sweep of the unseen bias over the model's own pairs, for top-1 to top-3."""
-        return self.scorer.sweep(self.outputs.require_queries(), self.photos.labels, max_k=3)
+        return self.held_out.sweep(self.scorer, max_k=3)
 
     def class_names(self, kind: int) -> tuple[str, ...]:
         """List the model's states or its objects.
@@ -160,21 +174,21 @@ class Predictions:
         top_k_pairs = self.scorer.pairs[self.outputs.columns]
         return CalibrationErrors.of(self.confidences, top_k_pairs, self.photos.labels)
 
-    def abstention(self, min_confidences: Sequence[float], irrelevant_scores: Array | None) -> list[Abstention]:
+    def abstention(self, min_confidences: Sequence[float], irrelevant: Outputs | None) -> list[Abstention]:
         """Measure how many photos each confidence threshold rejects, and the accuracy on the rest.
 
         Args:
             min_confidences: The thresholds, from 0 to 1.
-            irrelevant_scores: The top-k scores [M, K] of photos that show none of the pairs, if there are any.
+            irrelevant: The outputs for photos that show none of the pairs, if there are any.
 
         Returns:
             One row for each threshold, or no rows if the model has no calibrated confidence.
         """
-        if self.confidences is None or self.scorer.confidence is None:
+        if self.confidences is None:
             return []
         irrelevant_confidences = None
-        if irrelevant_scores is not None:
-            irrelevant_confidences = self.scorer.confidence.of(irrelevant_scores)[:, 0]
+        if irrelevant is not None:
+            irrelevant_confidences = self.scorer.confidences(irrelevant.scores, irrelevant.queries)[:, 0]
 
         rows = []
         for threshold in min_confidences:

@@ -241,7 +241,7 @@ def _cached_test_metrics(run: Run, dataset: Dataset) -> _RunMetrics:
 def _test_metrics(run: Run, dataset: Dataset) -> _RunMetrics:
     """Test a run in every world, on the cached backbone features that all runs of a table share."""
     from czsl_train.devices import choose_device
-    from czsl_train.inference.torch_backend import deployed_scorer
+    from czsl_train.inference.feasibility import keep_feasible
     from czsl_train.model import Model
     from czsl_train.training.features import FeatureSource
 
@@ -256,7 +256,8 @@ def _test_metrics(run: Run, dataset: Dataset) -> _RunMetrics:
     scorers = {
         "closed": protocol_scorer(open_scorer, "closed", test.pairs),
         "open": open_scorer,
-        "feasible": deployed_scorer(run, open_scorer, feasible=True)[0],
+        # The published protocol does not know which pairs the test split has, so only the seen ones are safe.
+        "feasible": keep_feasible(open_scorer, model.task, run.calibration_photos(), model.task.seen_pairs),
     }
     results = {}
     for world, scorer in scorers.items():

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 from czsl_benchmarks.accuracy.evaluate import Evaluation, evaluate_predictions
 from czsl_benchmarks.accuracy.per_class import Predictions
 from czsl_benchmarks.html_report import accuracy, deployment, galleries
-from czsl_benchmarks.html_report.markup import note, page
+from czsl_benchmarks.html_report.markup import folded, note, page
 from czsl_benchmarks.speed.latency import bench
 from czsl_core.data.dataset import Split
 from czsl_core.errors import CzslError
@@ -22,6 +22,7 @@ from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_export.verify import require_origin
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.scoring.held_out import Folds
 from czsl_runtime.selfcheck import check_backend
 from czsl_runtime.session import Session
 from czsl_runtime.timing import SECONDS
@@ -105,7 +106,7 @@ def report(
         evaluation = evaluate_predictions(measured.predictions, split, "closed")
 
         title = f"Report on {stored.folder.resolve().name}"
-        introduction = [note(_summary(stored, measured, evaluation)), accuracy.headline(evaluation)]
+        introduction = [note(_summary(stored, measured, evaluation)), *accuracy.headline(evaluation)]
         html = page(title, introduction, _sections(measured, evaluation))
         write_atomically(target, html.encode(errors="replace"))
 
@@ -122,7 +123,7 @@ def _check_request(target: Path, stored: Run | Bundle, run: StrPath | None, seco
 
 
 def _measure_run(run: Run, photos: Split, backend: str) -> _Measurements:
-    activations = _capture_activations(load(run, backend, "open"), photos)
+    activations = _capture_activations(load(run, backend), photos, run.folds())
     config = run.record.config
     return _Measurements(
         method=Path(config.method).name,
@@ -143,20 +144,21 @@ def _measure_bundle(
     seconds: float,
     engine: EngineOptions | None,
 ) -> _Measurements:
+    folds = bundle.folds()
     activations = None
     if run is not None:
         source = open_source(run, bundle)
         reference = load_source(source, bundle)
         require_origin(bundle, source, reference)
-        activations = _capture_activations(reference, source.checked(photos, split))
+        activations = _capture_activations(reference, source.checked(photos, split), folds)
 
     with closing(Session.of(bundle, backend, engine)) as session:
-        predictions = Predictions.collect(session, photos)
+        predictions = Predictions.collect(session, photos, folds=folds)
         checks = check_backend(bundle, session.backend)
     parity = None
     if activations is not None:
         expected = _answers(activations.predictions)
-        parity = measure_parity(expected, _answers(predictions), Photos.of(photos, split), bundle.manifest.world)
+        parity = measure_parity(expected, _answers(predictions), Photos.of(photos, split, folds), bundle.manifest.world)
         checks += check_parity(parity, bundle.manifest)
     for check in checks:
         if not check.passed:
@@ -173,11 +175,11 @@ def _measure_bundle(
     )
 
 
-def _capture_activations(run: Session, photos: Split) -> _RunActivations:
+def _capture_activations(run: Session, photos: Split, folds: Folds | None) -> _RunActivations:
     from czsl_train.inference.hooks import watching
 
     with watching(run) as captured:
-        predictions = Predictions.collect(run, photos)
+        predictions = Predictions.collect(run, photos, folds=folds)
     return _RunActivations(predictions, run.preprocessing, captured.routing(), captured.attention())
 
 
@@ -187,9 +189,10 @@ def _answers(predictions: Predictions) -> Answers:
 
 
 def _summary(stored: Run | Bundle, measured: _Measurements, evaluation: Evaluation) -> str:
+    kind = "out-of-fold" if evaluation.out_of_fold else evaluation.split
     summary = (
         f"{measured.method} on {measured.backbone}, run by {evaluation.backend} on {evaluation.photos} "
-        f"{evaluation.split} photos. Results are in percent, and as deployed unless stated otherwise: "
+        f"{kind} photos. Results are in percent, and as deployed unless stated otherwise: "
         f"over the model's {evaluation.deployed_candidates} pairs, at its unseen bias."
     )
     is_optimized = isinstance(stored, Bundle) and stored.manifest.optimized is not None
@@ -208,13 +211,13 @@ def _sections(measured: _Measurements, evaluation: Evaluation) -> list[Element]:
         experts = galleries.experts(predictions, activations.routing)
         attention = galleries.attention(predictions, activations.attention, activations.preprocessing)
     return [
-        accuracy.seen_unseen(predictions, evaluation),
         accuracy.per_pair(predictions, evaluation),
         accuracy.confusions(predictions),
         galleries.mistakes(predictions),
         accuracy.confidence(predictions, evaluation),
-        experts,
-        attention,
+        accuracy.seen_unseen(predictions, evaluation),
         measured.parity_section,
         measured.latency_section,
+        folded(experts),
+        folded(attention),
     ]

@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from czsl_benchmarks.accuracy.deployed import PairScore
 from czsl_benchmarks.accuracy.evaluate import Evaluation
 from czsl_benchmarks.accuracy.per_class import OBJECT, STATE, ClassScore, Predictions
 from czsl_benchmarks.html_report.charts import BLUE, GREY, ORANGE, Cell, Point, Series, grid, plot
@@ -22,25 +23,24 @@ _MIN_PHOTOS_PER_BIN = 5
 _CONFUSION_HEADER = ("Label", "Predicted", "Photos")
 
 
-def headline(evaluation: Evaluation) -> Element:
-    """Build the row of main results at the top of the page.
+def headline(evaluation: Evaluation) -> list[Element]:
+    """Build the main results at the top of the page.
 
     Args:
-        evaluation: The model's closed-world evaluation.
+        evaluation: The model's evaluation.
 
     Returns:
-        One tile for each result.
+        A row of tiles with the accuracy as deployed, and a paragraph for each caveat.
     """
-    results = {
-        "seen accuracy": evaluation.deployed.seen,
-        "unseen accuracy": evaluation.deployed.unseen,
-        "harmonic mean": evaluation.deployed.hm,
-        "state accuracy": sum(score.right for score in evaluation.per_state) / evaluation.photos,
-        "object accuracy": sum(score.right for score in evaluation.per_object) / evaluation.photos,
-        "closed-world AUC": evaluation.metrics.auc,
-    }
-    tiles = [tag("div", tag("b", percent(value)), name) for name, value in results.items()]
-    return tag("div", *tiles, class_="figures")
+    tiles = []
+    for name, (low, high) in evaluation.deployed_intervals.items():
+        title = "accuracy" if name == "accuracy" else f"{name} accuracy"
+        value = tag("b", percent(getattr(evaluation.deployed, name)))
+        tiles.append(tag("div", value, f"{title}, 95% interval {percent(low, 0)} to {percent(high, 0)}"))
+    for kind, scores in (("state", evaluation.per_state), ("object", evaluation.per_object)):
+        accuracy = sum(score.right for score in scores) / evaluation.photos
+        tiles.append(tag("div", tag("b", percent(accuracy)), f"{kind} accuracy"))
+    return [tag("div", *tiles, class_="figures"), *(tag("p", caveat) for caveat in evaluation.caveats)]
 
 
 def seen_unseen(predictions: Predictions, evaluation: Evaluation) -> Element:
@@ -56,12 +56,13 @@ def seen_unseen(predictions: Predictions, evaluation: Evaluation) -> Element:
     title = "Seen and unseen"
     point = evaluation.deployed
     if point.seen is None or point.unseen is None:
-        return section(title, note(f"There is no curve, because {evaluation.metrics.reason}."))
+        reason = evaluation.metrics.reason or "the model has no unseen pairs"
+        return section(title, note(f"There is no curve, because {reason}."))
 
     sweeps = [(f"The model's own {evaluation.deployed_candidates} pairs", BLUE, predictions.sweep)]
     closed_scorer = protocol_scorer(predictions.scorer, "closed", predictions.photos.pairs)
     if closed_scorer is not predictions.scorer:
-        closed_sweep = closed_scorer.sweep(predictions.outputs.require_queries(), predictions.photos.labels)
+        closed_sweep = predictions.held_out.sweep(closed_scorer)
         sweeps.append((f"Closed world of {len(closed_scorer.pairs)} pairs", GREY, closed_sweep))
 
     series = []
@@ -74,7 +75,7 @@ def seen_unseen(predictions: Predictions, evaluation: Evaluation) -> Element:
     series.append(Series(f"As deployed, at bias {point.bias:.2f}", ORANGE, [(point.unseen, point.seen)], dotted=True))
     return section(
         title,
-        note("A bias on the unseen pairs trades one accuracy for the other. The deployed one was set on validation."),
+        note("A bias on the unseen pairs trades one accuracy for the other. The papers' metrics cover every bias."),
         beside(
             plot("Accuracy on unseen pairs", "Accuracy on seen pairs", series),
             table(("Candidate pairs", "AUC", "Best HM", "Best seen", "Best unseen"), rows),
@@ -122,38 +123,30 @@ def per_pair(predictions: Predictions, evaluation: Evaluation) -> Element:
         evaluation: Their evaluation.
 
     Returns:
-        A grid of states by objects if it fits, a list of the pairs, and each class's precision and recall.
+        The unseen pairs, a grid of states by objects if it fits, the seen pairs, and each class's precision and recall.
     """
-    scorer = predictions.scorer
-    seen_pairs = {(state, obj) for state, obj in scorer.pairs[scorer.seen].tolist()}
-    labels = predictions.photos.labels
-    photos = Counter((state, obj) for state, obj in labels.tolist())
-    correct = Counter((state, obj) for state, obj in labels[predictions.correct].tolist())
-    accuracies = {pair: correct[pair] / photos[pair] for pair in photos}
-    worst_first = sorted(photos, key=lambda pair: (accuracies[pair], -photos[pair], pair))
-
+    vocabulary = predictions.scorer.vocabulary
     cells = {}
-    rows = []
-    for pair in worst_first:
-        state, obj = scorer.vocabulary.name(pair)
-        accuracy = accuracies[pair]
-        is_seen = pair in seen_pairs
-        tooltip = f"{state} {obj}: {correct[pair]} of {photos[pair]}"
-        cells[pair] = Cell(percent(accuracy, 0), accuracy, tooltip, marked=not is_seen)
-        rows.append((state, obj, "seen" if is_seen else "unseen", photos[pair], correct[pair], percent(accuracy)))
+    for score in evaluation.per_pair:  # the seen come last, and replace a pair's score as unseen in the folds
+        pair = (vocabulary.find("state", score.state), vocabulary.find("object", score.object))
+        tooltip = f"{score.state} {score.object}: {score.right} of {score.photos}"
+        cells[pair] = Cell(percent(score.accuracy, 0), score.accuracy, tooltip, marked=not score.seen)
 
     parts = []
-    states = _names_by_index(predictions, STATE, labels[:, STATE].tolist())
-    objects = _names_by_index(predictions, OBJECT, labels[:, OBJECT].tolist())
+    unseen = [score for score in evaluation.per_pair if not score.seen]
+    if unseen:
+        parts.append(tag("div", tag("h3", "Unseen pairs, worst first"), _pair_table(unseen)))
+    states = _names_by_index(predictions, STATE, (state for state, _ in cells))
+    objects = _names_by_index(predictions, OBJECT, (obj for _, obj in cells))
     if max(len(states), len(objects)) <= _MAX_GRID_SIDE:
-        parts.append(note("An outline marks a pair that is unseen in training. Hover over a cell for its counts."))
-        parts.append(grid(states, objects, cells))
-    pair_table = table(("State", "Object", "In training", "Photos", "Correct", "Accuracy"), rows, names=3)
+        legend = note("An outline marks a pair that is unseen in training. Hover over a cell for its counts.")
+        parts.append(tag("div", tag("h3", "All pairs"), legend, grid(states, objects, cells)))
+    seen = [score for score in evaluation.per_pair if score.seen]
     class_tables = beside(_class_table("State", evaluation.per_state), _class_table("Object", evaluation.per_object))
     return section(
         "Accuracy per pair",
-        *parts,
-        tag("details", tag("summary", f"All {len(rows)} pairs, worst first"), pair_table),
+        beside(*parts),
+        tag("details", tag("summary", f"The {len(seen)} seen pairs, worst first"), _pair_table(seen)),
         tag("details", tag("summary", "Precision and recall of each state and object"), class_tables),
     )
 
@@ -186,6 +179,11 @@ def confusions(predictions: Predictions) -> Element:
             tag("div", tag("h3", "Objects"), _confusion_matrix(predictions, OBJECT)),
         ),
     )
+
+
+def _pair_table(scores: Sequence[PairScore]) -> Element:
+    rows = [(score.state, score.object, score.photos, score.right, percent(score.accuracy)) for score in scores]
+    return table(("State", "Object", "Photos", "Correct", "Accuracy"), rows, names=2)
 
 
 def _class_table(title: str, scores: Sequence[ClassScore]) -> Element:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from czsl_core.markup import Content, tag
 
-__all__ = ["beside", "note", "page", "picture", "section", "table", "tag"]
+__all__ = ["beside", "folded", "note", "page", "picture", "section", "table", "tag"]
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -18,6 +18,12 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 def section(title: str, *children: Content) -> Element:
     """A section under the heading `title`, which the page's navigation links to."""
     return tag("section", tag("h2", title), *children, id=title.lower().replace(" ", "-"))
+
+
+def folded(whole: Element) -> Element:
+    """A copy of a section that shows only its heading, until the reader opens it."""
+    heading, *content = whole
+    return tag("section", heading, tag("details", tag("summary", "Show"), *content), id=whole.attrib["id"])
 
 
 def note(text: str) -> Element:

@@ -40,6 +40,7 @@ from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.session import Session
 from czsl_runtime.timing import Latency, measure, measure_interleaved, measure_stages
 from czsl_train.backbones.base import ImageEncoder
+from czsl_train.inference.deployment import Deployment
 from czsl_train.inference.torch_backend import TorchBackend, load_run
 from czsl_train.model import Model
 from czsl_train.run import Run
@@ -245,7 +246,7 @@ def time_against_run(
         Two pairs of latencies. "bare_tower" and the bundle's "pixels_to_top_k" start from preprocessed pixels. The
         bundle's "image_to_top5" and the run's "eager_image_to_top5" start from the file's bytes.
     """
-    eager_session = load_run(run, bundle.manifest.world, device="cpu")
+    eager_session = load_run(run, Deployment(bundle.manifest.world), device="cpu")
     pixels = session.preprocessing.load(image_bytes)[None]
     with _exported_image_encoder(_image_encoder_of(eager_session), pixels) as (graph, images):
         encoder_session = cpu_session(graph)
@@ -273,7 +274,7 @@ def time_gpu_eager(run: Path, seconds: float, device: str = "cuda") -> Latency:
         The latency from preprocessed pixels to the top k.
     """
     stored = Run.open(run)
-    session = load_run(stored, "open", device=device)
+    session = load_run(stored, Deployment(), device=device)
     _image_encoder_of(session).half()
     pixels = stored.validation().pixels[:1]
     return measure(lambda: session.backend.infer(pixels), seconds)

@@ -17,7 +17,7 @@ def evaluate(
     split: options.Split = "test",
     world: Annotated[
         options.World,
-        typer.Option(help="closed: the training pairs and the split's. open: every state with every object."),
+        typer.Option(help="For the papers' metrics. closed: the training pairs and the split's. open: all pairs."),
     ] = options.World.closed,
     feasible: options.Feasible = False,
     min_confidence: Annotated[
@@ -25,6 +25,10 @@ def evaluate(
     ] = None,
     irrelevant: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Photos that show none of the pairs, and should be unsure.")
+    ] = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="OLD", help="A run or a bundle to compare with. Exit with 1 if MODEL is worse."),
     ] = None,
     object_first: options.ObjectFirst = None,
     image_root: options.ImageRoot = None,
@@ -47,6 +51,7 @@ def evaluate(
         feasible=feasible,
         min_confidences=min_confidence or (),
         irrelevant=irrelevant,
+        against=against,
         object_first=object_first,
         image_root=image_root,
         backend=backend,
@@ -60,6 +65,8 @@ def evaluate(
         print_json({**top1_metrics, **fields})
     else:
         print_evaluation(result)
+    if result.against and result.against.is_worse:
+        raise typer.Exit(1)
 
 
 def report(

@@ -15,7 +15,19 @@ from czsl_core.errors import CzslError
 
 _SCORER_HELP = "How to store the pair embeddings of a large vocabulary."
 # Flags that decide how a bundle is made, and so cannot apply to one that exists.
-_BUNDLE_FLAGS = ("world", "precision", "scorer", "backend", "data", "feasible")
+_BUNDLE_FLAGS = (
+    "world",
+    "precision",
+    "scorer",
+    "backend",
+    "data",
+    "feasible",
+    "pairs",
+    "background",
+    "unseen_share",
+    "bias",
+    "recall",
+)
 
 
 class Precision(str, Enum):
@@ -45,6 +57,11 @@ def export(
     backend: Annotated[str, typer.Option(help="The target of fp32 and int8: onnx-cpu or tensorrt.")] = "onnx-cpu",
     data: Annotated[Path | None, typer.Option(help="Photos for int8 calibration and for measuring parity.")] = None,
     feasible: options.Feasible = False,
+    pairs: options.Pairs = None,
+    background: options.Background = None,
+    unseen_share: options.UnseenShare = None,
+    bias: options.Bias = None,
+    recall: options.Recall = None,
     frame_size: Annotated[
         str | None, typer.Option(metavar="WxH", help="Resize a camera's frames of this size on the GPU.")
     ] = None,
@@ -81,6 +98,11 @@ def export(
             backend=backend,
             data=data,
             feasible=feasible,
+            pairs=pairs,
+            background=background,
+            unseen_share=unseen_share,
+            bias=bias,
+            recall=options.recalls(recall),
             force=force,
             trust_code=trust_code,
             frame_size=frame,
@@ -121,6 +143,9 @@ def relabel(
     out: options.BundleOut,
     data: Annotated[Path | None, typer.Option(help="Recalibrate on its val photos. Default: the run's.")] = None,
     scorer: Annotated[ScorerForm | None, typer.Option(help=f"{_SCORER_HELP} Default: as in the bundle.")] = None,
+    unseen_share: options.UnseenShare = None,
+    bias: options.Bias = None,
+    recall: options.Recall = None,
     force: options.Force = False,
     threads: options.Threads = None,
     trust_code: options.TrustCode = False,
@@ -130,7 +155,17 @@ def relabel(
     import czsl_export
 
     czsl_export.relabel(
-        bundle, run, pairs, out, data=data, scorer=scorer.value if scorer else None, force=force, trust_code=trust_code
+        bundle,
+        run,
+        pairs,
+        out,
+        data=data,
+        scorer=scorer.value if scorer else None,
+        force=force,
+        trust_code=trust_code,
+        unseen_share=unseen_share,
+        bias=bias,
+        recall=options.recalls(recall),
     )
     _print_bundle(out, as_json)
 
@@ -166,7 +201,9 @@ def _refuse_bundle_flags(context: typer.Context, bundle: Path) -> None:
     for flag in _BUNDLE_FLAGS:
         source = context.get_parameter_source(flag)
         if source is not None and source.name == "COMMANDLINE":
-            raise CzslError(f"{bundle} is a bundle, so --{flag} is settled. Leave it out, or give the run.")
+            raise CzslError(
+                f"{bundle} is a bundle, so --{flag.replace('_', '-')} is settled. Leave it out, or give the run."
+            )
 
 
 def _print_bundle(bundle: Path, as_json: bool) -> None:

@@ -44,6 +44,11 @@ def optimize(
     unlabelled: options.Unlabelled = None,
     world: options.BundleWorld = options.World.open,
     feasible: options.Feasible = False,
+    pairs: options.Pairs = None,
+    background: options.Background = None,
+    unseen_share: options.UnseenShare = None,
+    bias: options.Bias = None,
+    recall: options.Recall = None,
     candidates: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep every candidate here.")] = None,
     seconds: options.Seconds = 1.5,
     engine_cache: options.EngineCache = None,
@@ -75,6 +80,11 @@ def optimize(
         unlabelled=unlabelled or (),
         world=world.value,
         feasible=feasible,
+        pairs=pairs,
+        background=background,
+        unseen_share=unseen_share,
+        bias=bias,
+        recall=options.recalls(recall),
         candidates=candidates,
         seconds=seconds,
         engine=options.engine(engine_cache, max_batch),
@@ -120,14 +130,4 @@ def pick(
 
 
 def _parse_recall_drops(assignments: list[str] | None) -> dict[str, float]:
-    drops = {}
-    for assignment in assignments or ():
-        malformed = CzslError(f"--max-recall-drop is written STATE=POINTS, as in rotten=2, not '{assignment}'.")
-        state, _, points = assignment.rpartition("=")
-        if not state:
-            raise malformed
-        try:
-            drops[state] = float(points)
-        except ValueError:
-            raise malformed from None
-    return drops
+    return options.by_state(assignments, "--max-recall-drop is written STATE=POINTS, as in rotten=2")

@@ -40,6 +40,11 @@ def train(
     config: Config = None,
     word_vectors: WordVectors = None,
     holdout: Annotated[options.Holdout | None, typer.Option(help=f"{options.HOLDOUT_HELP} Default: pairs.")] = None,
+    folds: Annotated[
+        int | None, typer.Option(metavar="K", help="Cross-validate over pairs, then train on everything. Try 5.")
+    ] = None,
+    pairs: options.Pairs = None,
+    background: options.Background = None,
     object_first: options.ObjectFirst = None,
     image_root: options.ImageRoot = None,
     skip_unreadable: Annotated[
@@ -73,6 +78,7 @@ def train(
         image_size=image_size,
         epochs=epochs,
         seed=seed,
+        folds=folds,
     )
     settings = _resolve_config(base, preset, config, assignments, flags)
     with _log_interruption():
@@ -87,8 +93,10 @@ def train(
             resume=resume,
             force=force,
             trust_code=trust_code,
+            pairs=pairs,
+            background=background,
         )
-    _finish_training(out, data, best, "Best", as_json)
+    _finish_training(out, data, best, "Best", as_json, has_folds=bool(settings.folds))
 
 
 def distill(
@@ -224,7 +232,9 @@ def _leave_process_group() -> None:
     leave()
 
 
-def _finish_training(run: Path, data: Path, kept: "Epoch", which: Literal["Best", "Last"], as_json: bool) -> None:
+def _finish_training(
+    run: Path, data: Path, kept: "Epoch", which: Literal["Best", "Last"], as_json: bool, has_folds: bool = False
+) -> None:
     """End distributed training, and print the result from the main process."""
     _leave_process_group()
     if not is_main_process():
@@ -232,4 +242,4 @@ def _finish_training(run: Path, data: Path, kept: "Epoch", which: Literal["Best"
     if as_json:
         print_json({"run": run, "best": kept})
     else:
-        print_training(run, data, kept, which)
+        print_training(run, data, kept, which, has_folds)

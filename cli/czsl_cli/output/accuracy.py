@@ -7,38 +7,41 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from czsl_cli.output import print_table
-from czsl_cli.output.phrases import format_calibration_errors, format_operating_point, format_pairs
-from czsl_core.formatting import percent
+from czsl_cli.output.phrases import format_calibration_errors, format_pairs
+from czsl_core.formatting import percent, printable
 
 if TYPE_CHECKING:
+    from czsl_benchmarks.accuracy.against import Comparison
     from czsl_benchmarks.accuracy.evaluate import Evaluation
     from czsl_benchmarks.accuracy.per_class import ClassScore
     from czsl_benchmarks.accuracy.reproduce import Reproduction, SeedSummary
 
+_DEPLOYED_TITLES = {"accuracy": "All photos", "seen": "Seen pairs", "unseen": "Unseen pairs"}
 _WORLD_TITLES = {"closed": "Closed world", "open": "Open world", "feasible": "Open, feasible pairs"}
 
 
 def print_evaluation(result: Evaluation) -> None:
-    """Print the protocol's metrics, each class's precision and recall, and the effect of confidence thresholds.
+    """Print the accuracy as deployed, its details, the protocol's metrics, and any comparison with an old model.
 
     Args:
         result: What `evaluate` returned.
     """
-    metrics = result.metrics
-    world = f"{result.world} world of {result.candidates} pairs"
-    print(f"{result.photos} {result.split} photos, {world}, on {result.backend}")
-    _print_top_k(result)
-    print(f"At bias 0: state {percent(metrics.state_accuracy)}, object {percent(metrics.object_accuracy)}")
-    if result.dropped:
-        print(f"Dropped as infeasible, {format_pairs(result.dropped)}")
-    if metrics.reason:
-        print(f"AUC and HM are undefined, because {metrics.reason}.")
-    print(f"As deployed, over {result.deployed_candidates} pairs: {format_operating_point(asdict(result.deployed))}")
+    _print_deployed(result)
+    _print_unseen_pairs(result)
     _print_class_scores("State", result.per_state)
     _print_class_scores("Object", result.per_object)
     if result.calibration_errors:
         print(f"\nConfidence: {format_calibration_errors(asdict(result.calibration_errors))}")
         _print_abstention(result)
+
+    metrics = result.metrics
+    print(f"\nBy the papers' protocol, over every bias, in the {result.world} world of {result.candidates} pairs:")
+    _print_top_k(result)
+    print(f"At bias 0: state {percent(metrics.state_accuracy)}, object {percent(metrics.object_accuracy)}")
+    if metrics.reason:
+        print(f"AUC and HM are undefined, because {metrics.reason}.")
+    if result.against:
+        _print_comparison(result.against)
 
 
 def print_reproduction(result: Reproduction) -> None:
@@ -64,6 +67,51 @@ def print_reproduction(result: Reproduction) -> None:
         print()
     print("Test split: mean ± standard deviation over seeds.")
     print(f"~ marks an AUC within the noise of {result.rows[0].name}'s or, for an ablation, of its method's.")
+
+
+def _print_deployed(result: Evaluation) -> None:
+    kind = "out-of-fold" if result.out_of_fold else result.split
+    setting = f"over {result.deployed_candidates} pairs at bias {result.deployed.bias:.3f}"
+    print(f"As deployed, {setting}: {result.photos} {kind} photos, on {result.backend}")
+    rows = [
+        (_DEPLOYED_TITLES[name], percent(getattr(result.deployed, name)), f"{percent(low)} to {percent(high)}")
+        for name, (low, high) in result.deployed_intervals.items()
+    ]
+    print_table(("", "Accuracy", "95% interval"), rows)
+    for caveat in result.caveats:
+        print(caveat)
+    if result.dropped:
+        print(printable(f"Never predicted, {format_pairs(result.dropped)}"))
+
+
+def _print_unseen_pairs(result: Evaluation) -> None:
+    rows = [
+        (f"{score.state} {score.object}", score.photos, score.right, percent(score.accuracy))
+        for score in result.per_pair
+        if not score.seen
+    ]
+    if rows:
+        print()
+        print_table(
+            ("Pair, when held out" if result.out_of_fold else "Unseen pair", "Photos", "Correct", "Accuracy"), rows
+        )
+
+
+def _print_comparison(comparison: Comparison) -> None:
+    accuracies = f"accuracy {percent(comparison.accuracy)}, and the old model's {percent(comparison.old_accuracy)}"
+    print(f"\nAgainst the old model, on {comparison.photos} photos: {accuracies}")
+    if comparison.lacking_photos:
+        print(f"{comparison.lacking_photos} more have labels that it lacks, {format_pairs(comparison.lacking_pairs)}")
+    if comparison.worse:
+        rows = [(photo.image, " ".join(photo.label), " ".join(photo.predicted)) for photo in comparison.worse]
+        print_table(("Got worse", "Label", "Predicted"), rows)
+
+    verdict = "is no worse"
+    if comparison.is_worse:
+        verdict = f"is worse, by more than chance explains (p = {comparison.p_value:.2g})"
+    elif len(comparison.worse) > comparison.better:
+        verdict = f"is behind, by no more than chance explains (p = {comparison.p_value:.2g})"
+    print(f"{comparison.better} got better and {len(comparison.worse)} worse. The new model {verdict}.")
 
 
 def _print_top_k(result: Evaluation) -> None:

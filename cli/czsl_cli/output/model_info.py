@@ -56,9 +56,15 @@ def _training_rows(run: dict[str, Any]) -> _Rows:
     if not run["finished"]:
         epochs += ", to be finished with --resume"
     best = run["best"]
+    source = "validation"
+    if run["config"]["folds"]:
+        epochs += f", in each of {run['config']['folds']} folds"
+        source = "out-of-fold"
     return [
+        *([("Listed pairs", f"{run['listed_pairs']} can exist")] if run["listed_pairs"] else []),
+        *([("Background", f"{run['background_photos']} photos")] if run["background_photos"] else []),
         ("Epochs", epochs),
-        ("Best epoch", f"{best['epoch']}: validation AUC {percent(best['auc'])}, HM {percent(best['best_hm'])}"),
+        ("Best epoch", f"{best['epoch']}: {source} AUC {percent(best['auc'])}, HM {percent(best['best_hm'])}"),
     ]
 
 
@@ -71,22 +77,47 @@ def _export_rows(bundle: dict[str, Any]) -> _Rows:
         *([("Frames", f"{frame['width']} x {frame['height']}, resized on a GPU")] if frame else []),
         ("Scoring", f"{bundle['world']} world, fused in {bundle['fusion']['space']} space"),
         ("Precision", precision),
-        ("Bias calibration", _describe_bias(bundle["calibration"])),
-        ("Confidence", _describe_confidence(bundle["calibration"])),
+        *_calibration_rows(bundle),
         ("Parity", format_parity(bundle["parity"]) if bundle["parity"] else "not measured on photos"),
     ]
 
 
-def _describe_bias(calibration: dict[str, Any]) -> str:
-    if calibration["uncalibrated"]:
-        return f"none: {calibration['uncalibrated']}"
-    return f"{format_operating_point(calibration['validation'])} on validation"
+def _calibration_rows(bundle: dict[str, Any]) -> _Rows:
+    calibration = bundle["calibration"]
+    source = "out of fold" if calibration["out_of_fold"] else "on validation"
+    rows = [("Bias calibration", _describe_bias(bundle, source))]
+    for recall in calibration["recalls"]:
+        cost = f"{percent(recall['false_alarms'])}% false alarms"
+        result = f"offset {recall['offset']:+.2f} gives {percent(recall['recall'])}% with {cost}, {source}"
+        rows.append((f"Recall of {recall['state']}", f"{percent(recall['required'])}% required: {result}"))
 
-
-def _describe_confidence(calibration: dict[str, Any]) -> str:
+    confidence = "calibrated on other pairs" if calibration["confidence"] else "none"
     if calibration["errors"]:
-        return f"{format_calibration_errors(calibration['errors'])}, on validation"
-    return "calibrated on other pairs" if calibration["confidence"] else "none"
+        confidence = f"{format_calibration_errors(calibration['errors'])}, {source}"
+    return [*rows, ("Confidence", confidence), ("Rejects", _describe_rejection(calibration["rejection"]))]
+
+
+def _describe_bias(bundle: dict[str, Any], source: str) -> str:
+    calibration = bundle["calibration"]
+    point = calibration["validation"]
+    goal = calibration["goal"] or {}
+    if bundle["pairs"] == bundle["seen_pairs"] and point["seen"] is not None:
+        return f"not needed, as no pair is unseen: accuracy {percent(point['seen'])} {source}"
+    if calibration["uncalibrated"] and goal.get("bias") is None:
+        return f"none: {calibration['uncalibrated']}"
+    text = f"{format_operating_point(point)} {source}"
+    if goal.get("unseen_share") is not None:
+        text += f", set for {percent(goal['unseen_share'], 0)}% unseen"
+    return text
+
+
+def _describe_rejection(rejection: dict[str, Any] | None) -> str:
+    kinds = []
+    if rejection and rejection["poor_fit"]:
+        kinds.append("images that no pair fits")
+    if rejection and rejection["background"]:
+        kinds.append(f"images like the {rejection['background']['photos']} background photos")
+    return f"{', and '.join(kinds)}, by low confidence" if kinds else "nothing"
 
 
 def _optimization_rows(bundle: dict[str, Any]) -> _Rows:
@@ -119,7 +150,7 @@ def _label_set_rows(bundle: dict[str, Any]) -> _Rows:
     if added := bundle["added_words"]:
         biases = f"{added['state_bias']:+.2f} for a state, {added['object_bias']:+.2f} for an object"
         rows.append(("Bias of untrained words", biases))
-    if bundle["feasibility"] is not None:
-        reason = f"feasibility under {bundle['feasibility']:.2f}"
+    if bundle["listed_pairs"] or bundle["feasibility"] is not None:
+        reason = "not listed" if bundle["listed_pairs"] else f"feasibility under {bundle['feasibility']:.2f}"
         rows.append(("Dropped", f"{format_pairs(bundle['dropped'])} ({reason}; --json lists all)"))
     return rows

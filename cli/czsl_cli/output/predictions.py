@@ -71,9 +71,11 @@ def _heading(frame: Frame, answer: Answer) -> str:
     if frame.seconds is not None:
         heading += f" at {frame.seconds:.2f} s"
     notes = ["unsure"] if answer.unsure else []
-    if answer[0].confidence is not None:
-        for kind, marginal in _marginals(answer).items():
-            notes.append(f"{kind} {marginal.name} {percent(marginal.confidence, 0)}%")
+    # The top pair's own words. The likeliest state and object may be others, which would read as a contradiction.
+    top = answer[0]
+    for kind, name, probabilities in (("state", top.state, answer.states), ("object", top.object, answer.objects)):
+        if probabilities:
+            notes.append(f"{kind} {name} {percent(probabilities[name], 0)}%")
     return f"{heading}: {', '.join(notes)}" if notes else heading
 
 
@@ -82,7 +84,7 @@ def _print_json_line(frame: Frame, result: Answer | ImageError, saved: Path | No
     if isinstance(result, ImageError):
         print_json({**fields, "error": str(result)})
     else:
-        print_json({**fields, "predictions": result, **_marginals(result), "unsure": result.unsure})
+        print_json({**fields, **result.to_dict()})
 
 
 class _CsvPrinter:

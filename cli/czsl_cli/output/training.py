@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from czsl_train import Epoch
 
 
-def print_training(run: Path, data: Path, kept: Epoch, which: Literal["Best", "Last"]) -> None:
+def print_training(run: Path, data: Path, kept: Epoch, which: Literal["Best", "Last"], has_folds: bool = False) -> None:
     """Print a run's validation metrics, and the commands to run next.
 
     Args:
@@ -20,9 +20,11 @@ def print_training(run: Path, data: Path, kept: Epoch, which: Literal["Best", "L
         data: The data that it was trained on.
         kept: The epoch whose weights the run has.
         which: How that epoch was chosen.
+        has_folds: Whether its metrics are out of fold.
     """
     run_argument = shlex.quote(str(run))
     bundle_argument = shlex.quote(f"{run}-bundle")
+    evaluate_step = f"evaluate {run_argument} {shlex.quote(str(data))}"
     export_step = f"export {run_argument} --out {bundle_argument}"
     if kept.pair_accuracy is None and which == "Last":
         print(f"Wrote {run}. There were no labelled photos to validate it on, or to set its unseen bias.")
@@ -30,6 +32,12 @@ def print_training(run: Path, data: Path, kept: Epoch, which: Literal["Best", "L
     elif kept.pair_accuracy is None:
         print(f"Wrote the zero-shot model to {run}. There were no photos to validate it on.")
         steps = [f"{export_step} --world closed"]
+    elif has_folds:
+        length = f"{kept.epoch} epochs" if kept.epoch != 1 else "1 epoch"
+        print(
+            f"Wrote {run}, trained for {length}. Out of fold: AUC {percent(kept.auc)}, best HM {percent(kept.best_hm)}."
+        )
+        steps = [evaluate_step, export_step]
     else:
         metrics = f"AUC {percent(kept.auc)}, best HM {percent(kept.best_hm)}"
         metrics += f", pair accuracy {percent(kept.pair_accuracy)}"
@@ -37,7 +45,7 @@ def print_training(run: Path, data: Path, kept: Epoch, which: Literal["Best", "L
             print(f"Wrote {run}. No epoch beat the untrained model, which is kept. On validation: {metrics}.")
         else:
             print(f"Wrote {run}. {which} epoch {kept.epoch}, on validation: {metrics}.")
-        steps = [f"evaluate {run_argument} {shlex.quote(str(data))} --world open", export_step]
+        steps = [evaluate_step, export_step]
     steps.append(f"predict {bundle_argument} PHOTO")
 
     print("Next:")

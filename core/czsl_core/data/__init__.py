@@ -16,6 +16,7 @@ To add a data format:
 4. Test it in `tests/core/data/`, and describe it in `docs/data.md` and in the help of DATA in `czsl_cli/options.py`.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 from czsl_core.data.benchmark_reader import PAIR_LISTS, read_benchmark
@@ -77,6 +78,28 @@ def load_for_training(
     if pairs_suffice and all(photo.split for photo in listing.photos):
         return Dataset.of(with_saved_split(listing))
     return Dataset.of(ensure_split(listing, holdout, seed))
+
+
+def load_for_folds(source: StrPath, options: ReadOptions | None = None) -> Dataset:
+    """Load a dataset with every photo in its training split, but for the test photos that the data itself names.
+
+    A split that was saved for it is ignored.
+
+    Args:
+        source: A CSV file or a folder.
+        options: How to read it, beyond what was saved with it.
+
+    Returns:
+        The dataset, whose validation split is empty. Nothing is written.
+
+    Raises:
+        CzslError: The data is missing or malformed.
+    """
+    listing = read_listing(source, options).without_faults()
+    photos = tuple(photo if photo.split == "test" else replace(photo, split="train") for photo in listing.photos)
+    # A pair that is listed without a photo stays known, and does not count as seen.
+    listed = [pair for pairs in listing.listed.values() for pair in pairs]
+    return Dataset.of(replace(listing, photos=photos, listed={"test": listed}))
 
 
 def read_listing(source: StrPath, options: ReadOptions | None = None) -> Listing:

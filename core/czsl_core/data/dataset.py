@@ -105,6 +105,18 @@ class Split:
     labels: Array
     pairs: Array
 
+    def take(self, rows: Array) -> "Split":
+        """Keep some of the photos.
+
+        Args:
+            rows: Their indices.
+
+        Returns:
+            Those photos, and the pairs that they show.
+        """
+        labels = self.labels[rows]
+        return Split(tuple(self.paths[row] for row in rows), labels, union(labels))
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
@@ -116,6 +128,7 @@ class Dataset:
         splits: The train, val and test splits, any of which may be empty.
         is_split: False if the photos were never assigned to splits. They are then all in the test split.
         descriptions: Phrases that the source gives for the text encoder.
+        groups: The group of each photo that has one.
     """
 
     source: Path
@@ -123,6 +136,7 @@ class Dataset:
     splits: Mapping[str, Split]
     is_split: bool
     descriptions: Descriptions = field(default_factory=Descriptions)
+    groups: Mapping[Path, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, listing: Listing) -> "Dataset":
@@ -149,6 +163,7 @@ class Dataset:
             splits={name: _build_split(listing, name, vocabulary) for name in SPLITS},
             is_split=all(photo.split for photo in listing.photos),
             descriptions=listing.descriptions,
+            groups={photo.path: photo.group for photo in listing.photos if photo.group},
         )
 
     def untrained_names(self) -> list[tuple[str, str]]:
@@ -222,8 +237,7 @@ class Dataset:
             raise CzslError(f"None of the {name} photos of {self.source} shows one of the bundle's pairs.")
         if not kept.all():
             log.warning("%d of the %d %s photos show other pairs, and are left out.", (~kept).sum(), len(kept), name)
-        paths = tuple(itertools.compress(split.paths, kept))
-        return Split(paths, labels[kept], union(labels[kept]))
+        return replace(split, labels=labels).take(np.flatnonzero(kept))
 
     def without(self, paths: Collection[Path]) -> "Dataset":
         """Leave some photos out.

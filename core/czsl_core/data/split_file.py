@@ -134,7 +134,8 @@ def _apply_split_file(listing: Listing, path: Path) -> tuple[Listing, list[Photo
     new_paths = {photo.path for photo in photos if not photo.split}
     if new_paths:
         log.info("%d photos are newer than %s, and are added to it without moving any other", len(new_paths), path)
-        photos = extend_split(photos)
+        has_own_test_split = any(photo.split == "test" for photo in listing.photos)
+        photos = extend_split(photos, targets=("val",) if has_own_test_split else ("val", "test"))
     new_photos = [photo for photo in photos if photo.path in new_paths]
     return dataclasses.replace(listing, photos=photos), new_photos
 

@@ -45,7 +45,7 @@ def make_split(photos: Sequence[Photo], holdout: Holdout, seed: int) -> tuple[Ph
         raise CzslError(f"The holdout must be pairs or photos, not '{holdout}'.")
     given_test = [photo for photo in photos if photo.split == "test"]
     targets = ("val",) if given_test else ("val", "test")
-    clusters = _cluster([photo for photo in photos if photo.split != "test"])
+    clusters = cluster_photos([photo for photo in photos if photo.split != "test"])
 
     for attempt in range(_ATTEMPTS):  # an early choice of pair can rule out all others
         splitter = _Splitter(clusters, salt=f"{seed} {attempt}")
@@ -56,7 +56,8 @@ def make_split(photos: Sequence[Photo], holdout: Holdout, seed: int) -> tuple[Ph
         about_groups = ", with its groups kept together" if any(photo.group for photo in photos) else ""
         raise CzslError(
             f"Of this dataset's {pair_count} pairs, none can be held out for {' and for '.join(targets)} while every "
-            f"state and object stays in training{about_groups}. Add --holdout photos, which trains on every pair."
+            f"state and object stays in training{about_groups}. "
+            "Add --folds 5 or --holdout photos, which train on every pair."
         )
     splitter.hold_out_photos(targets)
     if "val" not in splitter.splits:
@@ -72,14 +73,15 @@ def make_split(photos: Sequence[Photo], holdout: Holdout, seed: int) -> tuple[Ph
     return tuple(assigned)
 
 
-def extend_split(photos: Sequence[Photo]) -> tuple[Photo, ...]:
+def extend_split(photos: Sequence[Photo], targets: Sequence[str] = ("val", "test")) -> tuple[Photo, ...]:
     """Assign new photos to an existing split, without moving any other.
 
-    A new photo follows its group or its duplicate. Failing that, it follows its pair if that is held out,
-    and otherwise it goes to training.
+    A new photo follows its group or its duplicate. Failing that, it follows its pair if that is held out.
+    The others keep each pair's share of validation and test filled, so a new pair or word gets its share too.
 
     Args:
         photos: All the photos. The new ones have no split.
+        targets: The splits besides training that may receive new photos.
 
     Returns:
         The same photos, each with its split.
@@ -90,11 +92,20 @@ def extend_split(photos: Sequence[Photo]) -> tuple[Photo, ...]:
             split_of_unseen_pair[pair] = split
 
     assigned: list[Photo] = []
-    for cluster in _cluster(photos):
+    free_clusters = []
+    for cluster in cluster_photos(photos):
         by_cluster = [photo.split for photo in cluster]
         by_pair = [split_of_unseen_pair.get(pair_key(photo.pair)) for photo in cluster]
-        chosen = next((split for split in by_cluster + by_pair if split), "train")
-        assigned.extend(dataclasses.replace(photo, split=photo.split or chosen) for photo in cluster)
+        chosen = next((split for split in by_cluster + by_pair if split), None)
+        if chosen is None:
+            free_clusters.append(cluster)
+        else:
+            assigned.extend(dataclasses.replace(photo, split=photo.split or chosen) for photo in cluster)
+
+    splitter = _Splitter(free_clusters, salt="new photos")
+    splitter.top_up(targets, assigned)
+    for cluster, split in zip(free_clusters, splitter.splits, strict=True):
+        assigned.extend(dataclasses.replace(photo, split=split) for photo in cluster)
     return tuple(assigned)
 
 
@@ -176,15 +187,28 @@ class _Splitter:
     def hold_out_photos(self, targets: Sequence[str]) -> None:
         """Move some photos of each training pair to each target split, leaving every such pair at least one."""
         quota = {pair: max(_HELD_OUT_FRACTION * count, 1) for pair, count in self.train_pair_counts.items()}
-        wanted = {target: dict(quota) for target in targets}
-        photos_given = dict.fromkeys(targets, 0)
+        self._fill({target: dict(quota) for target in targets}, photos_given=dict.fromkeys(targets, 0))
 
+    def top_up(self, targets: Sequence[str], earlier: Sequence[Photo]) -> None:
+        """Move out of training what each target split lacks of its share, counting the photos that have a split."""
+        totals = self.train_pair_counts + Counter(pair_key(photo.pair) for photo in earlier)
+        wanted = {}
+        for target in targets:
+            present = Counter(pair_key(photo.pair) for photo in earlier if photo.split == target)
+            wanted[target] = {
+                pair: max(_HELD_OUT_FRACTION * total, 1) - present[pair] for pair, total in totals.items()
+            }
+        self.train_pair_counts.update(pair_key(photo.pair) for photo in earlier if photo.split == "train")
+        self._fill(wanted, photos_given=Counter(str(photo.split) for photo in earlier))
+
+    def _fill(self, wanted: dict[str, dict[NamedPair, float]], photos_given: dict[str, int]) -> None:
+        """Move clusters to the splits that want photos of their pairs. A split that has no photo takes any."""
         for cluster in sorted(range(len(self.splits)), key=lambda cluster: self._shuffle_key(str(cluster))):
             counts = self._cluster_counts[cluster]
             takes_last_photos = any(count >= self.train_pair_counts[pair] for pair, count in counts.items())
             if self.splits[cluster] != "train" or takes_last_photos:
                 continue
-            for target in sorted(targets, key=lambda split: photos_given[split]):
+            for target in sorted(wanted, key=lambda split: photos_given[split]):
                 if photos_given[target] == 0 or _is_mostly_wanted(counts, wanted[target]):
                     self._move(cluster, target)
                     photos_given[target] += counts.total()
@@ -206,9 +230,20 @@ class _Splitter:
         self._train_photos -= counts.total()
 
     def _shuffle_key(self, name: str) -> bytes:
-        """Hash a name to sort by. Unlike a random generator, this is the same in every release of Python and numpy."""
-        salted = ascii((self._salt, name))
-        return hashlib.sha256(salted.encode()).digest()
+        return shuffle_key(self._salt, name)
+
+
+def shuffle_key(salt: str, name: str) -> bytes:
+    """Hash a name to sort by. Unlike a random generator, this is the same in every release of Python and numpy.
+
+    Args:
+        salt: Decides the order.
+        name: What is to be shuffled.
+
+    Returns:
+        The key.
+    """
+    return hashlib.sha256(ascii((salt, name)).encode()).digest()
 
 
 def _is_mostly_wanted(counts: Counter[NamedPair], wanted: dict[NamedPair, float]) -> bool:
@@ -218,8 +253,15 @@ def _is_mostly_wanted(counts: Counter[NamedPair], wanted: dict[NamedPair, float]
     return useful > counts.total() / 2
 
 
-def _cluster(photos: Sequence[Photo]) -> list[list[Photo]]:
-    """Cluster the photos that are linked by a group or are copies. The input's order does not affect the result."""
+def cluster_photos(photos: Sequence[Photo]) -> list[list[Photo]]:
+    """Cluster the photos that are linked by a group or are copies.
+
+    Args:
+        photos: The photos, whose order does not affect the result. They are all decoded.
+
+    Returns:
+        The clusters.
+    """
     originals = find_originals(photo.path for photo in photos)
     parents: dict[Hashable, Hashable] = {}  # a union-find forest, whose nodes are paths and group names
 

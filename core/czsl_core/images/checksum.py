@@ -2,11 +2,14 @@
 
 import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
+import numpy as np
+
 from czsl_core.io.files import sha256
+from czsl_core.types import Array
 
 # Checksums by path, size and modification time. It is None outside `memoize_photo_checksums`.
 _memo: ContextVar[dict[tuple[Path, int, int], str] | None] = ContextVar("photo_checksums", default=None)
@@ -47,3 +50,15 @@ def photo_checksum(path: Path) -> str:
     if key not in memo:
         memo[key] = sha256(path)
     return memo[key]
+
+
+def short_checksums(photos: Sequence[Path]) -> Array:
+    """Identify photos by their content, in a form that can be stored as a tensor.
+
+    Args:
+        photos: N files.
+
+    Returns:
+        [N] the first 60 bits of each file's SHA-256, as int64.
+    """
+    return np.array([int(photo_checksum(photo)[:15], 16) for photo in photos], dtype=np.int64)

@@ -35,6 +35,7 @@ class FolderFormat:
         files: The files that must exist.
         optional_files: Files that are checksummed if they exist.
         folders: Subfolders whose contents have checksums of their own.
+        notes: Files for people. They have no checksum, so they may be edited or deleted.
         added_keys: Keys of the record that were added after version 1, each with the version that added it.
             Dots lead to nested keys. A record that sets none is written as version 1, which older releases read.
     """
@@ -45,6 +46,7 @@ class FolderFormat:
     files: tuple[str, ...]
     optional_files: tuple[str, ...] = ()
     folders: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
     added_keys: Mapping[str, int] = field(default_factory=dict)
 
     def matches(self, folder: Path) -> bool:
@@ -107,7 +109,7 @@ class FolderFormat:
         Returns:
             A context manager that gives an empty folder, which replaces `folder` if the block succeeds.
         """
-        owned = {self.index, *self.files, *self.optional_files, *self.folders}
+        owned = {self.index, *self.files, *self.optional_files, *self.folders, *self.notes}
         return staged_folder(folder, owned)
 
     def write_index(self, folder: Path, record: Any) -> None:

@@ -1,7 +1,8 @@
 """Accuracy metrics for compositional zero-shot learning.
 
 `protocol` computes the standard metrics from scores, and `curve` the trade-off between seen and unseen accuracy
-that they rest on. `bootstrap` compares two models, and `calibration` measures the calibration of confidences.
+that they rest on. `intervals` says how far they would move on other photos and pairs, `bootstrap` compares two
+models, and `calibration` measures the calibration of confidences.
 """
 
 from czsl_core.metrics.curve import Curve, OperatingPoint

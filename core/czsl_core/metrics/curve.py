@@ -104,10 +104,13 @@ class Curve:
             hm=None if self.undefined_because() else float(harmonic_mean(seen, unseen)[0]),
         )
 
-    def best_bias(self) -> float:
-        """Calibrate the unseen bias, by maximizing the harmonic mean.
+    def best_bias(self, unseen_share: float | None = None) -> float:
+        """Calibrate the unseen bias, by maximizing the harmonic mean or the accuracy on a known mix of images.
 
         The biases tried lie midway between thresholds, so that rounding errors flip few predictions.
+
+        Args:
+            unseen_share: The share of unseen pairs among the images that the model will meet, if it is known.
 
         Returns:
             The best bias, or among equals the one nearest 0. It is 0 if the harmonic mean is undefined.
@@ -122,7 +125,10 @@ class Curve:
         biases = np.concatenate([[0.0, below_all, above_all], midpoints])
         biases = biases[np.argsort(np.abs(biases))]  # argmax takes the first of equals
         seen, unseen = self.accuracies(biases)
-        return float(biases[harmonic_mean(seen, unseen).argmax()])
+        if unseen_share is None:
+            return float(biases[harmonic_mean(seen, unseen).argmax()])
+        accuracy = (1 - unseen_share) * seen + unseen_share * unseen
+        return float(biases[accuracy.argmax()])
 
 
 def harmonic_mean(seen: Array, unseen: Array) -> Array:

@@ -7,7 +7,7 @@ threshold of that bias, so the sweep keeps that threshold and drops the scores.
 In shapes, N is the number of images, C of candidate pairs, and K the largest k of top-k.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from czsl_core.errors import CzslError
 from czsl_core.metrics.curve import BIAS_MARGIN, Curve, harmonic_mean
+from czsl_core.metrics.intervals import Interval, interval_over_pairs
 from czsl_core.types import Array
 
 # The published protocol samples the curve at roughly this many biases, and then at a very large one.
@@ -85,14 +86,14 @@ class _Summary(NamedTuple):
     """All that the metrics need to know about each image.
 
     Attributes:
-        truth: [N], the true pair's column.
+        labels: [N, 2], the true pair.
         is_seen: [N], whether the true pair is seen.
         thresholds: [N, K], the bias at which the true pair enters or leaves the top k.
         seen_gaps: [N, K], the k-th best seen score minus the true pair's. The published grid is made of these.
         hits: [N, 2], whether the top pair at bias 0 has the true state, and the true object.
     """
 
-    truth: Array
+    labels: Array
     is_seen: Array
     thresholds: Array
     seen_gaps: Array
@@ -124,6 +125,21 @@ class BiasSweep:
             raise CzslError(f"top_k must be at least 1, not {max_k}.")
         self._seen_columns = np.flatnonzero(self._seen)
         self._chunks: list[_Summary] = []
+
+    @classmethod
+    def joined(cls, sweeps: Sequence["BiasSweep"]) -> "BiasSweep":
+        """Pool the images of several sweeps, whose pairs may differ in which are seen.
+
+        Args:
+            sweeps: At least one. They share a vocabulary and `max_k`.
+
+        Returns:
+            A sweep of all their images, in order.
+        """
+        first = sweeps[0]
+        pooled = cls(first._pairs, first._seen, first._max_k)
+        pooled._chunks = [chunk for sweep in sweeps for chunk in sweep._chunks]
+        return pooled
 
     def add(self, scores: ArrayLike, truth: ArrayLike) -> None:
         """Add a batch of images.
@@ -163,8 +179,8 @@ class BiasSweep:
         """
         return _compute_metrics(self._summary(), top_k)
 
-    def intervals(self) -> dict[str, tuple[float, float]]:
-        """Estimate 95% confidence intervals of the top-1 metrics, by a stratified bootstrap.
+    def intervals(self) -> dict[str, Interval]:
+        """Estimate the 95% intervals of the top-1 metrics, on other photos and other unseen pairs.
 
         Returns:
             The low and high ends for `auc`, `exact_auc` and `best_hm`. It is empty if those are undefined.
@@ -176,14 +192,16 @@ class BiasSweep:
         if summary.is_seen.all() or not summary.is_seen.any():
             return {}
         samples = []
-        for rows in bootstrap_draws(summary.is_seen):
+        for rows in self.pair_draws():
             resampled = _Summary(*(array[rows] for array in summary))
             samples.append(_compute_metrics(resampled, top_k=1))
+        metrics = self.metrics()
+        unseen_labels = summary.labels[~summary.is_seen]
+        pair_count = len(np.unique(unseen_labels, axis=0))
         intervals = {}
         for name in ("auc", "exact_auc", "best_hm"):
-            values = [getattr(sample, name) for sample in samples]
-            low, high = np.percentile(values, [2.5, 97.5]).tolist()
-            intervals[name] = (low, high)
+            values = np.array([getattr(sample, name) for sample in samples])
+            intervals[name] = interval_over_pairs(getattr(metrics, name), values, len(unseen_labels), pair_count)
         return intervals
 
     def curve(self) -> Curve:
@@ -210,25 +228,33 @@ class BiasSweep:
         summary = self._summary()
         return summary.is_seen, summary.thresholds[:, 0]
 
+    def outcomes(self, bias: float) -> tuple[Array, Array, Array]:
+        """List how each image fares at one bias, in the order that they were added.
+
+        Args:
+            bias: What is added to the scores of unseen pairs.
+
+        Returns:
+            The true pairs [N, 2], whether each is seen [N], and whether it is the top pair [N].
+
+        Raises:
+            CzslError: No images were added.
+        """
+        is_seen, thresholds = self.thresholds()
+        is_correct = np.where(is_seen, thresholds > bias, thresholds < bias)
+        return self._summary().labels, is_seen, is_correct
+
     def pair_draws(self) -> Iterator[Array]:
-        """Resample the unseen pairs, and then the images of each. The seed is fixed.
+        """Resample the images so far, as `pair_draws` does.
 
-        A deployed model meets the same seen pairs, but other unseen ones. So of the seen, only images are resampled.
-
-        Yields:
-            The image indices of each bootstrap sample.
+        Returns:
+            An iterator of the image indices of each bootstrap sample.
 
         Raises:
             CzslError: No images were added.
         """
         summary = self._summary()
-        random = np.random.default_rng(0)
-        seen_rows = np.flatnonzero(summary.is_seen)
-        unseen_rows = [np.flatnonzero(summary.truth == column) for column in np.unique(summary.truth[~summary.is_seen])]
-        for _ in range(_RESAMPLES):
-            drawn_pairs = random.choice(len(unseen_rows), len(unseen_rows))
-            groups = [seen_rows, *(unseen_rows[index] for index in drawn_pairs)]
-            yield np.concatenate([random.choice(rows, len(rows)) for rows in groups])
+        return pair_draws(summary.labels, summary.is_seen)
 
     def _summary(self) -> _Summary:
         """Concatenate the summaries of all the chunks."""
@@ -266,7 +292,7 @@ class BiasSweep:
             lead = np.where(spare_places >= 0, true_score - rival_score, -np.inf)
             seen_gaps = seen_scores - true_score
         return _Summary(
-            truth=truth,
+            labels=self._pairs[truth],
             is_seen=is_seen[:, 0],
             thresholds=np.where(is_seen, lead, -lead),
             seen_gaps=seen_gaps,
@@ -274,19 +300,26 @@ class BiasSweep:
         )
 
 
-def bootstrap_draws(is_seen: Array) -> Iterator[Array]:
-    """Resample images with replacement, keeping the numbers of seen and unseen ones. The seed is fixed.
+def pair_draws(labels: Array, is_seen: Array) -> Iterator[Array]:
+    """Resample the unseen pairs, and then the images of each. The seed is fixed.
+
+    A deployed model meets the same seen pairs, but other unseen ones. So of the seen, only images are resampled.
 
     Args:
-        is_seen: [N], whether each image's true pair is seen.
+        labels: [N, 2], each image's true pair.
+        is_seen: [N], whether it is seen.
 
     Yields:
-        The image indices [N] of each bootstrap sample.
+        The image indices of each bootstrap sample.
     """
     random = np.random.default_rng(0)
-    strata = [np.flatnonzero(is_seen), np.flatnonzero(~is_seen)]
+    seen_rows = np.flatnonzero(is_seen)
+    unseen_pairs = np.unique(labels[~is_seen], axis=0)
+    unseen_rows = [np.flatnonzero(~is_seen & (labels == pair).all(axis=1)) for pair in unseen_pairs]
     for _ in range(_RESAMPLES):
-        yield np.concatenate([random.choice(rows, len(rows)) for rows in strata if len(rows)])
+        drawn_pairs = random.choice(len(unseen_rows), len(unseen_rows))
+        groups = [seen_rows, *(unseen_rows[index] for index in drawn_pairs)]
+        yield np.concatenate([random.choice(rows, len(rows)) for rows in groups])
 
 
 def _compute_metrics(summary: _Summary, top_k: int) -> Metrics:

@@ -16,6 +16,7 @@ from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.bundle import ENCODER, ENCODER_DATA, SCORER, Bundle
 from czsl_runtime.resizing import FrameSize, resizer_inputs
 from czsl_runtime.scoring.confidence import Confidence
+from czsl_runtime.scoring.rejection import Gate, Rejection
 from czsl_runtime.selfcheck import Check, check_outputs, check_resizer
 
 _MOST_BYTES = 2040 << 20
@@ -142,6 +143,8 @@ def _append_outputs(graph: onnx.GraphProto, bundle: Bundle) -> None:
     ]
     if scorer.confidence:
         confidences = _confidences(op, scorer.confidence, scores, top_k)
+        if scorer.rejection:
+            confidences = _reject(op, scorer.rejection, confidences, scores)
         outputs.append(("confidences", confidences, TensorProto.FLOAT, [top_k]))
         for column, (name, words) in enumerate(asdict(scorer.vocabulary).items()):
             marginals = _marginals(op, confidences, pairs, column, len(words))
@@ -163,6 +166,23 @@ def _confidences(op: GraphBuilder, confidence: Confidence, scores: str, top_k: i
     with_reject_class = op("Pad", logits, [0, 0, 0, 1], np.array(confidence.rest, np.float32))
     probabilities = op("Softmax", with_reject_class, axis=1)
     return op("Slice", probabilities, [0], [top_k], [1])
+
+
+def _reject(op: GraphBuilder, rejection: Rejection, confidences: str, scores: str) -> str:
+    """Multiply the confidences by `Rejection.relevance`."""
+    if rejection.poor_fit:
+        top_score = op("Slice", scores, [0], [1], [1])
+        confidences = op("Mul", confidences, _gate(op, rejection.poor_fit, top_score))
+    if rejection.background:
+        mean_query = op("ReduceMean", "queries", [1], keepdims=0)
+        product = op("MatMul", mean_query, rejection.background.vector[:, None])
+        confidences = op("Mul", confidences, _gate(op, rejection.background.gate, product))
+    return confidences
+
+
+def _gate(op: GraphBuilder, gate: Gate, values: str) -> str:
+    above_threshold = op("Sub", values, np.array(gate.threshold, np.float32))
+    return op("Sigmoid", op("Div", above_threshold, np.array(gate.width, np.float32)))
 
 
 def _marginals(op: GraphBuilder, confidences: str, pairs: str, column: int, word_count: int) -> str:
@@ -189,7 +209,7 @@ def _check_against_bundle(model: onnx.ModelProto, bundle: Bundle) -> None:
         _require_passed(check)
 
     if scorer.confidence:
-        confidences = scorer.confidence.of(actual["scores"])
+        confidences = scorer.confidences(actual["scores"], actual["queries"])
         expected = {"confidences": confidences}
         rows = np.arange(len(pairs))[:, None]
         for column, name in enumerate(("states", "objects")):

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
-from czsl_core.data import load_dataset
+from czsl_core.data import load_dataset, load_for_folds
 from czsl_core.errors import CzslError
 from czsl_core.types import Array, NamedPair, StrPath
-from czsl_core.vocabulary import Vocabulary
+from czsl_core.vocabulary import Vocabulary, label_key
 from czsl_export.bundle_writer import finish_bundle
 from czsl_export.golden_outputs import expected_outputs
 from czsl_export.graph.scorer import SCORER_VERSION, write_scorer_graphs
+from czsl_export.parity import Photos
 from czsl_export.quantization.scorer_compression import compress
 from czsl_export.relabelling.label_set import read_label_set
 from czsl_export.relabelling.new_words import calibrate_new_words, warn_of_new_words
@@ -32,7 +33,9 @@ from czsl_runtime.bundle import (
     Relabelled,
     write_arrays,
 )
+from czsl_runtime.scoring.calibration import Goal
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
+from czsl_runtime.scoring.held_out import FOLDS, HeldOut
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.session import Session
@@ -45,7 +48,7 @@ from czsl_train.run import Run
 
 # How many of the bundle's pairs are encoded again to check that it comes from the run, at most.
 _COMPARED_PAIRS = 64
-_COPIED_FILES = {ENCODER, ENCODER_DATA, RESIZER, VALIDATION, FRONT}
+_COPIED_FILES = {ENCODER, ENCODER_DATA, RESIZER, VALIDATION, FRONT, FOLDS}
 
 
 def relabel_bundle(
@@ -55,6 +58,7 @@ def relabel_bundle(
     out: Path,
     data: StrPath | None,
     scorer_form: ScorerForm | None,
+    goal: Goal,
     force: bool,
 ) -> Manifest:
     """Carry out `czsl_export.relabel`, which documents the arguments, the result and the errors."""
@@ -72,38 +76,41 @@ def relabel_bundle(
     warn_of_new_words(new_words, understands_new_words)
 
     if data is None:
-        queries, labels = _stored_validation(bundle, run, vocabulary)
+        held_out = _stored_validation(bundle, run, vocabulary)
     else:
-        queries, labels = _encode_validation(bundle, run, vocabulary, data)
-    recalibration = Recalibration(model, vocabulary, pairs, queries, labels)
-    scorer, calibration = recalibration.calibrate(build_extended_scorer(model, vocabulary, pairs))
+        held_out = _encode_validation(bundle, run, vocabulary, data)
+    goal = _inherited_goal(bundle, vocabulary, pairs).changed(goal)
+    recalibration = Recalibration(model, vocabulary, pairs, held_out, goal)
+    scorer = dataclasses.replace(build_extended_scorer(model, vocabulary, pairs), rejection=bundle.scorer.rejection)
+    scorer, calibration = recalibration.calibrate(scorer)
 
     # Word biases and compression each shift the scores, so the scorer is calibrated again after either.
     added_words = None
     if new_words.states or new_words.objects:
         word_biases = (0.0, 0.0)
         if understands_new_words and model.method.trains and scorer.fusion.space == "log":
-            word_biases = calibrate_new_words(scorer, trained, queries, labels)
+            word_biases = calibrate_new_words(scorer, trained, held_out)
         if any(word_biases) or descriptions != descriptions_in(run.record.config):
             added_words = AddedWords(*word_biases, descriptions)
             scorer = dataclasses.replace(scorer, word_biases=added_words.biases(vocabulary, trained))
             scorer, calibration = recalibration.calibrate(scorer)
-    scorer, compression = compress(scorer, scorer_form or bundle.scorer.form, recalibration.queries)
+    scorer, compression = compress(scorer, scorer_form or bundle.scorer.form, recalibration.held_out.queries)
     if compression:
         scorer, calibration = recalibration.calibrate(scorer)
-    recalibration.warn(calibration)
+    recalibration.warn(scorer, calibration)
 
     has_every_pair = len(pairs) == len(vocabulary.states) * len(vocabulary.objects)
     manifest = dataclasses.replace(
         bundle.manifest,
         world="open" if has_every_pair else "closed",
         feasibility=None,
+        listed_pairs=False,
         top_k=min(GRAPH_TOP_K, len(pairs)),
         calibration=calibration,
         parity=None,
         vocabulary=vocabulary,
         compression=compression,
-        relabelled=Relabelled(trained, len(recalibration.labels), recalibration.is_borrowed),
+        relabelled=Relabelled(trained, recalibration.held_out.photo_count, recalibration.is_borrowed),
         added_words=added_words,
         scorer_version=SCORER_VERSION,
     )
@@ -118,27 +125,30 @@ def _check_origin(bundle: Bundle, run: Run, model: Model) -> None:
     require_origin(bundle, run, Session(run.record.framing, scorer, TorchBackend(model, scorer)))
 
 
-def _stored_validation(bundle: Bundle, run: Run, vocabulary: Vocabulary) -> tuple[Array, Array]:
-    """Read the validation queries that the bundle or else the run keeps, and their labels in `vocabulary`."""
+def _inherited_goal(bundle: Bundle, vocabulary: Vocabulary, pairs: Array) -> Goal:
+    """Take what the bundle's operating point was set for, but for the recall of a state that no pair has now."""
+    goal = bundle.manifest.calibration.goal or Goal()
+    states = {label_key(vocabulary.states[state]) for state in pairs[:, 0]}
+    recall = {state: share for state, share in goal.recall.items() if label_key(state) in states}
+    return dataclasses.replace(goal, recall=recall)
+
+
+def _stored_validation(bundle: Bundle, run: Run, vocabulary: Vocabulary) -> HeldOut:
+    """Read the held-out queries that the bundle or else the run keeps, with their labels in `vocabulary`."""
     stored = bundle.validation()
-    if stored is not None:
-        queries, labels = stored
-    elif bundle.manifest.has_own_queries:
+    if stored is None and bundle.manifest.has_own_queries:
         raise CzslError("This bundle's encoder is not the run's, and it keeps no queries to calibrate on. Add --data.")
-    else:
-        validation = run.validation()
-        queries = validation.queries
-        labels = validation.labels
-    return queries, vocabulary.translated(labels, run.record.vocabulary)
+    return (stored or run.calibration_photos()).translated(vocabulary, run.record.vocabulary)
 
 
-def _encode_validation(bundle: Bundle, run: Run, vocabulary: Vocabulary, data: StrPath) -> tuple[Array, Array]:
-    """Run the bundle on the validation photos of `data`. Return their queries, and their labels in `vocabulary`."""
-    dataset = load_dataset(data)
-    photos = run.checked(dataset.split("val"), "val")
+def _encode_validation(bundle: Bundle, run: Run, vocabulary: Vocabulary, data: StrPath) -> HeldOut:
+    """Run the bundle on the validation photos of `data`, or with folds on all but its test photos."""
+    folds = run.folds()
+    dataset = load_for_folds(data) if folds else load_dataset(data)
+    split = dataset.split("train") if folds else run.checked(dataset.split("val"), "val")
     with closing(Session.of(bundle, "onnx-cpu")) as session:
-        queries = session.infer_all(photos.paths).require_queries()
-    return queries, vocabulary.translated(photos.labels, dataset.vocabulary)
+        queries = session.infer_all(split.paths).require_queries()
+    return Photos.of(split, "val", folds).held_out(queries).translated(vocabulary, dataset.vocabulary)
 
 
 def _write_with_same_encoder(bundle: Bundle, scorer: Scorer, manifest: Manifest, out: Path) -> Manifest:

@@ -5,6 +5,7 @@ import numpy as np
 from czsl_core.log import log
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary
+from czsl_runtime.scoring.held_out import HeldOut
 from czsl_runtime.scoring.scorer import Scorer
 
 # With fewer validation photos of new words, the bias is set on the other photos alone.
@@ -40,34 +41,32 @@ def warn_of_new_words(new_words: Vocabulary, understands_new_words: bool) -> Non
         )
 
 
-def calibrate_new_words(scorer: Scorer, trained: Vocabulary, queries: Array, labels: Array) -> tuple[float, float]:
+def calibrate_new_words(scorer: Scorer, trained: Vocabulary, held_out: HeldOut) -> tuple[float, float]:
     """Choose the biases that let untrained words compete with trained ones.
 
     Args:
         scorer: A scorer whose unseen bias is already calibrated.
         trained: The words that were trained.
-        queries: The queries [N, Q, D] of validation photos.
-        labels: Their labels [N, 2], in the scorer's vocabulary.
+        held_out: Photos that are labelled in the scorer's vocabulary.
 
     Returns:
         What a pair's score gains for a new state, and what it gains for a new object.
     """
-    shows_candidate = scorer.vocabulary.locate(labels, scorer.pairs) >= 0
-    queries = queries[shows_candidate]
-    labels = labels[shows_candidate]
+    held_out = held_out.where(scorer.vocabulary.locate(held_out.labels, scorer.pairs) >= 0)
     is_new_state, is_new_object = scorer.vocabulary.not_in(trained)
-    state_bias = _word_bias(scorer, _STATE, is_new_state, queries, labels)
-    object_bias = _word_bias(scorer, _OBJECT, is_new_object, queries, labels)
+    state_bias = _word_bias(scorer, _STATE, is_new_state, held_out)
+    object_bias = _word_bias(scorer, _OBJECT, is_new_object, held_out)
     return state_bias, object_bias
 
 
-def _word_bias(scorer: Scorer, column: int, is_new_word: Array, queries: Array, labels: Array) -> float:
+def _word_bias(scorer: Scorer, column: int, is_new_word: Array, held_out: HeldOut) -> float:
     """Choose the bias of new states or of new objects, as `column` says."""
+    labels = held_out.labels
     is_new_pair = is_new_word[scorer.pairs[:, column]]
     if not len(labels) or is_new_pair.all() or not is_new_pair.any():
         return 0.0
-    old_scores, old_pairs = _best_among(scorer, ~is_new_pair, queries)
-    new_scores, new_pairs = _best_among(scorer, is_new_pair, queries)
+    old_scores, old_pairs = _best_among(scorer, ~is_new_pair, held_out)
+    new_scores, new_pairs = _best_among(scorer, is_new_pair, held_out)
     gaps = old_scores - new_scores  # a new word is predicted for a photo at any bias above its gap
 
     shows_new_word = is_new_word[labels[:, column]]
@@ -85,10 +84,9 @@ def _word_bias(scorer: Scorer, column: int, is_new_word: Array, queries: Array, 
     return float(np.quantile(gaps[~shows_new_word], error_rate * share_of_new_words))
 
 
-def _best_among(scorer: Scorer, allowed: Array, queries: Array) -> tuple[Array, Array]:
+def _best_among(scorer: Scorer, allowed: Array, held_out: HeldOut) -> tuple[Array, Array]:
     """Find each photo's best score [N] and pair [N, 2], among the `allowed` [C] candidate pairs."""
-    offsets = np.where(allowed, scorer.offsets(), -np.inf)
-    scores, columns = scorer.rank(queries, 1, offsets)
+    scores, columns = held_out.rank(scorer, 1, allowed)
     return scores[:, 0], scorer.pairs[columns[:, 0]]
 
 

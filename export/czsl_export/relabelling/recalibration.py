@@ -1,13 +1,13 @@
-"""Calibrates a scorer on validation photos of which only some, or none, show one of its pairs."""
+"""Calibrates a scorer on held-out photos of which only some, or none, show one of its pairs."""
 
-import dataclasses
-from functools import cached_property
+from dataclasses import replace
 
 from czsl_core.log import log
-from czsl_core.metrics import OperatingPoint
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary, union
-from czsl_runtime.scoring.scorer import Calibration, Scorer
+from czsl_runtime.scoring.calibration import Calibration, Goal, calibrate, warn_of_weak_points
+from czsl_runtime.scoring.held_out import HeldOut
+from czsl_runtime.scoring.scorer import Scorer
 from czsl_train.inference.extend_vocabulary import build_extended_scorer
 from czsl_train.model import Model
 
@@ -15,34 +15,31 @@ _FEW_PHOTOS = 100
 
 
 class Recalibration:
-    """Calibrates the unseen bias and the confidence for a new label set.
+    """Sets the operating point for a new label set.
 
     Args:
         model: The run's model, which can encode every word of `vocabulary`.
         vocabulary: The new vocabulary.
         pairs: The new pairs [C, 2].
-        queries: The queries [N, Q, D] of all validation photos.
-        labels: Their labels [N, 2], with -1 for a word that is not in `vocabulary`.
+        held_out: All held-out photos, with -1 for a word that is not in `vocabulary`.
+        goal: What to set it for.
 
     Attributes:
-        queries: The queries of only those photos that show one of `pairs`.
-        labels: Their labels.
+        held_out: Only those photos that show one of `pairs`.
         is_borrowed: Whether those photos could not set the bias, so that it came from all photos.
     """
 
-    def __init__(self, model: Model, vocabulary: Vocabulary, pairs: Array, queries: Array, labels: Array) -> None:
+    def __init__(self, model: Model, vocabulary: Vocabulary, pairs: Array, held_out: HeldOut, goal: Goal) -> None:
         self._model = model
         self._vocabulary = vocabulary
         self._pairs = pairs
+        self._goal = goal
 
-        shows_candidate = vocabulary.locate(labels, pairs) >= 0
-        self.queries = queries[shows_candidate]
-        self.labels = labels[shows_candidate]
-        self._other_queries = queries[~shows_candidate]
-
-        has_known_words = (labels >= 0).all(axis=1)
-        self._known_queries = queries[has_known_words]
-        self._known_labels = labels[has_known_words]
+        shows_candidate = vocabulary.locate(held_out.labels, pairs) >= 0
+        self.held_out = held_out.where(shows_candidate)
+        self._others = held_out.where(~shows_candidate)
+        self._with_known_words = held_out.where(held_out.labels.min(axis=1) >= 0)
+        self._on_all_photos: Calibration | None = None
         self.is_borrowed = False
 
     def calibrate(self, scorer: Scorer) -> tuple[Scorer, Calibration]:
@@ -52,43 +49,49 @@ class Recalibration:
             scorer: A scorer over the new pairs.
 
         Returns:
-            A copy with its bias and confidence, and the record of that calibration.
+            A calibrated copy, and the record of that calibration.
+
+        Raises:
+            CzslError: If a required recall cannot be set.
         """
-        scorer, calibration = scorer.calibrated(self.queries, self.labels, self._other_queries)
-        if not calibration.uncalibrated or not len(self._other_queries) or self._on_all_photos.uncalibrated:
-            return scorer, calibration
+        goal = self._goal
+        is_seen = self.held_out.is_seen(scorer)
+        has_both_kinds = is_seen.any() and not is_seen.all()
+        if has_both_kinds or not len(self._others.labels):
+            return calibrate(scorer, self.held_out, goal, self._others)
+        on_all_photos = self._calibrate_on_all_photos(scorer)
+        if on_all_photos.uncalibrated:
+            return calibrate(scorer, self.held_out, goal, self._others)
 
         # Leaving the bias at 0 would favour the seen pairs.
-        self.is_borrowed = True
-        bias = self._on_all_photos.validation.bias
-        scorer = dataclasses.replace(scorer, bias=bias)
-        if len(self.labels):
-            scorer, errors = scorer.with_confidence(self.queries, self.labels, self._other_queries)
-            point = scorer.sweep(self.queries, self.labels).curve().at(bias)
-            return scorer, Calibration(point, None, scorer.confidence, errors)
+        self.is_borrowed = goal.bias is None
+        with_bias = replace(goal, unseen_share=None, bias=on_all_photos.validation.bias)
+        scorer, calibration = calibrate(scorer, self.held_out, with_bias, self._others)
+        calibration = replace(calibration, uncalibrated=None, goal=None if goal == Goal() else goal)
         # Only in log space are a pair's scores the same among other candidates.
-        confidence = self._on_all_photos.confidence if scorer.fusion.space == "log" else None
-        point = OperatingPoint(bias, None, None, None)
-        return dataclasses.replace(scorer, confidence=confidence), Calibration(point, None, confidence)
+        if not len(self.held_out.labels) and scorer.fusion.space == "log":
+            calibration = replace(calibration, confidence=on_all_photos.confidence, rejection=on_all_photos.rejection)
+        return calibration.applied_to(scorer), calibration
 
-    def warn(self, calibration: Calibration) -> None:
+    def warn(self, scorer: Scorer, calibration: Calibration) -> None:
         """Log a warning if there were too few photos to calibrate well.
 
         Args:
-            calibration: What `calibrate` last returned.
+            scorer: What `calibrate` last returned.
+            calibration: Likewise.
         """
-        if not len(self.labels):
+        count = self.held_out.photo_count
+        if not count:
             outcome = "is from other pairs" if calibration.confidence else "is left out"
             log.warning("No validation photo shows these pairs, so their confidence %s. Add some with --data.", outcome)
-        elif len(self.labels) < _FEW_PHOTOS:
-            log.warning("Only %d validation photos show these pairs, so the calibration is rough.", len(self.labels))
-        if calibration.uncalibrated:
-            log.warning("The bias stays at 0, because in validation %s.", calibration.uncalibrated)
+        elif count < _FEW_PHOTOS:
+            log.warning("Only %d validation photos show these pairs, so the calibration is rough.", count)
+        warn_of_weak_points(scorer, calibration)
 
-    @cached_property
-    def _on_all_photos(self) -> Calibration:
-        """Calibrate with every validation photo's pair among the candidates."""
-        pairs = union(self._pairs, self._known_labels)
-        scorer = build_extended_scorer(self._model, self._vocabulary, pairs)
-        _, calibration = scorer.calibrated(self._known_queries, self._known_labels)
-        return calibration
+    def _calibrate_on_all_photos(self, scorer: Scorer) -> Calibration:
+        """Calibrate, once, with every held-out photo's pair among the candidates."""
+        if self._on_all_photos is None:
+            pairs = union(self._pairs, self._with_known_words.labels)
+            wider = replace(build_extended_scorer(self._model, self._vocabulary, pairs), rejection=scorer.rejection)
+            _, self._on_all_photos = calibrate(wider, self._with_known_words, replace(self._goal, recall={}))
+        return self._on_all_photos

@@ -14,16 +14,17 @@ from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.formatting import portable_name
 from czsl_core.io.atomic_dir import staged_folder
 from czsl_core.log import log
-from czsl_core.types import Array, World
+from czsl_core.types import Array
 from czsl_export.bundle_writer import BundleWriter, int8_form_for
-from czsl_export.parity import Answers
+from czsl_export.parity import Answers, Photos
 from czsl_export.quantization.scorer_compression import compress
 from czsl_export.search.candidates import BUNDLES, Budget, Candidate
 from czsl_export.search.measure import CandidateMeasurer
 from czsl_export.search.space import EncoderShape, Variant, explore, explore_self, explore_student
 from czsl_runtime.bundle import Int8Form, Precision
+from czsl_runtime.scoring.calibration import calibrate
 from czsl_runtime.scoring.pair_matrix import ScorerForm
-from czsl_train.inference.torch_backend import deployed_scorer
+from czsl_train.inference.deployment import Deployment, background_of, deployed_scorer, with_background
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, Run
 from czsl_train.training.distillation import Teacher, TrainedModel, shares_text
@@ -63,8 +64,7 @@ class Search:
         teacher: The run and its data.
         folder: The folder of candidates, which has an empty bundles/.
         backend: The backend to optimize for.
-        world: The world of the bundles' pairs.
-        feasible: Whether to leave implausible pairs out of the open world.
+        deployment: The bundles' pairs, operating point and background.
         budget: The accuracy that may be lost.
         deadline: The `time.monotonic()` by which the last variant should be done.
         measurer: Measures each bundle as soon as it is written, so that the time limit covers that too.
@@ -79,8 +79,7 @@ class Search:
         teacher: Teacher,
         folder: Path,
         backend: str,
-        world: World,
-        feasible: bool,
+        deployment: Deployment,
         budget: Budget,
         deadline: float,
         measurer: CandidateMeasurer | None,
@@ -89,7 +88,7 @@ class Search:
         self._folder = folder / BUNDLES
         self._runs_folder = self._folder / "runs"
         self._backend = backend
-        self._world = world
+        self._world = deployment.world
         self._budget = budget
         self._deadline = deadline
         self._measurer = measurer
@@ -103,9 +102,9 @@ class Search:
         # The latest self-distilled variant, from which the next one starts.
         self._parent = teacher.run
 
-        model = teacher.model
-        scorer = model.build_scorer(model.candidates(world))
-        self._dense, self._calibration = deployed_scorer(teacher.run, scorer, feasible)
+        self._dense, self._calibration = deployed_scorer(teacher.run, teacher.model, deployment)
+        self._background = background_of(teacher.run, deployment)
+        self._val = Photos.of(teacher.val, "val", teacher.run.folds())
         self._original = Variant.of(teacher.run.record.config)
         self._photos = [*teacher.val.paths, *teacher.held_out]
         self._original_queries = teacher.queries(self._photos)
@@ -214,10 +213,10 @@ class Search:
         if agreement < (self._budget.min_agreement or 0):
             return False
 
-        val = self._teacher.val
-        if not val.paths:
+        val = self._val
+        if not val.images:
             return True
-        before, after = (each.first(len(val.paths)).sweep(val, self._world).metrics().merit for each in (run, variant))
+        before, after = (each.first(len(val.images)).sweep(val, self._world).metrics().merit for each in (run, variant))
         drop = 100 * (before - after)
         log.info("It loses %.2f points", drop)
         return drop <= self._budget.max_auc_drop
@@ -253,12 +252,13 @@ class Search:
                 self._measurer.add(self._as_candidate(written), bundle, queries if has_same_queries else None)
 
     def _bundle_writer(self, run: Run, model: Model) -> BundleWriter:
-        """All variants share the teacher's text embeddings, but each encoder needs an unseen bias of its own."""
+        """All variants share the teacher's text embeddings, but each encoder needs an operating point of its own."""
         scorer = self._dense
         calibration = self._calibration
-        validation = run.validation()
-        if run is not self._teacher.run and len(validation.labels):  # with no labels, the teacher's has to do
-            scorer, calibration = scorer.calibrated(validation.queries, validation.labels)
+        held_out = run.calibration_photos()
+        if run is not self._teacher.run and len(held_out.labels):  # with no labels, the teacher's has to do
+            scorer = with_background(scorer, model, held_out, self._background)
+            scorer, calibration = calibrate(scorer, held_out, calibration.goal)
         return BundleWriter(run, model, scorer, calibration, self._world, self._teacher.photos)
 
     def _formats(self, int8_form: Int8Form | None) -> list[tuple[Precision, ScorerForm]]:

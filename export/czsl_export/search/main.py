@@ -9,8 +9,6 @@ from czsl_core.errors import CzslError
 from czsl_core.io.atomic_dir import scratch_folder
 from czsl_core.io.locking import exclusive
 from czsl_core.log import log
-from czsl_core.types import World
-from czsl_core.vocabulary import check_world
 from czsl_export.bundle_writer import int8_form_for
 from czsl_export.parity import Photos
 from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Budget, Candidates
@@ -20,6 +18,7 @@ from czsl_export.search.select import Optimization, write_best
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.registry import probe
 from czsl_runtime.bundle import BUNDLE_FORMAT
+from czsl_train.inference.deployment import Deployment
 from czsl_train.training.distillation import Teacher
 
 
@@ -31,8 +30,7 @@ def optimize_run(
     backend: str,
     minutes: float,
     students: Sequence[str] | None,
-    world: World,
-    feasible: bool,
+    deployment: Deployment,
     candidates: Path | None,
     seconds: float,
     engine: EngineOptions | None,
@@ -42,8 +40,7 @@ def optimize_run(
     deadline = time.monotonic() + 60 * minutes
     if not minutes >= 0 or not seconds > 0:
         raise CzslError("The minutes must be 0 or more, and the seconds above 0.")
-    # Refuse a bad world, backend or state before any work is done.
-    check_world(world, feasible)
+    # Refuse a bad backend or state before any work is done.
     int8_form_for(backend)
     if teacher.dataset is None:
         budget.check_without_labels()
@@ -75,11 +72,16 @@ def optimize_run(
                 )
             else:
                 measurer = CandidateMeasurer(
-                    Photos.of(teacher.val, "val"), budget, backend, engine, seconds, teacher.held_out
+                    Photos.of(teacher.val, "val", teacher.run.folds()),
+                    budget,
+                    backend,
+                    engine,
+                    seconds,
+                    teacher.held_out,
                 )
             stack.enter_context(measurer)
 
-        search = Search(teacher, folder, backend, world, feasible, budget, deadline, measurer)
+        search = Search(teacher, folder, backend, deployment, budget, deadline, measurer)
         search.run(students)
         CANDIDATES_FORMAT.write_index(folder, Candidates(backend, budget, search.candidates(), search.untried))
         if measurer is None:

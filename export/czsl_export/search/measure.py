@@ -19,7 +19,7 @@ from czsl_export.search.agreement import expected_drop
 from czsl_export.search.candidates import Budget, Candidate
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.scoring.scorer import Calibration
+from czsl_runtime.scoring.calibration import Calibration, calibrate
 from czsl_runtime.session import Session
 from czsl_runtime.timing import measure_interleaved
 
@@ -68,7 +68,7 @@ class Measurement:
         candidate: The candidate.
         bundle: Its bundle.
         predictions: Its predictions for all photos, the labelled ones first.
-        calibration: Its unseen bias and confidence, calibrated on its own queries if there are labels.
+        calibration: Its operating point, set on its own queries if there are labels.
         sweep: Its evaluation on the labelled photos, if there are any.
         milliseconds: Its median latency at batch 1.
         speed_up: The reference's latency over its own.
@@ -223,9 +223,10 @@ class CandidateMeasurer(ExitStack):
         if split is None:
             return Answers.ranked(self.backend, bundle.scorer, queries), bundle.manifest.calibration, None
         labelled_count = len(split.labels)
-        scorer, calibration = bundle.scorer.calibrated(queries[:labelled_count], split.labels)
+        held_out = self.photos.held_out(queries[:labelled_count])
+        scorer, calibration = calibrate(bundle.scorer, held_out, bundle.manifest.calibration.goal)
         predictions = Answers.ranked(self.backend, scorer, queries)
-        sweep = predictions.first(labelled_count).sweep(split, self.budget.world or "closed")
+        sweep = predictions.first(labelled_count).sweep(self.photos, self.budget.world or "closed")
         return predictions, calibration, sweep
 
     def _time(self, session: Session) -> tuple[float, float]:

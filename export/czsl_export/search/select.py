@@ -7,18 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from czsl_core.data import load_dataset
 from czsl_core.data.unlabelled import held_out_photos, is_unlabelled_folder
 from czsl_core.images.discovery import find_photos
 from czsl_core.io.locking import exclusive
 from czsl_core.types import StrPath
-from czsl_core.vocabulary import Vocabulary
 from czsl_export.parity import Photos, measure_parity
 from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Budget, Candidates
 from czsl_export.search.measure import CandidateMeasurer, Trial, rows_by_state
 from czsl_export.search.pareto_plot import draw_front
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, FRONT, Bundle, Optimized
+from czsl_runtime.scoring.calibration import warn_of_weak_points
+from czsl_runtime.scoring.held_out import HeldOut
+from czsl_train.inference.load_model import load_for_calibration
 
 TIMING_SECONDS = 1.5
 
@@ -90,7 +91,7 @@ def pick(
         BUNDLE_FORMAT.check_target(Path(out), force)
         budget = index.budget.changed(max_auc_drop, max_recall_drop, confidence, min_agreement)
         bundles = [Bundle.open(folder / BUNDLES / Path(candidate.folder).name) for candidate in index.candidates]
-        photos = _photos_to_judge_on(Path(data), budget, bundles[0].manifest.vocabulary)
+        photos = _photos_to_judge_on(Path(data), budget, bundles[0])
 
         with CandidateMeasurer(photos, budget, backend or index.backend, engine, seconds) as measurer:
             for candidate, bundle in zip(index.candidates, bundles, strict=True):
@@ -143,10 +144,11 @@ def write_best(
         plot = draw_front(trials, best.name, measurer.budget, measurer.backend)
         (folder / FRONT).write_text(plot, encoding="utf-8")
         # Without labels it stores no queries, which tells `relabel` that there is nothing to calibrate on.
-        validation = (predictions.queries[:0], np.empty((0, 2), np.int64))
+        validation = HeldOut.of(predictions.queries[:0], np.empty((0, 2), np.int64))
         if photos.split:
-            validation = (predictions.queries, photos.split.labels)
+            validation = photos.held_out(predictions.queries)
         chosen.bundle.copy_with_manifest(folder, manifest, validation)
+    warn_of_weak_points(chosen.bundle.scorer, chosen.calibration)
     return Optimization(
         backend=measurer.backend,
         budget=measurer.budget,
@@ -158,11 +160,13 @@ def write_best(
     )
 
 
-def _photos_to_judge_on(data: Path, budget: Budget, vocabulary: Vocabulary) -> Photos:
+def _photos_to_judge_on(data: Path, budget: Budget, reference: Bundle) -> Photos:
     """Take the photos that no candidate trained on, and refuse a budget that they cannot measure."""
     if is_unlabelled_folder(data):
         budget.check_without_labels()
         return Photos("held-out photos", held_out_photos(find_photos(data), required=True))
-    val = load_dataset(data).split("val", vocabulary)
+    vocabulary = reference.manifest.vocabulary
+    folds = reference.folds()
+    val = load_for_calibration(data, folds).split("val", vocabulary)
     rows_by_state(budget, val.labels, vocabulary)
-    return Photos.of(val, "val")
+    return Photos.of(val, "val", folds)

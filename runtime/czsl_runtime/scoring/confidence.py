@@ -148,19 +148,25 @@ class Confidence:
         return float((targets * _log_softmax(logits)).sum())
 
 
-def likeliest(confidences: Sequence[float], names: Sequence[int]) -> tuple[int, float]:
-    """Find an image's most probable state, or object, by summing the confidences of the pairs that have it.
+def word_totals(confidences: Sequence[float], names: Sequence[int]) -> dict[int, float]:
+    """Find the probability of an image's states, or objects, by summing the confidences of the pairs that have each.
 
     Args:
         confidences: [K], of the top pairs. For so few, lists are faster than arrays.
         names: [K], the index of each of those pairs' state, or object.
 
     Returns:
-        The best index, and its total confidence.
+        The total confidence by index.
     """
     totals: dict[int, float] = {}
     for name, confidence in zip(names[:GRAPH_TOP_K], confidences, strict=False):
         totals[name] = totals.get(name, 0.0) + confidence
+    return totals
+
+
+def likeliest(confidences: Sequence[float], names: Sequence[int]) -> tuple[int, float]:
+    """Return the index with the highest of `word_totals`, and that total."""
+    totals = word_totals(confidences, names)
     best = max(totals, key=totals.__getitem__)
     return best, totals[best]
 

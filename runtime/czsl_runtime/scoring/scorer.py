@@ -8,11 +8,12 @@ from typing import Literal
 import numpy as np
 
 from czsl_core.errors import CzslError
-from czsl_core.metrics import BiasSweep, OperatingPoint
+from czsl_core.metrics import BiasSweep
 from czsl_core.types import Array, NamedPair, World
 from czsl_core.vocabulary import Vocabulary, union
 from czsl_runtime.scoring import pair_matrix
-from czsl_runtime.scoring.confidence import GRAPH_TOP_K, CalibrationErrors, Confidence
+from czsl_runtime.scoring.confidence import Confidence
+from czsl_runtime.scoring.rejection import Rejection
 
 _CHUNK_SCORES = 1 << 23  # bounds the size of temporary arrays
 # Up to this many times k, sorting a whole row is as fast as selecting its top k first.
@@ -49,8 +50,9 @@ class Fusion:
     must be there. The softmax runs over the C candidates, so in `probability` space a pair's score depends on which
     others are candidates. In `log` space it does not.
 
-    `Scorer` then adds the unseen bias to each pair that had no training photos, and the word biases to each pair with
-    a word that was added after training. The highest total is the prediction.
+    `Scorer` then adds the unseen bias to each pair that had no training photos, the word biases to each pair with a
+    word that was added after training, and the offset of a state whose recall is required. The highest total is the
+    prediction.
 
     For example, `Fusion("log", 1, primitives=False)` is CLIP's rule: one dot product with each pair's embedding.
 
@@ -71,23 +73,6 @@ class Fusion:
         return self.pair_queries + primitive_queries
 
 
-@dataclass(frozen=True)
-class Calibration:
-    """The calibration of the unseen bias and of the confidence, on validation photos.
-
-    Attributes:
-        validation: The chosen bias, and the accuracies at it.
-        uncalibrated: Why no bias could be chosen, or None if one was.
-        confidence: The confidence calibration, or None if there were no photos.
-        errors: Its remaining calibration errors on the same photos.
-    """
-
-    validation: OperatingPoint
-    uncalibrated: str | None
-    confidence: Confidence | None = None
-    errors: CalibrationErrors | None = None
-
-
 @dataclass(frozen=True, eq=False)
 class Scorer:
     """Scores image embeddings against a set of candidate pairs. A candidate's index is called its column.
@@ -103,6 +88,9 @@ class Scorer:
         shortlist: How many candidates the scorer graph scores exactly, if not all. This class always scores all.
         confidence: Turns scores into probabilities, if it was calibrated.
         word_biases: What is added to a pair's score for its state [S] and for its object [O], besides `bias`.
+        state_offsets: [S], what is added for its state to reach a required recall.
+        rejection: Lowers the confidence of irrelevant images, if the model can tell them.
+        listed: Whether the user listed the pairs that can exist, and the others were dropped.
     """
 
     fusion: Fusion
@@ -115,6 +103,9 @@ class Scorer:
     shortlist: int | None = None
     confidence: Confidence | None = None
     word_biases: tuple[Array, Array] | None = None
+    state_offsets: Array | None = None
+    rejection: Rejection | None = None
+    listed: bool = False
 
     @property
     def width(self) -> int:
@@ -127,6 +118,11 @@ class Scorer:
     def form(self) -> pair_matrix.ScorerForm:
         """How the pair matrix is stored."""
         return pair_matrix.form_of(self.matrices)
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether pairs were dropped from the open world as impossible. A photo of one then counts as wrong."""
+        return self.listed or self.feasibility is not None
 
     def scores(self, queries: Array, rough: bool = False) -> Array:
         """Apply the scoring rule, without any bias.
@@ -158,16 +154,35 @@ class Scorer:
         return total
 
     def offsets(self) -> Array:
-        """Return what is added to each candidate's score [C]: the unseen bias and the word biases."""
+        """Return what is added to each candidate's score [C]: the unseen bias, and the offsets of its words."""
         return np.where(self.seen, 0.0, self.bias) + self._word_offsets()
 
-    def rank(self, queries: Array, top_k: int, offsets: Array | None = None) -> tuple[Array, Array]:
+    def confidences(self, scores: Array, queries: Array | None) -> Array:
+        """Turn top scores into the probability that each of those pairs is right. It needs a `confidence`.
+
+        Args:
+            scores: [B, K], best first.
+            queries: [B, Q, D], the image embeddings. They are needed only if a background was learned.
+
+        Returns:
+            [B, K]. Each row sums to at most 1.
+        """
+        assert self.confidence is not None
+        confidences = self.confidence.of(scores)
+        if self.rejection is None:
+            return confidences
+        return confidences * self.rejection.relevance(scores, queries)[:, None]
+
+    def rank(
+        self, queries: Array, top_k: int, offsets: Array | None = None, changes: Array | None = None
+    ) -> tuple[Array, Array]:
         """Find each image's best candidates.
 
         Args:
             queries: [N, Q, D], the image embeddings.
             top_k: How many candidates to keep.
             offsets: [C], to add to the scores in place of `self.offsets()`.
+            changes: [N, C], to add to each image's scores besides.
 
         Returns:
             The best scores, including the offsets, and their columns. Each is [N, min(top_k, C)], best first.
@@ -177,8 +192,11 @@ class Scorer:
         chunk_rows = max(_CHUNK_SCORES // len(self.pairs), 1)
         best_scores = []
         best_columns = []
-        for chunk in np.split(queries, range(chunk_rows, len(queries), chunk_rows)):
-            scores = self.scores(chunk) + offsets
+        for start in range(0, max(len(queries), 1), chunk_rows):
+            chunk = slice(start, start + chunk_rows)
+            scores = self.scores(queries[chunk]) + offsets
+            if changes is not None:
+                scores += changes[chunk]
             columns = scores.argmax(axis=1)[:, None] if top_k == 1 else _best_columns(scores, top_k)
             best_scores.append(np.take_along_axis(scores, columns, axis=1))
             best_columns.append(columns)
@@ -226,15 +244,15 @@ class Scorer:
         """Keep only some candidates. Unlike a restriction, this makes the softmaxes run over those alone.
 
         Args:
-            pairs: [n, 2], the new candidates. Any that were dropped as infeasible stay dropped.
+            pairs: [n, 2], the new candidates. Any that were dropped as impossible stay dropped.
 
         Returns:
             A scorer of the same model over those pairs.
 
         Raises:
-            CzslError: A pair is not a candidate, and the scorer has no feasibility threshold to explain that.
+            CzslError: A pair is not a candidate, and the scorer is not filtered.
         """
-        if self.feasibility is not None:
+        if self.is_filtered:
             pairs = pairs[self._is_candidate(pairs)]
         if np.array_equal(pairs, self.pairs):
             return self
@@ -242,23 +260,24 @@ class Scorer:
         matrices = pair_matrix.select(self.matrices, columns)
         return dataclasses.replace(self, pairs=self.pairs[columns], seen=self.seen[columns], matrices=matrices)
 
-    def sweep(self, queries: Array, labels: Array, max_k: int = 1) -> BiasSweep:
+    def sweep(self, queries: Array, labels: Array, max_k: int = 1, changes: Array | None = None) -> BiasSweep:
         """Evaluate labelled photos at every unseen bias, without holding all N x C scores at once.
 
         Args:
             queries: [N, Q, D], the photos' embeddings.
             labels: [N, 2], their true pairs.
             max_k: The largest k that top-k accuracy will be asked for.
+            changes: [N, C], to add to each photo's scores.
 
         Returns:
             The filled sweep.
 
         Raises:
-            CzslError: A label is not a candidate, and the scorer has no feasibility threshold to explain that.
+            CzslError: A label is not a candidate, and the scorer is not filtered.
         """
         # A photo of a dropped pair still counts, as wrong: its pair gets a column that can never win.
         dropped = union(labels[~self._is_candidate(labels)])
-        if self.feasibility is None:
+        if not self.is_filtered:
             self.columns(dropped)  # raises if there are any
         pairs = np.concatenate([self.pairs, dropped])
         padding = (0, len(dropped))
@@ -270,70 +289,29 @@ class Scorer:
             chunk = slice(start, start + chunk_rows)
             scores = self.scores(queries[chunk])
             scores += self._word_offsets()
+            if changes is not None:
+                scores += changes[chunk]
             if len(dropped):
                 scores = np.pad(scores, ((0, 0), padding), constant_values=-np.inf)
             sweep.add(scores, true_columns[chunk])
         return sweep
 
     def dropped(self) -> list[NamedPair]:
-        """List the pairs that were dropped as infeasible."""
-        if self.feasibility is None:
+        """List the pairs that were dropped as infeasible, or for not being listed."""
+        if not self.is_filtered:
             return []
         all_pairs = self.vocabulary.all_pairs()
         dropped = all_pairs[~self._is_candidate(all_pairs)]
         return [self.vocabulary.name(pair) for pair in dropped.tolist()]
 
-    def calibrated(self, queries: Array, labels: Array, others: Array | None = None) -> tuple["Scorer", Calibration]:
-        """Choose the unseen bias with the best harmonic mean, then calibrate the confidence at that bias.
-
-        Args:
-            queries: [N, Q, D], the embeddings of validation photos.
-            labels: [N, 2], their true pairs.
-            others: [M, Q, D], the embeddings of photos that show no candidate, which should get low confidence.
-
-        Returns:
-            A calibrated copy of this scorer, and the record of its calibration.
-        """
-        if not len(labels):
-            uncalibrated = Calibration(OperatingPoint(0.0, None, None, None), "there are no photos")
-            return dataclasses.replace(self, bias=0.0, confidence=None), uncalibrated
-        curve = self.sweep(queries, labels).curve()
-        biased = dataclasses.replace(self, bias=curve.best_bias())
-        scorer, errors = biased.with_confidence(queries, labels, others)
-        calibration = Calibration(curve.at(scorer.bias), curve.undefined_because(), scorer.confidence, errors)
-        return scorer, calibration
-
-    def with_confidence(
-        self, queries: Array, labels: Array, others: Array | None
-    ) -> tuple["Scorer", CalibrationErrors]:
-        """Calibrate the confidence at the current unseen bias.
-
-        Args:
-            queries: [N, Q, D], the embeddings of validation photos.
-            labels: [N, 2], their true pairs.
-            others: [M, Q, D], the embeddings of photos that show no candidate, which should get low confidence.
-
-        Returns:
-            A copy of this scorer with that confidence, and its calibration errors on the same photos.
-        """
-        scores, columns = self.rank(queries, GRAPH_TOP_K)
-        true_columns = self.vocabulary.locate(labels, self.pairs)
-        hits = columns == true_columns[:, None]
-        other_scores = None
-        if others is not None:
-            other_scores, _ = self.rank(others, GRAPH_TOP_K)
-        # In probability space, a pair with no evidence at all scores 0 or the bias.
-        floors = () if self.fusion.space == "log" else sorted({0.0, self.bias})
-
-        confidence = Confidence.fit(scores, hits, floors, other_scores)
-        errors = CalibrationErrors.of(confidence.of(scores), self.pairs[columns], labels)
-        return dataclasses.replace(self, confidence=confidence), errors
-
-    def _word_offsets(self) -> Array | float:
-        if self.word_biases is None:
-            return 0.0
-        states, objects = self.word_biases
-        return states[self.pairs[:, 0]] + objects[self.pairs[:, 1]]
+    def _word_offsets(self) -> Array:
+        offsets = np.zeros(len(self.pairs))
+        if self.word_biases is not None:
+            states, objects = self.word_biases
+            offsets += states[self.pairs[:, 0]] + objects[self.pairs[:, 1]]
+        if self.state_offsets is not None:
+            offsets += self.state_offsets[self.pairs[:, 0]]
+        return offsets
 
     def _is_candidate(self, pairs: Array) -> Array:
         return self.vocabulary.locate(pairs, self.pairs) >= 0
@@ -379,7 +357,7 @@ def protocol_scorer(scorer: Scorer, world: World, split_pairs: Array) -> Scorer:
         seen_pairs = scorer.pairs[scorer.seen]
         return scorer.narrowed(union(seen_pairs, split_pairs))
     open_world_size = len(scorer.vocabulary.states) * len(scorer.vocabulary.objects)
-    if scorer.feasibility is None and len(scorer.pairs) < open_world_size:
+    if not scorer.is_filtered and len(scorer.pairs) < open_world_size:
         raise CzslError(
             "This bundle holds a closed world. Leave out --world open, and read the figures as deployed, "
             "which cover all of its pairs. Or export the run with --world open."

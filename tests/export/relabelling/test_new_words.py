@@ -14,6 +14,7 @@ from czsl_export import export_standalone, relabel
 from czsl_export.relabelling.new_words import calibrate_new_words
 from czsl_runtime import Predictor
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.scoring.held_out import HeldOut
 from czsl_runtime.scoring.scorer import Fusion, Scorer
 
 TRAINED = Vocabulary(tuple("abcd"), ("hat",))
@@ -37,7 +38,7 @@ def world_with_a_handicapped_state():
 def test_the_bias_undoes_the_handicap_with_or_without_photos_of_the_new_word(has_photos):
     scorer, queries, labels = world_with_a_handicapped_state()
     kept = has_photos | (labels[:, 0] < 4)
-    state_bias, object_bias = calibrate_new_words(scorer, TRAINED, queries[kept], labels[kept])
+    state_bias, object_bias = calibrate_new_words(scorer, TRAINED, HeldOut.of(queries[kept], labels[kept]))
     assert state_bias == pytest.approx(HANDICAP, abs=0.3)
     assert object_bias == 0
 
@@ -47,7 +48,7 @@ def test_without_photos_of_it_a_new_word_gets_its_share_of_the_errors():
     shows_trained_state = labels[:, 0] < 4
     queries = queries[shows_trained_state]
     labels = labels[shows_trained_state]
-    state_bias, _ = calibrate_new_words(scorer, TRAINED, queries, labels)
+    state_bias, _ = calibrate_new_words(scorer, TRAINED, HeldOut.of(queries, labels))
 
     scores = scorer.scores(queries)
     error_rate = np.mean(scores[:, :4].argmax(axis=1) != labels[:, 0])

@@ -4,7 +4,9 @@ import pytest
 from czsl_core import CzslError
 from czsl_core.metrics.calibration import calibration_error
 from czsl_runtime import Predictor
+from czsl_runtime.scoring.calibration import calibrate
 from czsl_runtime.scoring.confidence import Confidence, likeliest
+from czsl_runtime.scoring.held_out import HeldOut
 from tests.support.scorers import FUSIONS, random_queries, random_scorer
 
 
@@ -73,7 +75,7 @@ def test_every_fusion_is_calibrated_along_with_its_bias(fusion):
     scores = scorer.scores(queries)
     logits = scores / 2 if scorer.fusion.space == "log" else np.log(scores)
     labels = scorer.pairs[(logits + random.gumbel(size=scores.shape)).argmax(axis=1)]
-    scorer, calibration = scorer.calibrated(queries[:2000], labels[:2000])
+    scorer, calibration = calibrate(scorer, HeldOut.of(queries[:2000], labels[:2000]))
     best, columns = scorer.rank(queries[2000:], 16)
     right = (scorer.pairs[columns[:, 0]] == labels[2000:]).all(axis=1)
     assert max(calibration.errors.pair, calibration_error(scorer.confidence.of(best)[:, 0], right)) < 0.05

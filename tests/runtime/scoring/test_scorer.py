@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from czsl_core import CzslError
+from czsl_runtime.scoring.calibration import calibrate
+from czsl_runtime.scoring.held_out import HeldOut
 from tests.support.scorers import FUSIONS, random_queries, random_scorer
 
 
@@ -60,6 +62,6 @@ def test_narrowing_normalises_over_the_new_candidates():
 
 def test_calibration_without_unseen_photos_says_why():
     scorer = random_scorer(FUSIONS["log"], bias=3)
-    calibrated, calibration = scorer.calibrated(random_queries(scorer), scorer.pairs[scorer.seen][:5])
+    calibrated, calibration = calibrate(scorer, HeldOut.of(random_queries(scorer), scorer.pairs[scorer.seen][:5]))
     assert calibrated.bias == 0
     assert "unseen" in calibration.uncalibrated

@@ -5,8 +5,11 @@ import dataclasses
 import numpy as np
 
 from czsl_core.errors import CzslError
+from czsl_core.metrics import BiasSweep
 from czsl_core.types import Array
+from czsl_runtime.scoring.held_out import HeldOut
 from czsl_runtime.scoring.scorer import Scorer
+from czsl_train.run import Task
 
 # Thresholds are tried that drop these shares of the unseen pairs.
 _SHARES = np.arange(10) / 10
@@ -33,37 +36,51 @@ def feasibility(seen_pairs: Array, state_similarity: Array, object_similarity: A
     return np.where(is_seen, np.inf, (closest_object + closest_state) / 2)
 
 
-def keep_feasible(scorer: Scorer, table: Array, queries: Array, labels: Array) -> Scorer:
-    """Drop the pairs below the feasibility threshold that does best on validation. Seen pairs always stay.
+def keep_feasible(scorer: Scorer, task: Task, held_out: HeldOut, protected: Array) -> Scorer:
+    """Drop the pairs below the feasibility threshold that does best on held-out photos.
 
     Args:
         scorer: A scorer of all the pairs to choose from.
-        table: [S, O] the scores that `feasibility` gives.
-        queries: [N, Q, D] embeddings of the validation photos.
-        labels: [N, 2] their state and object indices.
+        task: Gives the word similarities.
+        held_out: The photos to choose the threshold on.
+        protected: [n, 2] pairs that stay whatever their score, as the seen ones do. The threshold is chosen without
+            this protection, or the held-out photos could never lose by a higher one.
 
     Returns:
         A scorer of the remaining pairs, which records the threshold.
 
     Raises:
-        CzslError: If the validation photos lack either seen or unseen pairs.
+        CzslError: If the held-out photos lack either seen or unseen pairs.
     """
-    if not len(labels) or scorer.sweep(queries, labels).metrics().reason:
+    if not len(held_out.labels) or held_out.sweep(scorer).metrics().reason:
         raise CzslError("The feasibility threshold is chosen on validation photos of both seen and unseen pairs.")
-    pair_scores = table[scorer.pairs[:, 0], scorer.pairs[:, 1]]
 
-    def filtered(threshold: float) -> Scorer:
-        kept_pairs = scorer.pairs[pair_scores >= threshold]
-        return dataclasses.replace(scorer.narrowed(kept_pairs), feasibility=threshold)
+    def scores_of(scorer: Scorer) -> Array:
+        table = feasibility(scorer.pairs[scorer.seen], task.state_similarity, task.object_similarity)
+        return table[scorer.pairs[:, 0], scorer.pairs[:, 1]]
+
+    # Each fold has seen pairs of its own, and so feasibility scores of its own.
+    parts = [(part, scores_of(part.scorer)) for part in held_out.parts(scorer)]
 
     def merit(threshold: float) -> float:
-        return filtered(threshold).sweep(queries, labels).metrics().merit
+        sweeps = []
+        for part, part_scores in parts:
+            is_kept = part_scores >= threshold
+            changes = None if part.changes is None else part.changes[:, is_kept]
+            filtered = _filtered(part.scorer, is_kept, threshold)
+            sweeps.append(filtered.sweep(held_out.queries[part.rows], held_out.labels[part.rows], changes=changes))
+        return BiasSweep.joined(sweeps).metrics().merit
 
-    unseen_scores = np.sort(pair_scores[~scorer.seen])
+    unseen_scores = np.sort(np.concatenate([part_scores[~part.scorer.seen] for part, part_scores in parts]))
     ranks = (_SHARES * len(unseen_scores)).astype(int)
     thresholds = np.unique(unseen_scores[ranks]).tolist()
     best_threshold = max(thresholds, key=merit)  # a tie goes to the first, which drops the fewest pairs
-    return filtered(best_threshold)
+    is_protected = scorer.vocabulary.locate(scorer.pairs, protected) >= 0
+    return _filtered(scorer, (scores_of(scorer) >= best_threshold) | is_protected, best_threshold)
+
+
+def _filtered(scorer: Scorer, is_kept: Array, threshold: float) -> Scorer:
+    return dataclasses.replace(scorer.narrowed(scorer.pairs[is_kept]), feasibility=threshold)
 
 
 def _closest_seen(similarity: Array, is_seen: Array) -> Array:

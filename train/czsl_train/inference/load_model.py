@@ -1,16 +1,23 @@
 """Opens a folder that may be a run or a bundle. torch is imported only when a run is loaded for inference."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from czsl_core.data import load_dataset
-from czsl_core.data.dataset import Split
+import numpy as np
+
+from czsl_core.data import load_dataset, load_for_folds
+from czsl_core.data.dataset import Dataset, Split
 from czsl_core.data.read_options import ReadOptions
 from czsl_core.errors import CzslError, require_training
-from czsl_core.types import Array, StrPath, World
+from czsl_core.images.checksum import short_checksums
+from czsl_core.log import log
+from czsl_core.types import Array, StrPath
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
 from czsl_runtime.predictor import Predictor
+from czsl_runtime.scoring.held_out import Folds
 from czsl_runtime.session import Session
+from czsl_train.inference.deployment import Deployment
 from czsl_train.run import RUN_FORMAT, Run
 from czsl_train.trust import trust_run
 
@@ -36,21 +43,12 @@ def open_run_or_bundle(model: StrPath) -> Run | Bundle:
     raise CzslError(f"{folder} {problem}. Give the folder of a run or a bundle.")
 
 
-def load(
-    stored: Run | Bundle,
-    backend: str,
-    world: World,
-    extra_pairs: Array | None = None,
-    engine: EngineOptions | None = None,
-    feasible: bool = False,
-) -> Session:
-    """Load a run or a bundle for inference.
+def load(stored: Run | Bundle, backend: str, engine: EngineOptions | None = None, feasible: bool = False) -> Session:
+    """Load a run or a bundle for inference. A run predicts as its default export would.
 
     Args:
         stored: The run or the bundle.
         backend: A backend's name, or "auto". A run takes only "auto", and runs in PyTorch.
-        world: Which pairs a run chooses among. A bundle's were fixed when it was exported.
-        extra_pairs: [N, 2] further pairs for a run to choose among.
         engine: The options of a bundle's TensorRT engine.
         feasible: Whether a run drops implausible pairs. A bundle must then have been exported without them.
 
@@ -69,7 +67,7 @@ def load(
     require_training()
     from czsl_train.inference.torch_backend import load_run
 
-    return load_run(stored, world, extra_pairs, feasible=feasible)
+    return load_run(stored, Deployment(feasible=feasible))
 
 
 def open_source(run: StrPath, bundle: Bundle) -> Run:
@@ -104,25 +102,50 @@ def load_source(run: Run, bundle: Bundle) -> Session:
     Raises:
         CzslError: If the run cannot be loaded.
     """
-    manifest = bundle.manifest
-    if not manifest.relabelled:
-        return load(run, "auto", manifest.world, feasible=manifest.feasibility is not None)
     require_training()
-    from czsl_train.inference.torch_backend import load_relabelled
+    from czsl_train.inference.torch_backend import load_like, load_relabelled
 
-    return load_relabelled(run, bundle)
+    return load_relabelled(run, bundle) if bundle.manifest.relabelled else load_like(run, bundle)
 
 
-def labelled_photos(stored: Run | Bundle, data: StrPath, split: str, options: ReadOptions | None = None) -> Split:
+def load_for_calibration(data: StrPath, folds: Folds | None) -> Dataset:
+    """Load a data set whose validation photos a model can be calibrated and judged on, once it is made faster.
+
+    Args:
+        data: A CSV file or a folder of photos.
+        folds: The folds of the model's run, if it had any. The photos that they reserve are then the validation split.
+
+    Returns:
+        The data set.
+
+    Raises:
+        CzslError: If the data cannot be read, or has none of the reserved photos.
+    """
+    if folds is None:
+        return load_dataset(data)
+    dataset = load_for_folds(data)
+    photos = dataset.split("train")
+    is_reserved = np.isin(short_checksums(photos.paths), folds.photos[folds.is_reserved])
+    if not is_reserved.any():
+        raise CzslError(f"{data} lacks the photos that the run was cross-validated on. Give the data that it had.")
+    splits = {"train": photos.take(np.flatnonzero(~is_reserved)), "val": photos.take(np.flatnonzero(is_reserved))}
+    return replace(dataset, splits={**dataset.splits, **splits})
+
+
+def labelled_photos(
+    stored: Run | Bundle, data: StrPath, split: str, options: ReadOptions | None = None, use_saved_split: bool = False
+) -> Split:
     """Load the photos to evaluate a run or a bundle on.
 
-    A relabelled bundle leaves pairs out on purpose, so the photos of those pairs are left out too.
+    A relabelled bundle leaves pairs out on purpose, so the photos of those pairs are left out too. For a model with
+    folds, every split but a test split that the data names means all photos that it trained on.
 
     Args:
         stored: The run or the bundle.
         data: A CSV file or a folder of photos.
         split: "train", "val" or "test".
         options: How to read the data, beyond what was saved with it.
+        use_saved_split: Whether to keep to the data's splits even for a model with folds.
 
     Returns:
         The split, with its labels in the model's vocabulary.
@@ -130,12 +153,35 @@ def labelled_photos(stored: Run | Bundle, data: StrPath, split: str, options: Re
     Raises:
         CzslError: If the split is empty, a photo is missing or a label is unknown.
     """
-    dataset = load_dataset(data, options)
+    folds = stored.folds()
+    if folds is None or use_saved_split:
+        dataset = load_dataset(data, options)
+    else:
+        dataset = load_for_folds(data, options)
+        if split == "val" or (split == "test" and not dataset.splits["test"].paths):
+            split = "train"
+
     if isinstance(stored, Run):
-        return stored.held_out(dataset, split)
-    if stored.manifest.relabelled:
-        return dataset.split_within(split, stored.scorer.vocabulary, stored.scorer.pairs)
-    return dataset.split(split, stored.scorer.vocabulary)
+        photos = stored.held_out(dataset, split)
+    elif stored.manifest.relabelled:
+        photos = dataset.split_within(split, stored.scorer.vocabulary, stored.scorer.pairs)
+    else:
+        photos = dataset.split(split, stored.scorer.vocabulary)
+
+    is_left_out = is_memorised(photos, folds)
+    if not is_left_out.any():
+        return photos
+    if is_left_out.all():
+        raise CzslError("Every fold trained on these photos, so they cannot measure the model. Give others.")
+    log.warning("%d photos are left out, because every fold trained on them.", is_left_out.sum())
+    return photos.take(np.flatnonzero(~is_left_out))
+
+
+def is_memorised(photos: Split, folds: Folds | None) -> Array:
+    """Mark the photos [N] that every fold had to train on, such as the only one of a word."""
+    if folds is None:
+        return np.zeros(len(photos.paths), dtype=bool)
+    return np.isin(short_checksums(photos.paths), folds.photos[~folds.is_held_out.any(axis=0)])
 
 
 def open_predictor(
@@ -164,5 +210,5 @@ def open_predictor(
     if trust_code:
         trust_run(model)
     stored = open_run_or_bundle(model)
-    session = load(stored, backend, "open", engine=engine)
+    session = load(stored, backend, engine)
     return Predictor.from_session(session.with_bit_depth(bit_depth))

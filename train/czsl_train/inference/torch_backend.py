@@ -4,16 +4,16 @@ import dataclasses
 
 import numpy as np
 
-from czsl_core.types import Array, World
-from czsl_core.vocabulary import union
+from czsl_core.types import Array
 from czsl_runtime.backends.base import Backend, Frames, Outputs
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.scoring.calibration import calibrate
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
-from czsl_runtime.scoring.scorer import Calibration, Scorer
+from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.session import Session
 from czsl_train.devices import choose_device
+from czsl_train.inference.deployment import Deployment, deployed_scorer
 from czsl_train.inference.extend_vocabulary import build_extended_scorer, load_with_vocabulary
-from czsl_train.inference.feasibility import feasibility, keep_feasible
 from czsl_train.model import Model
 from czsl_train.run import Run
 
@@ -48,30 +48,44 @@ class TorchBackend(Backend):
         """Do nothing, since torch frees the model along with this object."""
 
 
-def load_run(
-    run: Run, world: World, extra_pairs: Array | None = None, device: str = "auto", feasible: bool = False
-) -> Session:
+def load_run(run: Run, deployment: Deployment, device: str = "auto") -> Session:
     """Load a run so that it predicts as a bundle exported from it would.
 
     Args:
         run: The trained run.
-        world: "closed" for the pairs of its data set, or "open" for every state with every object.
-        extra_pairs: [N, 2] further pairs to choose among.
+        deployment: What that export would be asked for.
         device: A torch device, or "auto".
-        feasible: Whether to drop implausible pairs.
 
     Returns:
         A session with a calibrated scorer.
 
     Raises:
-        CzslError: If the run cannot be loaded on that device, or no feasibility threshold can be chosen.
+        CzslError: If the run cannot be loaded on that device, or cannot be deployed as asked.
     """
     model = Model.load(run)
     model.place(choose_device(device))
-    pairs = model.candidates(world)
-    if extra_pairs is not None:
-        pairs = union(pairs, extra_pairs)
-    scorer, _ = deployed_scorer(run, model.build_scorer(pairs), feasible)
+    scorer, _ = deployed_scorer(run, model, deployment)
+    return Session(run.record.framing, scorer, TorchBackend(model, scorer))
+
+
+def load_like(run: Run, bundle: Bundle) -> Session:
+    """Load a run with the pairs of a bundle that was exported from it, and calibrate it for the same goal.
+
+    Args:
+        run: The trained run.
+        bundle: The bundle, which was not relabelled.
+
+    Returns:
+        A session that ranks pairs as the bundle should. It has learned no background.
+
+    Raises:
+        CzslError: If the run cannot be loaded.
+    """
+    model = Model.load(run)
+    model.place(choose_device())
+    scorer = model.build_scorer(bundle.scorer.pairs)
+    scorer = dataclasses.replace(scorer, feasibility=bundle.scorer.feasibility, listed=bundle.scorer.listed)
+    scorer, _ = calibrate(scorer, run.calibration_photos(), bundle.manifest.calibration.goal)
     return Session(run.record.framing, scorer, TorchBackend(model, scorer))
 
 
@@ -97,29 +111,5 @@ def load_relabelled(run: Run, bundle: Bundle) -> Session:
     model.place(choose_device())
 
     scorer = build_extended_scorer(model, bundle_scorer.vocabulary, bundle_scorer.pairs)
-    scorer = dataclasses.replace(
-        scorer, bias=bundle_scorer.bias, confidence=bundle_scorer.confidence, word_biases=bundle_scorer.word_biases
-    )
+    scorer = bundle.manifest.calibration.applied_to(dataclasses.replace(scorer, word_biases=bundle_scorer.word_biases))
     return Session(run.record.framing, scorer, TorchBackend(model, scorer))
-
-
-def deployed_scorer(run: Run, scorer: Scorer, feasible: bool) -> tuple[Scorer, Calibration]:
-    """Fit a scorer on the run's stored validation queries: first the feasible pairs, then the bias and confidence.
-
-    Args:
-        run: The trained run.
-        scorer: A scorer from `Model.build_scorer`.
-        feasible: Whether to drop implausible pairs.
-
-    Returns:
-        The calibrated scorer, and the record of its calibration.
-
-    Raises:
-        CzslError: If `feasible` is set, and the validation photos lack either seen or unseen pairs.
-    """
-    task = run.task()
-    validation = run.validation()
-    if feasible:
-        table = feasibility(task.seen_pairs, task.state_similarity, task.object_similarity)
-        scorer = keep_feasible(scorer, table, validation.queries, validation.labels)
-    return scorer.calibrated(validation.queries, validation.labels)

@@ -147,6 +147,7 @@ class Method(nn.Module, ABC):
             "word_dropout": 0.0,
             "min_epoch_steps": 0,
             "token_grid": 4 if aligned else None,
+            "reject_poor_fit": aligned,
         }
 
     def announce(self) -> None:
@@ -155,7 +156,8 @@ class Method(nn.Module, ABC):
     def tune(self, merit: Callable[[], float]) -> None:
         """Choose hyperparameters on the validation photos. It is called after each epoch.
 
-        Keep them in buffers, so that the run stores them. `choose_best` does the search for one buffer.
+        Keep them in buffers, so that the run stores them. `choose_best` does the search for one buffer. With folds, it
+        must try the same values in the same order each time.
 
         Args:
             merit: Scores the buffers' current values on validation, and higher is better. Each call recomputes the

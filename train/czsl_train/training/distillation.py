@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from czsl_core.data import load_dataset
 from czsl_core.data.csv_reader import lists_only_pairs
 from czsl_core.data.dataset import Dataset, Split
 from czsl_core.data.unlabelled import held_out_photos, is_unlabelled_folder
@@ -25,6 +24,7 @@ from czsl_core.types import Array, StrPath
 from czsl_train.backbones import load_backbone
 from czsl_train.config import TrainConfig
 from czsl_train.devices import choose_device
+from czsl_train.inference.load_model import load_for_calibration
 from czsl_train.model import IMAGE_ENCODER_PREFIX, Model
 from czsl_train.run import Epoch, Run, RunRecord
 from czsl_train.training.distributed import Distributed
@@ -164,7 +164,7 @@ class Teacher(TrainedModel):
         if is_unlabelled_folder(Path(data)):
             log.info("%s is a plain folder of photos, so no labels are used", data)
             return cls(source, None, [data, *unlabelled], hold_out)
-        dataset = None if lists_only_pairs(Path(data)) else load_dataset(data)
+        dataset = None if lists_only_pairs(Path(data)) else load_for_calibration(data, source.folds())
         return cls(source, dataset, unlabelled, hold_out)
 
     @property

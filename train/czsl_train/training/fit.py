@@ -1,8 +1,9 @@
 """The loop over epochs: trains, validates, keeps the best weights, and writes a checkpoint after each epoch."""
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,6 +13,7 @@ import torch
 from czsl_core.data.dataset import Split
 from czsl_core.errors import CzslError
 from czsl_core.formatting import percent
+from czsl_core.images.checksum import short_checksums
 from czsl_core.log import log
 from czsl_core.types import Array
 from czsl_core.vocabulary import union
@@ -59,7 +61,7 @@ def fit_model(
     if record.finished:
         log.info("%s has already finished its %d epochs", folder, record.config.epochs)
         return record.best
-    try:
+    with explain_out_of_memory(device):
         model.place(device)
         if make_objective is None:
             if distributed.is_main:
@@ -67,6 +69,13 @@ def fit_model(
             return distributed.broadcast(record).best
         loop = _EpochLoop(folder, model, record, make_objective(), val, previous, distributed)
         return loop.run()
+
+
+@contextlib.contextmanager
+def explain_out_of_memory(device: torch.device) -> Iterator[None]:
+    """Turn torch's error into a `CzslError` that names the settings to lower."""
+    try:
+        yield
     except torch.OutOfMemoryError as error:
         raise CzslError(
             f"{device} ran out of memory. Lower the setting text_chunk, or lower batch_size and raise accumulate."
@@ -128,11 +137,11 @@ class _EpochLoop:
         self._trainer.fit_standardisers()
         self._best_weights = self._model.weights()
         self._best_validation = Validation(
-            queries=np.empty(0, np.float32), labels=self._val.labels[:0], pixels=_sample_photos(self._val, self._record)
+            queries=np.empty(0, np.float32), labels=self._val.labels[:0], pixels=sample_photos(self._val, self._record)
         )
         if self._record.config.zero_shot_start and not self._is_student:
             untrained = self._validate(0, losses={}, start=time.perf_counter())
-            log.info("Before training: validation %s", _format_metric(untrained))
+            log.info("Before training: validation %s", format_metric(untrained))
 
     def _validate(self, number: int, losses: dict[str, float], start: float) -> Epoch:
         """Validate the epoch that began at time `start`, record it, and keep its weights if it is the best."""
@@ -146,7 +155,8 @@ class _EpochLoop:
             self._record = dataclasses.replace(self._record, history=(*self._record.history, epoch))
         if self._record.best is epoch:
             self._best_weights = self._model.weights()
-            self._best_validation = Validation(queries, self._val.labels, self._best_validation.pixels)
+            checksums = short_checksums(self._val.paths)
+            self._best_validation = Validation(queries, self._val.labels, self._best_validation.pixels, checksums)
 
         if number == 1 and metrics and metrics.reason:
             log.warning("In validation %s, so the best epoch is chosen by pair accuracy.", metrics.reason)
@@ -179,12 +189,12 @@ def _write_untrained_run(folder: Path, model: Model, record: RunRecord, val: Spl
     epoch = Epoch.of(1, losses={}, metrics=metrics, seconds=time.perf_counter() - start)
 
     record = dataclasses.replace(record, history=(epoch,))
-    validation = Validation(queries, val.labels, _sample_photos(val, record))
+    validation = Validation(queries, val.labels, sample_photos(val, record))
     write_run(folder, record, model.weights(), model.task, validation, resume_state={})
     return record
 
 
-def _sample_photos(split: Split, record: RunRecord) -> Array:
+def sample_photos(split: Split, record: RunRecord) -> Array:
     """Preprocess the few photos [n, H, W, 3] that the run keeps for export."""
     preprocessing = record.framing
     order = np.random.default_rng(0).permutation(len(split.paths))
@@ -210,13 +220,14 @@ def _log_epoch(epoch: Epoch, record: RunRecord) -> None:
         epoch.epoch,
         record.config.epochs,
         sum(epoch.losses.values()),
-        _format_metric(epoch),
+        format_metric(epoch),
         epoch.seconds,
         " (best so far)" if is_new_best else "",
     )
 
 
-def _format_metric(epoch: Epoch) -> str:
+def format_metric(epoch: Epoch) -> str:
+    """Name the metric that chooses among epochs, with its value."""
     if epoch.pair_accuracy is None:
         return "skipped for lack of labels"
     if epoch.auc is None:

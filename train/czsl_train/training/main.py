@@ -1,37 +1,43 @@
 """Sets up supervised training: settles the config, loads the data, builds the model, and hands it to `fit`."""
 
+import dataclasses
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from czsl_core.data import load_for_training
+from czsl_core.data import load_for_folds, load_for_training
 from czsl_core.data.checks import describe_axes, unreadable_photos
 from czsl_core.data.dataset import Dataset
 from czsl_core.data.read_options import ReadOptions
 from czsl_core.data.splitting import Holdout
-from czsl_core.errors import ImageError
+from czsl_core.errors import CzslError, ImageError
+from czsl_core.images.checksum import short_checksums
 from czsl_core.log import log
-from czsl_core.types import StrPath
+from czsl_core.types import Array, StrPath
 from czsl_core.vocabulary import union
 from czsl_train.backbones import load_backbone
 from czsl_train.backbones.base import Backbone
 from czsl_train.backbones.text_cache import TextEmbeddings
 from czsl_train.config import TrainConfig, default_config, unset_settings
 from czsl_train.devices import choose_device
+from czsl_train.inference.deployment import read_background, read_possible_pairs
 from czsl_train.label_text import check_descriptions, descriptions_in, phrases_of, with_descriptions
 from czsl_train.methods.base import Method
 from czsl_train.methods.registry import find_method, read_code
 from czsl_train.model import Model
-from czsl_train.run import Epoch, Run, RunRecord, Task, short_checksums
+from czsl_train.run import Epoch, Run, RunRecord, Task
+from czsl_train.training.cross_validation import CrossValidation, check_size
 from czsl_train.training.distributed import Distributed
-from czsl_train.training.fit import fit_model
+from czsl_train.training.fit import explain_out_of_memory, fit_model
 from czsl_train.training.losses import SupervisedLoss
 from czsl_train.training.resume import find_previous_run, resumed_method_code, resumed_record
 from czsl_train.trust import trust
 from czsl_train.word_vectors import word_similarities
 
 _MAX_NAMES_IN_WARNING = 10
+# With fewer unseen pairs in validation, another split would give quite another epoch, bias and accuracy.
+_FEW_UNSEEN_PAIRS = 10
 
 
 def train_run(
@@ -43,6 +49,8 @@ def train_run(
     skip_unreadable: bool,
     resume: bool,
     force: bool,
+    pairs: StrPath | None = None,
+    background: StrPath | None = None,
 ) -> Epoch:
     """Train a model and write it as a run. This is the body of `czsl_train.train`.
 
@@ -55,6 +63,8 @@ def train_run(
         skip_unreadable: Whether to leave out the photos that cannot be read.
         resume: Whether to continue a run in `folder`.
         force: Whether to replace a run in `folder`.
+        pairs: A CSV of the pairs that can exist.
+        background: A folder of photos of nothing relevant.
 
     Returns:
         The best epoch.
@@ -77,24 +87,41 @@ def train_run(
     device = choose_device(config.device, distributed.local_rank)
 
     # The data, which is checked before anything is downloaded.
-    dataset = load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains, options=options)
+    if config.folds:
+        _check_folds(config, method, holdout)
+        dataset = load_for_folds(data, options)
+        check_size(dataset)
+        options.save(Path(data))
+    else:
+        dataset = load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains, options=options)
     log.info("%s", describe_axes(dataset.vocabulary))
     if skip_unreadable:
         dataset = _without_unreadable(dataset, config.bit_depth)
     config = with_descriptions(config, dataset.descriptions)
     check_descriptions(dataset.vocabulary, descriptions_in(config))
     if method.trains:
-        _check_training_data(dataset)
+        _check_training_data(dataset, has_folds=bool(config.folds))
+    listed_pairs = None if pairs is None else read_possible_pairs(Path(pairs), dataset.vocabulary, _all_pairs(dataset))
+    if background is not None and not (dataset.splits["val"].paths or config.folds):
+        raise CzslError("Rejection is learned by comparing --background with labelled photos, and there are none.")
 
     # The model.
     distributed.init_process_group(device)
     with distributed.main_process_first():
         model, record = _build_model(dataset, config, method, method_code, previous)
+    # Neither affects what is learned, so a resumed run may be given others.
+    if listed_pairs is not None:
+        model.task = dataclasses.replace(model.task, listed_pairs=listed_pairs)
+    if background is not None:
+        model.task = dataclasses.replace(model.task, background=read_background(Path(background), record.framing))
 
     # The epochs. A method that trains nothing has no loss, and can do without validation photos.
     make_objective = partial(SupervisedLoss, model, dataset.splits["train"]) if method.trains else None
     val = dataset.split("val") if dataset.splits["val"].paths else dataset.splits["val"]
     try:
+        if config.folds and not record.finished:
+            with explain_out_of_memory(device):
+                return CrossValidation(folder, model, record, dataset, previous, distributed, device).run()
         return fit_model(folder, model, record, make_objective, val, previous, distributed, device)
     except ImageError as error:
         raise ImageError(f"{error} To train without such photos, add --skip-unreadable.") from error
@@ -109,10 +136,28 @@ def _without_unreadable(dataset: Dataset, bit_depth: int | None) -> Dataset:
     return dataset.without(faults)
 
 
-def _check_training_data(dataset: Dataset) -> None:
+def _check_folds(config: TrainConfig, method: type[Method], holdout: Holdout | None) -> None:
+    if holdout:
+        raise CzslError("--folds holds out pairs and photos in turn, so it rules out --holdout. Give one of them.")
+    if not method.trains:
+        raise CzslError(f"{config.method} trains nothing, so it needs no folds. Leave --folds out.")
+
+
+def _all_pairs(dataset: Dataset) -> Array:
+    return union(*(split.pairs for split in dataset.splits.values()))
+
+
+def _check_training_data(dataset: Dataset, has_folds: bool) -> None:
     """Refuse missing photos, and warn of the faults that show without reading any."""
-    for name in ("train", "val"):
-        dataset.split(name)  # raises if the split is empty or a file is missing
+    train = dataset.split("train")  # raises if the split is empty or a file is missing
+    if not has_folds:
+        unseen_count = int((dataset.vocabulary.locate(dataset.split("val").pairs, train.pairs) < 0).sum())
+        if unseen_count < _FEW_UNSEEN_PAIRS:
+            log.warning(
+                "Validation has only %d unseen pairs, which is too few to rely on. For a model to deploy, add "
+                "--folds 5: it holds out every pair in turn, and then trains on all of them.",
+                unseen_count,
+            )
 
     untrained = [repr(name) for _, name in dataset.untrained_names()]
     if untrained:
@@ -175,7 +220,7 @@ def _build_task(dataset: Dataset, config: TrainConfig, method: type[Method], bac
     state_similarity, object_similarity = word_similarities(str(config.word_vectors), phrases, embeddings)
     return Task(
         seen_pairs=train.pairs,
-        known_pairs=union(*(split.pairs for split in dataset.splits.values())),
+        known_pairs=_all_pairs(dataset),
         state_similarity=state_similarity,
         object_similarity=object_similarity,
         training_photos=short_checksums(train.paths if method.trains else ()),

@@ -11,11 +11,13 @@ import torch
 
 from czsl_core.data.dataset import Split
 from czsl_core.errors import CzslError
+from czsl_core.images.checksum import short_checksums
 from czsl_core.images.prefetch import batched
 from czsl_core.log import track
 from czsl_core.metrics import Metrics
 from czsl_core.types import Array
 from czsl_core.vocabulary import union
+from czsl_runtime.scoring.held_out import HeldOut
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_train.backbones.base import Features
 from czsl_train.config import TrainConfig
@@ -152,14 +154,26 @@ class Trainer:
         if model.method.tunes_queries:
             scorer = model.build_scorer(candidates)
             if tune:
-                model.method.tune(lambda: self._metrics(scorer, self._validation_queries()).merit)
-            queries = self._validation_queries()
+                model.method.tune(lambda: self._metrics(scorer, self.validation_queries()).merit)
+            queries = self.validation_queries()
         else:
-            queries = self._validation_queries()
+            queries = self.validation_queries()
             if tune:
                 model.method.tune(lambda: self._metrics(model.build_scorer(candidates), queries).merit)
             scorer = model.build_scorer(candidates)
         return queries, self._metrics(scorer, queries)
+
+    def validation_queries(self) -> Array:
+        """Embed the validation photos, of which each process takes a shard.
+
+        Returns:
+            The queries [N, Q, D] of all shards.
+        """
+        paths = self._val.paths
+        shards = np.array_split(np.arange(len(paths)), self._distributed.world_size)
+        own_paths = [paths[index] for index in shards[self._distributed.rank]]
+        own_queries = self._features.queries(own_paths)
+        return np.concatenate(self._distributed.all_gather(own_queries))
 
     def state(self) -> dict[str, Array]:
         """Take a checkpoint, from which `restore` continues exactly.
@@ -281,16 +295,10 @@ class Trainer:
         totals = self._sum_loss_totals()
         self._loss_totals = defaultdict(float, totals if self._distributed.is_main else {})
 
-    def _validation_queries(self) -> Array:
-        """Embed this process's shard of the validation photos, and gather all shards as [N, Q, D]."""
-        paths = self._val.paths
-        shards = np.array_split(np.arange(len(paths)), self._distributed.world_size)
-        own_paths = [paths[index] for index in shards[self._distributed.rank]]
-        own_queries = self._features.queries(own_paths)
-        return np.concatenate(self._distributed.all_gather(own_queries))
-
     def _metrics(self, scorer: Scorer, queries: Array) -> Metrics:
-        return scorer.sweep(queries, self._val.labels).metrics()
+        folds = self._model.task.folds  # a student of a run with folds is validated on that run's training photos
+        checksums = short_checksums(self._val.paths) if folds else None
+        return HeldOut.of(queries, self._val.labels, folds, checksums).sweep(scorer).metrics()
 
 
 def _count_photos(step: _Step) -> int:

@@ -1,0 +1,135 @@
+"""Cross-validation: rotates both pairs and photos through folds.
+
+A fold holds out all photos of some pairs, which are unseen there, and some photos of each other pair. So a photo is
+held out twice, as a rule: once with its whole pair, and once while others of its pair are trained on.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from czsl_core.data.dataset import Dataset, Photo
+from czsl_core.data.splitting import cluster_photos, shuffle_key
+from czsl_core.errors import CzslError
+from czsl_core.types import Array
+
+_Pair = tuple[int, int]
+
+# Holding out pairs must leave a fold at least this fraction of the photos.
+_MIN_TRAIN_FRACTION = 0.3
+_RESERVE_ONE_IN = 3
+
+
+@dataclass(frozen=True, eq=False)
+class FoldPlan:
+    """How the N training photos are used.
+
+    Attributes:
+        is_held_out: [K, N], whether each fold holds each photo out.
+        is_reserved: [N], marks the third of the photos that no student of the run learns from, to be judged on.
+    """
+
+    is_held_out: Array
+    is_reserved: Array
+
+
+def plan_folds(dataset: Dataset, count: int, seed: int) -> FoldPlan:
+    """Divide a dataset's training photos into folds. Groups and copies stay whole, and no fold loses a word.
+
+    Args:
+        dataset: The dataset.
+        count: K, the number of folds.
+        seed: Decides what each fold holds out.
+
+    Returns:
+        The plan.
+
+    Raises:
+        CzslError: If a fold would have nothing to hold out.
+    """
+    planner = _Planner(dataset, count, seed)
+    planner.hold_out_pairs()
+    planner.hold_out_photos()
+    if not planner.is_held_out.any(axis=1).all():
+        raise CzslError(
+            f"There are too few photos, or too few groups of them, for {count} folds. Lower --folds, or add photos."
+        )
+    return FoldPlan(planner.is_held_out, planner.reserved())
+
+
+class _Planner:
+    """Every photo starts in every fold's training, and clusters of them are moved out."""
+
+    def __init__(self, dataset: Dataset, count: int, seed: int) -> None:
+        train = dataset.splits["train"]
+        self._labels = train.labels
+        self._salt = f"folds {seed}"
+        self._count = count
+        self.is_held_out = np.zeros((count, len(train.paths)), dtype=bool)
+
+        # Shuffled, and then ordered by pair, so that taking turns spreads each pair's photos evenly.
+        clusters = _cluster_rows(dataset)
+        shuffled = sorted(range(len(clusters)), key=lambda index: shuffle_key(self._salt, str(index)))
+        self._clusters = sorted((clusters[index] for index in shuffled), key=lambda rows: self._pairs_of(rows)[0])
+
+    def hold_out_pairs(self) -> None:
+        """Give each pair to the fold that has the fewest, among those that can spare it."""
+        rows_of_pair: defaultdict[_Pair, list[int]] = defaultdict(list)
+        for rows in self._clusters:
+            for pair in set(self._pairs_of(rows)):
+                rows_of_pair[pair] += rows
+
+        pairs_given = [0] * self._count
+        for pair in sorted(rows_of_pair, key=lambda pair: shuffle_key(self._salt, str(pair))):
+            rows = rows_of_pair[pair]
+            for fold in sorted(range(self._count), key=lambda fold: pairs_given[fold]):
+                if self._can_spare(fold, rows):
+                    self.is_held_out[fold, rows] = True
+                    pairs_given[fold] += 1
+                    break
+
+    def hold_out_photos(self) -> None:
+        """Hold each cluster out of one more fold, in which its pairs stay seen."""
+        in_training = [Counter(self._pairs_of(np.flatnonzero(~held).tolist())) for held in self.is_held_out]
+        turn = 0
+        for rows in self._clusters:
+            counts = Counter(self._pairs_of(rows))
+            # With two folds, a pair is trained in only one, which can give up just every other cluster.
+            sits_out = self._count == 2 and self.is_held_out[:, rows].any()
+            for _ in range(1 if sits_out else self._count):
+                fold = turn % self._count
+                turn += 1
+                keeps_pairs_seen = all(in_training[fold][pair] > count for pair, count in counts.items())
+                if keeps_pairs_seen and not self.is_held_out[fold, rows].any():
+                    self.is_held_out[fold, rows] = True
+                    in_training[fold].subtract(counts)
+                    break
+
+    def reserved(self) -> Array:
+        """Mark every third of the clusters that some fold holds out."""
+        is_reserved = np.zeros(len(self._labels), dtype=bool)
+        held_out = [rows for rows in self._clusters if self.is_held_out[:, rows].any()]
+        for rows in held_out[::_RESERVE_ONE_IN]:
+            is_reserved[rows] = True
+        return is_reserved
+
+    def _can_spare(self, fold: int, rows: list[int]) -> bool:
+        """Tell whether a fold would still train on every state, every object and enough photos without these."""
+        is_kept = ~self.is_held_out[fold]
+        is_kept[rows] = False
+        keeps_every_word = all(set(words[is_kept].tolist()) == set(words.tolist()) for words in self._labels.T)
+        return keeps_every_word and bool(is_kept.mean() >= _MIN_TRAIN_FRACTION)
+
+    def _pairs_of(self, rows: list[int]) -> list[_Pair]:
+        return [(state, obj) for state, obj in self._labels[rows].tolist()]
+
+
+def _cluster_rows(dataset: Dataset) -> list[list[int]]:
+    """List the indices of the training photos that must stay together."""
+    train = dataset.splits["train"]
+    rows_of_photo: defaultdict[Photo, list[int]] = defaultdict(list)
+    for row, (path, label) in enumerate(zip(train.paths, train.labels, strict=True)):
+        photo = Photo(path, dataset.vocabulary.name(label), None, dataset.groups.get(path))
+        rows_of_photo[photo].append(row)
+    return [[row for photo in cluster for row in rows_of_photo[photo]] for cluster in cluster_photos([*rows_of_photo])]

@@ -1,0 +1,70 @@
+"""95% intervals for a figure that would come out otherwise on other photos, and on other unseen pairs."""
+
+import math
+
+import numpy as np
+
+from czsl_core.types import Array
+
+Interval = tuple[float, float]
+
+_Z_95 = 1.96
+# Student's t at 97.5% is close to this polynomial in 1 / degrees of freedom (its Cornish-Fisher expansion).
+_T_95_COEFFICIENTS = (_Z_95, 2.37, 2.82, 2.56, 1.59)
+
+
+def wilson_interval(share: float, count: float, z: float = _Z_95) -> Interval:
+    """Give a share of independent photos its interval, which unlike a bootstrap's is not empty at 100%.
+
+    Args:
+        share: From 0 to 1.
+        count: How many photos it is a share of.
+        z: The interval's half-width in standard errors.
+
+    Returns:
+        Its low and high ends.
+    """
+    prior = z**2 / count
+    centre = (share + prior / 2) / (1 + prior)
+    half_width = math.sqrt(prior * share * (1 - share) + prior**2 / 4) / (1 + prior)
+    return max(centre - half_width, 0.0), min(centre + half_width, 1.0)
+
+
+def interval_over_pairs(value: float, samples: Array, photos: int, pairs: int) -> Interval:
+    """Predict the range of a figure on as many other unseen pairs.
+
+    The percentiles of a bootstrap over a few pairs are far too narrow. So its variance gives an effective number of
+    photos for Wilson's interval, and Student's t allows for that variance being a guess itself.
+
+    Args:
+        value: The figure, from 0 to 1.
+        samples: Its value in each bootstrap sample of pairs and photos.
+        photos: How many photos it was measured on.
+        pairs: How many unseen pairs those show.
+
+    Returns:
+        The low and high ends. One pair says nothing of the others, and gives 0 to 1.
+    """
+    if pairs < 2:
+        return 0.0, 1.0
+    variance = float(np.var(samples)) * pairs / (pairs - 1)
+    effective_photos = float(photos)
+    if 0 < value < 1 and variance > 0:
+        effective_photos = min(value * (1 - value) / variance, photos)
+    t = float(np.polynomial.polynomial.polyval(1 / (pairs - 1), _T_95_COEFFICIENTS))
+    # The figure on other pairs is as noisy as this one, which doubles the variance of their difference.
+    return wilson_interval(value, effective_photos / 2, t)
+
+
+def sign_test(losses: int, gains: int) -> float:
+    """Test whether one model is worse than another on the same photos (McNemar's exact test, one-sided).
+
+    Args:
+        losses: The photos that only the other model gets right.
+        gains: The photos that only this one gets right.
+
+    Returns:
+        The probability of at least so many losses, if the two were equally good.
+    """
+    changed = losses + gains
+    return float(sum(math.comb(changed, count) for count in range(gains + 1)) / 2**changed)

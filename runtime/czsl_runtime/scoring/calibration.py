@@ -1,0 +1,227 @@
+"""Sets a scorer's operating point on held-out photos: the unseen bias, then any recalls, then the confidence."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from czsl_core.errors import CzslError
+from czsl_core.log import log
+from czsl_core.metrics import OperatingPoint
+from czsl_runtime.scoring.confidence import GRAPH_TOP_K, CalibrationErrors, Confidence
+from czsl_runtime.scoring.held_out import HeldOut
+from czsl_runtime.scoring.recall import StateRecall, require_recall
+from czsl_runtime.scoring.rejection import Gate, Rejection
+from czsl_runtime.scoring.scorer import Scorer
+
+# Larger than any difference of scores, and small enough for fp32 to keep their order.
+_MAX_BIAS = 1000
+# With fewer photos, the lowest of their top scores would reject too many others.
+_MIN_PHOTOS_FOR_REJECTION = 20
+_FEW_UNSEEN_PAIRS = 4
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What the operating point is set for. By default, it is the best harmonic mean of seen and unseen accuracy.
+
+    Attributes:
+        unseen_share: The share of the images in use that show a pair with no training photos.
+        bias: An unseen bias to use as it is.
+        recall: The recall that is required, by state.
+        reject_poor_fit: Whether a low top score means that an image shows none of the pairs.
+
+    Raises:
+        CzslError: If a value is out of range, or both of the first two are given.
+    """
+
+    unseen_share: float | None = None
+    bias: float | None = None
+    recall: dict[str, float] = field(default_factory=dict)
+    reject_poor_fit: bool = False
+
+    def __post_init__(self) -> None:
+        if self.unseen_share is not None and self.bias is not None:
+            raise CzslError("--unseen-share chooses the bias, so it rules out --bias. Give one of them.")
+        if self.unseen_share is not None and not 0 <= self.unseen_share <= 1:
+            raise CzslError(f"The unseen share must be from 0 to 1, such as 0.1, not {self.unseen_share}.")
+        if self.bias is not None and not abs(self.bias) <= _MAX_BIAS:
+            raise CzslError(f"The bias must be from -{_MAX_BIAS} to {_MAX_BIAS}, not {self.bias}.")
+        for state, recall in self.recall.items():
+            if not 0 < recall < 1:
+                raise CzslError(f"The recall of '{state}' must be between 0 and 1, such as 0.95, not {recall}.")
+
+    def changed(self, other: "Goal") -> "Goal":
+        """Override what another goal sets.
+
+        Args:
+            other: Its share or bias replaces both of these, and its recalls replace all of these.
+
+        Returns:
+            The new goal.
+        """
+        goal = replace(self, recall=other.recall or self.recall)
+        if other.unseen_share is None and other.bias is None:
+            return goal
+        return replace(goal, unseen_share=other.unseen_share, bias=other.bias)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """An operating point, and how it does on the held-out photos that it was set on.
+
+    Attributes:
+        validation: The unseen bias, and the accuracies at it.
+        uncalibrated: Why the photos could not choose a bias, or None if they could.
+        confidence: The confidence calibration, or None if there were no photos.
+        errors: Its remaining calibration errors.
+        goal: What it was set for, or None for the default.
+        recalls: The result for each state whose recall was required.
+        rejection: What lowers the confidence of irrelevant images, if anything does.
+        out_of_fold: Whether the scores came from folds, and not from a validation split.
+    """
+
+    validation: OperatingPoint
+    uncalibrated: str | None
+    confidence: Confidence | None = None
+    errors: CalibrationErrors | None = None
+    goal: Goal | None = None
+    recalls: tuple[StateRecall, ...] = ()
+    rejection: Rejection | None = None
+    out_of_fold: bool = False
+
+    def applied_to(self, scorer: Scorer) -> Scorer:
+        """Give a scorer this operating point.
+
+        Args:
+            scorer: A scorer that has every state of `recalls`.
+
+        Returns:
+            A copy of it.
+        """
+        state_offsets = np.zeros(len(scorer.vocabulary.states)) if self.recalls else None
+        for recall in self.recalls:
+            assert state_offsets is not None
+            state_offsets[scorer.vocabulary.find("state", recall.state)] = recall.offset
+        return replace(
+            scorer,
+            bias=self.validation.bias,
+            state_offsets=state_offsets,
+            confidence=self.confidence,
+            rejection=self.rejection,
+        )
+
+
+def calibrate(
+    scorer: Scorer, held_out: HeldOut, goal: Goal | None = None, others: HeldOut | None = None
+) -> tuple[Scorer, Calibration]:
+    """Set a scorer's operating point. Of any that it has, only what it learned from background photos is kept.
+
+    Args:
+        scorer: The scorer.
+        held_out: Photos of its pairs.
+        goal: What to set it for.
+        others: Photos that show no candidate, which should get low confidence.
+
+    Returns:
+        A calibrated copy of the scorer, and the record of its calibration.
+
+    Raises:
+        CzslError: If a required recall cannot be set.
+    """
+    goal = goal or Goal()
+    stored_goal = None if goal == Goal() else goal
+    background = scorer.rejection.background if scorer.rejection else None
+    scorer = replace(scorer, bias=goal.bias or 0.0, state_offsets=None, confidence=None, rejection=None)
+    if not len(held_out.labels):
+        if goal.recall or goal.unseen_share is not None:
+            raise CzslError("--recall and --unseen-share are set on held-out photos, and there are none.")
+        point = OperatingPoint(scorer.bias, None, None, None)
+        return scorer, Calibration(point, "there are no photos", goal=stored_goal)
+
+    is_seen = held_out.is_seen(scorer)
+    if scorer.seen.all() and is_seen.any():  # then the folds' unseen pairs stand for nothing that it will meet
+        held_out = held_out.where(is_seen)
+    if goal.bias is None:
+        scorer = replace(scorer, bias=held_out.sweep(scorer).curve().best_bias(goal.unseen_share))
+
+    recalls: tuple[StateRecall, ...] = ()
+    if goal.recall:
+        recall_photos = _mixed(held_out, scorer, 0) if goal.unseen_share == 0 else held_out
+        scorer, recalls = require_recall(scorer, recall_photos, goal.recall)
+
+    poor_fit = None
+    if goal.reject_poor_fit and held_out.photo_count >= _MIN_PHOTOS_FOR_REJECTION:
+        top_scores, _ = held_out.rank(scorer, 1)
+        poor_fit = Gate.below(top_scores[:, 0])
+    if poor_fit or background:
+        scorer = replace(scorer, rejection=Rejection(poor_fit, background))
+    scorer, errors = _with_confidence(scorer, _mixed(held_out, scorer, goal.unseen_share), others)
+
+    curve = held_out.sweep(scorer).curve()
+    return scorer, Calibration(
+        validation=curve.at(scorer.bias),
+        uncalibrated=curve.undefined_because(),
+        confidence=scorer.confidence,
+        errors=errors,
+        goal=stored_goal,
+        recalls=recalls,
+        rejection=scorer.rejection,
+        out_of_fold=held_out.is_out_of_fold,
+    )
+
+
+def warn_of_weak_points(scorer: Scorer, calibration: Calibration) -> None:
+    """Log a warning for each part of an operating point that the photos could not set well.
+
+    Args:
+        scorer: The calibrated scorer.
+        calibration: The record of its calibration.
+    """
+    bias_was_given = calibration.goal is not None and calibration.goal.bias is not None
+    if calibration.uncalibrated and not bias_was_given and not scorer.seen.all():
+        log.warning("The bias stays at 0, because in validation %s.", calibration.uncalibrated)
+    if calibration.rejection is None:
+        advice = "Add --background DIR" if calibration.confidence else "Train on some photos, with --background DIR"
+        log.warning("This bundle can reject nothing, so even an empty frame gets a pair. %s.", advice)
+    for recall in calibration.recalls:
+        # By the rule of three, fewer photos cannot vouch for the recall even if none of them is missed.
+        needed = math.ceil(round(3 / (1 - recall.required), 6))
+        if recall.photos < needed:
+            message = "The recall of '%s' rests on %d photos, and may not hold. It takes about %d."
+            log.warning(message, recall.state, recall.photos, needed)
+        has_state = scorer.pairs[:, 0] == scorer.vocabulary.find("state", recall.state)
+        if recall.unseen_pairs < _FEW_UNSEEN_PAIRS and not scorer.seen[has_state].all():
+            advice = "" if calibration.out_of_fold else " Train with --folds 5."
+            message = "The recall of '%s' was set on %d unseen pairs, and may not hold on others.%s"
+            log.warning(message, recall.state, recall.unseen_pairs, advice)
+
+
+def _mixed(held_out: HeldOut, scorer: Scorer, unseen_share: float | None) -> HeldOut:
+    """Thin out the seen or the unseen rows evenly, until the unseen ones have their share."""
+    is_seen = held_out.is_seen(scorer)
+    if unseen_share is None or is_seen.all() or not is_seen.any():
+        return held_out
+    groups = [(np.flatnonzero(is_seen), 1 - unseen_share), (np.flatnonzero(~is_seen), unseen_share)]
+    total = min(len(rows) / share for rows, share in groups if share)
+    is_kept = np.zeros(len(is_seen), dtype=bool)
+    for rows, share in groups:
+        evenly_spaced = np.linspace(0, len(rows) - 1, round(total * share)).round().astype(int)
+        is_kept[rows[evenly_spaced]] = True
+    return held_out.where(is_kept)
+
+
+def _with_confidence(scorer: Scorer, held_out: HeldOut, others: HeldOut | None) -> tuple[Scorer, CalibrationErrors]:
+    """Fit the confidence at the scorer's offsets, and measure its calibration errors on the same photos."""
+    scores, columns = held_out.rank(scorer, GRAPH_TOP_K)
+    true_columns = scorer.vocabulary.locate(held_out.labels, scorer.pairs)
+    hits = columns == true_columns[:, None]
+    other_scores = None
+    if others is not None and len(others.labels):
+        other_scores, _ = others.rank(scorer, GRAPH_TOP_K)
+    # In probability space, a pair with no evidence at all scores 0 or the bias.
+    floors = () if scorer.fusion.space == "log" else sorted({0.0, scorer.bias})
+
+    scorer = replace(scorer, confidence=Confidence.fit(scores, hits, floors, other_scores))
+    confidences = scorer.confidences(scores, held_out.queries)
+    return scorer, CalibrationErrors.of(confidences, scorer.pairs[columns], held_out.labels)

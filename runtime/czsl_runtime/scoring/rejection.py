@@ -1,0 +1,129 @@
+"""Rejection: lowers the confidence of an image that shows none of the pairs, such as an empty belt.
+
+It never changes which pair ranks first.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from czsl_core.errors import CzslError
+from czsl_core.types import Array
+
+# The share of relevant photos that a gate may put below its threshold.
+_SHARE_LOST = 0.02
+# How far the background's threshold moves from those photos towards the background's mean. Unseen pairs lie between.
+_TOWARDS_BACKGROUND = 1 / 3
+# A gate's width, in standard deviations of the relevant photos. A wider one would lower their confidence too.
+_WIDTH = 0.1
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A soft threshold: sigmoid((value - threshold) / width)."""
+
+    threshold: float
+    width: float
+
+    @classmethod
+    def below(cls, values: Array) -> "Gate":
+        """Place a gate that nearly all relevant photos pass.
+
+        Args:
+            values: [N], their values.
+
+        Returns:
+            The gate.
+        """
+        # A new photo falls below the n-th lowest of N with probability n / (N + 1).
+        threshold = float(np.sort(values)[max(int(_SHARE_LOST * (len(values) + 1)) - 1, 0)])
+        width = max(_WIDTH * float(values.std()), 1e-6)
+        return cls(threshold, width)
+
+    def of(self, values: Array) -> Array:
+        """Tell how far each of `values` [B] passes, from 0 to 1."""
+        return (1 + np.tanh((values - self.threshold) / (2 * self.width))) / 2  # a sigmoid that cannot overflow
+
+
+@dataclass(frozen=True)
+class Background:
+    """A linear classifier of relevant photos against background photos.
+
+    Attributes:
+        photos: How many background photos it was fitted on.
+        direction: [D], from their mean embedding to the relevant photos'.
+        gate: On the product of that with the mean of an image's queries.
+    """
+
+    photos: int
+    direction: tuple[float, ...]
+    gate: Gate
+
+    @classmethod
+    def fit(cls, relevant: Array, background: Array) -> "Background":
+        """Fit the classifier. A difference of means needs few photos, and cannot memorise them.
+
+        Args:
+            relevant: [N, Q, D], the embeddings of photos of the pairs.
+            background: [M, Q, D], those of photos of nothing relevant.
+
+        Returns:
+            The classifier.
+
+        Raises:
+            CzslError: If the background cannot be told from the relevant photos.
+        """
+        direction = relevant.mean(axis=(0, 1)) - background.mean(axis=(0, 1))
+        direction /= max(float(np.linalg.norm(direction)), 1e-12)
+        gate = Gate.below(relevant.mean(axis=1) @ direction)
+        gap = gate.threshold - float(background.mean(axis=(0, 1)) @ direction)
+        if gap <= 0:
+            raise CzslError(
+                "The model cannot tell the background photos from those of the pairs. "
+                "Give --background only photos that show none of the objects."
+            )
+        gate = Gate(gate.threshold - _TOWARDS_BACKGROUND * gap, gate.width)
+        return cls(len(background), tuple(direction.tolist()), gate)
+
+    @cached_property
+    def vector(self) -> Array:
+        """`direction` as an array."""
+        return np.array(self.direction, dtype=np.float32)
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """The gates that an image must pass. Their product multiplies all of its confidences.
+
+    Attributes:
+        poor_fit: On the top score. With an image-text model, that is low for an image that no pair describes.
+        background: What was learned from background photos.
+    """
+
+    poor_fit: Gate | None = None
+    background: Background | None = None
+
+    def suits(self, width: int) -> bool:
+        """Tell whether it can be applied to embeddings of this width."""
+        if self.poor_fit and self.poor_fit.width <= 0:
+            return False
+        return not self.background or (len(self.background.direction) == width and self.background.gate.width > 0)
+
+    def relevance(self, scores: Array, queries: Array | None) -> Array:
+        """Estimate the probability that images show one of the pairs.
+
+        Args:
+            scores: [B, K], their top scores, best first.
+            queries: [B, Q, D], their embeddings. Only `background` needs them.
+
+        Returns:
+            [B], from 0 to 1.
+        """
+        relevance = np.ones(len(scores))
+        if self.poor_fit:
+            relevance *= self.poor_fit.of(scores[:, 0])
+        if self.background:
+            assert queries is not None
+            relevance *= self.background.gate.of(queries.mean(axis=1) @ self.background.vector)
+        return relevance

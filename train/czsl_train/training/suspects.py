@@ -1,0 +1,74 @@
+"""Lists the training photos whose labels look wrong: a model that never saw them predicts another pair."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from czsl_core.formatting import escape_formula, printable
+from czsl_runtime.scoring.confidence import GRAPH_TOP_K
+from czsl_runtime.scoring.held_out import HeldOut
+from czsl_runtime.scoring.scorer import Scorer
+
+
+class Suspect(NamedTuple):
+    """One row of the list. The fields are its columns.
+
+    Attributes:
+        confidence: The confidence in the predicted pair.
+        label_confidence: The confidence in the photo's label.
+    """
+
+    image: str
+    state: str
+    object: str
+    predicted_state: str
+    predicted_object: str
+    confidence: float
+    label_confidence: float
+
+
+def find_suspects(scorer: Scorer, held_out: HeldOut, paths: Sequence[Path]) -> list[Suspect]:
+    """Find the photos whose out-of-fold prediction is not their label.
+
+    Args:
+        scorer: The final model's calibrated scorer.
+        held_out: The out-of-fold rows of its training photos.
+        paths: Those photos.
+
+    Returns:
+        The photos, from the least believable label up.
+    """
+    rows = held_out.as_deployed(scorer)
+    scores, columns = rows.rank(scorer, GRAPH_TOP_K)
+    confidences = scorer.confidences(scores, rows.queries)
+    is_label = (scorer.pairs[columns] == rows.labels[:, None]).all(axis=2)
+    label_confidences = (confidences * is_label).sum(axis=1)
+
+    suspects = []
+    for row in np.flatnonzero(~is_label[:, 0]):
+        label = scorer.vocabulary.name(rows.labels[row])
+        predicted = scorer.vocabulary.name(scorer.pairs[columns[row, 0]])
+        image = str(paths[rows.photos[row]])
+        suspects.append(Suspect(image, *label, *predicted, float(confidences[row, 0]), float(label_confidences[row])))
+    return sorted(suspects, key=lambda suspect: (suspect.label_confidence, -suspect.confidence))
+
+
+def suspects_csv(suspects: Sequence[Suspect]) -> str:
+    """Format the list for a spreadsheet.
+
+    Args:
+        suspects: What `find_suspects` returned.
+
+    Returns:
+        The text of a CSV file.
+    """
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(Suspect._fields)
+    for suspect in suspects:
+        writer.writerow(escape_formula(printable(cell)) if isinstance(cell, str) else f"{cell:.6f}" for cell in suspect)
+    return text.getvalue()
