@@ -88,8 +88,10 @@ def test_a_graph_cannot_read_weights_from_outside(stored_bundle, tmp_path):
         Bundle.open(bundle)
 
 
-@pytest.mark.parametrize("name", ["bundle-format-1", "bundle-format-1-int8", "bundle-format-1-relabelled"])
-def test_bundles_of_format_1_give_their_expected_outputs(stored_bundle, name):
+@pytest.mark.parametrize(
+    "name", ["bundle-format-1", "bundle-format-1-int8", "bundle-format-1-relabelled", "bundle-format-2"]
+)
+def test_bundles_of_earlier_formats_give_their_expected_outputs(stored_bundle, name):
     bundle = Bundle.open(stored_bundle.with_name(name))
     assert [check.passed for check in check_backend(bundle, OnnxCpu(bundle))] == [True] * 3
 
@@ -98,4 +100,4 @@ def test_a_relabelled_bundle_of_format_1_opens_whole(stored_bundle):
     bundle = Bundle.open(stored_bundle.with_name("bundle-format-1-relabelled"))
     assert bundle.scorer.vocabulary.beyond(bundle.manifest.trained_vocabulary).states == ("wet",)
     assert bundle.scorer.confidence.scale > 0
-    assert [len(part) for part in bundle.validation()] == [36, 36]
+    assert len(bundle.validation().queries) == len(bundle.validation().labels) == 36

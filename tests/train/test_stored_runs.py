@@ -1,4 +1,4 @@
-"""A run of format 1, which every later release must open. Its backbones are in a Hugging Face cache of their own."""
+"""Runs of earlier formats, which every later release must open. Their backbones have a Hugging Face cache here."""
 
 import contextlib
 import json
@@ -15,7 +15,9 @@ import pytest
 
 from czsl_core import CzslError
 from czsl_export import export
+from czsl_runtime.bundle import Bundle
 from czsl_train import TrainConfig, train
+from czsl_train.inference.deployment import Deployment, deployed_scorer
 from czsl_train.model import Model
 from czsl_train.run import Run
 from tests.support.files import ROOT
@@ -86,6 +88,16 @@ def test_a_run_without_the_later_settings_keeps_the_behaviour_that_it_had(moved_
     assert config.word_dropout == 0
     assert config.min_epoch_steps == 0
     assert config.token_grid is None
+    assert config.reject_poor_fit is False
+
+
+def test_a_run_of_format_2_is_calibrated_as_its_bundle_was(moved_run):
+    run = Run.open(FIXTURES / "run-format-2")
+    _, calibration = deployed_scorer(run, Model.load(run), Deployment())
+    stored = Bundle.open(FIXTURES / "bundle-format-2").manifest.calibration
+    assert vars(calibration.validation) == pytest.approx(vars(stored.validation), abs=1e-4)
+    assert vars(calibration.confidence) == pytest.approx(vars(stored.confidence), abs=1e-4)
+    assert calibration.rejection is None
 
 
 def test_it_resumes_with_the_config_that_started_it(moved_run, shapes):

@@ -22,7 +22,7 @@ def test_a_run_and_its_bundles_evaluate_alike(runs, bundles, shapes, world, cand
     results = [evaluate(model, shapes, world=world) for model in (runs("resnet"), bundles(), bundles(world=world))]
     assert [result.candidates for result in results] == [candidates] * 3
     assert results[0].metrics == results[1].metrics == results[2].metrics
-    assert results[0].deployed == results[2].deployed
+    assert results[0].deployed == results[1].deployed  # a run is deployed as its default export
 
 
 def test_evaluate_agrees_with_what_predict_says(stored_bundle, shapes):
@@ -49,6 +49,11 @@ def test_evaluate_agrees_with_what_predict_says(stored_bundle, shapes):
     correct = np.array([top_pair(answer) == label for answer, label in zip(answers, labels, strict=True)])
     assert result.deployed.seen == correct[seen[truth]].mean()
     assert result.deployed.unseen == correct[~seen[truth]].mean()
+    assert result.deployed.accuracy == correct.mean()
+    assert sum(score.photos for score in result.per_pair) == len(labels)
+    for score in result.per_pair:
+        rows = [label == (score.state, score.object) for label in labels]
+        assert (score.right, score.seen) == (correct[rows].sum(), seen[truth][rows][0])
 
 
 def test_a_closed_bundle_refuses_pairs_that_it_lacks(shapes, config, tmp_path):
@@ -73,17 +78,24 @@ def test_labels_are_matched_by_name(stored_bundle, shapes):
         evaluate(stored_bundle, other)
 
 
-def test_filtering_is_opt_in_lists_what_it_drops_and_exports(cli, runs, bundles, shapes, tmp_path, monkeypatch):
+def test_filtering_is_opt_in_lists_what_it_drops_and_exports(cli, runs, bundles, shapes, config, tmp_path, monkeypatch):
     monkeypatch.setattr("czsl_train.inference.feasibility._SHARES", np.array([0.5]))
     assert evaluate(bundles(), shapes, world="open").dropped == []
-    of_run = evaluate(runs("resnet"), shapes, world="open", feasible=True)
-    assert len(of_run.dropped) == 6
-    assert of_run.candidates == 30
-    assert " ".join(of_run.dropped[0]) in cli("export", runs("resnet"), "--out", tmp_path / "bundle", "--feasible").out
+    assert evaluate(runs("resnet"), shapes, world="open", feasible=True).dropped == []  # the data lists every pair
+
+    fewer = shapes.parent / "without-test.csv"
+    fewer.write_text("\n".join(row for row in shapes.read_text().splitlines() if not row.endswith(",test")))
+    run = tmp_path / "run"
+    train(fewer, run, dataclasses.replace(config, epochs=1))
+    of_run = evaluate(run, shapes, world="open", feasible=True)
+    assert 0 < len(of_run.dropped) <= 6
+    assert of_run.candidates == 36 - len(of_run.dropped)
+    assert not any(f",{state},{obj}," in fewer.read_text() for state, obj in of_run.dropped)
+    assert " ".join(of_run.dropped[0]) in cli("export", run, "--out", tmp_path / "bundle", "--feasible").out
     of_bundle = evaluate(tmp_path / "bundle", shapes, world="open")
     assert of_bundle.metrics == of_run.metrics
     assert of_bundle.dropped == of_run.dropped
-    assert cli("verify", tmp_path / "bundle", "--run", runs("resnet"), "--data", shapes).status == 0
+    assert cli("verify", tmp_path / "bundle", "--run", run, "--data", shapes).status == 0
     with pytest.raises(CzslError, match="Export the run with --feasible"):
         evaluate(bundles(), shapes, world="open", feasible=True)
 

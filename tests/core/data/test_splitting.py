@@ -1,6 +1,7 @@
 import filecmp
 import os
 import shutil
+from collections import Counter
 
 import pytest
 
@@ -46,6 +47,17 @@ def test_new_photos_move_no_old_one_and_teach_no_held_out_pair(tmp_path):
     assert assignments(before).items() < assignments(after).items()
     assert pairs_in(after, "train") == {*pairs_in(before, "train"), ("green", "hat")}
     assert assignments(load_dataset(tmp_path / "labels.czsl-split.csv")) == assignments(after)
+
+
+def test_new_photos_and_new_words_get_their_share_of_validation_and_test(tmp_path):
+    before = assignments(load_for_training(unsplit_csv(tmp_path, each=20), None, 0))
+    after = assignments(load_for_training(unsplit_csv(tmp_path, [*GRID, ("green", "cap")], each=40), None, 0))
+    of_new_pair = Counter(split for state, _, split in after.values() if state == "green")
+    assert of_new_pair == {"train": 28, "val": 6, "test": 6}
+
+    seen_pair = next(row[:2] for row in before.values() if row[2] == "train")
+    of_seen_pair = Counter(row[2] for name, row in after.items() if name not in before and row[:2] == seen_pair)
+    assert of_seen_pair == {"train": 14, "val": 3, "test": 3}
 
 
 def test_a_folder_with_train_and_test_gives_up_only_training_photos(tmp_path):

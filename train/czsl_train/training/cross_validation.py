@@ -189,7 +189,9 @@ class CrossValidation:
             raise Interrupted(f"Stopped before the final model, so {self._folder} still holds the run that it had.")
         if not self._results:
             raise Interrupted("Stopped in the first fold, so no run was written.")
-        raise Interrupted(f"Stopped, and {self._folder} holds {len(self._results)} folds. Add --resume to continue.")
+        raise Interrupted(
+            f"Stopped, and {self._folder} holds {len(self._results)} of the folds. Add --resume to continue."
+        )
 
     def _score_trials(self, model: Model, trainer: Trainer, fold: int) -> Array:
         """Score a fold's held-out photos [T, n, C] at each value that the method's tuning tries."""
