@@ -5,6 +5,8 @@ import shlex
 import shutil
 from pathlib import Path
 
+from PIL import Image
+
 from czsl_core.data.synthetic import draw_dataset
 from czsl_train import TrainConfig, backbones
 from tests.support.files import ROOT
@@ -22,7 +24,10 @@ def lay_out_a_users_files():
         folder = Path("photos", "_".join(picture.name.split("_")[:2]))
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copy(picture, folder)
-    shutil.copy(picture, "photo.jpg"), shutil.copytree(folder, "irrelevant")
+    shutil.copy(picture, "photo.jpg")
+    Path("irrelevant").mkdir()
+    for shade in range(3):
+        Image.new("L", (64, 64), shade).save(f"irrelevant/{shade}.png")
     Path("pairs.csv").write_text(*blocks("docs/labels.md", "csv"))
     write_video(Path("clip.mp4"), 12)
 
@@ -34,7 +39,7 @@ def test_the_manual_works(cli, config, tmp_path, monkeypatch, capsys):
     save_transformers(Path(TrainConfig.backbone), "siglip")  # a folder is found before a hub id
     lay_out_a_users_files()
     commands = set()
-    for page in ("README.md", "docs/predict.md", "docs/labels.md", "docs/serving.md"):
+    for page in ("README.md", "docs/predict.md", "docs/labels.md", "docs/operating-point.md", "docs/serving.md"):
         lines = re.findall(r"^czsl-export (.+)", "".join(blocks(page, "sh")), re.MULTILINE)
         for words in (shlex.split(line, comments=True) for line in lines):
             with network_camera(300) as camera:

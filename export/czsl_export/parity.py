@@ -62,6 +62,8 @@ class Photos:
         Returns:
             Its photos, with their labels.
         """
+        if folds and (folds.locate(short_checksums(split.paths)) >= 0).any():
+            name = "out-of-fold"
         return cls(f"{name} photos", split.paths, split, folds)
 
     @classmethod

@@ -61,6 +61,15 @@ class Folds:
         """Return what `read` loads, by name."""
         return {name: value for name, value in vars(self).items() if name != "vocabulary"}
 
+    def for_student(self) -> "Folds":
+        """Keep only the reserved photos as held out, since a student learns from all the others."""
+        _, photo_of_row = np.nonzero(self.is_held_out)
+        return replace(
+            self,
+            is_held_out=self.is_held_out & self.is_reserved,
+            score_changes=self.score_changes[self.is_reserved[photo_of_row]],
+        )
+
     def locate(self, checksums: Array) -> Array:
         """Find photos among those that the run trained on.
 

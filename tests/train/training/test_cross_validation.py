@@ -14,6 +14,7 @@ from czsl_core import CzslError
 from czsl_core.data import load_for_folds
 from czsl_export import export, optimize, relabel
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.scoring.held_out import HeldOut
 from czsl_train import train
 from czsl_train.model import Model
 from czsl_train.run import Run
@@ -98,7 +99,7 @@ def test_relabel_sets_the_same_goal_again_with_new_words(run, bundle, tmp_path):
     assert relabel(bundle, run.folder, pairs[3:6], tmp_path / "no-red").calibration.recalls == ()
 
 
-def test_optimize_and_pick_judge_on_photos_that_no_student_learns_from(run, data, tmp_path, monkeypatch):
+def test_optimize_and_pick_judge_on_photos_that_no_student_learns_from(run, data, tmp_path, monkeypatch, caplog):
     teacher = Teacher.open(run.folder, data, ())
     assert len(teacher.val.paths) == run.folds().is_reserved.sum()
     assert not set(teacher.val.paths) & set(teacher.photos)
@@ -118,6 +119,21 @@ def test_optimize_and_pick_judge_on_photos_that_no_student_learns_from(run, data
         optimized = Bundle.open(tmp_path / name)
         assert optimized.scorer.bias == 0.5
         assert optimized.validation().is_out_of_fold
+
+    student = max((candidates / "bundles").iterdir())
+    assert evaluate(student, data).photos == len(teacher.val.paths)
+    parity = verify(tmp_path / "a", run=run.folder, data=data, backend="onnx-cpu").parity
+    assert parity.source == "out-of-fold photos"
+    assert "which flatters it" in caplog.text
+
+
+def test_a_student_keeps_the_out_of_fold_scores_of_the_reserved_photos(run):
+    everything = run.calibration_photos()
+    validation = run.validation()
+    kept = HeldOut.of(validation.queries, validation.labels, run.folds().for_student(), validation.checksums)
+    scorer = Model.load(run).build_scorer(run.record.vocabulary.all_pairs())
+    expected, _ = everything.where(run.folds().is_reserved[everything.photos]).rank(scorer, 3)
+    np.testing.assert_array_equal(kept.rank(scorer, 3)[0], expected)
 
 
 def test_a_stopped_run_resumes_after_its_last_fold(run, data, folds_config, tmp_path, monkeypatch):

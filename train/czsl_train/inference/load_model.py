@@ -168,17 +168,24 @@ def labelled_photos(
     else:
         photos = dataset.split(split, stored.scorer.vocabulary)
 
-    is_left_out = is_memorised(photos, folds)
-    if not is_left_out.any():
+    if folds is None:
         return photos
+    is_left_out = is_memorised(photos, folds)
     if is_left_out.all():
-        raise CzslError("Every fold trained on these photos, so they cannot measure the model. Give others.")
-    log.warning("%d photos are left out, because every fold trained on them.", is_left_out.sum())
-    return photos.take(np.flatnonzero(~is_left_out))
+        raise CzslError("The model learned from these photos and has no out-of-fold scores of them. Give others.")
+    if is_left_out.any():
+        message = "%d photos are left out, because the model learned from them and has no out-of-fold scores of them."
+        log.warning(message, is_left_out.sum())
+    photos = photos.take(np.flatnonzero(~is_left_out))
+
+    is_optimized = isinstance(stored, Bundle) and stored.manifest.optimized is not None
+    if is_optimized and (folds.locate(short_checksums(photos.paths)) >= 0).any():
+        log.warning("optimize chose this bundle on these photos, which flatters it. Measure it on new photos too.")
+    return photos
 
 
 def is_memorised(photos: Split, folds: Folds | None) -> Array:
-    """Mark the photos [N] that every fold had to train on, such as the only one of a word."""
+    """Mark the photos [N] that a student learned from, or that every fold had to, such as the only one of a word."""
     if folds is None:
         return np.zeros(len(photos.paths), dtype=bool)
     return np.isin(short_checksums(photos.paths), folds.photos[~folds.is_held_out.any(axis=0)])

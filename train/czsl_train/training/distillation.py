@@ -252,7 +252,10 @@ class Teacher(TrainedModel):
             record = resumed_record(record, previous)
 
         torch.manual_seed(config.seed)
-        student = Model(backbone, record, self.model.task)
+        task = self.model.task
+        if task.folds:
+            task = dataclasses.replace(task, folds=task.folds.for_student())
+        student = Model(backbone, record, task)
         is_same_backbone = config.backbone == self.run.record.config.backbone
         _copy_method_weights(student, self.model, is_same_backbone)
         if is_same_backbone:
