@@ -14,7 +14,7 @@ from czsl_export.graph.encoder import encoder_graph
 from czsl_export.quantization import fp16
 from czsl_runtime import Predictor, build
 from czsl_runtime.bundle import Bundle, write_arrays
-from czsl_runtime.scoring.scorer import Scorer
+from czsl_runtime.scoring.calibration import calibrate
 from czsl_runtime.selfcheck import query_errors
 from czsl_runtime.session import Session
 from czsl_train import train
@@ -93,15 +93,17 @@ def test_an_export_opens_its_bundle_once_and_repeats_no_calibration(
     runs, shapes, tmp_path, precision, scorer, calibrated_forms
 ):
     run = runs("resnet")
+    counted = mock.Mock(wraps=calibrate)
     with (
         mock.patch.object(Bundle, "open", wraps=Bundle.open) as open_bundle,
         mock.patch.object(Session, "of", wraps=Session.of) as open_session,
-        mock.patch.object(Scorer, "calibrated", autospec=True, side_effect=Scorer.calibrated) as calibrate,
+        mock.patch("czsl_train.inference.deployment.calibrate", counted),
+        mock.patch("czsl_export.bundle_writer.calibrate", counted),
     ):
         manifest = export(run, tmp_path / "bundle", precision=precision, scorer=scorer, data=shapes)
     assert open_bundle.call_count == 1
     assert open_session.call_count == 1
-    assert [call.args[0].form for call in calibrate.call_args_list] == calibrated_forms
+    assert [call.args[0].form for call in counted.call_args_list] == calibrated_forms
     assert manifest.parity is not None
     assert manifest == Bundle.open(tmp_path / "bundle").manifest
 

@@ -54,19 +54,19 @@ def test_a_bundle_with_its_run_gets_every_section(cli, bundles, runs, shapes, tm
     page = Page(file)
     mistakes = round(36 - 24 * result.deployed.seen - 12 * result.deployed.unseen)
     assert list(page.texts)[1:] == [
-        "seen-and-unseen",
         "accuracy-per-pair",
         "confusions",
         "worst-mistakes",
         "confidence",
-        "experts",
-        "attention",
+        "seen-and-unseen",
         "parity",
         "latency",
+        "experts",
+        "attention",
     ]
     assert f"{100 * result.deployed.seen:.1f} seen accuracy" in page.text("")
     assert f"{100 * result.metrics.auc:.1f}" in page.texts["seen-and-unseen"]
-    assert "All 30 pairs" in page.text("accuracy-per-pair")
+    assert "The 24 seen pairs" in page.text("accuracy-per-pair")
     assert page.pictures["worst-mistakes"] == min(mistakes, 24)
     assert page.pictures["attention"] == 12 * 3
     assert page.pictures["experts"] >= 16
@@ -102,7 +102,7 @@ def test_labels_stay_text(confident_bundle, shapes, tmp_path):
     page = Page(tmp_path / "report.html")
     assert set(hostile.values()) <= set(page.texts["accuracy-per-pair"])
     assert page.tags["script"] == page.tags["i"] == 0
-    assert page.tags["b"] == 6  # the headline's tiles
+    assert page.tags["b"] == 5  # the headline's tiles
     assert "onload" not in dict(page.attributes)
     assert "Add --run" in page.text("experts")
 

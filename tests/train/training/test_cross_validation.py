@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import os
 import shutil
 import signal
 
@@ -141,7 +140,7 @@ def test_a_stopped_run_resumes_after_its_last_fold(run, data, folds_config, tmp_
 
     def interrupt_the_second(self, model, trainer, fold):
         if fold == 1:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGTERM)
         return score_trials(self, model, trainer, fold)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="holds 1 of the folds"):
