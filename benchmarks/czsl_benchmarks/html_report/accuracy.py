@@ -57,7 +57,8 @@ def seen_unseen(predictions: Predictions, evaluation: Evaluation) -> Element:
     point = evaluation.deployed
     if point.seen is None or point.unseen is None:
         reason = evaluation.metrics.reason or "the model has no unseen pairs"
-        return section(title, note(f"There is no curve, because {reason}."))
+        remark = " Any AUC on this page is from the pairs that the folds held out." if evaluation.out_of_fold else ""
+        return section(title, note(f"There is no curve, because {reason}.{remark}"))
 
     sweeps = [(f"The model's own {evaluation.deployed_candidates} pairs", BLUE, predictions.sweep)]
     closed_scorer = protocol_scorer(predictions.scorer, "closed", predictions.photos.pairs)

@@ -12,11 +12,13 @@ from czsl_core.formatting import percent, printable
 
 if TYPE_CHECKING:
     from czsl_benchmarks.accuracy.against import Comparison
+    from czsl_benchmarks.accuracy.deployed import PairScore
     from czsl_benchmarks.accuracy.evaluate import Evaluation
     from czsl_benchmarks.accuracy.per_class import ClassScore
     from czsl_benchmarks.accuracy.reproduce import Reproduction, SeedSummary
 
 _DEPLOYED_TITLES = {"accuracy": "All photos", "seen": "Seen pairs", "unseen": "Unseen pairs"}
+_WORST_SEEN_PAIRS = 5
 _WORLD_TITLES = {"closed": "Closed world", "open": "Open world", "feasible": "Open, feasible pairs"}
 
 
@@ -27,7 +29,10 @@ def print_evaluation(result: Evaluation) -> None:
         result: What `evaluate` returned.
     """
     _print_deployed(result)
-    _print_unseen_pairs(result)
+    unseen = [score for score in result.per_pair if not score.seen]
+    _print_pair_scores("Pair, when held out" if result.out_of_fold else "Unseen pair", unseen)
+    seen_with_errors = [score for score in result.per_pair if score.seen and score.accuracy < 1]
+    _print_pair_scores("Worst seen pairs", seen_with_errors[:_WORST_SEEN_PAIRS])
     _print_class_scores("State", result.per_state)
     _print_class_scores("Object", result.per_object)
     if result.calibration_errors:
@@ -38,6 +43,8 @@ def print_evaluation(result: Evaluation) -> None:
     print(f"\nBy the papers' protocol, over every bias, in the {result.world} world of {result.candidates} pairs:")
     _print_top_k(result)
     print(f"At bias 0: state {percent(metrics.state_accuracy)}, object {percent(metrics.object_accuracy)}")
+    if result.out_of_fold:
+        print("The protocol counts a photo twice: as seen, and as unseen in the fold that held out its whole pair.")
     if metrics.reason:
         print(f"AUC and HM are undefined, because {metrics.reason}.")
     if result.against:
@@ -84,17 +91,11 @@ def _print_deployed(result: Evaluation) -> None:
         print(printable(f"Never predicted, {format_pairs(result.dropped)}"))
 
 
-def _print_unseen_pairs(result: Evaluation) -> None:
-    rows = [
-        (f"{score.state} {score.object}", score.photos, score.right, percent(score.accuracy))
-        for score in result.per_pair
-        if not score.seen
-    ]
+def _print_pair_scores(title: str, scores: Sequence[PairScore]) -> None:
+    rows = [(f"{score.state} {score.object}", score.photos, score.right, percent(score.accuracy)) for score in scores]
     if rows:
         print()
-        print_table(
-            ("Pair, when held out" if result.out_of_fold else "Unseen pair", "Photos", "Correct", "Accuracy"), rows
-        )
+        print_table((title, "Photos", "Correct", "Accuracy"), rows)
 
 
 def _print_comparison(comparison: Comparison) -> None:

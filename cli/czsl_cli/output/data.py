@@ -31,7 +31,7 @@ def print_data_summary(result: DataReport) -> None:
     else:
         print_table(("", "Count"), result.counts.items())
     if result.split == "proposed":
-        print("The data has no validation photos. train would make and save the split that is shown here.")
+        print("The data has no validation photos. Without --folds, train would make and save the split shown here.")
     elif result.split not in ("given", "none"):
         print(f"The split is saved in {printable(result.split)}.")
     print(describe_axes(result.coverage))

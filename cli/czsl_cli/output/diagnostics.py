@@ -21,7 +21,7 @@ def print_verification(result: Verification) -> None:
         result: What `verify` returned.
     """
     rows = [
-        (check.name, _verdict(check.passed) if check.conclusive else "open", check.detail) for check in result.checks
+        (check.name, _verdict(check.passed) if check.conclusive else "unclear", check.detail) for check in result.checks
     ]
     print_table(("Check", "Result", "Detail"), rows)
     if result.parity:
@@ -30,6 +30,7 @@ def print_verification(result: Verification) -> None:
     undecided = [check.name for check in result.checks if not check.conclusive]
     if result.passed and undecided:
         print(f"No check failed{where}, but the {' and the '.join(undecided)} check is inconclusive.")
+        print("More photos in --data would settle it: four times as many about halve an interval.")
     else:
         print(f"The bundle {_verdict(result.passed)}{where}.")
 

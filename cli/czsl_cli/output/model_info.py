@@ -44,6 +44,15 @@ def print_model_info(model: dict[str, Any]) -> None:
         _print_code(model["method_code"])
 
 
+def print_calibration(bundle: dict[str, Any]) -> None:
+    """Print a bundle's operating point.
+
+    Args:
+        bundle: What `describe` returned.
+    """
+    print_table(None, _calibration_rows(bundle))
+
+
 def _print_code(code: str) -> None:
     """Print a custom method's source. Control characters are escaped, because they could hide some of it."""
     print("\nLoading this run executes the following code, once you have trusted it with --trust-code:\n")
@@ -85,6 +94,9 @@ def _export_rows(bundle: dict[str, Any]) -> _Rows:
 def _calibration_rows(bundle: dict[str, Any]) -> _Rows:
     calibration = bundle["calibration"]
     source = "out of fold" if calibration["out_of_fold"] else "on validation"
+    is_set_by_optimize = bundle["optimized"] and bundle["optimized"]["auc_drop"] is not None
+    if is_set_by_optimize and bundle["parity"]:  # with folds, on fewer photos than an export's
+        source += f" ({bundle['parity']['photos']} photos)"
     rows = [("Bias calibration", _describe_bias(bundle, source))]
     for recall in calibration["recalls"]:
         cost = f"{percent(recall['false_alarms'])}% false alarms"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from czsl_cli.output import print_table
+from czsl_cli.output.model_info import print_calibration
 from czsl_core.formatting import percent
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ def print_optimization(result: Optimization) -> None:
     Args:
         result: What `optimize` or `pick` returned.
     """
+    import czsl_benchmarks
+
     if result.trials:
         _print_trials(result)
     for name, reason in result.untried.items():
@@ -27,6 +30,8 @@ def print_optimization(result: Optimization) -> None:
         print(f"  czsl-export pick {result.candidates} DATA --out BUNDLE")
         return
 
+    print()
+    print_calibration(czsl_benchmarks.describe(result.bundle))
     chosen = next(trial for trial in result.trials if trial.name == result.chosen)
     print(f"Wrote {result.bundle}: {chosen.name}. The Pareto front is plotted in {result.bundle / 'front.svg'}.")
     if chosen.drop and 100 * chosen.drop.high > result.budget.max_auc_drop:

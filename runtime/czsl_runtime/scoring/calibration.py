@@ -188,7 +188,7 @@ def warn_of_weak_points(scorer: Scorer, calibration: Calibration) -> None:
         # By the rule of three, fewer photos cannot vouch for the recall even if none of them is missed.
         needed = math.ceil(round(3 / (1 - recall.required), 6))
         if recall.photos < needed:
-            message = "The recall of '%s' rests on %d photos, and may not hold. It takes about %d."
+            message = "The recall of '%s' rests on %d held-out photos, and may not hold. It takes about %d."
             log.warning(message, recall.state, recall.photos, needed)
         has_state = scorer.pairs[:, 0] == scorer.vocabulary.find("state", recall.state)
         if recall.unseen_pairs < _FEW_UNSEEN_PAIRS and not scorer.seen[has_state].all():

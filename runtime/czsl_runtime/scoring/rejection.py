@@ -17,6 +17,7 @@ _SHARE_LOST = 0.02
 _TOWARDS_BACKGROUND = 1 / 3
 # A gate's width, in standard deviations of the relevant photos. A wider one would lower their confidence too.
 _WIDTH = 0.1
+_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Background:
 
     Attributes:
         photos: How many background photos it was fitted on.
-        direction: [D], from their mean embedding to the relevant photos'.
+        direction: [D], along which the relevant photos' embeddings lie above theirs.
         gate: On the product of that with the mean of an image's queries.
     """
 
@@ -62,7 +63,7 @@ class Background:
 
     @classmethod
     def fit(cls, relevant: Array, background: Array) -> "Background":
-        """Fit the classifier. A difference of means needs few photos, and cannot memorise them.
+        """Fit Fisher's discriminant. It uses only the background's mean, so it needs few of those photos.
 
         Args:
             relevant: [N, Q, D], the embeddings of photos of the pairs.
@@ -74,10 +75,15 @@ class Background:
         Raises:
             CzslError: If the background cannot be told from the relevant photos.
         """
-        direction = relevant.mean(axis=(0, 1)) - background.mean(axis=(0, 1))
-        direction /= max(float(np.linalg.norm(direction)), 1e-12)
-        gate = Gate.below(relevant.mean(axis=1) @ direction)
-        gap = gate.threshold - float(background.mean(axis=(0, 1)) @ direction)
+        # A photo that two folds held out comes twice.
+        relevant = np.unique(relevant.mean(axis=1, dtype=np.float64), axis=0)
+        background = background.mean(axis=1, dtype=np.float64)
+        direction = _discriminant(relevant, background)
+        # In so many dimensions, any photos can be told apart once they are fitted on. So the gate is placed on others.
+        relevant_values, background_values = _cross_validated_values(relevant, background)
+        centre = float(relevant.mean(axis=0) @ direction)
+        gate = Gate.below(centre + relevant_values)
+        gap = gate.threshold - (centre + float(background_values.mean()))
         if gap <= 0:
             raise CzslError(
                 "The model cannot tell the background photos from those of the pairs. "
@@ -127,3 +133,35 @@ class Rejection:
             assert queries is not None
             relevance *= self.background.gate.of(queries.mean(axis=1) @ self.background.vector)
         return relevance
+
+
+def _discriminant(relevant: Array, background: Array) -> Array:
+    """Find Fisher's direction [D], of length 1, from embeddings [N, D] and [M, D]."""
+    centred = relevant - relevant.mean(axis=0)
+    covariance = centred.T @ centred / len(centred)
+    # Adding the mean variance keeps it from trusting directions that a few photos happen not to vary in.
+    ridge = max(float(np.diag(covariance).mean()), 1e-12) * np.eye(len(covariance))
+    direction: Array = np.linalg.solve(covariance + ridge, relevant.mean(axis=0) - background.mean(axis=0))
+    return direction / max(float(np.linalg.norm(direction)), 1e-12)
+
+
+def _cross_validated_values(relevant: Array, background: Array) -> tuple[Array, Array]:
+    """Project each embedding on a direction that was fitted without it, measuring from the relevant photos' mean."""
+    relevant_values = []
+    background_values = []
+    for fold in range(_FOLDS):
+        fitted_relevant, other_relevant = _hold_out(relevant, fold)
+        fitted_background, other_background = _hold_out(background, fold)
+        direction = _discriminant(fitted_relevant, fitted_background)
+        centre = fitted_relevant.mean(axis=0)
+        relevant_values.append((other_relevant - centre) @ direction)
+        background_values.append((other_background - centre) @ direction)
+    return np.concatenate(relevant_values), np.concatenate(background_values)
+
+
+def _hold_out(embeddings: Array, fold: int) -> tuple[Array, Array]:
+    """Give the embeddings to fit on, and a fold's others. A single one has to be both."""
+    if len(embeddings) == 1:
+        return embeddings, embeddings
+    is_held_out = np.arange(len(embeddings)) % _FOLDS == fold
+    return embeddings[~is_held_out], embeddings[is_held_out]

@@ -108,7 +108,7 @@ def test_labels_stay_text(confident_bundle, shapes, tmp_path):
 
 
 def test_what_is_recorded_belongs_to_each_photo(runs, shapes):
-    run = load(Run.open(runs("resnet")), "auto", "open")
+    run = load(Run.open(runs("resnet")), "auto")
     paths = load_dataset(shapes).split("test").paths
     with watching(run) as together:
         run.infer_all(paths)

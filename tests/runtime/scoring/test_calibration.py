@@ -67,7 +67,7 @@ def test_a_recall_that_is_already_met_costs_nothing():
 
 def test_a_recall_from_few_photos_and_pairs_is_warned_of(caplog):
     warn_of_weak_points(*calibrate(SCORER, photos(48), Goal(recall={"rotten": 0.95})))
-    assert "rests on 24 photos, and may not hold. It takes about 60" in caplog.text
+    assert "rests on 24 held-out photos, and may not hold. It takes about 60" in caplog.text
     assert "set on 2 unseen pairs" in caplog.text
     assert "can reject nothing" in caplog.text
 
@@ -105,6 +105,15 @@ def test_poor_fit_and_background_each_reject_what_the_other_misses():
     assert rejected(fits_too_well) > 0.9
     with pytest.raises(CzslError, match="cannot tell the background"):
         Background.fit(relevant.queries, photos(seed=1).queries)
+
+
+def test_a_background_fitted_on_few_wide_embeddings_spares_new_photos():
+    random = np.random.default_rng(0)
+    relevant, new, same, other = random.normal(size=(4, 60, 1, 300))
+    background = Background.fit(np.repeat(relevant, 2, axis=0), other + 0.5)
+    assert (background.gate.of(new[:, 0] @ background.vector) > 0.5).mean() > 0.95
+    with pytest.raises(CzslError, match="cannot tell the background"):
+        Background.fit(np.repeat(relevant, 2, axis=0), same)
 
 
 def test_a_trained_photo_is_scored_as_each_fold_that_held_it_out_did():

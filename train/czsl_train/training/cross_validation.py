@@ -265,7 +265,8 @@ class CrossValidation:
                 log.info("Out of fold, %s%% of the photos of %s pairs are right as deployed", percent(accuracy), kind)
 
         suspects = find_suspects(scorer, held_out, self._photos.paths)
-        log.info("%s lists %d photos whose labels look wrong, the worst first", self._folder / SUSPECTS, len(suspects))
+        message = "%s lists the %d photos that the folds got wrong. Check the labels of the first ones"
+        log.info(message, self._folder / SUSPECTS, len(suspects))
         validation = Validation(queries, self._photos.labels, sample_photos(self._photos, self._record), folds.photos)
         task = dataclasses.replace(model.task, folds=folds)
         write_run(self._folder, self._record, model.weights(), task, validation, {}, suspects_csv(suspects))
