@@ -112,7 +112,7 @@ class DeployedAccuracy:
             sentences.append("No photo shows an unseen pair, so nothing here says how well those are recognised.")
         elif self._unseen_pairs < _FEW_UNSEEN_PAIRS:
             count = "1 unseen pair is" if self._unseen_pairs == 1 else f"{self._unseen_pairs} unseen pairs are"
-            advice = "" if is_out_of_fold else " train --folds 5 measures every pair in turn."
+            advice = "" if self._predictions.held_out.folds else " train --folds 5 measures every pair in turn."
             sentences.append(f"{count} too few to tell how others will fare.{advice}")
 
         if figures.accuracy < _POOR_ACCURACY:

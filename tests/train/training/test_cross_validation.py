@@ -158,7 +158,9 @@ def test_the_heads_weight_is_chosen_out_of_fold_and_a_named_test_split_stays_out
     scorer = TrainedModel(run).model.build_scorer(run.record.vocabulary.all_pairs())
     assert run.calibration_photos().sweep(scorer).metrics().exact_auc == pytest.approx(best.exact_auc, abs=0.01)
     assert len(run.task().training_photos) == 108
-    assert not evaluate(run.folder, shapes).out_of_fold
+    on_test = evaluate(run.folder, shapes)
+    assert not on_test.out_of_fold
+    assert "6 unseen pairs are too few to tell how others will fare." in on_test.caveats  # with no advice to add folds
     assert np.isin(run.weights()["method.head_weight"], (0, 0.25, 0.5, 1))
 
 
