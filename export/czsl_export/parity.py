@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -43,12 +42,14 @@ class Photos:
         images: Their paths or pixels.
         split: Their labels, if they have any.
         folds: The run's folds, which say how those that it trained on score out of fold.
+        checksums: Their short checksums, by which `folds` finds them.
     """
 
     source: str
     images: Sequence[ImageSource]
     split: Split | None = None
     folds: Folds | None = None
+    checksums: Array | None = None
 
     @classmethod
     def of(cls, split: Split, name: str, folds: Folds | None = None) -> "Photos":
@@ -62,9 +63,11 @@ class Photos:
         Returns:
             Its photos, with their labels.
         """
-        if folds and (folds.locate(short_checksums(split.paths)) >= 0).any():
-            name = "out-of-fold"
-        return cls(f"{name} photos", split.paths, split, folds)
+        if folds is None:
+            return cls(f"{name} photos", split.paths, split)
+        checksums = short_checksums(split.paths)
+        kind = "out-of-fold" if folds.includes_any(checksums) else name
+        return cls(f"{kind} photos", split.paths, split, folds, checksums)
 
     @classmethod
     def kept_in(cls, run: Run) -> "Photos":
@@ -81,11 +84,7 @@ class Photos:
     def held_out(self, queries: Array) -> HeldOut:
         """Join the labels with a model's `queries` [N, Q, D] of these photos, to calibrate or evaluate on."""
         assert self.split is not None
-        return HeldOut.of(queries, self.split.labels, self.folds, self._checksums)
-
-    @cached_property
-    def _checksums(self) -> Array | None:
-        return short_checksums(self.split.paths) if self.split and self.folds else None
+        return HeldOut.of(queries, self.split.labels, self.folds, self.checksums)
 
 
 @dataclass(frozen=True, eq=False)

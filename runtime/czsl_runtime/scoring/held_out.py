@@ -70,6 +70,14 @@ class Folds:
             score_changes=self.score_changes[self.is_reserved[photo_of_row]],
         )
 
+    def includes_any(self, checksums: Array) -> bool:
+        """Tell whether the run trained on any of the photos with these short checksums."""
+        return bool(np.isin(checksums, self.photos).any())
+
+    def is_memorised(self, checksums: Array) -> Array:
+        """Mark the photos that a student learned from, or that every fold had to, such as the only one of a word."""
+        return np.isin(checksums, self.photos[~self.is_held_out.any(axis=0)])
+
     def locate(self, checksums: Array) -> Array:
         """Find photos among those that the run trained on.
 

@@ -11,7 +11,7 @@ from czsl_core.data.read_options import ReadOptions
 from czsl_core.errors import CzslError, require_training
 from czsl_core.images.checksum import short_checksums
 from czsl_core.log import log
-from czsl_core.types import Array, StrPath
+from czsl_core.types import StrPath
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
 from czsl_runtime.predictor import Predictor
@@ -170,25 +170,18 @@ def labelled_photos(
 
     if folds is None:
         return photos
-    is_left_out = is_memorised(photos, folds)
+    checksums = short_checksums(photos.paths)
+    is_left_out = folds.is_memorised(checksums)
     if is_left_out.all():
         raise CzslError("The model learned from these photos and has no out-of-fold scores of them. Give others.")
     if is_left_out.any():
         message = "%d photos are left out, because the model learned from them and has no out-of-fold scores of them."
         log.warning(message, is_left_out.sum())
-    photos = photos.take(np.flatnonzero(~is_left_out))
 
     is_optimized = isinstance(stored, Bundle) and stored.manifest.optimized is not None
-    if is_optimized and (folds.locate(short_checksums(photos.paths)) >= 0).any():
+    if is_optimized and folds.includes_any(checksums[~is_left_out]):
         log.warning("optimize chose this bundle on these photos, which flatters it. Measure it on new photos too.")
-    return photos
-
-
-def is_memorised(photos: Split, folds: Folds | None) -> Array:
-    """Mark the photos [N] that a student learned from, or that every fold had to, such as the only one of a word."""
-    if folds is None:
-        return np.zeros(len(photos.paths), dtype=bool)
-    return np.isin(short_checksums(photos.paths), folds.photos[~folds.is_held_out.any(axis=0)])
+    return photos.take(np.flatnonzero(~is_left_out))
 
 
 def open_predictor(
