@@ -10,7 +10,7 @@ from czsl_core.errors import CheckFailed, CzslError, require, require_training
 from czsl_core.log import log
 from czsl_export import export
 from czsl_runtime import Prediction, Predictor
-from czsl_runtime.bundle import Parity, Precision
+from czsl_runtime.manifest import Parity, Precision
 from czsl_train import TrainConfig, train
 
 # Marks a folder as the demo's own, which --force may overwrite.

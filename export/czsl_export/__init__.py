@@ -11,7 +11,8 @@ from czsl_export.search.candidates import Budget
 from czsl_export.search.select import TIMING_SECONDS, Optimization
 from czsl_export.serving.targets import Target
 from czsl_runtime import EngineOptions
-from czsl_runtime.bundle import Bundle, Manifest, Precision
+from czsl_runtime.bundle import Bundle
+from czsl_runtime.manifest import Manifest, Precision
 from czsl_runtime.resizing import FrameSize
 from czsl_runtime.scoring.calibration import Goal
 from czsl_runtime.scoring.pair_matrix import ScorerForm

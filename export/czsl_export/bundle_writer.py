@@ -28,17 +28,8 @@ from czsl_export.quantization.int8 import convert_to_int8
 from czsl_export.quantization.scorer_compression import compress
 from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.backends.registry import BACKENDS, backend_spec
-from czsl_runtime.bundle import (
-    BUNDLE_FORMAT,
-    ENCODER,
-    RESIZER,
-    Bundle,
-    Int8,
-    Int8Form,
-    Manifest,
-    Precision,
-    write_arrays,
-)
+from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, RESIZER, Bundle, write_arrays
+from czsl_runtime.manifest import Int8, Int8Form, Manifest, Precision
 from czsl_runtime.resizing import FrameSize
 from czsl_runtime.scoring.calibration import Calibration, calibrate, warn_of_weak_points
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K

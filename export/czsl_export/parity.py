@@ -13,7 +13,7 @@ from czsl_core.metrics import BiasSweep
 from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.metrics.intervals import wilson_interval
 from czsl_core.types import Array, World
-from czsl_runtime.bundle import Manifest, Optimized, Parity
+from czsl_runtime.manifest import Manifest, Optimized, Parity
 from czsl_runtime.scoring.held_out import Folds, HeldOut
 from czsl_runtime.scoring.scorer import Scorer, protocol_scorer
 from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, query_errors

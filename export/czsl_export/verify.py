@@ -12,7 +12,8 @@ from czsl_core.images.discovery import find_photos
 from czsl_core.types import StrPath
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_runtime import EngineOptions
-from czsl_runtime.bundle import Bundle, Parity
+from czsl_runtime.bundle import Bundle
+from czsl_runtime.manifest import Parity
 from czsl_runtime.scoring.pair_matrix import vectors
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, check_backend, query_errors

@@ -1,30 +1,23 @@
-"""Reads a bundle from disk, and defines the records of its manifest. docs/formats.md describes the files."""
+"""Reads a bundle from disk, and checks it. docs/formats.md describes the files."""
 
 import mmap
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from safetensors.numpy import load_file
 
 from czsl_core.errors import CorruptFileError, CzslError
-from czsl_core.images.preprocess import Preprocessing
 from czsl_core.io.atomic_dir import recover_interrupted_replace
 from czsl_core.io.folder_format import FolderFormat, Stamp
 from czsl_core.io.tensors import map_arrays, save_arrays
-from czsl_core.metrics.bootstrap import AucDrop
-from czsl_core.types import Array, StrPath, World
-from czsl_core.vocabulary import Descriptions, Vocabulary
-from czsl_runtime.resizing import FrameSize
-from czsl_runtime.scoring.calibration import Calibration
+from czsl_core.types import Array, StrPath
+from czsl_runtime.manifest import (
+    Manifest,
+)
 from czsl_runtime.scoring.held_out import FOLDS, Folds, HeldOut
-from czsl_runtime.scoring.pair_matrix import ScorerForm
-from czsl_runtime.scoring.scorer import Fusion, Scorer
-
-Precision = Literal["fp32", "fp16", "int8"]
-Int8Form = Literal["cpu", "tensorrt"]
+from czsl_runtime.scoring.scorer import Scorer
 
 ENCODER = "encoder.onnx"
 ENCODER_DATA = "encoder.onnx.data"
@@ -65,153 +58,6 @@ BUNDLE_FORMAT = FolderFormat(
         "calibration.out_of_fold": 3,
     },
 )
-
-
-@dataclass(frozen=True)
-class Parity:
-    """How closely a bundle follows its run on the same photos. Agreements and AUCs are fractions.
-
-    The AUCs are those of the closed world, but for `open_auc_drop`, which a bundle of the open world has.
-    """
-
-    backend: str
-    photos: int
-    source: str
-    top1_agreement: float
-    median_query_error: float
-    run_auc: float | None
-    bundle_auc: float | None
-    exact_auc_gap: float | None
-    auc_drop: AucDrop | None = None
-    open_auc_drop: AucDrop | None = None
-
-
-@dataclass(frozen=True)
-class Int8:
-    """How the image encoder was quantized.
-
-    Attributes:
-        form: The runtime that the quantization scheme suits.
-        layers: How many layers are int8.
-        float_layers: The layers that stay in float, usually because they are too sensitive.
-    """
-
-    form: Int8Form
-    layers: int
-    float_layers: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Compression:
-    """How the pair matrix was compressed. `top1_agreement` is with the dense scorer, on validation."""
-
-    form: ScorerForm
-    shortlist: int | None
-    top1_agreement: float | None
-
-
-@dataclass(frozen=True)
-class Optimized:
-    """What `optimize` chose. The drops and the agreement are fractions.
-
-    Attributes:
-        candidate: The chosen candidate's name.
-        backend: Where it was measured.
-        max_auc_drop: The AUC that it was allowed to lose.
-        auc_drop: What it lost on validation, or None if there were no labels.
-        speed_up: Its speed over that of the run in fp32.
-        world: The world of that AUC. None means the closed one.
-        min_agreement: How often its top pair had to be the run's, if that was part of the budget.
-    """
-
-    candidate: str
-    backend: str
-    max_auc_drop: float
-    auc_drop: float | None
-    speed_up: float
-    world: World | None = None
-    min_agreement: float | None = None
-
-
-@dataclass(frozen=True)
-class Relabelled:
-    """How `relabel` changed the label set.
-
-    Attributes:
-        trained: The run's own vocabulary.
-        photos: How many validation photos show one of the new label set's pairs.
-        borrowed: Whether those could not set the unseen bias, so that it was calibrated with the other photos' pairs
-            added to the candidates.
-    """
-
-    trained: Vocabulary
-    photos: int
-    borrowed: bool
-
-
-@dataclass(frozen=True)
-class AddedWords:
-    """The states and objects that were added without training.
-
-    Attributes:
-        state_bias: What is added to the score of a pair with an untrained state.
-        object_bias: The same for an untrained object.
-        descriptions: How the words were described to the text encoder.
-    """
-
-    state_bias: float
-    object_bias: float
-    descriptions: Descriptions
-
-    def biases(self, vocabulary: Vocabulary, trained: Vocabulary) -> tuple[Array, Array]:
-        """Give each word its bias, which is 0 for a trained one.
-
-        Args:
-            vocabulary: The bundle's vocabulary.
-            trained: The run's vocabulary.
-
-        Returns:
-            The biases of the states [S] and of the objects [O].
-        """
-        is_new_state, is_new_object = vocabulary.not_in(trained)
-        return self.state_bias * is_new_state, self.object_bias * is_new_object
-
-
-@dataclass(frozen=True)
-class Manifest:
-    """The contents of `manifest.json`. Field names are its keys, and `framing` holds the preprocessing."""
-
-    method: str
-    backbone: str
-    world: World
-    feasibility: float | None
-    precision: Precision
-    framing: Preprocessing
-    fusion: Fusion
-    top_k: int
-    calibration: Calibration
-    overflow_layers: tuple[str, ...]
-    parity: Parity | None
-    vocabulary: Vocabulary
-    int8: Int8 | None = None
-    compression: Compression | None = None
-    optimized: Optimized | None = None
-    relabelled: Relabelled | None = None
-    added_words: AddedWords | None = None
-    scorer_version: int | None = None
-    frame_size: FrameSize | None = None
-    listed_pairs: bool = False
-    has_folds: bool = False
-
-    @property
-    def trained_vocabulary(self) -> Vocabulary:
-        """The run's vocabulary, even if the bundle has been relabelled."""
-        return self.relabelled.trained if self.relabelled else self.vocabulary
-
-    @property
-    def has_own_queries(self) -> bool:
-        """Whether the embeddings differ from the run's by enough to need their own bias and confidence calibration."""
-        return bool(self.int8 or self.optimized)
 
 
 @dataclass(frozen=True, eq=False)

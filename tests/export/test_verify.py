@@ -4,7 +4,8 @@ import pytest
 
 from czsl_benchmarks import verify
 from czsl_export.parity import check_parity
-from czsl_runtime.bundle import Bundle, Parity
+from czsl_runtime.bundle import Bundle
+from czsl_runtime.manifest import Parity
 from tests.support.files import rewrite
 
 

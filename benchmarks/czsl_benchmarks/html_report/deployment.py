@@ -7,7 +7,7 @@ from czsl_benchmarks.html_report.markup import beside, note, section, table
 from czsl_benchmarks.speed.latency import Benchmark
 from czsl_core.formatting import percent
 from czsl_runtime.backends.registry import GPU_BACKENDS
-from czsl_runtime.bundle import Manifest, Parity
+from czsl_runtime.manifest import Manifest, Parity
 from czsl_runtime.selfcheck import Check
 
 

@@ -19,7 +19,7 @@ from czsl_export import export
 from czsl_export.verify import Verification, verify
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.registry import GPU_BACKENDS, backend_spec, probe
-from czsl_runtime.bundle import Precision
+from czsl_runtime.manifest import Precision
 from czsl_runtime.timing import Latency
 from czsl_train import TrainConfig, train
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.types import Array
-from czsl_runtime.bundle import Compression
+from czsl_runtime.manifest import Compression
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Scorer
 

@@ -9,7 +9,7 @@ from czsl_core.data.csv_reader import read_pairs
 from czsl_core.errors import CzslError
 from czsl_core.types import Array, NamedPair, StrPath
 from czsl_core.vocabulary import Descriptions, Vocabulary, checked_pair, union
-from czsl_runtime.bundle import Manifest
+from czsl_runtime.manifest import Manifest
 from czsl_train.label_text import check_descriptions, descriptions_in, phrases_of, with_descriptions
 from czsl_train.run import Run
 

@@ -20,19 +20,8 @@ from czsl_export.relabelling.label_set import read_label_set
 from czsl_export.relabelling.new_words import calibrate_new_words, warn_of_new_words
 from czsl_export.relabelling.recalibration import Recalibration
 from czsl_export.verify import require_origin
-from czsl_runtime.bundle import (
-    BUNDLE_FORMAT,
-    ENCODER,
-    ENCODER_DATA,
-    FRONT,
-    RESIZER,
-    VALIDATION,
-    AddedWords,
-    Bundle,
-    Manifest,
-    Relabelled,
-    write_arrays,
-)
+from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, ENCODER_DATA, FRONT, RESIZER, VALIDATION, Bundle, write_arrays
+from czsl_runtime.manifest import AddedWords, Manifest, Relabelled
 from czsl_runtime.scoring.calibration import Goal
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.held_out import FOLDS, HeldOut

@@ -21,7 +21,7 @@ from czsl_export.quantization.scorer_compression import compress
 from czsl_export.search.candidates import BUNDLES, Budget, Candidate
 from czsl_export.search.measure import CandidateMeasurer
 from czsl_export.search.space import EncoderShape, Variant, explore, explore_self, explore_student
-from czsl_runtime.bundle import Int8Form, Precision
+from czsl_runtime.manifest import Int8Form, Precision
 from czsl_runtime.scoring.calibration import calibrate
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_train.inference.deployment import Deployment, background_of, deployed_scorer, with_background

@@ -16,7 +16,8 @@ from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Budget, Ca
 from czsl_export.search.measure import CandidateMeasurer, Trial, rows_by_state
 from czsl_export.search.pareto_plot import draw_front
 from czsl_runtime import EngineOptions
-from czsl_runtime.bundle import BUNDLE_FORMAT, FRONT, Bundle, Optimized
+from czsl_runtime.bundle import BUNDLE_FORMAT, FRONT, Bundle
+from czsl_runtime.manifest import Optimized
 from czsl_runtime.scoring.calibration import warn_of_weak_points
 from czsl_runtime.scoring.held_out import HeldOut
 from czsl_train.inference.load_model import load_for_calibration

@@ -12,7 +12,7 @@ from czsl_core.types import Array
 from czsl_runtime.backends.base import DevicePixels, closed_error
 from czsl_runtime.backends.cuda import Cuda
 from czsl_runtime.backends.device_arrays import DeviceArray
-from czsl_runtime.bundle import Manifest
+from czsl_runtime.manifest import Manifest
 from czsl_runtime.resizing import FrameSize, resizer_inputs
 
 

@@ -12,7 +12,8 @@ from czsl_runtime.backends.onnx_cuda import OnnxCuda
 from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.trt import loader
 from czsl_runtime.backends.trt.backend import TensorRTBackend
-from czsl_runtime.bundle import Bundle, Int8Form
+from czsl_runtime.bundle import Bundle
+from czsl_runtime.manifest import Int8Form
 from czsl_runtime.selfcheck import check_backend
 
 

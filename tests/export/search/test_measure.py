@@ -13,7 +13,7 @@ from czsl_export.search.agreement import expected_drop
 from czsl_export.search.candidates import Budget, Candidate
 from czsl_export.search.measure import CandidateMeasurer, Measurement
 from czsl_export.search.pareto_plot import pareto_front
-from czsl_runtime.bundle import Optimized
+from czsl_runtime.manifest import Optimized
 from czsl_runtime.scoring.confidence import Confidence
 from czsl_runtime.scoring.scorer import Fusion, Scorer
 

@@ -23,7 +23,7 @@ Where to add a quantization rule:
 - Which range an activation is calibrated to: `_min_error_parameters` in `calibration.py` for convolutions, and
   `choose_smoothing` in `smoothquant.py` for linear layers.
 - How a range becomes a scale and a zero point, or how weights are rounded: `QuantizationScheme` in `scheme.py`.
-  A new kind of device needs an entry in `SCHEMES`, a name in `czsl_runtime.bundle.Int8Form`, and a backend
+  A new kind of device needs an entry in `SCHEMES`, a name in `czsl_runtime.manifest.Int8Form`, and a backend
   whose `BackendSpec.int8_form` is that name. It also needs an entry in `czsl_export.search.generate._FAST_PRECISIONS`.
   Only the form "tensorrt" gets fp16 around its int8, and only "cpu" is fused by ONNX Runtime.
 - Which inputs around a convolution get QDQ nodes: `placement.py`.
@@ -41,7 +41,7 @@ from czsl_export.quantization.int8.heads import find_head_layers, quantize_head_
 from czsl_export.quantization.int8.rewrite import quantize_graph
 from czsl_export.quantization.int8.scheme import SCHEMES
 from czsl_export.quantization.int8.statistics import measure_means
-from czsl_runtime.bundle import Int8, Int8Form
+from czsl_runtime.manifest import Int8, Int8Form
 
 
 def convert_to_int8(encoder: EncoderGraph, photos: Array, form: Int8Form) -> tuple[Int8, tuple[str, ...]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from czsl_core.types import Array
-from czsl_runtime.bundle import Int8Form
+from czsl_runtime.manifest import Int8Form
 
 _WEIGHT_LIMIT = 127
 
