@@ -163,10 +163,13 @@ class TextEncoder(ABC):
     Attributes:
         width: The width of the vectors that `encode` returns.
         padded_length: How many positions it computes for any prompt, or None if it computes only the prompt's.
+        space_before_words: Whether `words` tokenizes a name after a space, as it stands in a prompt. SigLIP 2 has
+            other tokens for a word at the start of a text.
     """
 
     width: int
     padded_length: int | None = None
+    space_before_words = True
 
     def __init__(self, network: nn.Module) -> None:
         self.network = network.eval().requires_grad_(False)
@@ -193,6 +196,18 @@ class TextEncoder(ABC):
             [N, width] text embeddings, not normalised.
         """
 
+    def encode_shared(self, tokens: Tensor, prompts: Tensor) -> Tensor:
+        """Encode prompts that share tokens, which a causal encoder can do with less work.
+
+        Args:
+            tokens: [T, W] token embeddings.
+            prompts: [N, L] each prompt's rows of `tokens`.
+
+        Returns:
+            What `encode` returns.
+        """
+        return self.encode(functional.embedding(prompts, tokens))
+
     def words(self, names: Sequence[str]) -> Tensor:
         """Represent each name by one token embedding, the mean of its tokens.
 
@@ -207,7 +222,7 @@ class TextEncoder(ABC):
         """
         means = []
         for name in names:
-            tokens = self.embed(name)
+            tokens = self.embed(" " + name if self.space_before_words else name)
             if not len(tokens):
                 raise CzslError(f"The text encoder finds no word in the label {name!r}. Rename it.")
             means.append(tokens.mean(dim=0))

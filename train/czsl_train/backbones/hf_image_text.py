@@ -131,14 +131,14 @@ class _TextTransformer(AlignedTextEncoder):
     def tokenize(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def run(self, tokens: Tensor, mask: Tensor | None, position: int) -> Tensor:
+    def run(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, pooled: Tensor | int) -> Tensor:
         text = self.network.text
         if mask is not None:
             mask = mask[None, None]  # the same for every prompt and every head
-        hidden = text.embeddings(inputs_embeds=tokens)
+        hidden = tokens + text.embeddings.position_embedding(positions)
         for block in text.encoder.layers:
             hidden = block(hidden, mask)
-        return self.network.projection(text.final_layer_norm(hidden[:, position]))
+        return self.network.projection(text.final_layer_norm(hidden[:, pooled]))
 
 
 def is_image_text_config(model_config: Mapping[str, Any]) -> bool:

@@ -6,10 +6,15 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from czsl_core.errors import CzslError
 from czsl_train.backbones.base import TextEncoder, choose_layers, kept_depth, spread_layers
+from czsl_train.backbones.prefix_tree import PrefixTree
 from czsl_train.config import TrainConfig
+
+# Attention is quadratic in the length of a sequence, which with more prompts would outweigh what they share.
+_PROMPTS_PER_SEQUENCE = 128
 
 
 @dataclass(frozen=True)
@@ -79,16 +84,17 @@ class AlignedTextEncoder(TextEncoder):
         """
 
     @abstractmethod
-    def run(self, tokens: Tensor, mask: Tensor | None, position: int) -> Tensor:
-        """Run the transformer, and project its output at one position.
+    def run(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, pooled: Tensor | int) -> Tensor:
+        """Run the transformer, and project some of its outputs.
 
         Args:
             tokens: [N, L, W] token embeddings, with the special tokens.
+            positions: [L] each token's position in its prompt.
             mask: [L, L] to add to the attention scores, or None.
-            position: The position to pool.
+            pooled: The index along L to pool, or K of them.
 
         Returns:
-            [N, width] text embeddings, not normalised.
+            [N, width] or [N, K, width] text embeddings, not normalised.
         """
 
     def embed(self, text: str) -> Tensor:
@@ -109,15 +115,9 @@ class AlignedTextEncoder(TextEncoder):
         """
         count, length, _ = prompts.shape
         layout = self._layout
-        max_length = len(layout.after) - 1  # the end token needs a position too
-        if length > max_length:
-            raise CzslError(
-                f"A prompt has {length} tokens, and the text encoder reads at most {max_length}. "
-                "Shorten the labels or their descriptions."
-            )
+        self._check_length(length)
 
-        padding_length = max_length - length if self.padded_length else 0
-        end_ids = layout.after[: 1 + padding_length]
+        end_ids = layout.after[: len(layout.after) - length if self.padded_length else 1]
         start = self.token_embeddings[layout.before].expand(count, -1, -1)
         end = self.token_embeddings[end_ids].expand(count, -1, -1)
         tokens = torch.cat([start, prompts, end], dim=1)
@@ -125,8 +125,35 @@ class AlignedTextEncoder(TextEncoder):
         mask = None
         if self._is_causal:
             mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1], device=tokens.device)
-        position = len(layout.before) + length if self._pools_end_token else -1
-        return self.run(tokens, mask, position)
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        return self.run(tokens, positions, mask, len(layout.before) + length if self._pools_end_token else -1)
+
+    def encode_shared(self, tokens: Tensor, prompts: Tensor) -> Tensor:
+        """Compute each beginning that prompts have in common only once, if the encoder is causal."""
+        if self.padded_length:
+            return super().encode_shared(tokens, prompts)
+        self._check_length(prompts.shape[1])
+
+        start_length = len(self._layout.before)
+        special = self.token_embeddings[self._layout.before + self._layout.after[:1]]
+        special_rows = torch.arange(len(special), device=prompts.device).expand(len(prompts), -1) + len(tokens)
+        prompts = torch.cat([special_rows[:, :start_length], prompts, special_rows[:, start_length:]], dim=1)
+        tokens = torch.cat([tokens, special])
+
+        embeddings = []
+        for group in prompts.split(_PROMPTS_PER_SEQUENCE):
+            tree = PrefixTree.of(group)
+            sequence = functional.embedding(tree.tokens, tokens)[None]
+            embeddings.append(self.run(sequence, tree.positions, tree.mask, tree.ends)[0])
+        return torch.cat(embeddings)
+
+    def _check_length(self, length: int) -> None:
+        max_length = len(self._layout.after) - 1  # the end token needs a position too
+        if length > max_length:
+            raise CzslError(
+                f"A prompt has {length} tokens, and the text encoder reads at most {max_length}. "
+                "Shorten the labels or their descriptions."
+            )
 
 
 def image_text_layers(config: TrainConfig, full_depth: int, has_stages: bool = False) -> tuple[int, ...]:

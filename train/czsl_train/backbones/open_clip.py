@@ -107,19 +107,19 @@ class ClipText(AlignedTextEncoder):
         """Convert `text` to ids, without the start and end tokens."""
         return self._tokenizer.encode(text)
 
-    def run(self, tokens: Tensor, mask: Tensor | None, position: int) -> Tensor:
-        """Run the transformer on `tokens` [N, L, W], and project its output at `position`."""
+    def run(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, pooled: Tensor | int) -> Tensor:
+        """Run the transformer on `tokens` [N, L, W], and project its outputs at `pooled`."""
         network = self.network
-        hidden = tokens + network.positional_embedding[: tokens.shape[1]]
+        hidden = tokens + network.positional_embedding[positions]
         hidden = network.transformer(hidden, attn_mask=mask)
-        pooled = network.ln_final(hidden[:, position])
+        outputs = network.ln_final(hidden[:, pooled])
 
         projection = network.text_projection
         if projection is None:
-            return pooled
+            return outputs
         if isinstance(projection, nn.Linear):
-            return projection(pooled)
-        return pooled @ projection
+            return projection(outputs)
+        return outputs @ projection
 
 
 def clip_name(name: str) -> str | None:

@@ -42,6 +42,4 @@ class CoOp(PromptedMethod):
         """Encode `pairs` [C, 2] as unit vectors [C, D]."""
         if self.setup.uses_offsets:
             return unit(pair_embeddings(self.setup, pairs) + self.offset)
-        states = self.states[pairs[:, 0]]
-        objects = self.objects[pairs[:, 1]]
-        return self.encode(self.context, states, objects)
+        return self.encode.combinations(self.context, (self.states, self.objects), pairs)

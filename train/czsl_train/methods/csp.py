@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from czsl_train.methods.base import Setup, zero_shot_defaults
 from czsl_train.methods.offsets import PairOffsets
 from czsl_train.methods.prompted import PromptedMethod
-from czsl_train.methods.prompts import PREFIX, learned, lookup
+from czsl_train.methods.prompts import PREFIX, learned
 
 
 class CSP(PromptedMethod):
@@ -36,6 +36,5 @@ class CSP(PromptedMethod):
         if self.setup.uses_offsets:
             return self.offsets(pairs)
         # As in CSP's reference code, a word has one dropout mask in all the prompts of a step.
-        states = lookup(self.word_dropout(self.states), pairs[:, 0])
-        objects = lookup(self.word_dropout(self.objects), pairs[:, 1])
-        return self.encode(self.setup.text.embed(PREFIX), states, objects)
+        words = (self.word_dropout(self.states), self.word_dropout(self.objects))
+        return self.encode.combinations(self.setup.text.embed(PREFIX), words, pairs)

@@ -87,10 +87,8 @@ class HPL(PromptedMethod):
         word_indices = torch.where(names_word, pairs, 0)
         distinct, rows = word_indices.unique(dim=0, return_inverse=True)
 
-        state_words, object_words = self.words[name].parameters()
-        states = lookup(state_words, distinct[:, 0])
-        objects = lookup(object_words, distinct[:, 1])
-        vectors = self.encode(self.setup.text.embed(PREFIX), states, objects)
+        words = list(self.words[name].parameters())
+        vectors = self.encode.combinations(self.setup.text.embed(PREFIX), words, distinct)
         return lookup(vectors, rows)
 
 

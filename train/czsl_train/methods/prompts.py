@@ -1,5 +1,8 @@
 """Soft prompts: learned token embeddings that pass through the frozen text encoder."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -43,15 +46,32 @@ class PromptEncoder(nn.Module):
         Returns:
             [N, D] unit vectors.
         """
-        contexts = context.expand(len(slots[0]), -1, -1)
-        prompts = torch.cat([contexts, torch.stack(slots, dim=1)], dim=1)
-        encode = self.text_encoder.encode
+        rows = torch.arange(len(slots[0]), device=context.device)
+        return self.combinations(context, slots, rows[:, None].expand(-1, len(slots)))
+
+    def combinations(self, context: Tensor, tables: Sequence[Tensor], indices: Tensor) -> Tensor:
+        """Encode N prompts whose words come from tables. Prompts with the same first word share its computation.
+
+        Args:
+            context: [L, W] the token embeddings that all prompts start with.
+            tables: For each of K further positions, the token embeddings [words, W] that can stand there.
+            indices: [N, K] each prompt's row of each table.
+
+        Returns:
+            [N, D] unit vectors.
+        """
+        tokens = torch.cat([context, *tables])
+        first_rows = list(accumulate(len(part) for part in (context, *tables[:-1])))
+        context_rows = torch.arange(len(context), device=indices.device).expand(len(indices), -1)
+        prompts = torch.cat([context_rows, indices + indices.new_tensor(first_rows)], dim=1)
+
+        encode = self.text_encoder.encode_shared
         if len(prompts) <= self.chunk:
-            vectors = encode(prompts)
+            vectors = encode(tokens, prompts)
         else:
             # The backward pass computes each chunk again, so only one chunk's activations are ever held.
             chunks = prompts.split(self.chunk)
-            vectors = torch.cat([checkpoint(encode, chunk, use_reentrant=False) for chunk in chunks])
+            vectors = torch.cat([checkpoint(encode, tokens, chunk, use_reentrant=False) for chunk in chunks])
         return functional.normalize(self.projection(vectors).float(), dim=-1)
 
 

@@ -122,11 +122,10 @@ class Branch(nn.Module):
         if not self.config.dgp:
             return encode(self.context, self.words)[:, None]
 
-        word_count = len(self.words)
-        words = self.words[:, None].expand(-1, self.groups, -1).flatten(0, 1)  # [N * G, W]
-        group_tokens = self.group_tokens.repeat(word_count, 1)  # [N * G, W]
-        vectors = encode(self.context, group_tokens, words)
-        return vectors.unflatten(0, (word_count, self.groups))
+        words_and_groups = torch.cartesian_prod(torch.arange(len(self.words)), torch.arange(self.groups))
+        indices = words_and_groups.flip(1).to(self.words.device)  # the group's token comes first
+        vectors = encode.combinations(self.context, (self.group_tokens, self.words), indices)
+        return vectors.unflatten(0, (-1, self.groups))
 
 
 def group_loss(query: Tensor, vectors: Tensor, log_confidence: Tensor, labels: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from czsl_train.methods.hgrl.fused import FusedHeads
 from czsl_train.methods.hgrl.word_swap import WordSwap
 from czsl_train.methods.layers import Correction, into_text_space, logits, two_layers, unit
 from czsl_train.methods.offsets import PairOffsets
-from czsl_train.methods.prompts import PREFIX, PromptEncoder, learned, lookup
+from czsl_train.methods.prompts import PREFIX, PromptEncoder, learned
 
 _STATE_PROMPT = PREFIX + " {} thing"
 _OBJECT_PROMPT = PREFIX + " {}"
@@ -202,9 +202,7 @@ class HGRL(Method):
         """Encode `pairs` [C, 2] as unit vectors [C, D] (Eq. 8 and 16)."""
         if self.setup.uses_offsets:
             return self.pair_offsets(pairs)
-        states = lookup(self.state.words, pairs[:, 0])
-        objects = lookup(self.object.words, pairs[:, 1])
-        return self.encode(self.pair_context, states, objects)
+        return self.encode.combinations(self.pair_context, (self.state.words, self.object.words), pairs)
 
     def primitive_vectors(self) -> tuple[Tensor, Tensor]:
         """Encode each group of each state, and of each object."""
