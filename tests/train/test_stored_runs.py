@@ -16,6 +16,7 @@ import pytest
 from czsl_core import CzslError
 from czsl_export import export
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.session import Session
 from czsl_train import TrainConfig, train
 from czsl_train.inference.deployment import Deployment, deployed_scorer
 from czsl_train.model import Model
@@ -98,6 +99,21 @@ def test_a_run_of_format_2_is_calibrated_as_its_bundle_was(moved_run):
     assert vars(calibration.validation) == pytest.approx(vars(stored.validation), abs=1e-4)
     assert vars(calibration.confidence) == pytest.approx(vars(stored.confidence), abs=1e-4)
     assert calibration.rejection is None
+
+
+def test_a_run_of_format_3_answers_as_its_bundle_does(moved_run):
+    run = Run.open(FIXTURES / "run-format-3")
+    config = run.record.config
+    assert (config.feature_precision, config.space_before_words, config.patience) == ("fp32", False, None)
+    assert len(run.folds().is_held_out) == 3
+    assert len(run.task().background) == 4
+
+    bundle = Bundle.open(FIXTURES / "bundle-format-3")
+    model = Model.load(run)
+    pixels = run.validation().pixels
+    scores = model.build_scorer(bundle.scorer.pairs).scores(model.encode(pixels))
+    queries = Session.of(bundle, "onnx-cpu").infer_all(list(pixels)).queries
+    np.testing.assert_allclose(scores, bundle.scorer.scores(queries), atol=1e-3)
 
 
 def test_it_resumes_with_the_config_that_started_it(moved_run, shapes):

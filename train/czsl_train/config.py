@@ -23,6 +23,8 @@ _POSITIVE = (
     "width",
     "temperature",
     "epochs",
+    "patience",
+    "photos_per_pair",
     "batch_size",
     "learning_rate",
     "state_groups",
@@ -99,11 +101,14 @@ class TrainConfig:
     text_tuning: Literal["soft", "residual"] | None = None
     zero_shot_start: bool | None = None
     tidy_labels: bool | None = None
+    space_before_words: bool | None = None
     state_descriptions: dict[str, str] = field(default_factory=dict, hash=False)
     object_descriptions: dict[str, str] = field(default_factory=dict, hash=False)
 
     # Optimisation
     epochs: int = 10
+    patience: int | None = None
+    photos_per_pair: int | None = None
     min_epoch_steps: int | None = None
     batch_size: int = 64
     accumulate: int = 1
@@ -153,6 +158,7 @@ class TrainConfig:
 
     # Resources
     device: str = "auto"
+    feature_precision: Literal["auto", "fp32"] | None = None
     cache_gb: float = 20.0
     text_chunk: int = 1024
     keep_photos: int = 32

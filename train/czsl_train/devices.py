@@ -29,7 +29,7 @@ def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """Choose the 16-bit type for mixed precision.
+    """Choose the 16-bit type for the mixed precision of a training step.
 
     Args:
         device: Where the model runs.
@@ -42,14 +42,20 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
+def inference_dtype(device: torch.device) -> torch.dtype:
+    """Choose the fastest type for a frozen network. A GPU takes fp16, which rounds eight times as finely as bf16."""
+    if device.type == "cuda":
+        return torch.float16
+    capabilities = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return torch.bfloat16 if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else torch.float32
+
+
+def computing_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    """Make an autocast context, which for fp32 has no effect."""
+    is_mixed = dtype != torch.float32
+    return torch.autocast(device.type, dtype if is_mixed else None, enabled=is_mixed)
+
+
 def mixed_precision(device: torch.device) -> torch.autocast:
-    """Make the autocast context for a forward pass.
-
-    Args:
-        device: Where the model runs.
-
-    Returns:
-        A context manager, which has no effect unless the device is a GPU.
-    """
-    dtype = autocast_dtype(device)
-    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+    """Make the autocast context for a training step, which has no effect unless the device is a GPU."""
+    return computing_in(autocast_dtype(device) or torch.float32, device)

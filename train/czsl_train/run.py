@@ -45,6 +45,8 @@ RUN_FORMAT = FolderFormat(
 
 # How a run of an earlier format, which lacks these settings, was trained.
 _EARLIER_SETTINGS = {
+    "feature_precision": "fp32",
+    "space_before_words": False,
     "reject_poor_fit": False,
     "fast_resize": False,
     "to_srgb": False,
@@ -160,8 +162,10 @@ class RunRecord:
 
     @property
     def finished(self) -> bool:
-        """Whether all epochs have been trained."""
-        return len(self.history) >= self.config.epochs
+        """Whether all epochs have been trained, or `patience` of them since the best one."""
+        patience = self.config.patience
+        has_stalled = bool(patience and self.history and len(self.history) - self.best.epoch >= patience)
+        return has_stalled or len(self.history) >= self.config.epochs
 
 
 @dataclass(frozen=True, eq=False)

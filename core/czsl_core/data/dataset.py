@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -256,6 +257,19 @@ class Dataset:
             pairs = union(labels, split.pairs[~had_photos])
             splits[name] = Split(tuple(itertools.compress(split.paths, kept)), labels, pairs)
         return replace(self, splits=splits)
+
+    def capped(self, photos_per_pair: int) -> "Dataset":
+        """Keep at most some training photos of each pair. They are always the same, and a higher cap includes them."""
+        train = self.splits["train"]
+        counts = Counter[tuple[int, ...]]()
+        kept = []
+        for row in np.random.default_rng(0).permutation(len(train.paths)):
+            pair = tuple(train.labels[row])
+            counts[pair] += 1
+            if counts[pair] <= photos_per_pair:
+                kept.append(row)
+        capped = replace(train.take(np.array(sorted(kept), dtype=int)), pairs=train.pairs)
+        return replace(self, splits={**self.splits, "train": capped})
 
     def fingerprint(self) -> str:
         """Hash the photos' names, labels and splits. The photos' contents are not read.

@@ -168,3 +168,35 @@ def test_one_repository_can_serve_both_libraries(hub, clip_folder, monkeypatch):
     assert named.text.width == 32
     pinned, _ = load_backbone(TrainConfig(backbone=repo), first.sources)
     assert pinned.text.width == 16
+
+
+@pytest.mark.parametrize("family", ["clip", "siglip", "open_clip"])
+def test_prompts_that_share_tokens_have_the_embeddings_and_gradients_of_separate_ones(tmp_path, clip_folder, family):
+    folder = clip_folder if family == "open_clip" else save_transformers(tmp_path, family)
+    text = load_backbone(TrainConfig(backbone=str(folder)))[0].text
+    tokens = text.token_embeddings[10:17].clone()
+    tokens[6] = tokens[5]  # equal values are still two parameters
+    tokens.requires_grad_()
+    prompts = torch.randint(7, (150, 4))  # more than one sequence holds
+    results = []
+    for embeddings in (text.encode_shared(tokens, prompts), text.encode(tokens[prompts])):
+        (gradient,) = torch.autograd.grad(embeddings.sin().mean(), tokens)
+        results.append((embeddings, gradient))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_a_beginning_that_prompts_share_is_computed_once(clip_folder):
+    text = load_backbone(TrainConfig(backbone=str(clip_folder)))[0].text
+    shapes = []
+    text.network.transformer.register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].shape[:2]))
+    text.encode_shared(text.token_embeddings[:5], torch.tensor([[0, 1, 3], [0, 1, 4], [0, 2, 3]]))
+    assert shapes == [(1, 1 + 1 + 2 + 3 + 3)]
+
+
+def test_a_word_has_the_tokens_that_it_has_in_a_prompt(tmp_path):
+    config = TrainConfig(backbone=str(save_transformers(tmp_path, "siglip2")))
+    text = load_backbone(config)[0].text
+    in_prompt = text.embed("a photo of banana")[len(text.embed("a photo of")) :].mean(dim=0)
+    assert torch.equal(text.words(["banana"])[0], in_prompt)
+    earlier_text = load_backbone(config.updated({"space_before_words": False}))[0].text
+    assert not torch.equal(earlier_text.words(["banana"])[0], in_prompt)

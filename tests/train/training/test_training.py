@@ -65,6 +65,21 @@ def test_the_best_epoch_is_kept_with_its_own_queries(shapes, config, tmp_path, m
     assert errors[1] < 0.01 < min(errors[0], errors[2])
 
 
+def test_training_stops_when_validation_has_stalled(shapes, config, tmp_path, monkeypatch):
+    original = Trainer.validate
+    merits = iter([0.1, 0.05, 0.5, 0.2, 0.5])
+
+    def validate(self, tune):
+        queries, metrics = original(self, tune)
+        return queries, dataclasses.replace(metrics, exact_auc=next(merits))
+
+    monkeypatch.setattr(Trainer, "validate", validate)
+    assert train(shapes, tmp_path / "run", config.updated({"epochs": 9, "patience": 2})).epoch == 3
+    assert train(shapes, tmp_path / "run", resume=True).epoch == 3
+    assert len(Run.open(tmp_path / "run").record.history) == 5
+    assert not (tmp_path / "run" / "resume.safetensors").exists()
+
+
 def test_resuming_reaches_the_weights_of_an_unbroken_run(shapes, config, runs, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         stop_in_epoch(patch, 2)

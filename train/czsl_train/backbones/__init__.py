@@ -85,6 +85,7 @@ def load_backbone(config: TrainConfig, pinned: Sequence[WeightsSource] = ()) -> 
         ) from error
     _check_width(config, backbone)
 
+    backbone.text.space_before_words = config.space_before_words is not False
     backbone.vision.token_grid = config.token_grid
     merge_tokens(backbone.vision, config.merge_before, backbone.preprocessing.size)
     preprocessing = dataclasses.replace(
@@ -103,6 +104,7 @@ def load_backbone(config: TrainConfig, pinned: Sequence[WeightsSource] = ()) -> 
         resize=preprocessing.resize,
         fast_resize=preprocessing.fast_resize,
         to_srgb=preprocessing.to_srgb,
+        space_before_words=backbone.text.space_before_words,
         layers=backbone.vision.layers,
         width=config.width or backbone.text.width,
         temperature=config.temperature or backbone.temperature,

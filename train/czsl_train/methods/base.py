@@ -148,6 +148,7 @@ class Method(nn.Module, ABC):
             "min_epoch_steps": 0,
             "token_grid": 4 if aligned else None,
             "reject_poor_fit": aligned,
+            "feature_precision": "auto",
         }
 
     def announce(self) -> None:

@@ -37,6 +37,7 @@ from czsl_train.training.self_distillation import start_from
 # Whatever the teacher was trained with, a student learns like this unless told otherwise.
 _STUDENT_DEFAULTS: dict[str, Any] = {
     "epochs": 10,
+    "patience": None,
     "batch_size": 64,
     "accumulate": 1,
     "learning_rate": 5e-4,

@@ -16,13 +16,18 @@ from czsl_core.log import log, log_time_estimate, track
 from czsl_core.types import Array
 from czsl_train.backbones.base import Backbone, Features
 from czsl_train.cache_dir import cache_root, cache_subfolder, make_room
-from czsl_train.devices import mixed_precision
+from czsl_train.devices import computing_in
 
 # Part of the key: raise it whenever the same photo, image encoder and preprocessing would give other features.
 _CACHE_VERSION = 2
 _ENCODER_BATCH = 16
 _FP16_BYTES = 2
 _CRC_BYTES = 4
+PRECISION_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+class NotFiniteError(CzslError):
+    """Features have overflowed."""
 
 
 class FeatureCache:
@@ -36,15 +41,24 @@ class FeatureCache:
         example: Features of any batch, which give the shapes.
         limit_gb: The limit for the files of all backbones together. 0 turns the cache off.
         device: Where features are computed and returned.
+        precision: What the image encoder computes in.
     """
 
-    def __init__(self, backbone: Backbone, example: Features, limit_gb: float, device: torch.device) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        example: Features,
+        limit_gb: float,
+        device: torch.device,
+        precision: torch.dtype = torch.float32,
+    ) -> None:
+        self.precision = precision
         self._backbone = backbone
         self._device = device
         self._limit_gb = limit_gb
         self._pooled_width = example.pooled.shape[1]
         self._token_shape = example.tokens.shape[1:]
-        self._folder = cache_subfolder(_cache_key(backbone, self._token_shape, device))
+        self._folder = cache_subfolder(_cache_key(backbone, self._token_shape, device, precision))
         self._file_by_photo: dict[Path, Path] = {}
 
     def fill(self, photos: Sequence[Path], shard: int = 0, shard_count: int = 1, advice: str = "") -> None:
@@ -107,7 +121,8 @@ class FeatureCache:
         return list(photo_by_file.values())
 
     def _compute_and_write(self, photos: Sequence[Path], advice: str) -> None:
-        log.info("Caching the features of %d photos in %s", len(photos), self._folder)
+        bits = PRECISION_NAMES[self.precision]
+        log.info("Encoding %d photos in %s, and caching their features in %s", len(photos), bits, self._folder)
         batches = list(batched(photos, _ENCODER_BATCH))
         timed_batches = log_time_estimate(self._rows(batches), len(batches), "This pass over the photos", advice)
         rows = (row for batch in timed_batches for row in batch)
@@ -143,23 +158,23 @@ class FeatureCache:
         """Run the image encoder on at most `_ENCODER_BATCH` photos, and return their rows."""
         # Kernels differ by batch size. With one size, a cache that was filled in two runs holds the same numbers.
         padded = pixels[np.arange(_ENCODER_BATCH) % len(pixels)]
-        with torch.no_grad(), mixed_precision(self._device):
+        with torch.no_grad(), computing_in(self.precision, self._device):
             pooled, tokens = self._backbone.vision(torch.from_numpy(padded).to(self._device))
         padded_rows = torch.cat([pooled.half(), tokens.flatten(1).half()], dim=1)
         rows = padded_rows[: len(pixels)]
         if not rows.isfinite().all():
-            raise CzslError(
+            raise NotFiniteError(
                 "The image encoder's features are not finite in fp16. Choose other layers, or another backbone."
             )
         return rows.cpu().numpy()
 
 
-def _cache_key(backbone: Backbone, token_shape: torch.Size, device: torch.device) -> str:
+def _cache_key(backbone: Backbone, token_shape: torch.Size, device: torch.device, precision: torch.dtype) -> str:
     """Describe everything but the photo that its features depend on."""
     encoder = backbone.vision
     weights_checksum = backbone.sources[0].checksum
     preprocessing = (backbone.preprocessing, encoder.mean.tolist(), encoder.inverse_std.tolist(), PIL.__version__)
     architecture = (encoder.layers, len(encoder.blocks()), encoder.merge_before)
-    # The device is in the key because a GPU computes features in mixed precision.
-    key = (_CACHE_VERSION, weights_checksum, preprocessing, architecture, device.type)
+    # The device is in the key because a GPU's convolutions round fp32 to TF32.
+    key = (_CACHE_VERSION, weights_checksum, preprocessing, architecture, device.type, PRECISION_NAMES[precision])
     return repr((key, token_shape))

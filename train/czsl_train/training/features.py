@@ -1,6 +1,7 @@
 """Supplies the image encoder's features of photos: from the cache if they cannot change, and otherwise computed."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,12 @@ from czsl_core.images.prefetch import batched, prefetch_map_batches
 from czsl_core.types import Array
 from czsl_train.backbones.base import Features
 from czsl_train.config import TrainConfig
-from czsl_train.devices import mixed_precision
+from czsl_train.devices import computing_in, mixed_precision
 from czsl_train.model import Model
 from czsl_train.training.augmentation import random_view
 from czsl_train.training.distributed import Distributed
 from czsl_train.training.feature_cache import FeatureCache
+from czsl_train.training.precision import choose_precision
 
 _EVALUATION_BATCH = 32
 _SLOW_PASS_ADVICE = "Later runs reuse it. For a quick first try, at some cost in accuracy, add --backbone small."
@@ -35,12 +37,14 @@ class FeatureSource:
         self._model = model
         self._augment = config.augment
         self._is_frozen = config.adapt == "none"
-        self._cache = FeatureCache(model.backbone, model.example, config.cache_gb, model.device)
+        self._may_use_16_bits = config.feature_precision != "fp32"
+        self._open_cache = partial(FeatureCache, model.backbone, model.example, config.cache_gb, model.device)
+        self._cache = self._open_cache()
 
     def prepare(
         self, training: Sequence[Path], others: Sequence[Path], distributed: Distributed = _SINGLE_PROCESS
     ) -> None:
-        """Fill the feature cache with the photos whose features will not change.
+        """Choose a frozen encoder's precision, and fill the cache with the photos whose features will not change.
 
         Args:
             training: The photos that will be trained on.
@@ -52,6 +56,9 @@ class FeatureSource:
         """
         if not self._is_frozen:
             return
+        if self._may_use_16_bits:
+            precision = choose_precision([*training, *others], self._model.device, self._open_cache)
+            self._cache = self._open_cache(precision)
         photos = others if self._augment else [*training, *others]
         setup = self._model.method.setup
         advice = _SLOW_PASS_ADVICE if training and setup.aligned and not setup.distilled else ""
@@ -123,6 +130,8 @@ class FeatureSource:
             positions.append([(batch, row) for row in range(len(photos))])
         for images in prefetch_map_batches(load_pixels, positions):
             pixels = torch.from_numpy(np.stack(images)).to(model.device)
-            with mixed_precision(model.device):
+            # Validation sets the calibration, so a fine-tuned encoder is in mixed precision only while it learns.
+            is_learning = not self._is_frozen and model.training
+            with mixed_precision(model.device) if is_learning else computing_in(self._cache.precision, model.device):
                 pooled, tokens = model.tower(pixels)
             yield Features(pooled.float(), tokens.float())

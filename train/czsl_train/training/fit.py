@@ -59,7 +59,7 @@ def fit_model(
     if len(set(epochs_done)) > 1:
         raise CzslError(f"The machines see different runs in {folder}. Resume from a folder that all share.")
     if record.finished:
-        log.info("%s has already finished its %d epochs", folder, record.config.epochs)
+        log.info("%s has already finished its %d epochs", folder, len(record.history))
         return record.best
     with explain_out_of_memory(device):
         model.place(device)
@@ -117,9 +117,9 @@ class _EpochLoop:
 
     def run(self) -> Epoch:
         """Train the remaining epochs, and return the best one."""
-        first_epoch = len(self._record.history) + 1
         with deferred_signals() as stop:
-            for number in range(first_epoch, self._record.config.epochs + 1):
+            while not self._record.finished:
+                number = len(self._record.history) + 1
                 start = time.perf_counter()
                 losses = self._trainer.train_epoch(number, stop)
                 if losses is None:

@@ -4,6 +4,7 @@ import dataclasses
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from czsl_core.data import load_for_folds, load_for_training
@@ -44,13 +45,14 @@ def train_run(
     data: StrPath,
     folder: Path,
     config: TrainConfig | None,
-    holdout: Holdout | None,
-    options: ReadOptions,
-    skip_unreadable: bool,
-    resume: bool,
-    force: bool,
+    holdout: Holdout | None = None,
+    options: ReadOptions | None = None,
+    skip_unreadable: bool = False,
+    resume: bool = False,
+    force: bool = False,
     pairs: StrPath | None = None,
     background: StrPath | None = None,
+    calibrates: bool = True,
 ) -> Epoch:
     """Train a model and write it as a run. This is the body of `czsl_train.train`.
 
@@ -65,6 +67,7 @@ def train_run(
         force: Whether to replace a run in `folder`.
         pairs: A CSV of the pairs that can exist.
         background: A folder of photos of nothing relevant.
+        calibrates: Whether a method that trains nothing still reads the validation photos, to be calibrated on them.
 
     Returns:
         The best epoch.
@@ -74,6 +77,7 @@ def train_run(
         Interrupted: After Ctrl-C or SIGTERM.
     """
     distributed = Distributed.from_environment()
+    options = options or ReadOptions()
     previous = find_previous_run(folder, resume, force)
 
     # The settings and the method.
@@ -90,11 +94,14 @@ def train_run(
     if config.folds:
         _check_folds(config, method, holdout)
         dataset = load_for_folds(data, options)
-        check_size(dataset)
         options.save(Path(data))
     else:
         dataset = load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains, options=options)
     log.info("%s", describe_axes(dataset.vocabulary))
+    if config.photos_per_pair:
+        dataset = dataset.capped(config.photos_per_pair)
+    if config.folds:
+        check_size(dataset)
     if skip_unreadable:
         dataset = _without_unreadable(dataset, config.bit_depth)
     config = with_descriptions(config, dataset.descriptions)
@@ -118,6 +125,8 @@ def train_run(
     # The epochs. A method that trains nothing has no loss, and can do without validation photos.
     make_objective = partial(SupervisedLoss, model, dataset.splits["train"]) if method.trains else None
     val = dataset.split("val") if dataset.splits["val"].paths else dataset.splits["val"]
+    if not (method.trains or calibrates):
+        val = val.take(np.arange(0))
     try:
         if config.folds and not record.finished:
             with explain_out_of_memory(device):

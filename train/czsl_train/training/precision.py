@@ -1,0 +1,59 @@
+"""Chooses the precision of a frozen image encoder: 16 bits where that is faster and agrees with fp32."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from czsl_core.log import log
+from czsl_train.backbones.base import Features
+from czsl_train.devices import inference_dtype
+from czsl_train.training.feature_cache import PRECISION_NAMES, FeatureCache, NotFiniteError
+
+_SAMPLE_PHOTOS = 16
+# With fewer, encoding the sample twice would take much of what 16 bits save.
+_MIN_PHOTOS = 256
+# The most that any photo's embedding or tokens may move, as a share of their norm. An engine is refused at 5%, and
+# photos outside the sample can move further.
+_TOLERANCE = 0.03
+
+
+def choose_precision(
+    photos: Sequence[Path], device: torch.device, open_cache: Callable[[torch.dtype], FeatureCache]
+) -> torch.dtype:
+    """Compare a sample of the photos in both precisions, and log the choice.
+
+    The sample depends only on the set of photos, and is cached. So a later run chooses alike, and at no cost.
+    """
+    dtype = inference_dtype(device)
+    if dtype == torch.float32 or len(photos) < _MIN_PHOTOS:
+        return torch.float32
+    ordered = sorted(set(photos))
+    sample = [ordered[index] for index in np.linspace(0, len(ordered) - 1, _SAMPLE_PHOTOS, dtype=int)]
+
+    def encode(precision: torch.dtype) -> Features:
+        cache = open_cache(precision)
+        cache.fill(sample)
+        (features,) = cache.batches([sample])
+        return features
+
+    name = PRECISION_NAMES[dtype]
+    reference = encode(torch.float32)
+    try:
+        error = worst_error(encode(dtype), reference)
+    except NotFiniteError:
+        log.info("The image encoder overflows in %s, so it runs in fp32", name)
+        return torch.float32
+    agrees = error <= _TOLERANCE
+    message = "In %s, the features of %d photos are within %.2f%% of fp32's, so the image encoder runs in %s"
+    log.info(message, name, len(sample), 100 * error, name if agrees else "fp32")
+    return dtype if agrees else torch.float32
+
+
+def worst_error(features: Features, reference: Features) -> float:
+    """Find the largest relative error of any photo's embedding, or of its tokens."""
+    errors = []
+    for values, exact in zip(features, reference, strict=True):
+        errors.append((values - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1))
+    return float(torch.cat(errors).max())
