@@ -1,23 +1,36 @@
 """Trains methods and their ablations over several seeds, and tabulates their test metrics."""
 
 import json
-import math
-import statistics
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from czsl_benchmarks.accuracy.reproduction_table import (
+    METRICS,
+    WORLDS,
+    Reproduction,
+    ReproductionRow,
+    RunResult,
+    summarise,
+)
 from czsl_core.data import load_for_training
 from czsl_core.data.checks import count
 from czsl_core.data.dataset import Dataset
-from czsl_core.data.public_benchmarks import COUNTS, FIGURES, identify
+from czsl_core.data.public_benchmarks import COUNTS, identify
 from czsl_core.errors import CzslError, require_training
+from czsl_core.formatting import percent
+from czsl_core.images.checksum import memoize_photo_checksums
 from czsl_core.io.files import write_atomically
-from czsl_core.log import log
-from czsl_core.types import StrPath
+from czsl_core.io.locking import exclusive
+from czsl_core.io.schema import to_json
+from czsl_core.log import is_main_process, log
+from czsl_core.types import Array, StrPath
+from czsl_runtime.scoring.held_out import HeldOut
 from czsl_runtime.scoring.scorer import protocol_scorer
-from czsl_train import TrainConfig, train
+from czsl_train import TrainConfig
+from czsl_train.presets import preset_settings
 from czsl_train.run import Run
 
 METHODS = ("hgrl", "hpl", "csp", "coop", "probe")
@@ -37,61 +50,10 @@ ABLATIONS: dict[str, dict[str, dict[str, Any]]] = {
         "random-words": {"the_word": "random", "thing_word": "random"},
     },
 }
-WORLDS = ("closed", "open", "feasible")
-_METRICS = ("best_seen", "best_unseen", "best_hm", "auc")
-# The world and the metric of each published value, in the order in which FIGURES lists them.
-_PUBLISHED_ORDER = (("closed", "best_hm"), ("closed", "auc"), ("open", "best_hm"), ("open", "auc"))
+_RESULTS = "results.json"
 
 # One run's test metrics, by world and then by metric.
 _RunMetrics = dict[str, dict[str, float]]
-
-
-@dataclass(frozen=True)
-class SeedSummary:
-    """One metric over several seeds, as a fraction.
-
-    Attributes:
-        mean: The mean over the seeds.
-        deviation: The sample standard deviation, or None for a single seed.
-        published: The paper's value, if the data is a public benchmark and the paper gives one.
-    """
-
-    mean: float
-    deviation: float | None
-    published: float | None
-
-
-@dataclass(frozen=True)
-class ReproductionRow:
-    """The test metrics of one method or ablation.
-
-    Attributes:
-        name: Such as "hgrl" or "hgrl-no-dgp".
-        seeds: The number of runs behind the row.
-        figures: The metrics, by world and then by metric.
-        compared_with: The reference row: for an ablation its method, for a method the first row. None for the first.
-        within_noise: By world, whether the AUC is within two standard errors of the reference's. None if there is
-            no reference, or too few seeds to tell.
-    """
-
-    name: str
-    seeds: int
-    figures: dict[str, dict[str, SeedSummary]]
-    compared_with: str | None
-    within_noise: dict[str, bool | None]
-
-
-@dataclass(frozen=True)
-class Reproduction:
-    """A table of methods and ablations.
-
-    Attributes:
-        benchmark: The public benchmark that the data matches, if any.
-        rows: Each method, followed by its ablations.
-    """
-
-    benchmark: str | None
-    rows: tuple[ReproductionRow, ...]
 
 
 @dataclass(frozen=True)
@@ -102,6 +64,7 @@ class _Experiment:
     config: TrainConfig
     seeds: int
     reference: str | None
+    changes: dict[str, Any]
 
 
 def reproduce(
@@ -112,16 +75,18 @@ def reproduce(
     seeds: int = 3,
     ablate: Sequence[str] = (),
     ablation_seeds: int = 1,
+    preset: str | None = None,
 ) -> Reproduction:
     """Train methods and ablations over seeds, and tabulate their test metrics. Calling again resumes.
 
     Args:
         data: A CSV file, or a folder of labelled photos.
-        out: The folder that receives one run for each row and seed.
+        out: The folder that receives one run for each row and seed, and after each run the table so far.
         configs: The settings of each method. The other methods are compared with the first.
         seeds: Runs for each method. Zero-shot has nothing random, and gets one.
         ablate: The methods whose ablations are added: "hgrl", "hpl" or both.
         ablation_seeds: Runs for each ablation.
+        preset: The preset that `configs` started from, so that the table can say what differs from it.
 
     Returns:
         The table, with the published values if the data is a public benchmark.
@@ -136,38 +101,21 @@ def reproduce(
     _check_splits(dataset)
     benchmark = _matching_benchmark(dataset)
 
-    experiments = _plan_experiments(configs, seeds, ablate, ablation_seeds)
-    results: dict[str, list[_RunMetrics]] = {}
-    for experiment in experiments:
-        results[experiment.name] = []
-        for seed in range(experiment.seeds):
+    experiments = _plan_experiments(configs, seeds, ablate, ablation_seeds, preset)
+    # The feasibility threshold is chosen on validation, whose photos zero-shot alone would not need.
+    worlds = WORLDS if any(config.method != "zero-shot" for config in configs) else WORLDS[:2]
+    results = defaultdict[str, list[RunResult]](list)
+    for seed in range(max(seeds, ablation_seeds)):  # every row gets one seed before any gets a second
+        for experiment in experiments:
+            if seed >= experiment.seeds:
+                continue
             folder = Path(out) / f"{experiment.name}-seed{seed}"
             config = experiment.config.updated({"seed": seed})
-            results[experiment.name].append(_train_and_test(dataset, folder, config))
-
-    references = {experiment.name: experiment.reference for experiment in experiments}
-    rows = tuple(_summarise(name, results, reference, benchmark) for name, reference in references.items())
-    return Reproduction(benchmark, rows)
-
-
-def within_noise(values: list[float], reference_values: list[float]) -> bool | None:
-    """Tell whether two means over seeds are within two standard errors of each other.
-
-    The larger standard deviation is used for both, since a few seeds easily understate one.
-
-    Args:
-        values: One metric, for each seed of a row.
-        reference_values: The same metric, for each seed of its reference.
-
-    Returns:
-        Whether the difference may be noise, or None if both have a single seed.
-    """
-    deviations = [statistics.stdev(sample) for sample in (values, reference_values) if len(sample) > 1]
-    if not deviations:
-        return None
-    standard_error = max(deviations) * math.sqrt(1 / len(values) + 1 / len(reference_values))
-    difference = statistics.fmean(values) - statistics.fmean(reference_values)
-    return abs(difference) <= 2 * standard_error
+            results[experiment.name].append(_train_and_test(dataset, folder, config, worlds))
+            table = Reproduction(benchmark, _rows(experiments, results, benchmark), preset)
+            if is_main_process():
+                write_atomically(Path(out) / _RESULTS, to_json(table, indent=1).encode())
+    return table
 
 
 def _check_request(configs: Sequence[TrainConfig], seeds: int, ablate: Sequence[str], ablation_seeds: int) -> None:
@@ -202,44 +150,74 @@ def _matching_benchmark(dataset: Dataset) -> str | None:
 
 
 def _plan_experiments(
-    configs: Sequence[TrainConfig], seeds: int, ablate: Sequence[str], ablation_seeds: int
+    configs: Sequence[TrainConfig], seeds: int, ablate: Sequence[str], ablation_seeds: int, preset: str | None
 ) -> list[_Experiment]:
     experiments: list[_Experiment] = []
     for config in configs:
         method = config.method.rpartition(":")[2]  # a user's own method is written FILE.py:Class
         method_seeds = 1 if method == "zero-shot" else seeds
         reference = experiments[0].name if experiments else None
-        experiments.append(_Experiment(method, config, method_seeds, reference))
+        changes = _changes(config, preset)
+        experiments.append(_Experiment(method, config, method_seeds, reference, changes))
         if method in ablate:
-            for ablation, changes in ABLATIONS[method].items():
-                experiments.append(_Experiment(f"{method}-{ablation}", config.updated(changes), ablation_seeds, method))
+            for ablation, settings in ABLATIONS[method].items():
+                name = f"{method}-{ablation}"
+                experiments.append(_Experiment(name, config.updated(settings), ablation_seeds, method, changes))
     return experiments
 
 
-def _train_and_test(dataset: Dataset, folder: Path, config: TrainConfig) -> _RunMetrics:
-    """Train or resume one run. In distributed training the main process tests it, and broadcasts the metrics."""
+def _changes(config: TrainConfig, preset: str | None) -> dict[str, Any]:
+    if preset is None:
+        return {}
+    pinned = preset_settings(preset, config.method)
+    return {name: getattr(config, name) for name, value in pinned.items() if getattr(config, name) != value}
+
+
+def _rows(
+    experiments: Sequence[_Experiment], results: Mapping[str, Sequence[RunResult]], benchmark: str | None
+) -> tuple[ReproductionRow, ...]:
+    """Summarise the experiments that have a result so far."""
+    rows: dict[str | None, ReproductionRow] = {}
+    for experiment in experiments:
+        name = experiment.name
+        if name in results:
+            rows[name] = summarise(name, results[name], rows.get(experiment.reference), experiment.changes, benchmark)
+    return tuple(rows.values())
+
+
+def _train_and_test(dataset: Dataset, folder: Path, config: TrainConfig, worlds: Sequence[str]) -> RunResult:
+    """Train or resume one run. In distributed training the main process tests it, and broadcasts the result."""
     from czsl_train.training.distributed import Distributed
+    from czsl_train.training.main import train_run
 
     log.info("%s", folder.name)
-    train(dataset.source, folder, config, resume=True)  # refuses a run with other settings or data
+    with exclusive(folder), memoize_photo_checksums():
+        # This refuses a run with other settings or data.
+        train_run(dataset.source, folder, config, resume=True, calibrates=False)
     distributed = Distributed.from_environment()
-    metrics = _cached_test_metrics(Run.open(folder), dataset) if distributed.rank == 0 else {}
-    return distributed.broadcast(metrics)
+    result = distributed.broadcast(_result(Run.open(folder), dataset, worlds) if distributed.is_main else None)
+    assert result is not None
+    closed_auc, open_auc = (percent(result.test[world]["auc"]) for world in ("closed", "open"))
+    log.info("%s on test: AUC %s in the closed world, and %s in the open", folder.name, closed_auc, open_auc)
+    return result
 
 
-def _cached_test_metrics(run: Run, dataset: Dataset) -> _RunMetrics:
+def _result(run: Run, dataset: Dataset, worlds: Sequence[str]) -> RunResult:
+    """Test a run, unless its folder has the metrics already."""
     path = run.folder / "test.json"
     # The history tells this training from an earlier one in the same folder.
     history = [asdict(epoch) for epoch in run.record.history]
     cached = json.loads(path.read_bytes()) if path.exists() else {}
-    if cached.get("history") != history:
-        cached = {"test": _test_metrics(run, dataset), "history": history}
+    if cached.get("history") != history or not cached["test"].keys() >= set(worlds):
+        cached = {"test": _test_metrics(run, dataset, worlds), "history": history}
         write_atomically(path, json.dumps(cached).encode())
-    return cached["test"]
+    photos = len(run.task().training_photos)
+    test = {world: cached["test"][world] for world in worlds}
+    return RunResult(photos, len(history), run.record.best.epoch, run.record.best.exact_auc, test)
 
 
-def _test_metrics(run: Run, dataset: Dataset) -> _RunMetrics:
-    """Test a run in every world, on the cached backbone features that all runs of a table share."""
+def _test_metrics(run: Run, dataset: Dataset, worlds: Sequence[str]) -> _RunMetrics:
+    """Test a run in each world, on the cached backbone features that all runs of a table share."""
     from czsl_train.devices import choose_device
     from czsl_train.inference.feasibility import keep_feasible
     from czsl_train.model import Model
@@ -249,42 +227,24 @@ def _test_metrics(run: Run, dataset: Dataset) -> _RunMetrics:
     model = Model.load(run)
     model.place(choose_device(run.record.config.device))
     features = FeatureSource(model, run.record.config)
-    features.prepare((), test.paths)
-    queries = features.queries(test.paths)
+
+    def embed(photos: Sequence[Path]) -> Array:
+        features.prepare((), photos)
+        return features.queries(photos)
 
     open_scorer = model.build_scorer(model.candidates("open"))
-    scorers = {
-        "closed": protocol_scorer(open_scorer, "closed", test.pairs),
-        "open": open_scorer,
+    scorers = {"closed": protocol_scorer(open_scorer, "closed", test.pairs), "open": open_scorer}
+    if "feasible" in worlds:
+        held_out = run.calibration_photos()
+        if not len(held_out.labels):
+            val = dataset.split("val")
+            held_out = HeldOut.of(embed(val.paths), val.labels)
         # The published protocol does not know which pairs the test split has, so only the seen ones are safe.
-        "feasible": keep_feasible(open_scorer, model.task, run.calibration_photos(), model.task.seen_pairs),
-    }
+        scorers["feasible"] = keep_feasible(open_scorer, model.task, held_out, model.task.seen_pairs)
+
+    queries = embed(test.paths)
     results = {}
     for world, scorer in scorers.items():
         metrics = scorer.sweep(queries, test.labels).metrics()
-        results[world] = {name: getattr(metrics, name) for name in _METRICS}
+        results[world] = {name: getattr(metrics, name) for name in METRICS}
     return results
-
-
-def _summarise(
-    name: str, results: dict[str, list[_RunMetrics]], reference: str | None, benchmark: str | None
-) -> ReproductionRow:
-    """Reduce the runs of the row `name` to means and deviations, and compare its AUCs with the reference's."""
-    paper_percents = FIGURES.get(benchmark or "", {}).get(name, ())
-    published = {key: percent / 100 for key, percent in zip(_PUBLISHED_ORDER, paper_percents, strict=False)}
-
-    def over_seeds(row: str, world: str, metric: str) -> list[float]:
-        return [run_metrics[world][metric] for run_metrics in results[row]]
-
-    def summary(world: str, metric: str) -> SeedSummary:
-        values = over_seeds(name, world, metric)
-        deviation = statistics.stdev(values) if len(values) > 1 else None
-        return SeedSummary(statistics.fmean(values), deviation, published.get((world, metric)))
-
-    figures = {}
-    is_noise: dict[str, bool | None] = dict.fromkeys(WORLDS)
-    for world in WORLDS:
-        figures[world] = {metric: summary(world, metric) for metric in _METRICS}
-        if reference:
-            is_noise[world] = within_noise(over_seeds(name, world, "auc"), over_seeds(reference, world, "auc"))
-    return ReproductionRow(name, len(results[name]), figures, reference, is_noise)

@@ -150,6 +150,9 @@ def reproduce(
     preset: Preset = None,
     config: Config = None,
     word_vectors: WordVectors = None,
+    photos_per_pair: Annotated[
+        int | None, typer.Option(metavar="N", help="Train on at most N photos of each pair.")
+    ] = None,
     epochs: int | None = None,
     assignments: Assignments = None,
     threads: options.Threads = None,
@@ -159,12 +162,12 @@ def reproduce(
     import czsl_benchmarks
     from czsl_benchmarks.accuracy.reproduce import METHODS
 
-    configs = []
-    for name in method or METHODS:
-        flags = _given(method=name, backbone=backbone, word_vectors=word_vectors, epochs=epochs)
-        configs.append(_resolve_config(None, preset, config, assignments, flags))
+    flags = _given(backbone=backbone, word_vectors=word_vectors, photos_per_pair=photos_per_pair, epochs=epochs)
+    configs = [
+        _resolve_config(None, preset, config, assignments, flags | {"method": name}) for name in method or METHODS
+    ]
     result = czsl_benchmarks.reproduce(
-        data, out, configs, seeds=seeds, ablate=ablate or (), ablation_seeds=ablation_seeds
+        data, out, configs, seeds=seeds, ablate=ablate or (), ablation_seeds=ablation_seeds, preset=preset
     )
     _leave_process_group()
     if is_main_process():

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from czsl_benchmarks.accuracy.deployed import PairScore
     from czsl_benchmarks.accuracy.evaluate import Evaluation
     from czsl_benchmarks.accuracy.per_class import ClassScore
-    from czsl_benchmarks.accuracy.reproduce import Reproduction, SeedSummary
+    from czsl_benchmarks.accuracy.reproduction_table import Reproduction, SeedSummary
 
 _DEPLOYED_TITLES = {"accuracy": "All photos", "seen": "Seen pairs", "unseen": "Unseen pairs"}
 _WORST_SEEN_PAIRS = 5
@@ -57,23 +57,38 @@ def print_reproduction(result: Reproduction) -> None:
     Args:
         result: What `reproduce` returned.
     """
-    for world, title in _WORLD_TITLES.items():
+    for world in result.rows[0].figures:
         has_published = result.benchmark is not None and world != "feasible"
-        header = [title, "Seeds", "Best seen", "Best unseen", "Best HM", "AUC", ""]
+        header = [_WORLD_TITLES[world], "Seeds", "Best seen", "Best unseen", "Best HM", "AUC", ""]
         if has_published:
-            header += ["Published HM", "Published AUC"]
+            header += ["Published: seen", "unseen", "HM", "AUC"]
         rows = []
         for row in result.rows:
-            summaries = row.figures[world]
+            summaries = row.figures[world].values()
             noise_mark = "~" if row.within_noise[world] else ""
-            cells = [row.name, row.seeds, *map(_format_over_seeds, summaries.values()), noise_mark]
+            cells = [row.name, row.seeds, *map(_format_over_seeds, summaries), noise_mark]
             if has_published:
-                cells += [percent(summaries["best_hm"].published), percent(summaries["auc"].published)]
+                cells += [percent(summary.published) for summary in summaries]
             rows.append(cells)
         print_table(header, rows)
         print()
     print("Test split: mean ± standard deviation over seeds.")
     print(f"~ marks an AUC within the noise of {result.rows[0].name}'s or, for an ablation, of its method's.")
+    if result.benchmark:
+        print(f"The published figures are with CLIP ViT-L/14, as in --preset {result.benchmark}.")
+    if result.preset:
+        _print_preset_changes(result)
+
+
+def _print_preset_changes(result: Reproduction) -> None:
+    names_by_change: dict[str, list[str]] = {}
+    for row in result.rows:
+        for setting, value in row.changes.items():
+            names_by_change.setdefault(f"{setting} = {value}", []).append(row.name)
+    print(f"Changed from the preset {result.preset}:" + ("" if names_by_change else " nothing."))
+    for change, names in names_by_change.items():
+        where = "" if len(names) == len(result.rows) else f", for {', '.join(names)}"
+        print(printable(f"  {change}{where}"))
 
 
 def _print_deployed(result: Evaluation) -> None:

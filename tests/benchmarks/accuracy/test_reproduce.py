@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import shutil
 
 import pytest
@@ -6,10 +7,11 @@ import torch
 
 from czsl_benchmarks import check, evaluate, reproduce
 from czsl_benchmarks.accuracy import reproduce as reproduction
-from czsl_benchmarks.accuracy.reproduce import within_noise
+from czsl_benchmarks.accuracy.reproduction_table import within_noise
 from czsl_core import CzslError
 from czsl_core.data import load_dataset, public_benchmarks
 from czsl_core.data.benchmark_reader import PAIR_LISTS, read_pair_list
+from czsl_core.images.checksum import photo_checksum
 from czsl_train.run import Run
 from czsl_train.training.trainer import Trainer
 
@@ -53,13 +55,65 @@ def test_a_public_benchmark_gets_its_published_row(cli, shapes, clip_folder, tmp
     monkeypatch.setitem(public_benchmarks.COUNTS, "ut-zappos", check(shapes).counts)
     flags = ["--preset", "ut-zappos", "--backbone", clip_folder, "--set", "image_size=32", "--epochs", 1, "--seeds", 1]
     result = cli("reproduce", shapes, "--out", tmp_path, "--method", "hpl", "--ablate", "hpl", *flags)
-    published = [line.split()[-2:] for line in result.out.splitlines() if line.startswith("hpl ")]
-    assert published[:2] == [["48.2", "35.0"], ["40.2", "24.6"]]
+    published = [line.split()[-4:] for line in result.out.splitlines() if line.startswith("hpl ")]
+    assert published[:2] == [["63.0", "68.8", "48.2", "35.0"], ["63.4", "48.1", "40.2", "24.6"]]
     config = Run.open(tmp_path / "hpl-no-pair-prompt-seed0").record.config
     assert config.batch_size == 128
     assert config.weight_decay == 1e-5
     assert config.epochs == 1
     assert config.prompts == ("state", "object")
+
+
+def test_each_result_is_kept_as_it_comes(shapes, config, tmp_path, monkeypatch):
+    configs = [config.updated({"method": method, "epochs": 1}) for method in ("csp", "probe")]
+    original = reproduction._train_and_test
+
+    def stop_at_the_last(dataset, folder, *arguments):
+        if folder.name == "probe-seed1":
+            raise KeyboardInterrupt
+        return original(dataset, folder, *arguments)
+
+    monkeypatch.setattr(reproduction, "_train_and_test", stop_at_the_last)
+    with pytest.raises(KeyboardInterrupt):
+        reproduce(shapes, tmp_path, configs, seeds=2)
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert [(row["name"], row["seeds"]) for row in rows] == [("csp", 2), ("probe", 1)]
+    assert rows[1]["figures"]["closed"]["auc"]["mean"] == evaluate(tmp_path / "probe-seed0", shapes).metrics.auc
+
+
+def test_only_the_photos_that_a_method_needs_are_encoded(cli, shapes, clip_folder, tmp_path, empty_cache):
+    def cached(split):
+        names = {path.name for path in empty_cache.glob("tokens/*/*")}
+        return sum(photo_checksum(path) in names for path in load_dataset(shapes).split(split).paths)
+
+    command = ["reproduce", shapes, "--out", tmp_path / "runs", "--backbone", clip_folder, "--method", "zero-shot"]
+    command += ["--epochs", 1, "--seeds", 1, "--photos-per-pair", 2, "--json"]
+    (alone,) = cli(*command).json["rows"]
+    assert [cached(split) for split in ("train", "val", "test")] == [0, 0, 36]
+    assert list(alone["figures"]) == ["closed", "open"]
+
+    zero_shot, probe = cli(*command, "--method", "probe").json["rows"]
+    assert [cached(split) for split in ("train", "val", "test")] == [2 * 24, 36, 36]
+    assert probe["runs"][0]["photos"] == 2 * 24
+    assert zero_shot["figures"]["open"] == alone["figures"]["open"]
+    assert list(zero_shot["figures"]) == ["closed", "open", "feasible"]
+
+
+def test_a_higher_cap_includes_the_photos_of_a_lower_one(shapes):
+    dataset = load_dataset(shapes)
+    one, two, every = (dataset.capped(cap).splits["train"] for cap in (1, 2, 99))
+    assert sorted(one.labels.tolist()) == dataset.splits["train"].pairs.tolist()
+    assert set(one.paths) < set(two.paths)
+    assert every.paths == dataset.splits["train"].paths
+
+
+def test_a_preset_takes_other_word_vectors_and_the_table_says_so(cli, shapes, clip_folder, tmp_path):
+    flags = ["--preset", "ut-zappos", "--backbone", clip_folder, "--set", "image_size=32", "--epochs", 1, "--seeds", 1]
+    methods = ["--method", "hgrl", "--method", "probe"]
+    result = cli("reproduce", shapes, "--out", tmp_path, *methods, "--word-vectors", "text-tower", *flags)
+    changes = result.out.partition("Changed from the preset ut-zappos:")[2].strip().split("\n  ")
+    expected = [f"backbone = {clip_folder}", "epochs = 1", "image_size = 32", "word_vectors = text-tower, for hgrl"]
+    assert sorted(changes) == expected
 
 
 def test_within_noise():
