@@ -36,6 +36,14 @@ class InterfaceArray(_Produced):
         return {**self.view.__array_interface__, "version": 3, "stream": int(self.stream)}
 
 
+class JetsonImage(_Produced):
+    """As jetson-utils' cudaImage does (dusty-nv/jetson-utils, python/bindings/PyCUDA.cpp): version 3, and no stream."""
+
+    @property
+    def __cuda_array_interface__(self):
+        return {**self.view.__array_interface__, "version": 3}
+
+
 class DLPackArray(_Produced):
     """As PyTorch does. The capsule is numpy's own, with its device changed."""
 

@@ -108,8 +108,8 @@ def _from_array_interface(image: Any) -> DeviceArray:
         raise ValueError("it has a mask")
     shape = tuple(interface["shape"])
     pitch = _row_pitch(np.dtype(interface["typestr"]).name, shape, interface.get("strides"))
-    # Before version 3 there was no such key, and producers used the default stream.
-    stream = interface.get("stream") if interface["version"] >= 3 else _DEFAULT_STREAM
+    # Only None says that the pixels are complete. jetson-utils leaves the key out, with work on the default stream.
+    stream = interface.get("stream", _DEFAULT_STREAM)
     return DeviceArray(interface["data"][0], shape[1], shape[0], pitch, stream, image)
 
 

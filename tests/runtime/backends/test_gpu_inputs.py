@@ -8,7 +8,7 @@ from czsl_core.images.preprocess import Preprocessing
 from czsl_runtime import Predictor, build
 from czsl_runtime.backends.registry import GPU_BACKENDS
 from czsl_runtime.bundle import Bundle
-from tests.support.gpu_arrays import DLPackArray, InterfaceArray
+from tests.support.gpu_arrays import DLPackArray, InterfaceArray, JetsonImage
 
 BOXES = [(0, 0, 160, 120), (10, 20, 150, 61), (100, 3, 131, 118), (40, 30, 104, 94), (7, 9, 8, 10)]
 needs_dlpack = pytest.mark.skipif(not hasattr(np, "from_dlpack"), reason="this numpy cannot make a DLPack capsule")
@@ -61,6 +61,13 @@ def test_a_decoders_frames_never_leave_the_gpu(gpu, cpu, on_gpu, framed_bundle, 
     assert_same(answers, cpu.predict(frames))
     top_k_bytes = 4 * 16 * 4
     assert all(copy.size <= top_k_bytes for copy in gpu.cuda.copies if "Host" in copy.kind)
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_a_frame_that_names_no_stream_is_waited_for_on_the_default_one(gpu, cpu, framed_bundle, frames, backend):
+    with Predictor(framed_bundle, backend) as predictor:
+        answers = predictor.predict([JetsonImage(gpu.cuda, frames[0], gpu.cuda.default_stream)])
+    assert_same(answers, cpu.predict(frames[:1]))
 
 
 @pytest.mark.parametrize("backend", ["tensorrt", "onnx-cuda"])
