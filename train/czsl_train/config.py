@@ -138,6 +138,7 @@ class TrainConfig:
     object_groups: int = 3
     experts_per_image: int = 2
     attention_heads: int = 4
+    residual_attention: bool = False
     swap_words: bool = True
     head_width: int = 64
     head_weight: float | None = None

@@ -9,18 +9,13 @@ from czsl_core.errors import CzslError
 
 PRESETS = ("ut-zappos", "mit-states", "c-gqa")
 
-# From HGRL's paper. Mixing and fusion are its Eq. 5, 15 and 22 as printed.
+# From HGRL's paper.
 _HGRL_PAPER: dict[str, Any] = {
     "backbone": "ViT-L-14:openai",
-    "adapt": "none",
     "text_tuning": "soft",
     "zero_shot_start": False,
     "zeta": 0.5,
     "pair_zeta": 0.5,
-    "mixing": "printed",
-    "mix_share": 1.0,
-    "enhance_share": 1.0,
-    "fusion": "probability",
     "gavr": True,
     "word_graph": True,
     "dgp": True,
@@ -40,6 +35,16 @@ _HPL_PAPER_BY_DATASET: dict[str, dict[str, Any]] = {
     "c-gqa": {"batch_size": 128, "weight_decay": 5e-5, "alpha": 0.3},
 }
 
+# Our reading of HGRL, chosen on UT-Zappos' validation. Eq. 5, 15 and 22 as printed do far worse: see docs/methods.md.
+_HGRL_READING: dict[str, Any] = {
+    "adapt": "none",
+    "residual_attention": True,
+    "mixing": "compatible",
+    "mix_share": 0.1,
+    "enhance_share": 0.5,
+    "fusion": "log",
+}
+
 # For the settings that the papers do not give. None is the backbone's own value, which its weights fix.
 _OUR_CHOICES: dict[str, Any] = {
     "text_tower": None,
@@ -55,7 +60,7 @@ _OUR_CHOICES: dict[str, Any] = {
     "skip_blocks": (),
     "mlp_share": 1.0,
     "layers": (-1,),
-    "token_grid": None,
+    "token_grid": 4,
     "depth_balance": 0.0,
     "width": None,
     "temperature": None,
@@ -103,7 +108,7 @@ def preset_settings(name: str, method: str) -> dict[str, Any]:
     """
     if name not in PRESETS:
         raise CzslError(f"There is no preset '{name}'. Use one of {', '.join(PRESETS)}.")
-    settings = _OUR_CHOICES | _HGRL_PAPER | _HGRL_PAPER_BY_DATASET[name] | _HPL_PAPER
+    settings = _OUR_CHOICES | _HGRL_PAPER | _HGRL_READING | _HGRL_PAPER_BY_DATASET[name] | _HPL_PAPER
     if method == "hgrl":
         settings["word_vectors"] = "glove-wiki-gigaword-300"  # the paper names GloVe, but not which one
     else:

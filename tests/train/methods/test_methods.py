@@ -12,7 +12,9 @@ from czsl_core import CzslError
 from czsl_core.vocabulary import Vocabulary
 from czsl_train import TrainConfig, train
 from czsl_train.cache_dir import cache_root
+from czsl_train.config import unset_settings
 from czsl_train.methods import Features, Labels, Setup
+from czsl_train.methods.registry import find_method
 from czsl_train.methods.zero_shot import ZeroShot
 from czsl_train.presets import PRESETS, preset_settings
 from czsl_train.run import Run
@@ -241,6 +243,7 @@ def test_a_preset_pins_every_setting_that_is_learned(preset, method):
     free = all_settings - preset_settings(preset, method).keys()
     assert free == {"method", "seed", "device", "cache_gb", "keep_photos", "state_descriptions", "object_descriptions"}
     config = TrainConfig.from_preset(preset, method).updated({})
+    assert not unset_settings(config, find_method(method, None).defaults(aligned=True))
     assert config.mixing == "printed"
     assert config.fusion == "probability"
     assert config.zeta == 0.5

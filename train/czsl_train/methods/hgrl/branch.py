@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from czsl_core.errors import CzslError
 from czsl_core.types import Array
 from czsl_train.backbones.base import Features
 from czsl_train.methods.base import Setup
@@ -43,6 +44,15 @@ class Branch(nn.Module):
         self.attention = AttentionPool(
             setup.pooled_width, setup.token_width, width, config.attention_heads, config.dropout
         )
+        if config.residual_attention:
+            if width != setup.pooled_width:
+                raise CzslError(
+                    f"residual_attention adds the image's embedding of width {setup.pooled_width} to heads of width "
+                    f"{width}. Turn it off, or use an image-text backbone without zero_shot_start."
+                )
+            # So the branch starts as the embedding, which is in text space already.
+            nn.init.zeros_(self.attention.out.weight)
+            nn.init.zeros_(self.attention.out.bias)
         if config.gavr:
             self.router = nn.Linear(width, groups)
             self.experts = Experts(groups, config.experts_per_image, width, config.dropout)
@@ -76,6 +86,8 @@ class Branch(nn.Module):
             Features [B, head width], and the router's log-probabilities [B, G], which are uniform without GAVR.
         """
         own = self.attention(features.pooled, features.tokens)
+        if self.config.residual_attention:
+            own = own + features.pooled
         if not self.config.gavr:
             uniform = torch.full((own.shape[0], self.groups), -math.log(self.groups), device=own.device)
             return own, uniform

@@ -75,7 +75,7 @@ class FusedHeads(nn.Module):
         config = method.setup.config
         branches = (method.state, method.object)
         self.attention = _Attention(branches, scales, shifts)
-        outputs = [_attention_output(branch, shifts.tokens) for branch in branches]
+        outputs = [_attention_output(branch, scales, shifts) for branch in branches]
         self.branches = _Experts(branches, outputs) if config.gavr else _Linear(*outputs)
 
         self.base: nn.Module = nn.Identity()  # an aligned backbone's pooled vector is not standardised
@@ -114,12 +114,16 @@ class FusedHeads(nn.Module):
 
 
 class _Attention(nn.Module):
-    """Both branches' `AttentionPool` as one with twice the heads, up to its value projection."""
+    """Both branches' `AttentionPool` as one with twice the heads, up to its value projection.
+
+    With `residual_attention`, the pooled vector follows the values, for the output layer to add.
+    """
 
     def __init__(self, branches: tuple[Branch, Branch], scales: Features, shifts: Features) -> None:
         super().__init__()
         pools = [branch.attention for branch in branches]
         self.heads = pools[0].heads
+        self.is_residual = branches[0].config.residual_attention
         weight = torch.cat([pool.query.weight for pool in pools]).T
         bias = torch.cat([pool.query.bias for pool in pools])
         self.query = _Linear(_Affine(weight, bias).after_standardiser(scales.pooled, shifts.pooled))
@@ -134,7 +138,8 @@ class _Attention(nn.Module):
         probes = (query.transpose(0, 1) @ self.key).transpose(0, 1)  # [B, 2H, C]
         weights = (probes @ tokens.transpose(1, 2)).softmax(dim=-1)
         values = (weights @ tokens).transpose(0, 1) @ self.value  # [2H, B, D / H]
-        return values.unflatten(0, (2, self.heads)).transpose(1, 2).flatten(2)  # [2, B, D]
+        values = values.unflatten(0, (2, self.heads)).transpose(1, 2).flatten(2)  # [2, B, D]
+        return torch.cat([values, pooled.expand(2, -1, -1)], dim=2) if self.is_residual else values
 
 
 class _Experts(nn.Module):
@@ -200,11 +205,14 @@ class _Experts(nn.Module):
         return _align(torch.cat(rows).T).T
 
 
-def _attention_output(branch: Branch, token_shift: Tensor) -> _Affine:
+def _attention_output(branch: Branch, scales: Features, shifts: Features) -> _Affine:
     """Take the attention's output layer, with the value bias and the tokens' shift, which passes through a mean."""
     pool = branch.attention
-    bias = (token_shift @ pool.value).flatten() + pool.value_bias
-    return _Affine(pool.out.weight.T, pool.out(bias))
+    bias = (shifts.tokens @ pool.value).flatten() + pool.value_bias
+    output = _Affine(pool.out.weight.T, pool.out(bias))
+    if not branch.config.residual_attention:
+        return output
+    return _Affine(torch.cat([output.weight, scales.pooled.diag()]), output.bias + shifts.pooled)
 
 
 def _corrections(method: "HGRL") -> list[_Affine]:
