@@ -43,6 +43,7 @@ _HGRL_READING: dict[str, Any] = {
     "mix_share": 0.1,
     "enhance_share": 0.5,
     "fusion": "log",
+    "temperature": 0.02,
 }
 
 # For the settings that the papers do not give. None is the backbone's own value, which its weights fix.
@@ -63,7 +64,6 @@ _OUR_CHOICES: dict[str, Any] = {
     "token_grid": 4,
     "depth_balance": 0.0,
     "width": None,
-    "temperature": None,
     "tidy_labels": False,
     "space_before_words": True,
     "feature_precision": "auto",
@@ -114,5 +114,6 @@ def preset_settings(name: str, method: str) -> dict[str, Any]:
     else:
         settings["word_vectors"] = "text-tower"  # only HGRL trains on word vectors
         settings |= _HPL_PAPER_BY_DATASET[name]
+        settings["temperature"] = 0.01  # CLIP's own
     settings["word_dropout"] = 0.3 if method == "csp" else 0.0  # from CSP's reference code
     return settings

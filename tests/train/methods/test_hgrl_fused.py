@@ -66,7 +66,7 @@ def test_residual_attention_starts_as_the_embedding_and_is_fused(clip_config, ga
 
 def test_residual_attention_needs_heads_as_wide_as_the_embedding(clip_config):
     with pytest.raises(CzslError, match="to heads of width 8"):
-        noisy_model(clip_config.updated({"residual_attention": True, "head_width": 8}))
+        noisy_model(clip_config.updated({"zero_shot_start": True, "residual_attention": True, "head_width": 8}))
 
 
 @torch.no_grad()

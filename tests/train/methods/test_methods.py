@@ -244,8 +244,7 @@ def test_a_preset_pins_every_setting_that_is_learned(preset, method):
     assert free == {"method", "seed", "device", "cache_gb", "keep_photos", "state_descriptions", "object_descriptions"}
     config = TrainConfig.from_preset(preset, method).updated({})
     assert not unset_settings(config, find_method(method, None).defaults(aligned=True))
-    assert config.mixing == "printed"
-    assert config.fusion == "probability"
+    assert config.temperature == (0.01 if method == "hpl" else 0.02)
     assert config.zeta == 0.5
     assert config.layers == (-1,)
     hgrl_batch_size = 180 if preset == "ut-zappos" else 32
