@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from czsl_core import CzslError
 from czsl_core.vocabulary import Vocabulary
 from czsl_train.methods import Features
 from czsl_train.methods.hgrl import HGRL
@@ -42,6 +41,8 @@ def random_features(model):
         {"state_groups": 5, "object_groups": 2, "experts_per_image": 3},
         {"zero_shot_start": False, "text_tuning": "soft"},
         {"head_weight": 0.25},
+        {"residual_attention": True},
+        {"residual_attention": True, "zero_shot_start": False, "gavr": False},
     ],
     ids=str,
 )
@@ -53,20 +54,11 @@ def test_fused_heads_equal_the_plain_ones(config, clip_config, aligned, settings
     torch.testing.assert_close(fused(features), model.heads(features), atol=2e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("gavr", [True, False])
-def test_residual_attention_starts_as_the_embedding_and_is_fused(clip_config, gavr):
-    config = clip_config.updated({"zero_shot_start": False, "residual_attention": True, "gavr": gavr})
-    model = noisy_model(config)
+def test_residual_attention_starts_as_the_embedding(clip_config):
+    config = clip_config.updated({"zero_shot_start": False, "residual_attention": True, "gavr": False})
+    model = untrained_model(config, VOCABULARY, SEEN).eval()
     features = random_features(model)
-    torch.testing.assert_close(model.heads_for_export()(features), model.heads(features), atol=2e-3, rtol=1e-3)
-
-    untrained = untrained_model(config.updated({"gavr": False}), VOCABULARY, SEEN).eval()
-    assert torch.equal(untrained.method.state(features)[0], features.pooled)
-
-
-def test_residual_attention_needs_heads_as_wide_as_the_embedding(clip_config):
-    with pytest.raises(CzslError, match="to heads of width 8"):
-        noisy_model(clip_config.updated({"zero_shot_start": True, "residual_attention": True, "head_width": 8}))
+    assert torch.equal(model.method.state(features)[0], features.pooled)
 
 
 @torch.no_grad()

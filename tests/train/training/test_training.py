@@ -80,6 +80,11 @@ def test_training_stops_when_validation_has_stalled(shapes, config, tmp_path, mo
     assert not (tmp_path / "run" / "resume.safetensors").exists()
 
 
+def test_folds_rule_out_a_cap_on_photos(shapes, config, tmp_path):
+    with pytest.raises(CzslError, match="rules out photos_per_pair"):
+        train(shapes, tmp_path / "run", config.updated({"folds": 2, "photos_per_pair": 1}))
+
+
 def test_resuming_reaches_the_weights_of_an_unbroken_run(shapes, config, runs, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         stop_in_epoch(patch, 2)

@@ -94,14 +94,13 @@ def train_run(
     if config.folds:
         _check_folds(config, method, holdout)
         dataset = load_for_folds(data, options)
+        check_size(dataset)
         options.save(Path(data))
     else:
         dataset = load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains, options=options)
     log.info("%s", describe_axes(dataset.vocabulary))
     if config.photos_per_pair:
         dataset = dataset.capped(config.photos_per_pair)
-    if config.folds:
-        check_size(dataset)
     if skip_unreadable:
         dataset = _without_unreadable(dataset, config.bit_depth)
     config = with_descriptions(config, dataset.descriptions)
@@ -148,6 +147,8 @@ def _without_unreadable(dataset: Dataset, bit_depth: int | None) -> Dataset:
 def _check_folds(config: TrainConfig, method: type[Method], holdout: Holdout | None) -> None:
     if holdout:
         raise CzslError("--folds holds out pairs and photos in turn, so it rules out --holdout. Give one of them.")
+    if config.photos_per_pair:
+        raise CzslError("--folds ends by training on every photo, so it rules out photos_per_pair. Give one of them.")
     if not method.trains:
         raise CzslError(f"{config.method} trains nothing, so it needs no folds. Leave --folds out.")
 

@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor, nn
 
-from czsl_core.errors import CzslError
 from czsl_core.types import Array
 from czsl_train.backbones.base import Features
 from czsl_train.methods.base import Setup
@@ -45,12 +44,9 @@ class Branch(nn.Module):
             setup.pooled_width, setup.token_width, width, config.attention_heads, config.dropout
         )
         if config.residual_attention:
-            if width != setup.pooled_width:
-                raise CzslError(
-                    f"residual_attention adds the image's embedding of width {setup.pooled_width} to heads of width "
-                    f"{width}. Turn it off, or use an image-text backbone without zero_shot_start."
-                )
-            # So the branch starts as the embedding, which is in text space already.
+            is_as_wide = width == setup.pooled_width
+            self.shortcut = nn.Identity() if is_as_wide else nn.Linear(setup.pooled_width, width, bias=False)
+            # So the branch starts as the embedding, which an aligned backbone has in text space already.
             nn.init.zeros_(self.attention.out.weight)
             nn.init.zeros_(self.attention.out.bias)
         if config.gavr:
@@ -87,7 +83,7 @@ class Branch(nn.Module):
         """
         own = self.attention(features.pooled, features.tokens)
         if self.config.residual_attention:
-            own = own + features.pooled
+            own = own + self.shortcut(features.pooled)
         if not self.config.gavr:
             uniform = torch.full((own.shape[0], self.groups), -math.log(self.groups), device=own.device)
             return own, uniform

@@ -212,7 +212,8 @@ def _attention_output(branch: Branch, scales: Features, shifts: Features) -> _Af
     output = _Affine(pool.out.weight.T, pool.out(bias))
     if not branch.config.residual_attention:
         return output
-    return _Affine(torch.cat([output.weight, scales.pooled.diag()]), output.bias + shifts.pooled)
+    weight = torch.cat([output.weight, branch.shortcut(scales.pooled.diag())])
+    return _Affine(weight, output.bias + branch.shortcut(shifts.pooled))
 
 
 def _corrections(method: "HGRL") -> list[_Affine]:
