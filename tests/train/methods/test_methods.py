@@ -205,7 +205,9 @@ def test_checkpointed_chunks_give_the_same_gradients_and_keep_less(clip_config):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(record_size, lambda tensor: tensor):
-            loss = sum(method.losses(features, LABELS).values())
+            method.pair_vectors(method.seen_pairs)
+            method.primitive_vectors()
+        loss = sum(method.losses(features, LABELS).values())
         gradients = torch.autograd.grad(loss, list(method.parameters()))
         return gradients, sum(sizes)
 
