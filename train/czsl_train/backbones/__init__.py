@@ -60,17 +60,10 @@ _DEFAULT_TEMPERATURE = 0.05
 
 
 def load_backbone(config: TrainConfig, pinned: Sequence[WeightsSource] = ()) -> tuple[Backbone, TrainConfig]:
-    """Load the backbone that the settings describe, downloading it if necessary.
+    """Load the backbone, downloading it if necessary, and return it with its defaults filled into `config`.
 
-    Args:
-        config: The settings. `backbone` is "small", a hub id, an open_clip name with its tag, a timm name or a folder.
-        pinned: The weights that a stored run was trained with. Other weights of the same name are refused.
-
-    Returns:
-        The backbone, and `config` with the backbone's defaults filled in.
-
-    Raises:
-        CzslError: If the backbone is unknown, unsupported, unavailable or damaged, or the settings do not suit it.
+    `config.backbone` is "small", a hub id, an open_clip name with its tag, a timm name or a folder. `pinned` lists the
+    weights that a stored run was trained with, and other weights of the same name are refused.
     """
     # Every use of torch starts here. Its own default ignores a container's quota.
     torch.set_num_threads(min(torch.get_num_threads(), default_threads()))

@@ -99,14 +99,7 @@ class ImageEncoder(nn.Module, ABC):
         """Fold the parallel branches that only training needs, as MobileOne's and FastViT's, into one layer each."""
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """Convert pixels to the network's input.
-
-        Args:
-            pixels: [B, height, width, 3] as uint8.
-
-        Returns:
-            [B, 3, height, width] normalised images.
-        """
+        """Convert uint8 `pixels` [B, height, width, 3] to the network's input [B, 3, height, width]."""
         # TensorRT cannot transpose uint8, so the cast comes first.
         images = pixels.to(self.mean.dtype).permute(0, 3, 1, 2)
         # As whole rows, since ONNX Runtime broadcasts three channels-last values a pixel at a time.
@@ -116,26 +109,12 @@ class ImageEncoder(nn.Module, ABC):
         return (images - mean) * inverse_std
 
     def depth_widths(self, size: int) -> list[int]:
-        """Count the channels that each of `layers` adds to the tokens, by running one blank image.
-
-        Args:
-            size: The image's side in pixels.
-
-        Returns:
-            One count for each layer. They add up to C.
-        """
+        """Count the channels that each of `layers` adds to the tokens, by running a blank image of side `size`."""
         _, outputs = self.read(torch.zeros(1, 3, size, size, device=self.mean.device))
         return [output.shape[1] if output.ndim == 4 else output.shape[2] for output in outputs]
 
     def forward(self, pixels: Tensor) -> Features:
-        """Encode a batch of photos.
-
-        Args:
-            pixels: [B, height, width, 3] preprocessed photos, as uint8.
-
-        Returns:
-            Their features, with every layer's tokens pooled to one grid.
-        """
+        """Encode preprocessed uint8 `pixels` [B, height, width, 3], with every layer's tokens pooled to one grid."""
         embedding, outputs = self.read(self.normalise(pixels))
         grid = min(_grid_side(output) for output in outputs)
         if self.token_grid:
@@ -234,9 +213,6 @@ class Backbone:
     """A pretrained image encoder and text encoder.
 
     Attributes:
-        vision: The image encoder.
-        text: The text encoder.
-        preprocessing: How photos are resized for the image encoder.
         aligned: Whether the two were trained together, so that their embeddings can be compared as they are.
         temperature: The default divisor of cosine similarities.
         sources: Where the weights came from. The text encoder's are the last.
@@ -251,37 +227,14 @@ class Backbone:
 
 
 def kept_depth(blocks: int | None, depth: int) -> int:
-    """Resolve the setting `blocks`, which truncates the image encoder.
-
-    Args:
-        blocks: The setting. None keeps all.
-        depth: How many blocks the pretrained network has.
-
-    Returns:
-        How many to keep.
-
-    Raises:
-        CzslError: If the network has too few.
-    """
+    """Resolve the setting `blocks` to how many of the image encoder's `depth` blocks are kept. None keeps all."""
     if blocks is not None and blocks > depth:
         raise CzslError(f"blocks is {blocks}, but the image encoder has only {depth}.")
     return blocks or depth
 
 
 def choose_layers(requested: tuple[int, ...] | None, default: Sequence[int], depth: int) -> tuple[int, ...]:
-    """Resolve the setting `layers`.
-
-    Args:
-        requested: The setting. Negative indices count from the end.
-        default: What to use if it is None.
-        depth: How many blocks the image encoder keeps.
-
-    Returns:
-        Distinct indices from 0, in ascending order.
-
-    Raises:
-        CzslError: If there are none, or one is out of range.
-    """
+    """Resolve the setting `layers` to distinct, ascending indices from 0. Negative ones count back from `depth`."""
     layers = default if requested is None else requested
     if not layers or not all(-depth <= layer < depth for layer in layers):
         raise CzslError(f"layers must list indices from 0 to {depth - 1} for this image encoder, not {list(layers)}.")
@@ -289,14 +242,9 @@ def choose_layers(requested: tuple[int, ...] | None, default: Sequence[int], dep
 
 
 def spread_layers(depth: int, has_stages: bool) -> list[int]:
-    """Pick default layers from all through the network, because states such as colour show in early ones.
+    """Pick up to four default layers from all through the network, because states such as colour show in early ones.
 
-    Args:
-        depth: How many blocks or stages it has.
-        has_stages: Whether its resolution falls from one to the next, as in a CNN.
-
-    Returns:
-        Up to four indices: the last stages, or the last block of each quarter.
+    They are the last block of each quarter, or the last stages of a network whose resolution falls, such as a CNN.
     """
     if has_stages or depth < 4:
         return list(range(depth))[-4:]

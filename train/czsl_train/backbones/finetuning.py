@@ -13,13 +13,7 @@ from czsl_train.config import TrainConfig
 
 
 class LowRank(nn.Module):
-    """LoRA's W + B A (Hu et al., 2021). It acts on the weight itself, so it fits fused attention weights too.
-
-    Args:
-        rows: The number of rows of W.
-        columns: The number of its columns.
-        rank: The rank of the update.
-    """
+    """LoRA's W + B A (Hu et al., 2021). It acts on the weight itself, so it fits fused attention weights too."""
 
     def __init__(self, rows: int, columns: int, rank: int) -> None:
         super().__init__()
@@ -32,11 +26,9 @@ class LowRank(nn.Module):
 
 
 class LowRankLinear(nn.Linear):
-    """A linear layer with LoRA beside it. Unlike `LowRank`, it needs no gradient of W, which saves a third of a step.
+    """A linear layer that takes over the weights of `layer`, with LoRA beside it.
 
-    Args:
-        layer: The pretrained layer, whose weights it takes over.
-        rank: The rank of the update.
+    Unlike `LowRank`, it needs no gradient of W, which saves a third of a step.
     """
 
     def __init__(self, layer: nn.Linear, rank: int) -> None:
@@ -60,15 +52,7 @@ class LowRankLinear(nn.Linear):
 
 
 def adapt(encoder: ImageEncoder, config: TrainConfig) -> None:
-    """Make part of the image encoder trainable, in place.
-
-    Args:
-        encoder: The frozen image encoder.
-        config: The settings `adapt`, `adapt_layers` and `lora_rank` say how.
-
-    Raises:
-        CzslError: If the encoder has too few blocks, or no linear layer for LoRA.
-    """
+    """Make part of the image encoder trainable, in place, as the setting `adapt` says."""
     if config.adapt == "none":
         return
     if config.adapt == "self":
@@ -91,11 +75,7 @@ def adapt(encoder: ImageEncoder, config: TrainConfig) -> None:
 
 
 def merge(encoder: ImageEncoder) -> None:
-    """Fold LoRA into the weights and freeze them, which restores the pretrained architecture and its latency.
-
-    Args:
-        encoder: The image encoder, with or without LoRA. It is changed in place.
-    """
+    """Fold any LoRA into the weights and freeze them, in place, which restores the original architecture and speed."""
     for module in list(encoder.modules()):
         for name in list(getattr(module, "parametrizations", ())):
             parametrize.remove_parametrizations(module, name)
@@ -106,15 +86,7 @@ def merge(encoder: ImageEncoder) -> None:
 
 
 def is_position_embedding(name: str, weight: Tensor) -> bool:
-    """Recognise a ViT's table of position embeddings, as transformers, open_clip or timm names it.
-
-    Args:
-        name: A weight's name.
-        weight: Its value.
-
-    Returns:
-        Whether it is such a table, [..., N, C].
-    """
+    """Recognise a ViT's table of position embeddings [..., N, C], as transformers, open_clip or timm names it."""
     return weight.ndim > 1 and name.endswith(("position_embedding.weight", "positional_embedding", "pos_embed"))
 
 

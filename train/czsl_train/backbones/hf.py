@@ -47,14 +47,7 @@ class HuggingFaceVision(ImageEncoder):
         return list(_block_list(self.network))[: self.layers[-1] + 1]
 
     def block_outputs(self, images: Tensor) -> tuple[Tensor, ...]:
-        """Run the network and keep every block's output.
-
-        Args:
-            images: [B, 3, height, width] normalised images.
-
-        Returns:
-            One tensor for each block.
-        """
+        """Run the network on normalised `images` [B, 3, height, width], and return every block's output."""
         # The first hidden state is the stem's, before any block.
         return self._run(images, output_hidden_states=True).hidden_states[1:]
 
@@ -65,15 +58,7 @@ class HuggingFaceVision(ImageEncoder):
 
 
 class HuggingFaceText(TextEncoder):
-    """A BERT-like encoder, pooled by the mean as sentence-transformers does.
-
-    Args:
-        files: The model's files.
-        layers: How many of its first layers to keep.
-
-    Raises:
-        CzslError: If it has too few layers, lacks weights, or does not use one start token and one end token.
-    """
+    """The first `layers` layers of a BERT-like encoder, pooled by the mean as sentence-transformers does."""
 
     network: Any
 
@@ -102,18 +87,7 @@ class HuggingFaceText(TextEncoder):
 
 
 def load_hugging_face_vision(config: TrainConfig, files: ModelFiles) -> tuple[ImageEncoder, int]:
-    """Load a vision model as an image encoder.
-
-    Args:
-        config: The settings `image_size`, `blocks` and `layers` apply.
-        files: The model's files.
-
-    Returns:
-        The encoder and its image size.
-
-    Raises:
-        CzslError: If it is not a vision model, lacks weights, or the settings do not suit it.
-    """
+    """Load a vision model as an image encoder, and return it with its image size."""
     preprocessing = read_preprocessing(files.source.name, files.folder)
     network = load_pretrained(files)
     if network.main_input_name != "pixel_values":
@@ -135,18 +109,7 @@ def load_hugging_face_vision(config: TrainConfig, files: ModelFiles) -> tuple[Im
 
 
 def read_preprocessing(name: str, folder: Path) -> dict[str, Any]:
-    """Read a vision model's preprocessor_config.json.
-
-    Args:
-        name: The model's name, for the error message.
-        folder: Its folder.
-
-    Returns:
-        The file's contents, which include `image_mean` and `image_std`.
-
-    Raises:
-        CzslError: If the file or either key is missing.
-    """
+    """Read a vision model's preprocessor_config.json, which must hold `image_mean` and `image_std`."""
     file = folder / "preprocessor_config.json"
     preprocessing = json.loads(file.read_bytes()) if file.is_file() else {}
     if not {"image_mean", "image_std"} <= preprocessing.keys():
@@ -155,18 +118,7 @@ def read_preprocessing(name: str, folder: Path) -> dict[str, Any]:
 
 
 def load_pretrained(files: ModelFiles, **options: Any) -> Any:
-    """Load any transformers model in fp32.
-
-    Args:
-        files: The model's files.
-        **options: Overrides of its config.
-
-    Returns:
-        The model.
-
-    Raises:
-        CzslError: If its file lacks weights.
-    """
+    """Load any transformers model in fp32. `options` override its config."""
     with quiet():
         network, report = transformers.AutoModel.from_pretrained(
             files.folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options

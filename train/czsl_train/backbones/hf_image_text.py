@@ -18,12 +18,9 @@ from czsl_train.config import TrainConfig
 
 
 class ProbeAttention(nn.Module):
-    """SigLIP's pooling attention, reordered so that no token is projected.
+    """The attention of a `SiglipMultiheadAttentionPoolingHead` with H heads, reordered so that no token is projected.
 
     Its one query is a constant, so the key projection is applied to that, and the value projection after pooling.
-
-    Args:
-        head: The pretrained `SiglipMultiheadAttentionPoolingHead`, with H heads.
     """
 
     probes: Tensor
@@ -142,27 +139,12 @@ class _TextTransformer(AlignedTextEncoder):
 
 
 def is_image_text_config(model_config: Mapping[str, Any]) -> bool:
-    """Tell whether a transformers model has both an image encoder and a text encoder.
-
-    Args:
-        model_config: The contents of its config.json.
-
-    Returns:
-        True for any image-text model, supported or not.
-    """
+    """Tell from its config.json whether a transformers model is an image-text model, supported or not."""
     return "text_config" in model_config or model_config.get("model_type") in ("siglip", "clip")
 
 
 def check_image_text_config(name: str, model_config: Mapping[str, Any]) -> None:
-    """Check that an image-text model's architecture is supported.
-
-    Args:
-        name: The model's name, for the error message.
-        model_config: The contents of its config.json.
-
-    Raises:
-        CzslError: If it is not.
-    """
+    """Refuse an image-text model whose config.json describes an architecture that is not supported."""
     model_type = model_config.get("model_type")
     if model_type == "siglip2":  # SigLIP 2 at a fixed size has the type `siglip`
         raise unsupported_model(name, "its images have no fixed size")
@@ -173,18 +155,7 @@ def check_image_text_config(name: str, model_config: Mapping[str, Any]) -> None:
 
 
 def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
-    """Load a SigLIP or CLIP model.
-
-    Args:
-        config: The settings `image_size`, `resize`, `blocks` and `layers` apply.
-        files: The model's files.
-
-    Returns:
-        The backbone, which is aligned unless `blocks` truncates it.
-
-    Raises:
-        CzslError: If it lacks weights, or the settings do not suit it.
-    """
+    """Load a SigLIP or CLIP model, which is aligned unless the setting `blocks` truncates it."""
     with quiet():
         tokenizer = transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
         processor = transformers.AutoImageProcessor.from_pretrained(files.folder, trust_remote_code=False)

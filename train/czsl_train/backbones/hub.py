@@ -32,7 +32,6 @@ class ModelFiles:
     Attributes:
         source: What a run records, to find the same weights again.
         config: The config file, whose name tells which library loads the model.
-        weights: The weights file.
     """
 
     source: WeightsSource
@@ -52,19 +51,11 @@ def fetch(
     only: str | None = None,
     check: Callable[[Path], None] = lambda config: None,
 ) -> ModelFiles:
-    """Locate a model's files, and download them unless they are cached.
+    """Locate the files of the folder or hub id `name`, and download them unless they are cached.
 
-    Args:
-        name: A folder or a hub id.
-        pinned: A stored run's weights. If `name` is among them, only that revision and checksum are accepted.
-        only: The name of the config file to take, since a repository may hold one model for two libraries.
-        check: Is given the config file before any weights are downloaded or read, and may raise to refuse the model.
-
-    Returns:
-        The files.
-
-    Raises:
-        CzslError: If there is no such model, the download fails, or the weights are not the pinned ones.
+    If `name` is among a stored run's `pinned` weights, only that revision and checksum are accepted. `only` names the
+    config file to take, since a repository may hold one model for two libraries. `check` is given that file before any
+    weights are downloaded or read, and may raise to refuse the model.
     """
     expected = next((source for source in pinned if source.name == name), None)
     if not only and expected:

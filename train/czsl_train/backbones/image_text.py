@@ -33,11 +33,7 @@ class PromptLayout:
     def from_tokenizer(cls, padded_ids: Callable[[str], list[int]]) -> "PromptLayout":
         """Find the layout by trying the tokenizer, since some have no start token and each pads with another id.
 
-        Args:
-            padded_ids: Tokenizes a text, with special tokens and padded to the full context length.
-
-        Returns:
-            The layout.
+        `padded_ids` tokenizes a text with its special tokens, and pads it to the full context length.
         """
         empty = padded_ids("")
         one_word = padded_ids("photo")
@@ -157,20 +153,9 @@ class AlignedTextEncoder(TextEncoder):
 
 
 def image_text_layers(config: TrainConfig, full_depth: int, has_stages: bool = False) -> tuple[int, ...]:
-    """Resolve the setting `layers` for an image-text model.
+    """Resolve the setting `layers` for an image-text model that has `full_depth` blocks before any truncation.
 
     The default is two early layers, which hold what the embedding lacks. A truncated encoder is read where it ends.
-
-    Args:
-        config: The settings `blocks` and `layers` apply.
-        full_depth: How many blocks or stages the pretrained image encoder has.
-        has_stages: Whether its resolution falls from one to the next, as in a CNN.
-
-    Returns:
-        Distinct indices from 0, in ascending order.
-
-    Raises:
-        CzslError: If either setting is out of range.
     """
     depth = kept_depth(config.blocks, full_depth)
     default = spread_layers(depth, has_stages)[:2] if depth == full_depth else [-1]
@@ -178,14 +163,7 @@ def image_text_layers(config: TrainConfig, full_depth: int, has_stages: bool = F
 
 
 def check_no_text_settings(config: TrainConfig) -> None:
-    """Check that the settings leave an image-text backbone's text encoder as it is.
-
-    Args:
-        config: The settings.
-
-    Raises:
-        CzslError: If `text_tower` or `text_layers` is set.
-    """
+    """Refuse the settings that would change an image-text backbone's text encoder."""
     for setting in ("text_tower", "text_layers"):
         if getattr(config, setting) is not None:
             raise CzslError(
@@ -194,15 +172,7 @@ def check_no_text_settings(config: TrainConfig) -> None:
 
 
 def unsupported_model(name: str, reason: str) -> CzslError:
-    """Build the error for an image-text model whose architecture is not supported.
-
-    Args:
-        name: The model's name.
-        reason: A clause that follows "because".
-
-    Returns:
-        The error to raise, which names the supported families.
-    """
+    """Build the error for an unsupported image-text model. `reason` is a clause that follows "because"."""
     return CzslError(
         f"{name} is not supported, because {reason}. Choose a SigLIP, CLIP, MobileCLIP, PE-Core or ConvNeXt model, "
         f"such as {TrainConfig.backbone}."

@@ -73,12 +73,7 @@ class ClipTimmVision(TimmVision):
 
 
 class ClipText(AlignedTextEncoder):
-    """open_clip's own text transformer.
-
-    Args:
-        model: The whole open_clip model.
-        tokenizer: Its tokenizer.
-    """
+    """open_clip's own text transformer, taken from a whole open_clip `model`."""
 
     network: Any
 
@@ -123,13 +118,9 @@ class ClipText(AlignedTextEncoder):
 
 
 def clip_name(name: str) -> str | None:
-    """Recognise the name of one of open_clip's models.
+    """Spell a model's name and any `:TAG` as open_clip does, or return None if it has no such model.
 
-    Args:
-        name: A backbone's name, with or without `:TAG`. OpenAI's spelling, such as ViT-B/16, is accepted.
-
-    Returns:
-        The name as open_clip spells it, or None if it has no such model.
+    OpenAI's spelling, such as ViT-B/16, is accepted.
     """
     model, colon, tag = name.partition(":")
     model = model.replace("/", "-")
@@ -139,15 +130,7 @@ def clip_name(name: str) -> str | None:
 
 
 def check_clip_config(name: str, model_config: Mapping[str, Any]) -> None:
-    """Check that an open_clip architecture is supported.
-
-    Args:
-        name: The model's name, for the error message.
-        model_config: open_clip's config of it.
-
-    Raises:
-        CzslError: If it is not.
-    """
+    """Refuse an open_clip architecture that is not supported."""
     vision = model_config.get("vision_cfg")
     text = model_config.get("text_cfg")
     if vision is None or text is None or "multimodal_cfg" in model_config:
@@ -172,18 +155,7 @@ def check_clip_config(name: str, model_config: Mapping[str, Any]) -> None:
 
 
 def load_named_clip(config: TrainConfig, pinned: Sequence[WeightsSource]) -> Backbone:
-    """Load a model from open_clip's list of pretrained weights, downloading it if necessary.
-
-    Args:
-        config: The settings, whose `backbone` is `NAME:TAG`.
-        pinned: The weights that a stored run was trained with.
-
-    Returns:
-        The backbone, which is aligned unless `blocks` truncates it.
-
-    Raises:
-        CzslError: If the model is unsupported or unavailable, the tag is unknown, or the settings do not suit it.
-    """
+    """Load the backbone `NAME:TAG` from open_clip's list of pretrained weights, downloading it if necessary."""
     name, _, tag = str(clip_name(config.backbone)).partition(":")
     check_clip_config(name, open_clip.get_model_config(name))
     check_no_text_settings(config)
@@ -206,18 +178,7 @@ def load_named_clip(config: TrainConfig, pinned: Sequence[WeightsSource]) -> Bac
 
 
 def load_clip_folder(config: TrainConfig, files: ModelFiles) -> Backbone:
-    """Load a model that its own open_clip_config.json describes.
-
-    Args:
-        config: The settings `image_size`, `resize`, `blocks` and `layers` apply.
-        files: The model's files.
-
-    Returns:
-        The backbone, which is aligned unless `blocks` truncates it.
-
-    Raises:
-        CzslError: If the settings do not suit it.
-    """
+    """Load a model that its own open_clip_config.json describes."""
     # open_clip cannot pass on trust_remote_code=False, so transformers would offer to run a tokenizer's own code.
     for file in (files.folder / "tokenizer_config.json", files.folder / "config.json"):
         if file.is_file() and "auto_map" in json.loads(file.read_bytes()):

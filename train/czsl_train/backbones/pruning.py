@@ -23,15 +23,7 @@ class _Skipped(nn.Module):
 
 
 def prune(encoder: ImageEncoder, config: TrainConfig) -> None:
-    """Skip blocks and narrow the MLPs, in place. A narrowed MLP keeps its first channels until weights are loaded.
-
-    Args:
-        encoder: The pretrained image encoder.
-        config: The settings `skip_blocks` and `mlp_share` say how.
-
-    Raises:
-        CzslError: If it is not self-distilled, is not a plain ViT, or has no such blocks.
-    """
+    """Skip blocks and narrow the MLPs, in place. A narrowed MLP keeps its first channels until weights are loaded."""
     if not config.skip_blocks and config.mlp_share == 1:
         return
     if config.adapt != "self" or not is_prunable(encoder):
@@ -55,28 +47,15 @@ def prune(encoder: ImageEncoder, config: TrainConfig) -> None:
 
 
 def is_prunable(encoder: ImageEncoder) -> bool:
-    """Tell whether every block of an image encoder is skipped already, or has a plain two-layer MLP.
-
-    One that merges tokens does not count as plain.
-
-    Args:
-        encoder: The image encoder.
-
-    Returns:
-        Whether `prune` accepts it.
-    """
+    """Tell whether an encoder merges no tokens, and each of its blocks is skipped or has a plain two-layer MLP."""
     kept = [block for block in encoder.blocks() if not isinstance(block, _Skipped)]
     return len(mlp_layers(encoder)) == len(kept) and not encoder.merge_before
 
 
 def mlp_layers(encoder: ImageEncoder) -> dict[int, tuple[nn.Linear, nn.Linear]]:
-    """Find each block's MLP, if it has no weights besides its two layers, such as a gate or a norm.
+    """Find the layer that expands and the one that contracts in each block's MLP, by the block's index.
 
-    Args:
-        encoder: The image encoder.
-
-    Returns:
-        The layer that expands and the one that contracts, by the block's index.
+    An MLP with any other weights, such as a gate or a norm, is left out.
     """
     found = {}
     for index, block in enumerate(encoder.blocks()):

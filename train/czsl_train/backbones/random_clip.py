@@ -10,16 +10,9 @@ from safetensors.torch import save_file
 
 
 def save_untrained_clip(folder: Path, config: dict[str, Any]) -> Path:
-    """Write a model with random weights as a folder that `--backbone` takes.
+    """Write a model of the open_clip architecture `config` as a folder that `--backbone` takes, and return `folder`.
 
-    It seeds torch's global generator, so the weights are the same every time.
-
-    Args:
-        folder: Where to write. It is created if necessary.
-        config: open_clip's config of the architecture.
-
-    Returns:
-        `folder`.
+    It seeds torch's global generator, so the random weights are the same every time.
     """
     torch.manual_seed(0)
     folder.mkdir(parents=True, exist_ok=True)

@@ -29,12 +29,9 @@ _ROOM_FOR_TEXT = 50_000_000  # bytes, which is about as many prompts as are kept
 
 
 class TextEmbeddings:
-    """Encodes written prompts, and caches them in memory and in the feature cache on disk while that has room.
+    """Encodes written prompts, and caches them in memory and in the feature cache on disk, up to `cache_gb`.
 
-    Args:
-        source: The backbone whose text encoder is used. A text encoder alone has no checksum that identifies its
-            weights, so its embeddings are cached in memory only.
-        config: The settings. `cache_gb` limits the cache on disk.
+    If `source` is a text encoder alone, no checksum identifies its weights, so its embeddings stay in memory.
     """
 
     def __init__(self, source: Backbone | TextEncoder, config: TrainConfig) -> None:
@@ -47,17 +44,7 @@ class TextEmbeddings:
             self._folder = cache_subfolder(repr(key))
 
     def __call__(self, prompts: Sequence[str]) -> Tensor:
-        """Embed prompts, without gradients.
-
-        Args:
-            prompts: N texts, which may repeat.
-
-        Returns:
-            [N, D] unit vectors, on the text encoder's device.
-
-        Raises:
-            CzslError: If a prompt is too long for the text encoder.
-        """
+        """Embed N prompts, which may repeat, as unit vectors [N, D] on the text encoder's device, without gradients."""
         new_prompts = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._in_memory]
         loaded = self._read_or_encode(new_prompts)
         rows = [loaded[prompt] if prompt in loaded else self._in_memory[prompt] for prompt in prompts]

@@ -42,14 +42,9 @@ class TimmVision(ImageEncoder):
         timm.utils.reparameterize_model(self.network, inplace=True)
 
     def intermediates(self, images: Tensor, with_last: bool) -> tuple[Tensor | None, list[Tensor]]:
-        """Run the trunk and collect the outputs of `layers`.
+        """Run the trunk on normalised `images`, and return the input of its head and the outputs of `layers`.
 
-        Args:
-            images: [B, 3, height, width] normalised images.
-            with_last: Whether to run the trunk to its end.
-
-        Returns:
-            The input of the trunk's head, or None without `with_last`, and the output of each of `layers`.
+        Without `with_last`, the trunk stops after the last of `layers`, and the head's input is None.
         """
         options = {"indices": list(self.layers), "norm": True, "stop_early": not with_last}
         has_prefix = bool(getattr(self.trunk, "num_prefix_tokens", 0))
@@ -67,27 +62,12 @@ class TimmVision(ImageEncoder):
         return last, outputs
 
     def stages(self) -> list[nn.Module]:
-        """List the modules whose outputs timm offers as features.
-
-        Returns:
-            All of a CNN's stages, or of a transformer's blocks.
-        """
+        """List the modules whose outputs timm offers as features: all of a CNN's stages, or a transformer's blocks."""
         return [self.trunk.get_submodule(stage["module"]) for stage in self.trunk.feature_info]
 
 
 def load_timm_vision(config: TrainConfig, files: ModelFiles) -> tuple[ImageEncoder, int]:
-    """Load a timm model as an image encoder.
-
-    Args:
-        config: The settings `image_size`, `blocks` and `layers` apply.
-        files: The model's files.
-
-    Returns:
-        The encoder and its image size.
-
-    Raises:
-        CzslError: If the model gives no intermediate features, or the settings do not suit it.
-    """
+    """Load a timm model as an image encoder, and return it with its image size."""
     model_config = json.loads(files.config.read_bytes())
     preprocessing = model_config.get("pretrained_cfg", model_config)
     size = config.image_size or preprocessing["input_size"][-1]
@@ -104,14 +84,7 @@ def load_timm_vision(config: TrainConfig, files: ModelFiles) -> tuple[ImageEncod
 
 
 def timm_hub_id(name: str) -> str | None:
-    """Find where timm keeps a model's weights.
-
-    Args:
-        name: A backbone's name, such as `resnet50.a1_in1k`.
-
-    Returns:
-        The hub id, or None if `name` is not that of a timm model with weights on the hub.
-    """
+    """Find the hub id for a timm name such as `resnet50.a1_in1k`, or None if timm has no such weights on the hub."""
     if "/" in name or not timm.is_model(name):
         return None
     pretrained = timm.models.get_pretrained_cfg(name, allow_unregistered=True)
@@ -119,12 +92,5 @@ def timm_hub_id(name: str) -> str | None:
 
 
 def stage_strides(network: Any) -> list[int]:
-    """List by how much each stage's output is smaller than the image.
-
-    Args:
-        network: A timm model.
-
-    Returns:
-        One stride for each stage or block. A plain ViT's are all the same.
-    """
+    """List by how much each timm stage's output is smaller than the image. A plain ViT's strides are all the same."""
     return [stage["reduction"] for stage in network.feature_info]

@@ -21,10 +21,9 @@ _MERGER_NAME = "czsl_merger"
 
 
 class Merger(nn.Module):
-    """Merges a square grid of patch tokens into one with about half as many cells. Prefix tokens pass through.
+    """Merges a square grid of patch tokens into one with about half as many cells.
 
-    Args:
-        count: How many tokens it receives, including any prefix such as a class token.
+    Prefix tokens, such as a class token, are included in `count` and pass through.
     """
 
     nearness: Tensor
@@ -50,16 +49,7 @@ class Merger(nn.Module):
 
 
 def merge_tokens(encoder: ImageEncoder, before: tuple[int, ...], size: int) -> None:
-    """Insert token merging into an image encoder, in place.
-
-    Args:
-        encoder: The image encoder.
-        before: The indices of the blocks whose input is merged. If it is empty, nothing changes.
-        size: The side of its images, in pixels.
-
-    Raises:
-        CzslError: If an index is out of range, or the encoder is not a plain ViT.
-    """
+    """Merge the tokens that enter the blocks listed in `before`, in place. `size` is the images' side in pixels."""
     if not before:
         return
     blocks = encoder.blocks()
@@ -77,15 +67,9 @@ def merge_tokens(encoder: ImageEncoder, before: tuple[int, ...], size: int) -> N
 
 
 def token_count(encoder: ImageEncoder, block: nn.Module, size: int) -> int | None:
-    """Count the tokens that a block receives, by running one blank image.
+    """Count the tokens that a block receives, by running a blank image of side `size`.
 
-    Args:
-        encoder: The image encoder.
-        block: One of its blocks.
-        size: The side of its images, in pixels.
-
-    Returns:
-        The count, or None if the block takes anything but one sequence [B, N, C].
+    The count is None if the block takes anything but one sequence [B, N, C].
     """
     calls: list[tuple[Any, ...]] = []
     with block.register_forward_pre_hook(lambda _, inputs: calls.append(inputs)):

@@ -227,27 +227,14 @@ class Method(nn.Module, ABC):
 
 
 def zero_shot_defaults(aligned: bool) -> dict[str, Any]:
-    """Choose the defaults with which training starts from the backbone's zero-shot model.
-
-    Args:
-        aligned: Whether the backbone's encoders were trained together.
-
-    Returns:
-        Values by the name of their setting. There are none for a backbone that is not aligned.
-    """
+    """Choose the settings with which training starts from the zero-shot model, which only an aligned backbone has."""
     if not aligned:
         return {}
     return {"text_tuning": "residual", "zero_shot_start": True, "min_epoch_steps": 40, "temperature": 0.02}
 
 
 def choose_best(buffer: Tensor, values: Iterable[float], merit: Callable[[], float]) -> None:
-    """Set a hyperparameter to the first of some values at which the validation metric is highest.
-
-    Args:
-        buffer: The hyperparameter, which is changed in place.
-        values: The values to try.
-        merit: Scores the buffer's current value, as in `Method.tune`.
-    """
+    """Set `buffer`, in place, to the first of `values` at which the validation score `merit()` is highest."""
 
     def merit_at(value: float) -> float:
         buffer.fill_(value)

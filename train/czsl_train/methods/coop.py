@@ -16,9 +16,6 @@ class CoOp(PromptedMethod):
     """Learns the prefix of the prompts, and keeps the words fixed.
 
     With offsets, a single offset that all pairs share stands for the prefix.
-
-    Args:
-        setup: What the method is built from.
     """
 
     states: Tensor

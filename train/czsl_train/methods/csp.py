@@ -11,11 +11,7 @@ from czsl_train.methods.prompts import PREFIX, learned
 
 
 class CSP(PromptedMethod):
-    """Learns one vector for each state and each object, and keeps the prefix of the prompts fixed.
-
-    Args:
-        setup: What the method is built from.
-    """
+    """Learns one vector for each state and each object, and keeps the prefix of the prompts fixed."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

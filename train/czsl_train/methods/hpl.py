@@ -24,12 +24,6 @@ class HPL(PromptedMethod):
 
     Each prompt is the fixed prefix, a state's word and an object's word (Eq. 3). The state prompt has one shared word
     in the object's place ("thing"), and the object prompt has one in the state's ("the").
-
-    Args:
-        setup: What the method is built from.
-
-    Raises:
-        CzslError: If a shared word is to start at random, and the text side uses offsets.
     """
 
     alpha: Tensor

@@ -24,34 +24,16 @@ def unit(vectors: Tensor) -> Tensor:
 
 
 def logits(queries: Tensor, vectors: Tensor) -> Tensor:
-    """Multiply queries by text vectors, in fp32 even under mixed precision, which is too coarse for logits.
-
-    Args:
-        queries: [B, D].
-        vectors: [N, D].
-
-    Returns:
-        [B, N] products.
-    """
+    """Multiply `queries` [B, D] by text `vectors` [N, D] to give [B, N], in fp32 since half precision is too coarse."""
     with torch.autocast(queries.device.type, enabled=False):
         return queries.float() @ vectors.float().T
 
 
 class AttentionPool(nn.Module):
-    """Multi-head attention with one query.
+    """Multi-head attention with one query and H heads.
 
     With one query the key projection can be applied to it, and the value projection after pooling,
     so no token is ever projected. The key's bias is left out, since the softmax would cancel it.
-
-    Args:
-        query_width: P, the width of the pooled vector that is the query.
-        token_width: C, the width of the tokens that are the keys and values.
-        width: D, the width of the output.
-        heads: H, the number of heads.
-        dropout: The dropout rate on the query and on the pooled tokens.
-
-    Raises:
-        CzslError: If `heads` does not divide `width`.
     """
 
     def __init__(self, query_width: int, token_width: int, width: int, heads: int, dropout: float) -> None:
@@ -74,15 +56,7 @@ class AttentionPool(nn.Module):
         return self.out(values.transpose(0, 1).flatten(1) + self.value_bias)
 
     def weights(self, pooled: Tensor, tokens: Tensor) -> Tensor:
-        """Compute each head's attention to each token.
-
-        Args:
-            pooled: [B, P] the query, before its projection.
-            tokens: [B, N, C].
-
-        Returns:
-            [B, H, N] weights that sum to 1 over the tokens.
-        """
+        """Compute each head's attention [B, H, N] from `pooled` [B, P] to `tokens` [B, N, C]. It sums to 1 over N."""
         query = self.query(self.dropout(pooled)).unflatten(1, (self.heads, self.head_width))
         probes = (query.transpose(0, 1) @ self.key).transpose(0, 1)  # [B, H, C]
         scores = probes @ tokens.transpose(1, 2) / math.sqrt(self.head_width)
@@ -90,15 +64,9 @@ class AttentionPool(nn.Module):
 
 
 class Experts(nn.Module):
-    """Two-layer experts, of which each image uses the likeliest few (HGRL's Eq. 2).
+    """G two-layer experts, of which each image uses the `top_k` likeliest (HGRL's Eq. 2).
 
     All of them run as one batched product and the others are zeroed.
-
-    Args:
-        count: G, the number of experts.
-        top_k: How many each image uses.
-        width: D, the width of the input and the output.
-        dropout: The dropout rate on the hidden layer.
     """
 
     def __init__(self, count: int, top_k: int, width: int, dropout: float) -> None:
@@ -112,14 +80,9 @@ class Experts(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, features: Tensor, confidence: Tensor) -> Tensor:
-        """Run the experts, and add up the chosen ones' outputs.
+        """Run the experts on `features` [B, D], and add up the chosen ones' outputs as [B, D].
 
-        Args:
-            features: [B, D].
-            confidence: [B, G] the router's probabilities, which choose the experts and weight them.
-
-        Returns:
-            [B, D] the weighted sum. The weights are not renormalised.
+        The router's probabilities `confidence` [B, G] choose the experts and weight them, and are not renormalised.
         """
         hidden = (features[None] @ self.first + self.first_bias).relu()
         outputs = self.dropout(hidden) @ self.second + self.second_bias  # [G, B, D]
@@ -132,12 +95,7 @@ class Experts(nn.Module):
 
 
 class Correction(nn.Module):
-    """A linear layer whose output is added to a unit vector. It starts at zero, and is scaled to move slowly.
-
-    Args:
-        in_width: The width of the input.
-        width: D, the width of the output.
-    """
+    """A linear layer whose output is added to a unit vector. It starts at zero, and is scaled to move slowly."""
 
     def __init__(self, in_width: int, width: int) -> None:
         super().__init__()
@@ -150,31 +108,12 @@ class Correction(nn.Module):
 
 
 def two_layers(in_width: int, width: int, dropout: float) -> nn.Sequential:
-    """Build an MLP with one hidden layer.
-
-    Args:
-        in_width: The width of the input.
-        width: The width of the hidden layer and of the output.
-        dropout: The dropout rate on the hidden layer.
-
-    Returns:
-        The network.
-    """
+    """Build an MLP with one hidden layer, which is as wide as its output."""
     return nn.Sequential(nn.Linear(in_width, width), nn.ReLU(), nn.Dropout(dropout), nn.Linear(width, width))
 
 
 def into_text_space(pooled_width: int, width: int, aligned: bool, dropout: float) -> nn.Module:
-    """Build the layer that makes the pooled image vector comparable with text.
-
-    Args:
-        pooled_width: The width of the pooled vector.
-        width: D, the width of the text vectors.
-        aligned: Whether the pooled vector is in text space already.
-        dropout: The dropout rate on the pooled vector.
-
-    Returns:
-        The identity for an aligned backbone, and else a trainable linear projection.
-    """
+    """Build the projection of the pooled image vector into text space, or the identity if it is there already."""
     if aligned:
         return nn.Identity()
     return nn.Sequential(nn.Dropout(dropout), nn.Linear(pooled_width, width))

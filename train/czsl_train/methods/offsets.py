@@ -16,16 +16,7 @@ PAIR_PROMPT = PREFIX + " {state} {object}"
 
 
 def pair_embeddings(setup: Setup, pairs: Tensor, template: str = PAIR_PROMPT) -> Tensor:
-    """Encode the written prompts of pairs with the frozen text encoder.
-
-    Args:
-        setup: What the method is built from.
-        pairs: [C, 2] state and object indices.
-        template: The prompt, with `{state}`, `{object}` or both.
-
-    Returns:
-        [C, D] unit vectors.
-    """
+    """Encode `pairs` [C, 2] as unit vectors [C, D], from a written `template` with `{state}`, `{object}` or both."""
     prompts = []
     for pair in pairs.tolist():
         state, obj = setup.phrases.name(pair)
@@ -34,13 +25,7 @@ def pair_embeddings(setup: Setup, pairs: Tensor, template: str = PAIR_PROMPT) ->
 
 
 class WordOffsets(nn.Module):
-    """Holds a parameter `weight` with one row for each name. A model that is given new names leaves theirs at zero.
-
-    Args:
-        setup: What the method is built from.
-        names: The N states, or objects.
-        *shape: Further axes, so that `weight` is [N, *shape, D].
-    """
+    """Holds a parameter `weight` [N, *shape, D] for N names. A model that is given new names leaves theirs at zero."""
 
     def __init__(self, setup: Setup, names: Sequence[str], *shape: int) -> None:
         super().__init__()
@@ -48,12 +33,7 @@ class WordOffsets(nn.Module):
 
 
 class PairOffsets(nn.Module):
-    """A pair's vector is its prompt's embedding, plus an offset for each word that the prompt names.
-
-    Args:
-        setup: What the method is built from.
-        template: The prompt, with `{state}`, `{object}` or both.
-    """
+    """A pair's vector is its prompt's embedding, plus an offset for each word that `template` names."""
 
     def __init__(self, setup: Setup, template: str = PAIR_PROMPT) -> None:
         super().__init__()
@@ -73,15 +53,9 @@ class PairOffsets(nn.Module):
 
 
 class GroupOffsets(nn.Module):
-    """A word's vectors are its prompt's embedding, plus an offset for the word and one for each of its groups.
+    """A word's vectors are its prompt's embedding, plus an offset for the word and one for each of its G groups.
 
-    A word's groups start alike, and diverge as the router sends them different photos.
-
-    Args:
-        setup: What the method is built from.
-        template: The prompt, with `{}` for the word.
-        names: The text of the N states, or objects.
-        groups: G, the number of groups of each word.
+    `template` has `{}` for the word. A word's groups start alike, and diverge as they are routed different photos.
     """
 
     def __init__(self, setup: Setup, template: str, names: Sequence[str], groups: int) -> None:

@@ -16,9 +16,6 @@ class Probe(Method):
     """Two linear classifiers on the pooled vector, one for states and one for objects.
 
     The query ends in a 1, so the matrices' last column is the classifiers' bias.
-
-    Args:
-        setup: What the method is built from.
     """
 
     fusion = Fusion("log", pair_queries=0, primitives=True)

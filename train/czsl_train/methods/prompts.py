@@ -18,10 +18,7 @@ _TYPICAL_LENGTH = 8
 class PromptEncoder(nn.Module):
     """Encodes soft prompts with the text encoder, and a trained projection where its width is not the model's.
 
-    Args:
-        text_encoder: The frozen text encoder.
-        width: D, the width of the output.
-        chunk: How many prompts of typical length may have their activations in memory at once.
+    At most `chunk` prompts of typical length have their activations in memory at once.
     """
 
     def __init__(self, text_encoder: TextEncoder, width: int, chunk: int) -> None:
@@ -50,15 +47,10 @@ class PromptEncoder(nn.Module):
         return self.combinations(context, slots, rows[:, None].expand(-1, len(slots)))
 
     def combinations(self, context: Tensor, tables: Sequence[Tensor], indices: Tensor) -> Tensor:
-        """Encode N prompts whose words come from tables. Prompts with the same first word share its computation.
+        """Encode N prompts that start with `context` [L, W] and go on with K words, as unit vectors [N, D].
 
-        Args:
-            context: [L, W] the token embeddings that all prompts start with.
-            tables: For each of K further positions, the token embeddings [words, W] that can stand there.
-            indices: [N, K] each prompt's row of each table.
-
-        Returns:
-            [N, D] unit vectors.
+        Each of the K `tables` [words, W] holds the token embeddings that can stand at one position, and `indices`
+        [N, K] gives each prompt's rows. In a causal encoder, prompts with the same first word share its computation.
         """
         tokens = torch.cat([context, *tables])
         first_rows = list(accumulate(len(part) for part in (context, *tables[:-1])))

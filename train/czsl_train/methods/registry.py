@@ -29,17 +29,7 @@ _METHODS: dict[str, type[Method]] = {
 
 
 def read_code(name: str) -> str | None:
-    """Read the source of a custom method, which the run then stores.
-
-    Args:
-        name: The name of a built-in method, or `FILE.py:Class`.
-
-    Returns:
-        The file's text, or None for a built-in method.
-
-    Raises:
-        CzslError: If the name is unknown, or the file cannot be read.
-    """
+    """Read the source of the custom method `FILE.py:Class` for the run to store, or return None for a built-in one."""
     file, _, _ = name.rpartition(":")
     if file.endswith(".py"):
         return read_text(Path(file))
@@ -48,17 +38,9 @@ def read_code(name: str) -> str | None:
 
 
 def find_method(name: str, code: str | None) -> type[Method]:
-    """Find a method's class.
+    """Find the class of a built-in method, or of `FILE.py:Class`.
 
-    Args:
-        name: The name of a built-in method, or `FILE.py:Class`.
-        code: What `read_code` returned for it. This is executed in place of the file, if the user trusts it.
-
-    Returns:
-        The class.
-
-    Raises:
-        CzslError: If the name is unknown, the code is not trusted or raises, or the class is missing or abstract.
+    `code` is what `read_code` returned for `name`. It is executed in place of the file, if the user trusts it.
     """
     file, _, class_name = name.rpartition(":")
     is_custom = file.endswith(".py")

@@ -9,14 +9,7 @@ from czsl_train.methods.prompted import PromptedMethod
 
 
 class ZeroShot(PromptedMethod):
-    """An image-text model as it is, prompted with "a photo of [state] [object]".
-
-    Args:
-        setup: What the method is built from.
-
-    Raises:
-        CzslError: If the backbone is not aligned, unless it is a student's.
-    """
+    """An image-text model as it is, prompted with "a photo of [state] [object]"."""
 
     trains = False
 

@@ -15,14 +15,10 @@ from czsl_train.methods.prompts import PREFIX, PromptEncoder, learned
 
 
 class Branch(nn.Module):
-    """The state branch or, symmetrically, the object branch.
+    """The state branch or, symmetrically, the object branch, with G groups for each of its N words.
 
-    Args:
-        setup: What the method is built from.
-        template: The written prompt that offsets start from, with `{}` for the word.
-        names: The text of this branch's N words.
-        groups: G, the number of groups of each word.
-        similarity: Cosines between the *other* branch's words, since one state looks alike on similar objects.
+    `template` is the written prompt that offsets start from, with `{}` for the word. `similarity` holds the cosines
+    between the *other* branch's words, since one state looks alike on similar objects.
 
     Attributes:
         mixes: Whether training mixes the features of images that the word graph links.
@@ -72,14 +68,10 @@ class Branch(nn.Module):
         self.register_buffer("similarity", torch.from_numpy(similarity), persistent=False)
 
     def forward(self, features: Features, labels: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """Compute this branch's image features (Eq. 1 to 5).
+        """Compute this branch's features [B, head width] and the router's log-probabilities [B, G] (Eq. 1 to 5).
 
-        Args:
-            features: The image encoder's output.
-            labels: This branch's labels [B] and the other's. They turn on the mixing that only training has.
-
-        Returns:
-            Features [B, head width], and the router's log-probabilities [B, G], which are uniform without GAVR.
+        `labels` holds this branch's labels [B] and the other's, and turns on the mixing that only training has.
+        Without GAVR, the probabilities are uniform.
         """
         own = self.attention(features.pooled, features.tokens)
         if self.config.residual_attention:
@@ -103,13 +95,8 @@ class Branch(nn.Module):
     def enhance(self, features: Tensor, log_confidence: Tensor, labels: Tensor) -> Tensor:
         """Mix each image with those of the same label that the router groups alike (Eq. 14 and 15).
 
-        Args:
-            features: [B, head width] from `forward`.
-            log_confidence: [B, G] from `forward`.
-            labels: [B] this branch's labels.
-
-        Returns:
-            [B, head width] features for the pair head, in training.
+        It takes the outputs of `forward` and this branch's `labels` [B], and gives the features [B, head width] on
+        which the pair head trains.
         """
         confidence = unit(log_confidence.exp())
         relations = relation_map(confidence @ confidence.T, labels, self.config.pair_zeta)
@@ -117,13 +104,9 @@ class Branch(nn.Module):
         return use_mixed_at_random(self.config.enhance_share, mixed, features)
 
     def vectors(self, encode: PromptEncoder) -> Tensor:
-        """Encode one prompt for each word and group (Eq. 9 to 11), or without DGP for each word (Eq. 6 and 7).
+        """Encode one prompt for each word and group, as unit vectors [N, G, D] (Eq. 9 to 11).
 
-        Args:
-            encode: The method's encoder of soft prompts.
-
-        Returns:
-            [N, G, D] unit vectors. Without DGP, G is 1.
+        Without DGP, each word has one prompt and G is 1 (Eq. 6 and 7).
         """
         if self.offsets is not None:
             return self.offsets()
@@ -137,18 +120,9 @@ class Branch(nn.Module):
 
 
 def group_loss(query: Tensor, vectors: Tensor, log_confidence: Tensor, labels: Tensor) -> Tensor:
-    """Compute a branch's loss (Eq. 12 and 13) in log space.
+    """Compute a branch's mean loss (Eq. 12 and 13) in log space, for `query` [B, D] and text `vectors` [N, G, D].
 
-    The router weights the numerator only, so one group gives cross-entropy.
-
-    Args:
-        query: [B, D] the branch's queries.
-        vectors: [N, G, D] the text vectors of each word's groups.
-        log_confidence: [B, G] the router's log-probabilities.
-        labels: [B] the true words.
-
-    Returns:
-        The mean over the batch.
+    The router's `log_confidence` [B, G] weights the numerator only, so one group gives cross-entropy.
     """
     scores = logits(query, vectors.flatten(0, 1)).unflatten(1, vectors.shape[:2])  # [B, N, G]
     rows = torch.arange(len(labels), device=labels.device)
@@ -159,12 +133,5 @@ def group_loss(query: Tensor, vectors: Tensor, log_confidence: Tensor, labels: T
 
 
 def head_width(setup: Setup) -> int:
-    """Choose the width of HGRL's heads.
-
-    Args:
-        setup: What the method is built from.
-
-    Returns:
-        The setting `head_width` if the heads are corrections. If they are queries themselves, the text's width.
-    """
+    """Choose the heads' width: the setting `head_width` if they are corrections, or the text's if they are queries."""
     return setup.config.head_width if setup.config.zero_shot_start else setup.width

@@ -63,10 +63,7 @@ class _Linear(nn.Module):
 class FusedHeads(nn.Module):
     """Maps features that are not yet standardised to queries. It holds copies of the trained weights.
 
-    Args:
-        method: A trained model whose heads are in use.
-        scales: The standardisers' factors, [P] and [C].
-        shifts: What the standardisers then add, [P] and [C].
+    The heads of `method` must be in use. `scales` and `shifts` are the standardisers', as in `Method.fused_heads`.
     """
 
     @torch.no_grad()

@@ -47,12 +47,6 @@ class HGRL(Method):
     In the paper, the heads' outputs are the queries. With `zero_shot_start` they correct the image's embedding.
     The text side then learns from the embedding alone, and the heads learn against that text. So the model works at
     any `head_weight`, and validation can choose how much of the heads to take.
-
-    Args:
-        setup: What the method is built from.
-
-    Raises:
-        CzslError: If `attention_heads` does not divide the heads' width.
     """
 
     head_weight: Tensor

@@ -8,31 +8,16 @@ from czsl_core.types import Array
 
 
 def relation_map(similarity: Tensor, labels: Tensor, zeta: float) -> Tensor:
-    """Find which images of a batch are compatible (Eq. 4 and 14).
-
-    Args:
-        similarity: [B, B] between the images.
-        labels: [B] their states, or their objects.
-        zeta: The least similarity that counts.
-
-    Returns:
-        [B, B] the similarity where it reaches `zeta` and the labels agree, and 0 elsewhere.
-    """
+    """Keep the images' `similarity` [B, B] where it reaches `zeta` and their `labels` [B] agree (Eq. 4 and 14)."""
     is_similar = similarity >= zeta
     has_same_label = labels[:, None] == labels[None]
     return similarity * is_similar * has_same_label
 
 
 def mix(features: Tensor, relations: Tensor, compatible_only: bool) -> Tensor:
-    """Replace each image's features by a weighted mean over the batch (Eq. 5 and 15).
+    """Replace each image's `features` [B, D] by a mean over the batch, weighted by `relations` [B, B] (Eq. 5 and 15).
 
-    Args:
-        features: [B, D].
-        relations: [B, B] from `relation_map`.
-        compatible_only: Give unrelated images no weight. In the equations as printed, each gets the weight e^0.
-
-    Returns:
-        [B, D] mixed features.
+    With `compatible_only`, unrelated images get no weight. In the equations as printed, each gets the weight e^0.
     """
     logits = relations + torch.eye(len(relations), device=relations.device)
     if compatible_only:
@@ -42,32 +27,18 @@ def mix(features: Tensor, relations: Tensor, compatible_only: bool) -> Tensor:
 
 
 def use_mixed_at_random(share: float, mixed: Tensor, own: Tensor) -> Tensor:
-    """Choose for each image between its mixed features and its own.
+    """Give each image its `mixed` features [B, D] with the probability `share`, and otherwise its `own` [B, D].
 
     Inference never mixes, so a network that is trained on mixed features alone meets another distribution there.
-
-    Args:
-        share: The probability of the mixed ones.
-        mixed: [B, D] from `mix`.
-        own: [B, D] the features before mixing.
-
-    Returns:
-        [B, D] features.
     """
     is_mixed = torch.rand(len(own), 1, device=own.device) < share
     return torch.where(is_mixed, mixed, own)
 
 
 def choose_zeta(similarity: Array, zeta: float | None, density: float) -> tuple[float, float]:
-    """Choose the similarity from which the word graph links two words.
+    """Return the cosine from which the word graph links two words, and the share of pairs that it links.
 
-    Args:
-        similarity: [N, N] cosines between the words.
-        zeta: The user's threshold, or None to choose one.
-        density: The share of pairs of words that a chosen threshold is to link.
-
-    Returns:
-        The threshold, and the share of pairs of words that it links.
+    `similarity` [N, N] holds the words' cosines. If `zeta` is None, it is chosen to link the share `density`.
     """
     cosines = similarity[np.triu_indices(len(similarity), k=1)]
     if not len(cosines):

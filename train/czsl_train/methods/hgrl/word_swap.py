@@ -12,11 +12,7 @@ from czsl_train.methods.prompts import lookup
 
 
 class WordSwap(nn.Module):
-    """Models an image embedding as a constant, plus a part for its state, plus a part for its object.
-
-    Args:
-        setup: What the method is built from.
-    """
+    """Models an image embedding as a constant, plus a part for its state, plus a part for its object."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
@@ -24,14 +20,9 @@ class WordSwap(nn.Module):
         self.objects = WordOffsets(setup, setup.phrases.objects)
 
     def loss(self, embeddings: Tensor, labels: Labels) -> Tensor:
-        """Compute the least-squares loss that fits the parts, and nothing else.
+        """Compute the mean squared residual of unit `embeddings` [B, D], which trains the parts and nothing else.
 
-        Args:
-            embeddings: [B, D] unit image embeddings.
-            labels: Their true labels.
-
-        Returns:
-            The mean squared residual. The batch's mean stands for the constant.
+        The batch's mean stands for the constant.
         """
         residuals = embeddings.detach() - lookup(self.states.weight, labels.state)
         residuals = residuals - lookup(self.objects.weight, labels.object)
@@ -39,27 +30,11 @@ class WordSwap(nn.Module):
         return centred.square().sum(dim=1).mean()
 
     def with_other_objects(self, embeddings: Tensor, labels: Labels) -> Tensor:
-        """Move each embedding to a random object, and keep its state.
-
-        Args:
-            embeddings: [B, D] unit image embeddings.
-            labels: Their true labels.
-
-        Returns:
-            [B, D] embeddings, not normalised.
-        """
+        """Move unit `embeddings` [B, D] to random objects, and keep their states. The result is not normalised."""
         return _swap_parts(embeddings, self.objects.weight.detach(), labels.object)
 
     def with_other_states(self, embeddings: Tensor, labels: Labels) -> Tensor:
-        """Move each embedding to a random state, and keep its object.
-
-        Args:
-            embeddings: [B, D] unit image embeddings.
-            labels: Their true labels.
-
-        Returns:
-            [B, D] embeddings, not normalised.
-        """
+        """Move unit `embeddings` [B, D] to random states, and keep their objects. The result is not normalised."""
         return _swap_parts(embeddings, self.states.weight.detach(), labels.state)
 
 
