@@ -22,15 +22,7 @@ _LEAST_AUC_RANGE = 10
 
 @dataclass(frozen=True)
 class FrontPoint:
-    """One entry of a result file's `points`.
-
-    Attributes:
-        name: Its label.
-        peer: Whether it is another tool, as opposed to a bundle.
-        median_ms: Its latency.
-        closed_auc: Its AUC in the closed world, as a fraction.
-        open_auc: Likewise in the open world.
-    """
+    """One entry of a result file's `points`. A `peer` is another tool, not a bundle, and the AUCs are fractions."""
 
     name: str
     peer: bool
@@ -44,17 +36,7 @@ class FrontPoint:
 
 
 def read_points(path: Path) -> list[FrontPoint]:
-    """Read a result file's points.
-
-    Args:
-        path: A JSON file. Its other keys are ignored.
-
-    Returns:
-        The points.
-
-    Raises:
-        CzslError: If the file is unreadable, has no points, or has an invalid one.
-    """
+    """Read and check the list `points` of a JSON file, ignoring its other keys."""
     try:
         result = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -71,15 +53,7 @@ def read_points(path: Path) -> list[FrontPoint]:
 
 
 def plot_front(points: Sequence[FrontPoint], world: World) -> str:
-    """Draw the points, with a line through the bundles that no other bundle beats.
-
-    Args:
-        points: The bundles and their peers.
-        world: Whose AUC to show.
-
-    Returns:
-        The text of an SVG file.
-    """
+    """Draw the points as the text of an SVG file, with a line through the bundles that no other bundle beats."""
     points = sorted(points, key=lambda point: point.position(world))
     latencies, accuracies = zip(*(point.position(world) for point in points), strict=True)
     plot = Plot(_latency_axis(latencies), _accuracy_axis(accuracies, world), width=720, height=380)
@@ -122,11 +96,7 @@ def _accuracy_axis(percentages: Sequence[float], world: World) -> Axis:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run the command.
-
-    Args:
-        arguments: By default, those of the process.
-    """
+    """Run the command, by default with the process's own arguments."""
     parser = argparse.ArgumentParser(description="Plot accuracy against latency.")
     parser.add_argument("result", type=Path, help="A JSON file with a list 'points'.")
     parser.add_argument("out", type=Path, help="The SVG file to write.")

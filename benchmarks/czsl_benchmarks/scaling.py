@@ -36,15 +36,9 @@ _NOISE_LAYERS = ((512, 40), (128, 20), (32, 12), (8, 8), (1, 3))
 
 
 def evaluator_memory(counts: dict[str, int]) -> dict[str, Any]:
-    """Measure the memory and time of evaluating top-1 to top-3 in the open world.
+    """Measure the memory and time of evaluating top-1 to top-3 in the open world of `counts`, an entry of `COUNTS`.
 
     Call it in a new process, because it reports the peak memory of the whole process.
-
-    Args:
-        counts: A data set's sizes, with the keys of `COUNTS`.
-
-    Returns:
-        The shape of the score matrix, the three AUCs, the seconds, and the peak memory in MB.
     """
     pairs, seen = _synthetic_pairs(counts)
     photos = counts["test photos"]
@@ -60,16 +54,7 @@ def evaluator_memory(counts: dict[str, int]) -> dict[str, Any]:
 
 
 def evaluator_speed(counts: dict[str, int], photos: int, seconds: float) -> dict[str, Any]:
-    """Time the whole evaluation protocol against one argmax over the same open-world scores.
-
-    Args:
-        counts: A data set's sizes, with the keys of `COUNTS`.
-        photos: The rows of the score matrix.
-        seconds: The minimum duration of each measurement.
-
-    Returns:
-        The shape of the score matrix, both median latencies in ms, and their ratio.
-    """
+    """Time the whole protocol against one argmax, on scores over the open world of `counts`, an entry of `COUNTS`."""
     pairs, seen = _synthetic_pairs(counts)
     scores, labels = _synthetic_scores(photos, seen, np.random.default_rng(0))
     functions = {
@@ -88,14 +73,9 @@ def evaluator_speed(counts: dict[str, int], photos: int, seconds: float) -> dict
 
 
 def decoding(size: tuple[int, int], seconds: float) -> dict[str, Any]:
-    """Time the preprocessing of a JPEG to 224 pixels, with and without fast decoding.
+    """Time the preprocessing of a JPEG of `size` (width, height) to 224 pixels, with and without fast decoding.
 
-    Args:
-        size: The JPEG's width and height.
-        seconds: The minimum duration of each measurement.
-
-    Returns:
-        The file's size, both median latencies in ms, the speed-up, and how far the pixels differ, out of 255.
+    The differences between the two results' pixels are out of 255.
     """
     jpeg = _synthetic_jpeg(size)
     load_full = partial(Preprocessing(224, "crop", fast_decode=False).load, jpeg)
@@ -116,19 +96,10 @@ def decoding(size: tuple[int, int], seconds: float) -> dict[str, Any]:
 
 
 def text_encoding(counts: dict[str, int], architecture: str, prompts: int, seconds: float) -> dict[str, Any]:
-    """Measure the encoding of HGRL's pair prompts against open_clip's `encode_text`.
+    """Measure the encoding of HGRL's pair prompts against open_clip's `encode_text`, for an entry of `COUNTS`.
 
-    The weights are random, since neither speed nor memory depends on them.
-
-    Args:
-        counts: A data set's sizes, with the keys of `COUNTS`.
-        architecture: The open_clip architecture.
-        prompts: The number of pair prompts to time. Memory is measured for this many, and for 16 times as many.
-        seconds: The minimum duration of each measurement.
-
-    Returns:
-        Both times per prompt in ms, the speed-up, the largest difference between the embeddings, the memory that
-        encoding takes, and the memory that training keeps for each prompt.
+    Time is measured for `prompts` prompts, and memory for that many and for 16 times as many. The weights are random,
+    since neither speed nor memory depends on them.
     """
     import open_clip
     import torch

@@ -45,7 +45,6 @@ class Demo:
     Attributes:
         seen_accuracy: The fp32 bundle's open-world test accuracy on seen pairs, as a fraction.
         unseen_accuracy: The same on unseen pairs.
-        chance: The accuracy of a random guess.
         examples: One for each unseen test pair.
         variants: The fp32 bundle, and then the fp16 one.
     """
@@ -58,18 +57,9 @@ class Demo:
 
 
 def run_demo(folder: Path, force: bool) -> Demo:
-    """Draw a data set, train on it, and export, verify and evaluate the model.
+    """Draw a data set in `folder`, train on it, and export, verify and evaluate the model.
 
-    Args:
-        folder: Receives the pictures, the run and the bundles.
-        force: Overwrite an earlier demo in that folder.
-
-    Returns:
-        The accuracy, some example predictions, and each bundle's parity and latency.
-
-    Raises:
-        CzslError: If a library is missing, or the folder cannot be used.
-        CheckFailed: If a bundle fails verification.
+    `force` overwrites an earlier demo there, but never a folder of other files.
     """
     require_training()
     require("onnxruntime", "cpu")

@@ -48,13 +48,9 @@ for command in (
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Run one command, and exit.
+    """Run one command, and exit with 0 for success, 1 for a failed check or 2 for a usage or input error.
 
-    Args:
-        arguments: The command line without the program's name. The default is the process's own.
-
-    Raises:
-        SystemExit: Always. The status is 0 for success, 1 for a failed check and 2 for a usage or input error.
+    `arguments` leaves out the program's name, and defaults to the process's own.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

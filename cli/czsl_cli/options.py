@@ -94,18 +94,7 @@ MaxBatch = Annotated[
 
 
 def by_state(assignments: list[str] | None, usage: str) -> dict[str, float]:
-    """Parse a repeated flag whose values are written STATE=NUMBER.
-
-    Args:
-        assignments: The flag's values.
-        usage: How it is written, for the error message.
-
-    Returns:
-        The numbers by state.
-
-    Raises:
-        CzslError: If a value is malformed.
-    """
+    """Parse a repeated flag whose values are written STATE=NUMBER. `usage` begins the message for a malformed one."""
     numbers = {}
     for assignment in assignments or ():
         malformed = CzslError(f"{usage}, not '{assignment}'.")
@@ -125,15 +114,7 @@ def recalls(assignments: list[str] | None) -> dict[str, float]:
 
 
 def engine(cache: Path | None, max_batch: int) -> "EngineOptions":
-    """Collect the flags of the GPU backends.
-
-    Args:
-        cache: The value of --engine-cache.
-        max_batch: The value of --max-batch.
-
-    Returns:
-        The options that the library takes.
-    """
+    """Collect the flags of the GPU backends, --engine-cache and --max-batch."""
     from czsl_runtime import EngineOptions
 
     return EngineOptions(cache=cache, max_batch=max_batch)

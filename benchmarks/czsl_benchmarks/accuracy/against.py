@@ -60,21 +60,9 @@ class Comparison:
 def compare_with(
     new: Predictions, old: Run | Bundle, split: str, backend: str, batch_size: int, engine: EngineOptions | None
 ) -> Comparison:
-    """Run an old model on the photos that a new one has predicted.
+    """Run an old model, which may lack some of the labels, on the photos that a new one has predicted.
 
-    Args:
-        new: The new model's predictions.
-        old: The old model, which may lack some of their labels.
-        split: The name of the photos' split.
-        backend: The backend that runs `old`, if it is a bundle.
-        batch_size: Photos per inference call.
-        engine: Options for the GPU backends.
-
-    Returns:
-        The comparison.
-
-    Raises:
-        CzslError: If the old model cannot be loaded, or can predict none of the labels.
+    `backend` applies only if `old` is a bundle.
     """
     vocabulary = new.scorer.vocabulary
     folds = old.folds()

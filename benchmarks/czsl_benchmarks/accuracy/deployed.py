@@ -51,14 +51,7 @@ class PairScore:
 
 
 class DeployedAccuracy:
-    """Computes the figures that come first in `evaluate` and `report`.
-
-    Args:
-        predictions: The model's predictions.
-
-    Attributes:
-        figures: The accuracies.
-    """
+    """Computes the accuracies that come first in `evaluate` and `report`."""
 
     def __init__(self, predictions: Predictions) -> None:
         self._predictions = predictions

@@ -164,18 +164,8 @@ def evaluate_predictions(
 ) -> Evaluation:
     """Compute every metric from predictions that have already been made.
 
-    Args:
-        predictions: The model's outputs for the split's photos.
-        split: The split's name.
-        world: The world over which the queries are rescored for the protocol's metrics.
-        min_confidences: The confidence thresholds to report on. Empty means the defaults.
-        irrelevant: The outputs for photos that show none of the pairs, if there are any.
-
-    Returns:
-        The protocol's metrics, and the accuracy as deployed.
-
-    Raises:
-        CzslError: If the model lacks pairs of that world.
+    The queries are rescored over `world` for the protocol's metrics. Empty `min_confidences` means the defaults, and
+    `irrelevant` holds the outputs for photos that show none of the pairs.
     """
     deployed_scorer = predictions.scorer
     photos = predictions.photos

@@ -64,9 +64,6 @@ class Predictions:
     """What a model predicts for N labelled photos as deployed: over its own pairs, at its unseen bias.
 
     Attributes:
-        scorer: The scorer that the backend ran.
-        backend: The backend's name.
-        photos: The photos and their labels.
         outputs: Each photo's top-k scores and columns, and its queries. Those that were trained on are out of fold.
         held_out: The same photos, with a row for each fold that held one out.
     """
@@ -81,19 +78,9 @@ class Predictions:
     def collect(
         cls, session: Session, photos: Split, batch_size: int = DEFAULT_BATCH, folds: Folds | None = None
     ) -> "Predictions":
-        """Run a model on labelled photos.
+        """Run a model on photos that are labelled in its vocabulary, keeping their order.
 
-        Args:
-            session: The loaded run or bundle.
-            photos: Photos labelled in the model's vocabulary.
-            batch_size: Photos per inference call.
-            folds: The folds of the model's run, if it had any. Some fold must have held out each photo that it had.
-
-        Returns:
-            The predictions, in the order of the photos.
-
-        Raises:
-            ImageError: If a photo cannot be read.
+        If its run had `folds`, some fold must have held out each photo that the run had.
         """
         outputs = session.infer_all(photos.paths, batch_size)
         checksums = short_checksums(photos.paths) if folds else None
@@ -128,26 +115,12 @@ class Predictions:
         return self.held_out.sweep(self.scorer, max_k=3)
 
     def class_names(self, kind: int) -> tuple[str, ...]:
-        """List the model's states or its objects.
-
-        Args:
-            kind: `STATE` or `OBJECT`.
-
-        Returns:
-            The names, in the order of their indices.
-        """
+        """List the model's states or its objects in the order of their indices. `kind` is `STATE` or `OBJECT`."""
         vocabulary = self.scorer.vocabulary
         return vocabulary.states if kind == STATE else vocabulary.objects
 
     def per_class(self, kind: int) -> list[ClassScore]:
-        """Compute the precision and recall of every state, or of every object.
-
-        Args:
-            kind: `STATE` or `OBJECT`.
-
-        Returns:
-            One score for each class of the vocabulary, in its order.
-        """
+        """Compute the precision and recall of every `STATE` or every `OBJECT`, in the vocabulary's order."""
         names = self.class_names(kind)
         labels = self.photos.labels[:, kind]
         predicted = self.top_pairs[:, kind]
@@ -164,25 +137,17 @@ class Predictions:
         return scores
 
     def calibration_errors(self) -> CalibrationErrors | None:
-        """Measure how far the confidences are from the accuracies.
-
-        Returns:
-            The expected calibration errors, or None if the model has no calibrated confidence.
-        """
+        """Measure the expected calibration errors, or return None if the model has no calibrated confidence."""
         if self.confidences is None:
             return None
         top_k_pairs = self.scorer.pairs[self.outputs.columns]
         return CalibrationErrors.of(self.confidences, top_k_pairs, self.photos.labels)
 
     def abstention(self, min_confidences: Sequence[float], irrelevant: Outputs | None) -> list[Abstention]:
-        """Measure how many photos each confidence threshold rejects, and the accuracy on the rest.
+        """Measure how many photos each confidence threshold, from 0 to 1, rejects, and the accuracy on the rest.
 
-        Args:
-            min_confidences: The thresholds, from 0 to 1.
-            irrelevant: The outputs for photos that show none of the pairs, if there are any.
-
-        Returns:
-            One row for each threshold, or no rows if the model has no calibrated confidence.
+        `irrelevant` holds the outputs for photos that show none of the pairs. A model with no calibrated confidence
+        gives no rows.
         """
         if self.confidences is None:
             return []

@@ -36,7 +36,6 @@ class _RunActivations:
     """What forward hooks captured while a run predicted N photos. A bundle's graph does not expose this.
 
     Attributes:
-        predictions: The run's predictions.
         preprocessing: The preprocessing of the images that the attention maps cover.
         routing: Each branch's router probabilities [N, experts].
         attention: Each branch's attention maps [N, side, side].

@@ -24,14 +24,7 @@ _CONFUSION_HEADER = ("Label", "Predicted", "Photos")
 
 
 def headline(evaluation: Evaluation) -> list[Element]:
-    """Build the main results at the top of the page.
-
-    Args:
-        evaluation: The model's evaluation.
-
-    Returns:
-        A row of tiles with the accuracy as deployed, and a paragraph for each caveat.
-    """
+    """Build the top of the page: a row of tiles with the accuracy as deployed, and a paragraph for each caveat."""
     tiles = []
     for name, (low, high) in evaluation.deployed_intervals.items():
         title = "accuracy" if name == "accuracy" else f"{name} accuracy"
@@ -46,12 +39,7 @@ def headline(evaluation: Evaluation) -> list[Element]:
 def seen_unseen(predictions: Predictions, evaluation: Evaluation) -> Element:
     """Build the section that plots seen against unseen accuracy as the unseen bias varies.
 
-    Args:
-        predictions: The model's predictions.
-        evaluation: Their closed-world evaluation.
-
-    Returns:
-        The curves of the model's own pairs and of the closed world, the deployed operating point, and their metrics.
+    `evaluation` is of the closed world, whose curve is drawn beside that of the model's own pairs.
     """
     title = "Seen and unseen"
     point = evaluation.deployed
@@ -85,15 +73,7 @@ def seen_unseen(predictions: Predictions, evaluation: Evaluation) -> Element:
 
 
 def confidence(predictions: Predictions, evaluation: Evaluation) -> Element:
-    """Build the section on how well the confidence is calibrated.
-
-    Args:
-        predictions: The model's predictions.
-        evaluation: Their evaluation.
-
-    Returns:
-        A reliability diagram, and the effect of each confidence threshold.
-    """
+    """Build the section on calibration: a reliability diagram, and the effect of each confidence threshold."""
     title = "Confidence"
     if predictions.confidences is None or evaluation.calibration_errors is None:
         return section(title, note("This model has no calibrated confidence, because it had no validation photos."))
@@ -117,15 +97,7 @@ def confidence(predictions: Predictions, evaluation: Evaluation) -> Element:
 
 
 def per_pair(predictions: Predictions, evaluation: Evaluation) -> Element:
-    """Build the section on the accuracy of each pair that has photos.
-
-    Args:
-        predictions: The model's predictions.
-        evaluation: Their evaluation.
-
-    Returns:
-        The unseen pairs, a grid of states by objects if it fits, the seen pairs, and each class's precision and recall.
-    """
+    """Build the section on the accuracy of each pair that has photos, and on each class's precision and recall."""
     vocabulary = predictions.scorer.vocabulary
     cells = {}
     for score in evaluation.per_pair:  # the seen come last, and replace a pair's score as unseen in the folds
@@ -153,14 +125,7 @@ def per_pair(predictions: Predictions, evaluation: Evaluation) -> Element:
 
 
 def confusions(predictions: Predictions) -> Element:
-    """Build the section on what is mistaken for what.
-
-    Args:
-        predictions: The model's predictions.
-
-    Returns:
-        The most frequent confusions of pairs, and the confusion matrices of states and of objects.
-    """
+    """Build the section with the most frequent confusions of pairs, and the matrices of states and of objects."""
     title = "Confusions"
     if predictions.correct.all():
         return section(title, note("Every prediction is correct."))

@@ -34,16 +34,7 @@ class Cell:
 
 
 def plot(x_title: str, y_title: str, series: Sequence[Series]) -> Element:
-    """Plot lines on two axes that run from 0 to 100%.
-
-    Args:
-        x_title: Of the horizontal axis.
-        y_title: Of the vertical axis.
-        series: Their points are fractions.
-
-    Returns:
-        An `svg` element.
-    """
+    """Plot lines, whose points are fractions, as an SVG whose axes run from 0 to 100%."""
     chart = Plot(Axis(x_title, 0, 1, _PERCENT_TICKS), Axis(y_title, 0, 1, _PERCENT_TICKS))
     for curve in series:
         chart.line(curve.points, curve.colour)
@@ -55,15 +46,9 @@ def plot(x_title: str, y_title: str, series: Sequence[Series]) -> Element:
 
 
 def grid(rows: Mapping[int, str], columns: Mapping[int, str], cells: Mapping[tuple[int, int], Cell]) -> Element:
-    """Draw a heat map as a table.
+    """Draw a heat map as a table, which scrolls if it is wide.
 
-    Args:
-        rows: Each row's index and heading.
-        columns: Each column's index and heading.
-        cells: By row and column. A cell that is missing stays empty.
-
-    Returns:
-        An element that scrolls if the table is wide.
+    `rows` and `columns` map indices to headings. `cells` is keyed by row and column, and a missing cell stays empty.
     """
     headings = [tag("th", tag("span", name), class_="top") for name in columns.values()]
     table = tag("table", tag("tr", tag("th"), *headings), class_="grid")

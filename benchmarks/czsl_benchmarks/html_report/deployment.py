@@ -12,27 +12,14 @@ from czsl_runtime.selfcheck import Check
 
 
 def needs_bundle(title: str) -> Element:
-    """Build the placeholder for a section that a run alone cannot fill.
-
-    Args:
-        title: The section's title.
-
-    Returns:
-        A section that says how to get its content.
-    """
+    """Build the placeholder for a section that a run alone cannot fill."""
     return section(title, note("This is a run. Export it, and report on the bundle with --run, to see this."))
 
 
 def parity(manifest: Manifest, measured: Parity | None, checks: Sequence[Check]) -> Element:
-    """Build the section on how closely a bundle matches its run.
+    """Build the section on how closely a bundle matches its run, and on its checks on this machine.
 
-    Args:
-        manifest: The bundle's manifest.
-        measured: The parity that was measured for this report. Without it, the manifest's is shown, if it has one.
-        checks: The checks that the bundle was given on this machine.
-
-    Returns:
-        The parity metrics, beside the result of each check.
+    Without a parity that was `measured` for this report, the manifest's is shown, if it has one.
     """
     title = "Parity"
     check_rows = [(check.name, "passed" if check.passed else "FAILED", check.detail) for check in checks]
@@ -48,14 +35,7 @@ def parity(manifest: Manifest, measured: Parity | None, checks: Sequence[Check])
 
 
 def latency(benchmark: Benchmark) -> Element:
-    """Build the section on how fast a bundle runs.
-
-    Args:
-        benchmark: The bundle's timings on this machine.
-
-    Returns:
-        The best throughput, the cold start, and a table of latencies.
-    """
+    """Build the section on a bundle's best throughput, cold start and latencies."""
     machine = benchmark.machine
     device = f"{machine.cpu}, {machine.cores} cores"
     if machine.gpu and benchmark.backend in GPU_BACKENDS:

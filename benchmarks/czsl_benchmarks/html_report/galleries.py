@@ -25,26 +25,12 @@ _NOT_IN_MODEL = "This model has none."
 
 
 def needs_run(title: str) -> Element:
-    """Build the placeholder for a section that a bundle alone cannot fill.
-
-    Args:
-        title: The section's title.
-
-    Returns:
-        A section that says how to get its content.
-    """
+    """Build the placeholder for a section that a bundle alone cannot fill."""
     return section(title, note("A bundle does not show this. Add --run."))
 
 
 def mistakes(predictions: Predictions) -> Element:
-    """Build the gallery of the most confident mistakes.
-
-    Args:
-        predictions: The model's predictions. Without a calibrated confidence, they are ranked by score.
-
-    Returns:
-        The section, with each photo's label and prediction.
-    """
+    """Build the gallery of the most confident mistakes. Without a calibrated confidence, they are ranked by score."""
     certainty = predictions.outputs.scores if predictions.confidences is None else predictions.confidences
     most_certain_first = np.argsort(-certainty[:, 0], kind="stable")
     worst = [row for row in most_certain_first if not predictions.correct[row]][:_MAX_MISTAKES]
@@ -58,12 +44,7 @@ def mistakes(predictions: Predictions) -> Element:
 def experts(predictions: Predictions, routing: Mapping[str, Array]) -> Element:
     """Build the gallery of the photos that the router sends to each expert.
 
-    Args:
-        predictions: The model's predictions for N photos.
-        routing: Each branch's router probabilities [N, experts]. Empty if the model has no experts.
-
-    Returns:
-        The section, with each expert's share of the photos, its most frequent labels and some examples.
+    `routing` holds each branch's router probabilities [N, experts], and is empty if the model has no experts.
     """
     if not routing:
         return section("Experts", note(_NOT_IN_MODEL))
@@ -76,15 +57,9 @@ def experts(predictions: Predictions, routing: Mapping[str, Array]) -> Element:
 
 
 def attention(predictions: Predictions, maps: Mapping[str, Array], preprocessing: Preprocessing) -> Element:
-    """Build the gallery of attention heatmaps.
+    """Build the gallery of attention heatmaps, over evenly spaced photos after `preprocessing`.
 
-    Args:
-        predictions: The model's predictions for N photos.
-        maps: Each branch's attention [N, side, side]. Empty if the model has no attention pooling.
-        preprocessing: The preprocessing of the images that the maps cover.
-
-    Returns:
-        The section, with evenly spaced photos and one heatmap for each branch.
+    `maps` holds each branch's attention [N, side, side], and is empty if the model has no attention pooling.
     """
     if not maps:
         return section("Attention", note(_NOT_IN_MODEL))

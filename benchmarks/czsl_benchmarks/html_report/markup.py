@@ -37,16 +37,7 @@ def beside(*children: Content) -> Element:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Content]], names: int = 1) -> Element:
-    """Build a table.
-
-    Args:
-        header: The columns' headings.
-        rows: Each row's cells.
-        names: How many of the first columns hold names. The others hold figures.
-
-    Returns:
-        An element that scrolls if the table is wide.
-    """
+    """A table that scrolls if it is wide. The first `names` columns hold names, and the others hold figures."""
 
     def row(kind: str, cells: Sequence[Content]) -> Element:
         name_cells = [tag(kind, cell, class_="name") for cell in cells[:names]]
@@ -58,15 +49,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Content]], names: int =
 
 
 def picture(image: Image.Image, description: str) -> Element:
-    """Embed an image in the page, as a JPEG.
-
-    Args:
-        image: At the size to be shown.
-        description: Its alternative text and tooltip.
-
-    Returns:
-        An `img` element.
-    """
+    """Embed an image at its own size as a JPEG, with `description` as its alternative text and tooltip."""
     file = io.BytesIO()
     image.save(file, "JPEG", quality=82)
     source = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
@@ -74,16 +57,7 @@ def picture(image: Image.Image, description: str) -> Element:
 
 
 def page(title: str, introduction: Sequence[Content], sections: Sequence[Element]) -> str:
-    """Assemble the page.
-
-    Args:
-        title: Of the window and the first heading.
-        introduction: What stands above the navigation.
-        sections: From `section`.
-
-    Returns:
-        The text of an HTML file that loads nothing else.
-    """
+    """Assemble an HTML file that loads nothing else, with a link to each of `sections`, which come from `section`."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),

@@ -57,14 +57,7 @@ class BareImageEncoder(nn.Module):
         self.encoder = encoder
 
     def forward(self, images: Tensor) -> Tensor:
-        """Encode images.
-
-        Args:
-            images: Normalised images [B, 3, H, W].
-
-        Returns:
-            The pretrained network's own output.
-        """
+        """Return the pretrained network's own output for normalised images [B, 3, H, W]."""
         return self.encoder.bare(images)
 
 
@@ -85,22 +78,14 @@ class Whole(nn.Module):
             self.register_buffer(f"text_{name}", torch.from_numpy(matrix))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        """Rank the pairs with the stored text embeddings.
-
-        Args:
-            pixels: Preprocessed uint8 images [B, H, W, 3].
-
-        Returns:
-            The queries [B, Q, D], and the top-k scores and their columns, each [B, K].
-        """
+        """Rank the pairs for uint8 `pixels` [B, H, W, 3] with the stored text embeddings, returning as `score` does."""
         text = {name: self.get_buffer(f"text_{name}") for name in self.matrix_names}
         return self.score(self.model(pixels), text)
 
     def encode_text(self) -> dict[str, Tensor]:
         """Run the text encoder, as a model that caches nothing does for every batch.
 
-        Returns:
-            Whichever of the "pairs", "states" and "objects" embeddings the method scores with.
+        The result has whichever of the "pairs", "states" and "objects" embeddings the method scores with.
         """
         method = self.model.method
         text = {}
@@ -113,12 +98,8 @@ class Whole(nn.Module):
     def score(self, queries: Tensor, text: dict[str, Tensor]) -> tuple[Tensor, ...]:
         """Fuse the pair, state and object scores as the runtime's `Scorer` does, and take the top k.
 
-        Args:
-            queries: The encoder's output [B, Q, D]: the pair queries, and then the state's and the object's.
-            text: The text embeddings, named as `encode_text` names them.
-
-        Returns:
-            The same queries, and the top-k scores and their columns, each [B, K].
+        `queries` [B, Q, D] holds the pair queries, and then the state's and the object's. The result is the same
+        queries, and the top-k scores and their columns, each [B, K].
         """
         in_log_space = self.fusion.space == "log"
         scores = self.offsets
@@ -137,11 +118,7 @@ class Whole(nn.Module):
 class CpuBaselines:
     """Prepares a trained model in each of the other CPU runtimes.
 
-    Args:
-        model: The trained model.
-        scorer: Its scorer, over the pairs to rank.
-        pixels: A preprocessed image [1, H, W, 3] to export with.
-        folder: Receives the exported graphs, and must outlive the baselines.
+    It is exported with `pixels` [1, H, W, 3] into `folder`, which must outlive the baselines.
     """
 
     def __init__(self, model: Model, scorer: Scorer, pixels: Array, folder: Path) -> None:
@@ -150,16 +127,9 @@ class CpuBaselines:
         self._folder = folder
 
     def prepare(self, name: str) -> Inference:
-        """Export, compile or quantize the model as one baseline needs.
+        """Export, compile or quantize the model for one of `compare.BASELINES`, other than "transformers".
 
-        Args:
-            name: One of `compare.BASELINES`, other than "transformers".
-
-        Returns:
-            The function to time.
-
-        Raises:
-            Exception: Whatever that baseline's tool raises if it is missing or cannot handle the model.
+        A tool that is missing or cannot handle the model may raise any exception.
         """
         preparers = {
             "eager-text": self._eager_with_text_encoder,
@@ -233,18 +203,10 @@ class CpuBaselines:
 def time_against_run(
     bundle: Bundle, session: Session, run: Run, image_bytes: bytes, seconds: float
 ) -> dict[str, Latency]:
-    """Time a bundle on the CPU, interleaved with its run's bare image encoder and with the run in eager PyTorch.
+    """Time a bundle's onnx-cpu `session`, interleaved with its run's bare image encoder and the run in eager PyTorch.
 
-    Args:
-        bundle: The bundle.
-        session: The bundle, loaded on the onnx-cpu backend.
-        run: The run that it was exported from.
-        image_bytes: The contents of an image file.
-        seconds: The minimum duration of each measurement.
-
-    Returns:
-        Two pairs of latencies. "bare_tower" and the bundle's "pixels_to_top_k" start from preprocessed pixels. The
-        bundle's "image_to_top5" and the run's "eager_image_to_top5" start from the file's bytes.
+    "bare_tower" and the bundle's "pixels_to_top_k" start from preprocessed pixels. The bundle's "image_to_top5" and
+    the run's "eager_image_to_top5" start from the file's bytes.
     """
     eager_session = load_run(run, Deployment(bundle.manifest.world), device="cpu")
     pixels = session.preprocessing.load(image_bytes)[None]
@@ -263,16 +225,7 @@ def time_against_run(
 
 
 def time_gpu_eager(run: Path, seconds: float, device: str = "cuda") -> Latency:
-    """Time a run in eager PyTorch, with an fp16 image encoder and its text already encoded.
-
-    Args:
-        run: The run's folder.
-        seconds: The minimum duration of the measurement.
-        device: The torch device.
-
-    Returns:
-        The latency from preprocessed pixels to the top k.
-    """
+    """Time a run in eager PyTorch from pixels to the top k, with an fp16 image encoder and its text already encoded."""
     stored = Run.open(run)
     session = load_run(stored, Deployment(), device=device)
     _image_encoder_of(session).half()
@@ -281,18 +234,7 @@ def time_gpu_eager(run: Path, seconds: float, device: str = "cuda") -> Latency:
 
 
 def time_gpu_plain_onnx(run: Path, seconds: float) -> Latency:
-    """Time a run's bare fp32 image encoder, as torch exports it, in ONNX Runtime's CUDA provider with its defaults.
-
-    Args:
-        run: The run's folder.
-        seconds: The minimum duration of the measurement.
-
-    Returns:
-        The latency from normalised images to features.
-
-    Raises:
-        CzslError: If the CUDA provider cannot run here.
-    """
+    """Time a run's bare fp32 image encoder, as torch exports it, in ONNX Runtime's CUDA provider with its defaults."""
     onnxruntime = load_runtime()
     encoder, pixels = _load_encoder_and_example(run, torch.float32)
     with _exported_image_encoder(encoder, pixels) as (graph, images):
@@ -301,18 +243,9 @@ def time_gpu_plain_onnx(run: Path, seconds: float) -> Latency:
 
 
 def time_gpu_plain_engine(run: Path, backend: str, seconds: float) -> Latency:
-    """Time a run's bare image encoder, all in fp16, as a TensorRT engine in a CUDA graph.
+    """Time a run's bare image encoder, all in fp16, as a "tensorrt" or "tensorrt-rtx" engine in a CUDA graph.
 
-    Args:
-        run: The run's folder.
-        backend: "tensorrt" or "tensorrt-rtx".
-        seconds: The minimum duration of the measurement.
-
-    Returns:
-        The GPU compute time alone, which is what a bundle's is compared with.
-
-    Raises:
-        CzslError: If that TensorRT cannot run here, or cannot build the engine.
+    The result is the GPU compute time alone, which is what a bundle's is compared with.
     """
     trt = TensorRT.load(backend)
     encoder, pixels = _load_encoder_and_example(run, torch.float16)

@@ -34,10 +34,6 @@ class GpuVariant:
     """One precision on one backend, which passed verification.
 
     Attributes:
-        backend: The backend's name.
-        precision: The bundle's precision.
-        verification: Its checks, and its parity with the run.
-        benchmark: Its speed and memory.
         speed_up_over_eager: Eager PyTorch's latency divided by this one's, at batch 1.
         compute_over_plain_engine: Its GPU compute time divided by that of the bare image encoder's engine, at batch 1.
     """
@@ -56,10 +52,7 @@ class GpuCheck:
 
     Attributes:
         passed: Whether there were no errors and no failures of parity. A missed speed goal fails nothing.
-        architecture: The open_clip architecture that was timed.
-        machine: Where it ran.
         baselines: Each baseline's latency at batch 1.
-        variants: Each backend and precision that worked.
         unavailable: The reason for each backend that cannot run here.
         errors: The message of each export, baseline or variant that failed.
     """
@@ -74,18 +67,10 @@ class GpuCheck:
 
 
 def run_gpu_check(out: Path, architecture: str, seconds: float) -> GpuCheck:
-    """Verify and time every precision on every GPU backend that works here, and save the result.
+    """Verify and time every precision on every GPU backend that works here, and save the result as JSON in `out`.
 
-    Args:
-        out: The folder that receives a JSON file, named after the GPU and the architecture.
-        architecture: The open_clip architecture to time. Its weights are random, so nothing is downloaded.
-        seconds: The minimum duration of each measurement.
-
-    Returns:
-        What was saved. One backend's failure is recorded there, and does not stop the others.
-
-    Raises:
-        CzslError: If no GPU backend can run, or the architecture is unknown.
+    The open_clip `architecture` gets random weights, so nothing is downloaded. The file is named after it and the GPU.
+    One backend's failure is recorded, and does not stop the others.
     """
     require_training()
     unavailable: dict[str, str] = {}

@@ -17,24 +17,12 @@ from czsl_train.model import Model
 
 
 def is_transformers_model(model: Model) -> bool:
-    """Tell whether a run's backbone is an image-text model from transformers.
-
-    Args:
-        model: The trained model.
-
-    Returns:
-        Whether `TransformersBaseline` accepts it.
-    """
+    """Tell whether a run's backbone is an image-text model from transformers, as `TransformersBaseline` needs."""
     return isinstance(model.tower, SiglipVision | ClipVision)
 
 
 class TransformersBaseline:
-    """Ranks pairs zero-shot with a run's pretrained backbone, at its own image size. Nothing trained is used.
-
-    Args:
-        model: The trained model, which names the backbone and writes the prompts.
-        pairs: [C, 2] the state and object indices to rank.
-    """
+    """Ranks `pairs` [C, 2] zero-shot with a run's pretrained backbone at its own image size, using nothing trained."""
 
     def __init__(self, model: Model, pairs: Array) -> None:
         sources = model.backbone.sources
@@ -49,14 +37,7 @@ class TransformersBaseline:
 
     @torch.inference_mode()
     def __call__(self, image: Array | bytes) -> Array:
-        """Find the best pairs.
-
-        Args:
-            image: RGB pixels [H, W, 3] of any size, or a file's bytes.
-
-        Returns:
-            Their indices [1, K].
-        """
+        """Find the indices [1, K] of the best pairs, for RGB pixels [H, W, 3] of any size or for a file's bytes."""
         source = Image.open(io.BytesIO(image)) if isinstance(image, bytes) else image
         inputs = self._processor(images=source, return_tensors="pt")
         embedding = self._network.get_image_features(**inputs).pooler_output

@@ -38,11 +38,7 @@ class Jetson:
 
     @classmethod
     def here(cls) -> "Jetson | None":
-        """Detect the board that this process runs on.
-
-        Returns:
-            The board, or None if this is not a Jetson.
-        """
+        """Detect the board that this process runs on, or return None if it is not a Jetson."""
         model = _read(ROOT / "proc/device-tree/model") or ""
         # A container may lack the release file, and another maker's board may have any name.
         if not (is_jetson() or "Jetson" in model or "Orin" in model):
@@ -64,11 +60,7 @@ class _Rail:
 
 @contextlib.contextmanager
 def sampling_watts() -> Iterator[list[float]]:
-    """Sample the module's power draw in a background thread.
-
-    Yields:
-        A list that fills with samples, in watts, until the block ends. Without sensors it stays empty.
-    """
+    """Yield a list that a background thread fills with the module's power draw. Without sensors it stays empty."""
     rails = _input_rails().values()
     samples: list[float] = []
     stop = threading.Event()

@@ -49,14 +49,7 @@ class Machine:
 
     @classmethod
     def here(cls, device: int = 0) -> "Machine":
-        """Describe the machine that this process runs on.
-
-        Args:
-            device: The index of the GPU to describe.
-
-        Returns:
-            Its hardware and versions.
-        """
+        """Describe the machine that this process runs on, with the GPU whose index is `device`."""
         return cls(
             cpu=proc_field("cpuinfo", "model name") or platform.processor() or platform.machine(),
             cores=usable_cores(),
@@ -68,14 +61,7 @@ class Machine:
 
 
 def free_gpu_memory_mb(device: int) -> float | None:
-    """Read the free memory of the whole GPU, which on a Jetson is the system's memory.
-
-    Args:
-        device: The GPU's index.
-
-    Returns:
-        Megabytes, or None if there is no GPU.
-    """
+    """Read the free memory of the whole GPU, which on a Jetson is the system's memory. None means there is no GPU."""
     try:
         cuda = Cuda("tensorrt", device)
         with cuda.current():

@@ -16,13 +16,7 @@ _PIPED_WIDTH = 200
 
 
 def print_result(result: T, print_text: Callable[[T], None], as_json: bool) -> None:
-    """Print a command's result in the format that was asked for.
-
-    Args:
-        result: What the library returned.
-        print_text: Prints it for people.
-        as_json: Print it as JSON instead.
-    """
+    """Print a command's result as JSON, or with `print_text` for people."""
     if as_json:
         print_json(result)
     else:
@@ -30,21 +24,12 @@ def print_result(result: T, print_text: Callable[[T], None], as_json: bool) -> N
 
 
 def print_json(result: Any) -> None:
-    """Print one line of JSON, and flush it.
-
-    Args:
-        result: Plain data, which may contain dataclasses and paths.
-    """
+    """Print plain data, which may contain dataclasses and paths, as one line of JSON, and flush it."""
     print(to_json(result), flush=True)
 
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
-    """Print a table with aligned columns.
-
-    Args:
-        header: The columns' titles. With None, there must be at least one row.
-        rows: Each row's cells, which are converted with `str`.
-    """
+    """Print a table with aligned columns. Without a `header`, there must be at least one row."""
     from rich import box
     from rich.console import Console
     from rich.table import Table

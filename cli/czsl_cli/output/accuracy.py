@@ -23,11 +23,7 @@ _WORLD_TITLES = {"closed": "Closed world", "open": "Open world", "feasible": "Op
 
 
 def print_evaluation(result: Evaluation) -> None:
-    """Print the accuracy as deployed, its details, the protocol's metrics, and any comparison with an old model.
-
-    Args:
-        result: What `evaluate` returned.
-    """
+    """Print the accuracy as deployed, its details, the protocol's metrics, and any comparison with an old model."""
     _print_deployed(result)
     unseen = [score for score in result.per_pair if not score.seen]
     _print_pair_scores("Pair, when held out" if result.out_of_fold else "Unseen pair", unseen)
@@ -52,11 +48,7 @@ def print_evaluation(result: Evaluation) -> None:
 
 
 def print_reproduction(result: Reproduction) -> None:
-    """Print a table of methods and ablations for each world.
-
-    Args:
-        result: What `reproduce` returned.
-    """
+    """Print a table of methods and ablations for each world."""
     for world in result.rows[0].figures:
         has_published = result.benchmark is not None and world != "feasible"
         header = [_WORLD_TITLES[world], "Seeds", "Best seen", "Best unseen", "Best HM", "AUC", ""]

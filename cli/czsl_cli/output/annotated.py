@@ -18,12 +18,7 @@ _MAX_STEM_LENGTH = 60
 def prepare_folder(folder: Path, inputs: list[str]) -> None:
     """Create the output folder and, if it is empty, mark it so that a search for photos skips it.
 
-    Args:
-        folder: The value of --save. One that contains the user's own files cannot be marked.
-        inputs: The command's inputs.
-
-    Raises:
-        CzslError: If the folder is unmarked and lies among the inputs.
+    One that contains the user's own files cannot be marked, so it is refused if it lies among the inputs.
     """
     folder.mkdir(parents=True, exist_ok=True)
     if not any(folder.iterdir()):
@@ -36,21 +31,10 @@ def prepare_folder(folder: Path, inputs: list[str]) -> None:
 
 
 def save_annotated(folder: Path, frame: Frame, result: Answer | ImageError, copies: Counter[str]) -> Path | None:
-    """Save an image with its predictions drawn on it.
+    """Save an image as a JPEG with its predictions drawn on it. Return its path, or None if it could not be read.
 
-    The file is named after its source, and numbered if that name is taken, so that no file is ever overwritten.
-
-    Args:
-        folder: From `prepare_folder`.
-        frame: The image or video frame.
-        result: Its answer, or the error that it gave.
-        copies: How many numbers each name has used so far, which this updates.
-
-    Returns:
-        The new JPEG's path, or None if the image could not be read.
-
-    Raises:
-        OSError: If the file cannot be written whole. None is left then.
+    The file is named after its source, and numbered if that name is taken, so that no file is ever overwritten. This
+    updates `copies`, the count of the numbers that each name has used. A failed write leaves no file.
     """
     if isinstance(result, ImageError) or isinstance(frame.image, ImageError):
         return None

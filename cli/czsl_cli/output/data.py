@@ -18,11 +18,7 @@ _NO_PHOTOS = "."
 
 
 def print_data_summary(result: DataReport) -> None:
-    """Print a data set's counts, where its split comes from, and a grid of the pairs that have photos.
-
-    Args:
-        result: What `check` or `split` returned.
-    """
+    """Print a data set's counts, where its split comes from, and a grid of the pairs that have photos."""
     from czsl_core.data.checks import describe_axes
 
     if result.published:
@@ -40,11 +36,7 @@ def print_data_summary(result: DataReport) -> None:
 
 
 def print_data_check(result: DataReport) -> None:
-    """Print a data set's summary, and then the first few faults of each kind.
-
-    Args:
-        result: What `check` returned.
-    """
+    """Print a data set's summary, and then the first few faults of each kind."""
     from czsl_core.data.dataset import MISSING_PHOTO_ADVICE
 
     print_data_summary(result)

@@ -12,11 +12,7 @@ if TYPE_CHECKING:
 
 
 def print_demo(demo: Demo) -> None:
-    """Print the example predictions, the accuracy, each bundle's parity and latency, and a command to try next.
-
-    Args:
-        demo: What `run_demo` returned.
-    """
+    """Print the example predictions, the accuracy, each bundle's parity and latency, and a command to try next."""
     print("\nPairs that are unseen in training:")
     print_table(("Picture", "Label", "Predicted"), map(_example_row, demo.examples))
     print(

@@ -15,11 +15,7 @@ if TYPE_CHECKING:
 
 
 def print_verification(result: Verification) -> None:
-    """Print each check of a bundle, its parity if that was measured, and the verdict.
-
-    Args:
-        result: What `verify` returned.
-    """
+    """Print each check of a bundle, its parity if that was measured, and the verdict."""
     rows = [
         (check.name, _verdict(check.passed) if check.conclusive else "unclear", check.detail) for check in result.checks
     ]
@@ -36,11 +32,7 @@ def print_verification(result: Verification) -> None:
 
 
 def print_doctor_report(result: DoctorReport) -> None:
-    """Print the machine, and whether each backend and training work on it.
-
-    Args:
-        result: What `doctor` returned.
-    """
+    """Print the machine, and whether each backend and training work on it."""
     print_machine(result.machine)
     findings = (*result.backends, result.training)
     rows = [(finding.name, "yes" if finding.works else "no", finding.detail) for finding in findings]
@@ -61,11 +53,7 @@ def print_doctor_report(result: DoctorReport) -> None:
 
 
 def print_machine(machine: Machine) -> None:
-    """Print a machine's hardware and library versions.
-
-    Args:
-        machine: Where a measurement was taken.
-    """
+    """Print a machine's hardware and library versions."""
     print(f"{machine.cpu}, {machine.cores} cores, {machine.system}")
     if machine.gpu:
         print(f"{machine.gpu.name}, compute capability {machine.gpu.compute_capability}, CUDA {machine.gpu.driver}")

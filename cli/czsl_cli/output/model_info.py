@@ -16,11 +16,7 @@ _Rows = list[tuple[str, str]]
 
 
 def print_model_info(model: dict[str, Any]) -> None:
-    """Print a summary of a run or a bundle.
-
-    Args:
-        model: What `describe` returned.
-    """
+    """Print a summary of a run or a bundle, from what `describe` returned."""
     settings = model.get("config", model)  # a bundle has its method and backbone at the top level
     preprocessing = model["framing"]
     vocabulary = model.get("in_use") or model["vocabulary"]
@@ -45,11 +41,7 @@ def print_model_info(model: dict[str, Any]) -> None:
 
 
 def print_calibration(bundle: dict[str, Any]) -> None:
-    """Print a bundle's operating point.
-
-    Args:
-        bundle: What `describe` returned.
-    """
+    """Print a bundle's operating point, confidence and rejection, from what `describe` returned."""
     print_table(None, _calibration_rows(bundle))
 
 

@@ -14,11 +14,7 @@ if TYPE_CHECKING:
 
 
 def print_optimization(result: Optimization) -> None:
-    """Print each candidate's speed and accuracy, and which was chosen or how to choose on the device.
-
-    Args:
-        result: What `optimize` or `pick` returned.
-    """
+    """Print each candidate's speed and accuracy, and which was chosen or how to choose on the device."""
     import czsl_benchmarks
 
     if result.trials:

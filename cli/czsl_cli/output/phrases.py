@@ -9,65 +9,30 @@ _MAX_NAMES = 12
 
 
 def format_names(names: Sequence[str]) -> str:
-    """Count names, and list the first few.
-
-    Args:
-        names: States, objects or pairs.
-
-    Returns:
-        Such as "2: ripe, rotten".
-    """
+    """Count names and list the first few, as in "2: ripe, rotten"."""
     text = f"{len(names)}: {', '.join(names[:_MAX_NAMES])}"
     return f"{text}, ..." if len(names) > _MAX_NAMES else text
 
 
 def format_pairs(pairs: Sequence[Sequence[str]]) -> str:
-    """Count pairs, and list the first few.
-
-    Args:
-        pairs: Each pair's state and object.
-
-    Returns:
-        Such as "2: ripe can, dented apple".
-    """
+    """Count pairs and list the first few, as in "2: ripe can, dented apple"."""
     return format_names([" ".join(pair) for pair in pairs])
 
 
 def format_calibration_errors(errors: dict[str, float]) -> str:
-    """Summarise how well the confidence is calibrated.
-
-    Args:
-        errors: The fields of a `CalibrationErrors`.
-
-    Returns:
-        Each error in percentage points.
-    """
+    """Summarise the fields of a `CalibrationErrors`, in percentage points."""
     values = [f"{kind} {percent(error)}" for kind, error in errors.items()]
     return f"calibration error in points: {', '.join(values)}"
 
 
 def format_operating_point(point: dict[str, Any]) -> str:
-    """Summarise the accuracy at one unseen bias.
-
-    Args:
-        point: The fields of an `OperatingPoint`.
-
-    Returns:
-        The bias, the seen and unseen accuracy, and their harmonic mean.
-    """
+    """Summarise the fields of an `OperatingPoint`: the unseen bias, and the accuracies that it gives."""
     accuracies = f"seen {percent(point['seen'])}, unseen {percent(point['unseen'])}, HM {percent(point['hm'])}"
     return f"bias {point['bias']:.3f} gives {accuracies}"
 
 
 def format_parity(parity: dict[str, Any]) -> str:
-    """Summarise how closely a bundle matches its run.
-
-    Args:
-        parity: The fields of a `Parity`.
-
-    Returns:
-        The top-1 agreement and, where they were measured, both AUCs and the drop in accuracy.
-    """
+    """Summarise the fields of a `Parity`: the top-1 agreement and, where measured, the AUCs and the drops."""
     agreement = percent(parity["top1_agreement"], 2)
     parts = [f"top-1 agrees for {agreement}% of {parity['photos']} {parity['source']}, on {parity['backend']}"]
     has_auc = parity["run_auc"] is not None

@@ -38,14 +38,9 @@ _CSV_COLUMNS = (
 
 
 def start_printing(as_csv: bool, as_json: bool) -> Printer:
-    """Choose the output format, and print its header if it has one.
+    """Print the format's header if it has one, and return the function to call with each result.
 
-    Args:
-        as_csv: Print one row of CSV for each predicted pair.
-        as_json: Print one line of JSON for each image.
-
-    Returns:
-        The function to call with each result. With neither flag, it prints text for people.
+    CSV has a row for each predicted pair, and JSON a line for each image. With neither flag, the output is for people.
     """
     if as_csv:
         return _CsvPrinter()

@@ -20,11 +20,7 @@ _OVERHEAD_GOAL = 1.05
 
 
 def print_benchmark(result: Benchmark) -> None:
-    """Print a bundle's latencies, throughput, cold start and memory.
-
-    Args:
-        result: What `bench` returned.
-    """
+    """Print a bundle's latencies, throughput, cold start and memory."""
     print_machine(result.machine)
     words = {True: "on", False: "off", None: "unknown"}
     conditions = "".join(f", {name.replace('_', ' ')} {words[value]}" for name, value in result.conditions.items())
@@ -49,11 +45,7 @@ def print_benchmark(result: Benchmark) -> None:
 
 
 def print_comparison(result: Comparison) -> None:
-    """Print the latency of each baseline and bundle.
-
-    Args:
-        result: What `compare` returned.
-    """
+    """Print the latency of each baseline and bundle."""
     print_machine(result.machine)
     rows = []
     image_rows = []
@@ -68,11 +60,7 @@ def print_comparison(result: Comparison) -> None:
 
 
 def print_gpu_check(result: GpuCheck) -> None:
-    """Print the GPU baselines, each backend and precision against the speed goals, and what failed.
-
-    Args:
-        result: What `run_gpu_check` returned.
-    """
+    """Print the GPU baselines, each backend and precision against the speed goals, and what failed."""
     print_machine(result.machine)
     header = (
         f"{result.architecture}, batch 1",

@@ -13,14 +13,9 @@ if TYPE_CHECKING:
 
 
 def print_training(run: Path, data: Path, kept: Epoch, which: Literal["Best", "Last"], has_folds: bool = False) -> None:
-    """Print a run's validation metrics, and the commands to run next.
+    """Print a run's validation metrics, which are out of fold if it `has_folds`, and the commands to run next.
 
-    Args:
-        run: The folder that was written.
-        data: The data that it was trained on.
-        kept: The epoch whose weights the run has.
-        which: How that epoch was chosen.
-        has_folds: Whether its metrics are out of fold.
+    `kept` is the epoch whose weights the run has, and `which` says how it was chosen.
     """
     run_argument = shlex.quote(str(run))
     bundle_argument = shlex.quote(f"{run}-bundle")
