@@ -80,10 +80,7 @@ class Bundle:
     """An exported model whose files have been verified.
 
     Attributes:
-        folder: Where it is stored.
-        manifest: The contents of its manifest.json.
         checksums: Each file's SHA-256, by name.
-        scorer: Its text matrices and candidates, in numpy.
         stamp: What its files were before they were verified. None while it is being written.
     """
 
@@ -95,18 +92,7 @@ class Bundle:
 
     @classmethod
     def open(cls, folder: StrPath) -> "Bundle":
-        """Read a bundle and verify its checksums.
-
-        Args:
-            folder: The bundle's folder.
-
-        Returns:
-            The bundle, with its numpy scorer.
-
-        Raises:
-            CzslError: The folder is not a bundle, or its format is too new.
-            CorruptFileError: A file is missing or changed, or a graph refers to a file outside the bundle.
-        """
+        """Read a bundle, and verify its checksums and that no graph refers to a file outside it."""
         path = Path(folder).absolute()
         recover_interrupted_replace(path)
         stamp = BUNDLE_FORMAT.stamp(path)
@@ -132,11 +118,7 @@ class Bundle:
         return bundle
 
     def require_unchanged(self) -> None:
-        """Check that what has been read from the folder since it was opened is what was verified.
-
-        Raises:
-            CorruptFileError: A file has been replaced or written to.
-        """
+        """Raise CorruptFileError if a file has been replaced or written to since the bundle was verified."""
         if self.stamp is not None:
             _require_stamp(self.folder, self.stamp)
 
@@ -149,11 +131,7 @@ class Bundle:
         return Folds.read(self.folder, self.manifest.trained_vocabulary) if self.manifest.has_folds else None
 
     def validation(self) -> HeldOut | None:
-        """Load the validation embeddings that this bundle's own encoder gave.
-
-        Returns:
-            The embeddings, with their labels in the run's vocabulary, or None if it stores none.
-        """
+        """Load any stored validation embeddings, from this bundle's own encoder, labelled in the run's vocabulary."""
         if VALIDATION not in self.checksums:
             return None
         arrays = load_file(self.folder / VALIDATION)
@@ -162,13 +140,8 @@ class Bundle:
     def copy_with_manifest(self, folder: Path, manifest: Manifest, validation: HeldOut | None = None) -> "Bundle":
         """Write the same graphs and matrices under another manifest, whose operating point may differ.
 
-        Args:
-            folder: A staging folder to write to. It may be this bundle's own.
-            manifest: The new manifest.
-            validation: The photos that it was set on, whose embeddings and labels are stored with it.
-
-        Returns:
-            The new bundle.
+        `folder` is a staging folder, and may be this bundle's own. `validation` holds the photos that the operating
+        point was set on, whose embeddings and labels are stored with it.
         """
         if folder.absolute() != self.folder:
             for name in self.checksums.keys() - {_EXPECTED}:
@@ -186,13 +159,7 @@ class Bundle:
 
 
 def write_arrays(folder: Path, scorer: Scorer, expected: Expected) -> None:
-    """Write a bundle's two files of arrays.
-
-    Args:
-        folder: The bundle's staging folder.
-        scorer: Gives the text matrices and the candidates.
-        expected: The golden outputs.
-    """
+    """Write a scorer's matrices and candidates, and the golden outputs, to a bundle's staging folder."""
     save_arrays(folder / MATRICES, {**scorer.matrices, "candidates": scorer.pairs, "seen": scorer.seen})
     save_arrays(folder / _EXPECTED, vars(expected))
 

@@ -113,15 +113,7 @@ class AddedWords:
     descriptions: Descriptions
 
     def biases(self, vocabulary: Vocabulary, trained: Vocabulary) -> tuple[Array, Array]:
-        """Give each word its bias, which is 0 for a trained one.
-
-        Args:
-            vocabulary: The bundle's vocabulary.
-            trained: The run's vocabulary.
-
-        Returns:
-            The biases of the states [S] and of the objects [O].
-        """
+        """Return the biases of the states [S] and of the objects [O], which are 0 for the words in `trained`."""
         is_new_state, is_new_object = vocabulary.not_in(trained)
         return self.state_bias * is_new_state, self.object_bias * is_new_object
 

@@ -89,7 +89,7 @@ class Predictor:
     Args:
         bundle: The bundle's folder.
         backend: A backend's name, or `auto` for the fastest that can run here.
-        engine: Options for the GPU backends.
+        engine: Options for the backends.
         threads: The CPU threads of `onnx-cpu`. The default respects affinity, a container's quota and OMP_NUM_THREADS.
         bit_depth: How many bits of a 16-bit image are in use, if that differs from the photos that were trained on.
 

@@ -18,11 +18,7 @@ from czsl_core.types import Array
 
 @dataclass(frozen=True)
 class FrameSize:
-    """The size of a camera's frames, in pixels.
-
-    Raises:
-        CzslError: A side is out of range.
-    """
+    """The size of a camera's frames, in pixels. Each side is from 1 to `MAX_FRAME_SIDE`."""
 
     width: int
     height: int
@@ -36,17 +32,7 @@ class FrameSize:
 
     @classmethod
     def parse(cls, text: str) -> "FrameSize":
-        """Read a size such as `1920x1080`.
-
-        Args:
-            text: The width and the height.
-
-        Returns:
-            The size.
-
-        Raises:
-            CzslError: The text has another form, or a side is out of range.
-        """
+        """Read a width and a height, such as `1920x1080`."""
         match = re.fullmatch(r"(\d{1,9})x(\d{1,9})", text)
         if match is None:
             raise CzslError(f"A frame size is a width and a height, such as 1920x1080, not '{text}'.")
@@ -61,16 +47,10 @@ class FrameSize:
 def resizer_inputs(
     preprocessing: Preprocessing, frame: FrameSize, image: FrameSize | None = None, bgr: bool = False
 ) -> dict[str, Array]:
-    """Compute all that the resizer graph takes besides `frames`.
+    """Compute the resizer's inputs `horizontal` [W, S] and `vertical` [S, H], and the order of its `channels` [3].
 
-    Args:
-        preprocessing: The resize to reproduce, to S x S pixels.
-        frame: The size of the graph's input, W x H.
-        image: The size of the image in that input's top left corner. By default, it fills the input.
-        bgr: Whether the image's channels are in OpenCV's order.
-
-    Returns:
-        `horizontal` [W, S], `vertical` [S, H] and the order of the `channels` [3].
+    They resize to S x S pixels as `preprocessing` does. `frame` is the graph's input size, W x H. `image` is the size
+    of the image in that input's top left corner, which by default fills it.
     """
     image = image or frame
     layout = preprocessing.layout(image.width, image.height)

@@ -110,15 +110,7 @@ class Answer(list[Prediction]):
 
 
 def check_min_confidence(scorer: Scorer, min_confidence: float) -> None:
-    """Check that a model can apply a confidence threshold.
-
-    Args:
-        scorer: The model's scorer.
-        min_confidence: The threshold. 0 turns it off.
-
-    Raises:
-        CzslError: The threshold is not in [0, 1], or the model has no calibrated confidence.
-    """
+    """Check that a model can apply a confidence threshold. 0 turns the threshold off."""
     if not 0 <= min_confidence <= 1:
         raise CzslError(f"The minimum confidence must be from 0 to 1, such as 0.5, not {min_confidence}.")
     if min_confidence and scorer.confidence is None:
@@ -129,16 +121,9 @@ def check_min_confidence(scorer: Scorer, min_confidence: float) -> None:
 
 
 def build_answers(scorer: Scorer, outputs: Outputs, top_k: int, min_confidence: float) -> Iterator[Answer]:
-    """Attach names and confidences to a batch's best scores.
+    """Attach names and confidences to a batch's best scores, and yield each image's answer with its `top_k` pairs.
 
-    Args:
-        scorer: The scorer that the columns refer to.
-        outputs: K scores for each image. All of them count towards the confidences, whatever `top_k` is.
-        top_k: How many pairs to keep for each image.
-        min_confidence: The threshold under which an answer is `unsure`.
-
-    Yields:
-        Each image's answer.
+    All K of an image's scores count towards its confidences, whatever `top_k` is.
     """
     state_names = scorer.vocabulary.states
     object_names = scorer.vocabulary.objects

@@ -31,45 +31,20 @@ class Check:
 
     @classmethod
     def at_most(cls, name: str, error: float, limit: float) -> "Check":
-        """Compare an error with its tolerance.
-
-        Args:
-            name: What was checked.
-            error: The measured error. NaN fails.
-            limit: The largest error that passes.
-
-        Returns:
-            The outcome.
-        """
+        """Compare an error with the largest that passes. NaN fails."""
         detail = f"error {error:.1e}, limit {limit:.2g}" if np.isfinite(error) else "the result is not finite"
         return cls(name, bool(error <= limit), detail)
 
 
 def query_errors(actual: Array, expected: Array) -> Array:
-    """Measure how far image embeddings are from their references.
-
-    Args:
-        actual: [N, Q, D].
-        expected: [N, Q, D].
-
-    Returns:
-        [N], the largest relative L2 error among each image's Q embeddings.
-    """
+    """Find each image's largest relative L2 error [N] between `actual` and `expected` embeddings [N, Q, D]."""
     distances = np.linalg.norm(actual - expected, axis=2)
     lengths = np.linalg.norm(expected, axis=2).clip(1e-12)
     return (distances / lengths).max(axis=1)
 
 
 def check_backend(bundle: Bundle, backend: Backend) -> list[Check]:
-    """Run a bundle's synthetic images on a backend, and check the outputs.
-
-    Args:
-        bundle: Holds the images and their expected outputs.
-        backend: A backend that has this bundle loaded.
-
-    Returns:
-        The checks of `check_outputs`, and of the resizer if the bundle has one.
-    """
+    """Run a bundle's synthetic images on a backend that has it loaded, and check the outputs and any resizer."""
     pixels = bundle.expected().pixels
     # An engine may use other kernels for one image. Preparing for a second size may also damage the first.
     runs = [backend.infer(batch, with_queries=True) for batch in (pixels, pixels[:1], pixels)]
@@ -80,16 +55,7 @@ def check_backend(bundle: Bundle, backend: Backend) -> list[Check]:
 
 
 def check_resizer(bundle: Bundle, size: FrameSize, resize: Callable[[Array], Array]) -> Check:
-    """Compare a graph's resize with Pillow's, on a frame with noise that only antialiasing averages out.
-
-    Args:
-        bundle: Holds the preprocessing, and a synthetic image to make the frame from.
-        size: The frame's size.
-        resize: Runs the graph on one frame.
-
-    Returns:
-        The check of their mean difference.
-    """
+    """Compare a graph's `resize` of one frame with Pillow's, on noise that only antialiasing averages out."""
     enlarged = Image.fromarray(bundle.expected().pixels[0]).resize((size.width, size.height))
     frame = np.asarray(enlarged) ^ np.random.default_rng(0).integers(0, 32, size.shape, dtype=np.uint8)
     difference = resize(frame).astype(float) - bundle.manifest.framing.load(frame)
@@ -97,14 +63,9 @@ def check_resizer(bundle: Bundle, size: FrameSize, resize: Callable[[Array], Arr
 
 
 def check_outputs(bundle: Bundle, runs: list[Outputs]) -> list[Check]:
-    """Compare outputs with those that a bundle expects.
+    """Check the image encoder, the scorer graph and the text matrices against the outputs that a bundle expects.
 
-    Args:
-        bundle: Holds the expected outputs.
-        runs: Outputs with embeddings. Each is for the bundle's synthetic images, or for the first few of them.
-
-    Returns:
-        One check each of the image encoder, the scorer graph and the text matrices.
+    Each of `runs` has embeddings, and is for the bundle's synthetic images or for the first few of them.
     """
     expected = bundle.expected()
     scorer = bundle.scorer

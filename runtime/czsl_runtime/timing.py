@@ -29,30 +29,14 @@ class Latency:
 
     @classmethod
     def of(cls, milliseconds: Sequence[float]) -> "Latency":
-        """Summarise durations.
-
-        Args:
-            milliseconds: The duration of each call.
-
-        Returns:
-            Their statistics.
-        """
+        """Summarise the durations of some calls."""
         low, median, p90, p95, p99, high = np.percentile(milliseconds, [0, 50, 90, 95, 99, 100]).tolist()
         mean = float(np.mean(milliseconds))
         return cls(low, mean, median, p90, p95, p99, high, len(milliseconds))
 
 
 def time_calls(function: Callable[[], object], seconds: float, min_calls: int) -> list[float]:
-    """Call a function repeatedly, with no warm-up.
-
-    Args:
-        function: What to time.
-        seconds: Continue for at least this long.
-        min_calls: Make at least this many calls.
-
-    Returns:
-        The duration of each call, in milliseconds.
-    """
+    """Time each call in milliseconds, with no warm-up, for at least `seconds` and at least `min_calls` calls."""
     times: list[float] = []
     end = time.perf_counter() + seconds
     while len(times) < min_calls or time.perf_counter() < end:
@@ -63,29 +47,13 @@ def time_calls(function: Callable[[], object], seconds: float, min_calls: int) -
 
 
 def measure(function: Callable[[], object], seconds: float) -> Latency:
-    """Warm a function up, then time it.
-
-    Args:
-        function: What to time.
-        seconds: How long to time it for.
-
-    Returns:
-        Its latency.
-    """
+    """Warm a function up, then time it for `seconds`."""
     _warm_up(function, seconds)
     return Latency.of(time_calls(function, seconds, MIN_CALLS))
 
 
 def measure_interleaved(functions: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, Latency]:
-    """Time several functions in turns, so that drift in the machine's speed affects them all alike.
-
-    Args:
-        functions: What to time, by name.
-        seconds: The total time for each.
-
-    Returns:
-        Each one's latency, by name.
-    """
+    """Time functions in turns, for `seconds` each in all, so that drift in the machine's speed affects them alike."""
     times: dict[str, list[float]] = {name: [] for name in functions}
     turn_seconds = seconds / _ROUNDS
     for _ in range(_ROUNDS):
@@ -96,15 +64,9 @@ def measure_interleaved(functions: Mapping[str, Callable[[], object]], seconds: 
 
 
 def measure_stages(function: Callable[[], Stages | None], seconds: float) -> dict[str, Latency] | None:
-    """Time the stages of a batch on a GPU.
+    """Time the stages of a batch that `function` runs as `Backend.time_stages` does, or return None if it cannot.
 
-    Args:
-        function: Runs one batch, as `Backend.time_stages` does.
-        seconds: How long to time it for.
-
-    Returns:
-        Each stage's statistics, and under `latency` those of upload + compute + download, as trtexec defines it.
-        None if the backend cannot time its stages.
+    The extra entry `latency` is upload + compute + download, as trtexec defines it.
     """
     if function() is None:
         return None

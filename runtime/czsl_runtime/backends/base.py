@@ -40,14 +40,7 @@ class Outputs:
 
     @classmethod
     def joined(cls, batches: Iterable["Outputs"]) -> "Outputs":
-        """Concatenate outputs along the batch axis.
-
-        Args:
-            batches: At least one. Either all have embeddings, or none.
-
-        Returns:
-            The outputs of all their images, in order.
-        """
+        """Concatenate one or more outputs along the batch axis. Either all have embeddings, or none."""
         parts = list(batches)
         if len(parts) == 1:
             return parts[0]
@@ -78,7 +71,7 @@ class Backend(ABC):
     """Runs a bundle's image encoder and scorer. It must be safe to call from several threads at once.
 
     The graph `ENCODER` takes `pixels` and gives `queries`. The graph `SCORER` takes `queries` and some of the arrays
-    of `bundle.scorer.graph_inputs()`, and gives `scores` and `columns`. A subclass sets the two attributes, and
+    of `bundle.scorer.graph_inputs()`, and gives `scores` and `columns`. A subclass sets `name` and `top_k`, and
     implements `infer`, `set_offsets` and `close`. After `close`, the other two raise `closed_error()`.
 
     Attributes:
@@ -186,29 +179,16 @@ def closed_error() -> CzslError:
 
 
 def graph_batch(count: int, max_batch: int) -> int:
-    """Choose the padded size of a batch. A CUDA graph has a fixed shape, so padding keeps the number of graphs small.
+    """Pad a batch size to the next power of two, or to `max_batch` if that is smaller.
 
-    Args:
-        count: The number of images, at most `max_batch`.
-        max_batch: The largest size allowed.
-
-    Returns:
-        The next power of two, or `max_batch` if that is smaller.
+    A CUDA graph has a fixed shape, so padding keeps the number of graphs small. `count` is at most `max_batch`.
     """
     power_of_two = 1 << (count - 1).bit_length()
     return min(power_of_two, max_batch)
 
 
 def gather_batch(frames: Frames, host_pixels: Array) -> dict[int, DevicePixels]:
-    """Copy a batch's images that are on the host into one buffer, ready to upload.
-
-    Args:
-        frames: The images.
-        host_pixels: Has a row for each of them.
-
-    Returns:
-        The images that are on the GPU already, by their row.
-    """
+    """Copy the images that are on the host to their rows of `host_pixels`, and return those on the GPU by row."""
     on_device = {}
     for row, frame in enumerate(frames):
         if isinstance(frame, DevicePixels):
@@ -219,13 +199,5 @@ def gather_batch(frames: Frames, host_pixels: Array) -> dict[int, DevicePixels]:
 
 
 def split(frames: Frames, max_batch: int) -> list[Frames]:
-    """Split a batch that may be too large.
-
-    Args:
-        frames: The images.
-        max_batch: The largest size allowed.
-
-    Returns:
-        Batches of at most that size, in order.
-    """
+    """Split a batch into batches of at most `max_batch`, in order."""
     return [frames[start : start + max_batch] for start in range(0, len(frames), max_batch)]

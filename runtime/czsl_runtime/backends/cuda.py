@@ -31,14 +31,9 @@ def is_jetson() -> bool:
 
 
 def reinstall_advice(extra: str, driver_major: int) -> str:
-    """Tell the user how to install a backend's libraries for the CUDA version that their driver supports.
+    """Tell the user how to install an extra's libraries for their driver's CUDA version, such as 12.
 
-    Args:
-        extra: The backend's extra: `gpu`, `tensorrt` or `tensorrt-rtx`.
-        driver_major: That version, such as 12.
-
-    Returns:
-        Sentences to end an error message with.
+    `extra` is `gpu`, `tensorrt` or `tensorrt-rtx`. The advice is whole sentences, to end an error message with.
     """
     if driver_major < 12:
         return "Upgrade it to one for CUDA 12 or later, which on a Jetson means JetPack 6.1."
@@ -63,12 +58,8 @@ class Gpu:
 class Cuda:
     """The CUDA runtime on one device. It owns all that is created through it, which must be within `current()`.
 
-    Args:
-        extra: The backend's extra, to suggest if cuda-bindings is missing or does not suit the driver.
-        device: The GPU's index among those that CUDA_VISIBLE_DEVICES shows.
-
-    Raises:
-        CzslError: cuda-bindings, the driver or the GPU is missing.
+    `extra` is suggested if cuda-bindings is missing or does not suit the driver. `device` counts among the GPUs that
+    CUDA_VISIBLE_DEVICES shows.
     """
 
     def __init__(self, extra: str, device: int = 0) -> None:
@@ -105,18 +96,7 @@ class Cuda:
             self.api.cudaSetDevice(previous)
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """Call a function of the CUDA runtime, and check its status.
-
-        Args:
-            name: The function's name.
-            *arguments: Its arguments.
-
-        Returns:
-            Its results without the status: one value as it is, and any other number of them as a tuple.
-
-        Raises:
-            CzslError: The call failed.
-        """
+        """Call a function of the CUDA runtime, check its status, and return its one other result or else a tuple."""
         status, *values = getattr(self.api, name)(*arguments)
         if status == self.api.cudaError_t.cudaErrorMemoryAllocation:
             raise CzslError(f"The GPU is out of memory ({name}). Lower --max-batch, or use an fp16 bundle.")
@@ -150,15 +130,7 @@ class Cuda:
         return int(self._own("cudaFree", address))
 
     def pinned_array(self, shape: tuple[int, ...], dtype: "np.dtype[Any]") -> Array:
-        """Allocate page-locked host memory, which can be copied to and from asynchronously.
-
-        Args:
-            shape: The array's shape.
-            dtype: Its type.
-
-        Returns:
-            An uninitialised array. It must not be touched after `close`.
-        """
+        """Allocate uninitialised page-locked memory, for asynchronous copies. It must not be touched after `close`."""
         size = math.prod(shape) * dtype.itemsize
         address = self.call("cudaHostAlloc", size, self.api.cudaHostAllocDefault)
         self._own("cudaFreeHost", address)
@@ -192,15 +164,7 @@ class Cuda:
         self.call("cudaMemcpyAsync", target, source, size, kind, stream)
 
     def capture(self, stream: Any, enqueue: Callable[[], None]) -> Any:
-        """Capture work as a CUDA graph.
-
-        Args:
-            stream: The stream to capture.
-            enqueue: Puts the work on that stream.
-
-        Returns:
-            An executable graph, to launch.
-        """
+        """Capture the work that `enqueue` puts on `stream` as an executable CUDA graph."""
         # Thread-local, so that other threads' CUDA calls do not break the capture.
         self.call("cudaStreamBeginCapture", stream, self.api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal)
         try:

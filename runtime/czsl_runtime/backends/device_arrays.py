@@ -39,9 +39,6 @@ class DeviceArray:
     """A uint8 image [height, width, 3] in GPU memory that belongs to someone else.
 
     Attributes:
-        address: Of its first pixel.
-        width: In pixels.
-        height: In pixels.
         pitch: The bytes from one row to the next.
         stream: The stream that must finish before the pixels are complete, if there is one.
         owner: Keeps the memory alive.
@@ -67,16 +64,9 @@ def is_array(image: object) -> bool:
 
 
 def view_array(image: Any) -> Any:
-    """View another library's array as one of the two kinds that the runtime knows.
+    """View an array on a GPU as a `DeviceArray`, and one on the CPU as a numpy array. Return anything else as it is.
 
-    Args:
-        image: Anything that a user gave as an image.
-
-    Returns:
-        A `DeviceArray` for an array on a GPU, a numpy array for one on the CPU, and anything else as it is.
-
-    Raises:
-        ImageError: The array cannot be shared, or it is on a GPU and is not uint8 RGB with its pixels side by side.
+    An array on a GPU must be uint8 [height, width, 3], with each row's pixels side by side.
     """
     if isinstance(image, (np.ndarray, DeviceArray)):
         return image

@@ -30,13 +30,7 @@ class Resizer:
 
 
 class DevicePreprocessor:
-    """Turns each image into the encoder's input, in a GPU buffer of its own. It is thread-safe.
-
-    Args:
-        cuda: Owns the stream and the buffers.
-        manifest: Gives the preprocessing and the frame size.
-        resizer: The bundle's resizer, if it has one.
-    """
+    """Turns each image into the encoder's input, in a GPU buffer of its own. It is thread-safe."""
 
     def __init__(self, cuda: Cuda, manifest: Manifest, resizer: Resizer | None) -> None:
         self._cuda = cuda
@@ -52,19 +46,7 @@ class DevicePreprocessor:
         self._is_closed = False
 
     def preprocess(self, image: Array | DeviceArray, bgr: bool) -> DevicePixels:
-        """Preprocess one image. Once this returns, the image's owner may overwrite it.
-
-        Args:
-            image: An array on the GPU, or a uint8 frame on the host that has the bundle's frame size.
-            bgr: Whether its channels are in OpenCV's order.
-
-        Returns:
-            The encoder's input. Its buffer is reused once it has been garbage-collected.
-
-        Raises:
-            ImageError: The array is on another GPU, or the bundle cannot resize it there.
-            CzslError: The backend is closed, or the GPU failed.
-        """
+        """Do what `Backend.preprocess` describes. The result's buffer is reused once it has been garbage-collected."""
         with self._lock, self._cuda.current():
             if self._is_closed:
                 raise closed_error()

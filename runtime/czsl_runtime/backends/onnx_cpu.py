@@ -23,19 +23,10 @@ _live_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def cpu_session(model: Path | bytes, threads: int | None = None, fuse: bool = True) -> Any:
-    """Load an ONNX graph on ONNX Runtime's CPU provider.
+    """Load an ONNX graph on ONNX Runtime's CPU provider. By default, `default_threads` chooses the threads.
 
-    Args:
-        model: The graph's file, or its bytes.
-        threads: How many threads an operator may use. By default, as `default_threads` chooses.
-        fuse: Turn this off for a graph that was made for a GPU. Its Q/DQ pairs are then computed in float, which is
-            slow but cannot saturate. Its attention is not fused either, since that fails on fp16 weights.
-
-    Returns:
-        An `onnxruntime.InferenceSession`.
-
-    Raises:
-        CzslError: ONNX Runtime is not installed, or cannot load the graph.
+    Turn `fuse` off for a graph that was made for a GPU. Its Q/DQ pairs are then computed in float, which is slow but
+    cannot saturate. Its attention is not fused either, since that fails on fp16 weights.
     """
     ort = require("onnxruntime", "cpu")
     options = session_options(threads)
@@ -56,14 +47,7 @@ def cpu_session(model: Path | bytes, threads: int | None = None, fuse: bool = Tr
 
 
 def session_options(threads: int | None = None) -> Any:
-    """Make the options that set a CPU session's threads and logging.
-
-    Args:
-        threads: As for `cpu_session`.
-
-    Returns:
-        An `onnxruntime.SessionOptions`.
-    """
+    """Make the `SessionOptions` that set a CPU session's logging and its threads, as for `cpu_session`."""
     options = require("onnxruntime", "cpu").SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = threads or _default_threads()
@@ -89,13 +73,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class CpuScorer:
-    """The scorer graph on the CPU.
-
-    Args:
-        folder: Holds the scorer's ONNX files.
-        scorer: Gives the graph's constant inputs.
-        threads: As for `cpu_session`.
-    """
+    """The scorer graph in `folder` on the CPU, with its constant inputs taken from `scorer`."""
 
     def __init__(self, folder: Path, scorer: Scorer, threads: int | None = None) -> None:
         inputs = scorer.graph_inputs(for_cpu=True)

@@ -55,10 +55,6 @@ class OnnxCuda(Backend):
     """Runs a float bundle on a GPU. One worker thread runs every batch, as ONNX Runtime's CUDA graphs require.
 
     It needs cuda-bindings only once it preprocesses an image on the GPU.
-
-    Args:
-        bundle: The opened bundle.
-        options: The GPU and the largest batch.
     """
 
     name = "onnx-cuda"

@@ -27,14 +27,7 @@ def is_installed() -> bool:
 
 
 def load_runtime() -> Any:
-    """Import ONNX Runtime, and check that it can use a GPU.
-
-    Returns:
-        The `onnxruntime` module.
-
-    Raises:
-        CzslError: It is not installed, has no CUDA provider, or has no GPU to run on.
-    """
+    """Import and return `onnxruntime`, after checking that it can use a GPU."""
     ort = require("onnxruntime", "gpu")
     if PROVIDER not in ort.get_available_providers():
         # Both packages own the same files, so both must go before either can be reinstalled.
@@ -59,20 +52,7 @@ def _probe_driver() -> None:
 
 
 def cuda_session(ort: Any, graph: Path, provider_options: dict[str, str]) -> Any:
-    """Load an ONNX graph on the CUDA provider, which must start.
-
-    Args:
-        ort: The module that `load_runtime` returns.
-        graph: The graph's file.
-        provider_options: The CUDA provider's options.
-
-    Returns:
-        An `onnxruntime.InferenceSession`.
-
-    Raises:
-        CaptureRefused: The options ask for a CUDA graph, and some operators have no CUDA kernel.
-        CzslError: The provider does not start, or cannot load the graph.
-    """
+    """Load an ONNX graph on the CUDA provider, which must start. `ort` is the module that `load_runtime` returns."""
     options = ort.SessionOptions()
     options.log_severity_level = 3
     try:

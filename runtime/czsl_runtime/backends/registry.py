@@ -79,17 +79,7 @@ GPU_BACKENDS = tuple(spec.name for spec in _SPECS if spec.on_gpu)
 
 
 def backend_spec(name: str) -> BackendSpec:
-    """Look a backend up.
-
-    Args:
-        name: One of `BACKENDS`.
-
-    Returns:
-        Its entry in the table.
-
-    Raises:
-        CzslError: There is no such backend.
-    """
+    """Look up one of `BACKENDS`."""
     for spec in _SPECS:
         if spec.name == name:
             return spec
@@ -97,32 +87,15 @@ def backend_spec(name: str) -> BackendSpec:
 
 
 def probe(name: str) -> None:
-    """Check that a backend has its library and its device.
-
-    Args:
-        name: One of `BACKENDS`.
-
-    Raises:
-        CzslError: It cannot run here. The message gives the cause and the fix.
-    """
+    """Raise a CzslError with the cause and the fix, unless a backend has its library and its device."""
     backend_spec(name).probe()
 
 
 def open_backend(bundle: Bundle, name: str, engine: EngineOptions | None = None, checked: bool = True) -> Backend:
-    """Load a bundle on a backend. A backend that is named never falls back to another.
+    """Load a bundle on a backend, which the caller must close. A backend that is named never falls back to another.
 
-    Args:
-        bundle: The opened bundle.
-        name: One of `BACKENDS`, or `auto` for the first that has its library and its device and supports the bundle.
-        engine: Options for the GPU backends.
-        checked: Whether a GPU backend must first reproduce the bundle's expected outputs.
-
-    Returns:
-        The backend, which the caller must close.
-
-    Raises:
-        CzslError: The backend is unknown, or cannot run the bundle.
-        CheckFailed: Its outputs are wrong.
+    `auto` takes the first that has its library and its device and supports the bundle. If `checked`, a GPU backend must
+    first reproduce the bundle's expected outputs, or this raises CheckFailed.
     """
     if name == "auto":
         name = _first_usable(bundle)
@@ -147,15 +120,7 @@ def open_backend(bundle: Bundle, name: str, engine: EngineOptions | None = None,
 
 
 def check_supported(bundle: Bundle, name: str) -> None:
-    """Check that a backend supports a bundle's quantization. A CPU can run any bundle, if slowly.
-
-    Args:
-        bundle: The opened bundle.
-        name: One of `BACKENDS`.
-
-    Raises:
-        CzslError: The backend is a GPU's, and the bundle's int8 is in another form than its own.
-    """
+    """Check that a backend supports a bundle's quantization. A CPU can run any bundle, if slowly."""
     spec = backend_spec(name)
     int8 = bundle.manifest.int8
     if int8 and spec.on_gpu and int8.form != spec.int8_form:

@@ -17,18 +17,7 @@ _BACKGROUND = "#1c1c1c"
 
 
 def annotate(image: ImageSource, answer: Answer) -> Image.Image:
-    """Add a caption with the best pairs. It goes below the image, so that it hides nothing.
-
-    Args:
-        image: The image at its full size.
-        answer: Its predictions.
-
-    Returns:
-        A new RGB image.
-
-    Raises:
-        ImageError: The image cannot be read.
-    """
+    """Make a new RGB image with the best pairs as a caption. It goes below the full-size image, so it hides nothing."""
     photo = decode(image)
     lines = _caption_lines(answer)
     font_size = max(max(photo.size) // 36, 14)

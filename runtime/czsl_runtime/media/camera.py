@@ -25,17 +25,9 @@ def is_camera(name: str) -> bool:
 
 
 def camera_frames(name: str) -> Iterator[Frame]:
-    """Read a camera, dropping the frames that the caller is too slow for.
+    """Yield a camera's newest frame each time, and none twice, dropping those that the caller is too slow for.
 
-    Args:
-        name: A name that `is_camera` accepts.
-
-    Yields:
-        Always the newest frame, and none twice. A camera is not meant to end, so if it does, the last frame holds
-        an error.
-
-    Raises:
-        CzslError: The camera cannot be opened.
+    A camera is not meant to end, so if it does, the last frame holds an error.
     """
     cv2 = load_opencv()
     shown = redact_credentials(name)
@@ -58,11 +50,7 @@ def camera_frames(name: str) -> Iterator[Frame]:
 def redact_credentials(name: str) -> str:
     """Hide the secrets in a camera's address, since results are logged and shared.
 
-    Args:
-        name: The address, which often holds a password.
-
-    Returns:
-        It without a URL's user and password, and with `***` for each parameter that may be secret.
+    A URL's user and password are removed, and each parameter that may be secret becomes `***`.
     """
     if name.startswith("gst:"):
         name = re.sub(r"(?i)((?:user|pass|pw|token|key|secret|auth)[\w-]*=)\S+", r"\1***", name)

@@ -22,15 +22,7 @@ _NOT_A_LIST = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\xff\xd8", b"\x89PNG"
 
 
 def check_sources(names: Sequence[str], every: int) -> None:
-    """Check a list of sources before any work is done.
-
-    Args:
-        names: The sources.
-        every: Use one in this many frames of a video file.
-
-    Raises:
-        CzslError: The sources cannot be read in this order or with this `every`, or they need OpenCV and it is missing.
-    """
+    """Check, before any work is done, that sources can be read in this order, using one in `every` video frames."""
     if every < 1:
         raise CzslError(f"every must be at least 1, not {every}.")
     if any(map(is_camera, names[:-1])):
@@ -44,19 +36,11 @@ def check_sources(names: Sequence[str], every: int) -> None:
 
 
 def frame_groups(names: Sequence[str], every: int) -> Generator[Iterable[Frame], None, None]:
-    """Read sources as groups of frames that are available without waiting.
+    """Read sources that have passed `check_sources` as lazy groups of frames that are available without waiting.
 
-    The next group may take any time to arrive, so the caller should finish each one before it asks for another.
-
-    Args:
-        names: The sources, which have passed `check_sources`.
-        every: Use one in this many frames of a video file.
-
-    Yields:
-        Lazy groups of frames. A source that cannot be read gives a frame that holds the error.
-
-    Raises:
-        CzslError: A camera cannot be opened, or standard input is not a list of names.
+    The next group may take any time to arrive, so the caller should finish each one before it asks for another. A
+    source that cannot be read gives a frame that holds the error, but a camera that cannot be opened raises, as does
+    standard input that is not a list of names.
     """
     for may_block, group in itertools.groupby(names, lambda name: name == _STDIN or is_camera(name)):
         if not may_block:

@@ -54,15 +54,7 @@ def load_opencv() -> Any:
 
 
 def video_frames(name: str, every: int) -> Iterator[Frame]:
-    """Decode a video file.
-
-    Args:
-        name: The file's path.
-        every: Use one in this many frames.
-
-    Yields:
-        The frames in order. A damaged frame, or a file that cannot be read, gives a frame that holds the error.
-    """
+    """Decode one in `every` frames of a video. A damaged frame or an unreadable file gives a frame with the error."""
     cv2 = load_opencv()
     if not os.access(name, os.R_OK):
         yield Frame(name, ImageError(f"{name} cannot be read: it does not exist, or permission is denied."))
@@ -89,13 +81,9 @@ def video_frames(name: str, every: int) -> Iterator[Frame]:
 
 
 def grab_frames(capture: Any) -> Iterator[int]:
-    """Advance through a capture until it ends.
+    """Advance through an open `cv2.VideoCapture`, and yield the index of each frame that is ready to be retrieved.
 
-    Args:
-        capture: An open `cv2.VideoCapture`.
-
-    Yields:
-        The index of each frame that is ready to be retrieved. A damaged frame is skipped, but still takes an index.
+    A damaged frame is skipped, but still takes an index.
     """
     last_index = -1
     last_time = time.monotonic()

@@ -27,12 +27,9 @@ class Goal:
 
     Attributes:
         unseen_share: The share of the images in use that show a pair with no training photos.
-        bias: An unseen bias to use as it is.
+        bias: An unseen bias to use as it is. It rules out `unseen_share`.
         recall: The recall that is required, by state.
         reject_poor_fit: Whether a low top score means that an image shows none of the pairs.
-
-    Raises:
-        CzslError: If a value is out of range, or both of the first two are given.
     """
 
     unseen_share: float | None = None
@@ -52,14 +49,7 @@ class Goal:
                 raise CzslError(f"The recall of '{state}' must be between 0 and 1, such as 0.95, not {recall}.")
 
     def changed(self, other: "Goal") -> "Goal":
-        """Override what another goal sets.
-
-        Args:
-            other: Its share or bias replaces both of these, and its recalls replace all of these.
-
-        Returns:
-            The new goal.
-        """
+        """Override what `other` sets: its share or bias replaces both of these, and its recalls replace all these."""
         goal = replace(self, recall=other.recall or self.recall)
         if other.unseen_share is None and other.bias is None:
             return goal
@@ -91,14 +81,7 @@ class Calibration:
     out_of_fold: bool = False
 
     def applied_to(self, scorer: Scorer) -> Scorer:
-        """Give a scorer this operating point.
-
-        Args:
-            scorer: A scorer that has every state of `recalls`.
-
-        Returns:
-            A copy of it.
-        """
+        """Give this operating point to a copy of a scorer, which must have every state of `recalls`."""
         state_offsets = np.zeros(len(scorer.vocabulary.states)) if self.recalls else None
         for recall in self.recalls:
             assert state_offsets is not None
@@ -115,19 +98,10 @@ class Calibration:
 def calibrate(
     scorer: Scorer, held_out: HeldOut, goal: Goal | None = None, others: HeldOut | None = None
 ) -> tuple[Scorer, Calibration]:
-    """Set a scorer's operating point. Of any that it has, only what it learned from background photos is kept.
+    """Set a scorer's operating point on photos of its pairs, and return a calibrated copy with its record.
 
-    Args:
-        scorer: The scorer.
-        held_out: Photos of its pairs.
-        goal: What to set it for.
-        others: Photos that show no candidate, which should get low confidence.
-
-    Returns:
-        A calibrated copy of the scorer, and the record of its calibration.
-
-    Raises:
-        CzslError: If a required recall cannot be set.
+    Of any operating point that it has, only what it learned from background photos is kept. `others` are photos that
+    show no candidate, which should get low confidence.
     """
     goal = goal or Goal()
     stored_goal = None if goal == Goal() else goal
@@ -172,12 +146,7 @@ def calibrate(
 
 
 def warn_of_weak_points(scorer: Scorer, calibration: Calibration) -> None:
-    """Log a warning for each part of an operating point that the photos could not set well.
-
-    Args:
-        scorer: The calibrated scorer.
-        calibration: The record of its calibration.
-    """
+    """Log a warning for each part of a calibrated scorer's operating point that the photos could not set well."""
     bias_was_given = calibration.goal is not None and calibration.goal.bias is not None
     if calibration.uncalibrated and not bias_was_given and not scorer.seen.all():
         log.warning("The bias stays at 0, because in validation %s.", calibration.uncalibrated)

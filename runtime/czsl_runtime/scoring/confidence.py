@@ -31,16 +31,7 @@ class CalibrationErrors:
 
     @classmethod
     def of(cls, confidences: Array, pairs: Array, labels: Array) -> "CalibrationErrors":
-        """Measure the errors on labelled photos.
-
-        Args:
-            confidences: [N, K], best first.
-            pairs: [N, K, 2], the pairs that those belong to.
-            labels: [N, 2], the true pairs.
-
-        Returns:
-            The three errors.
-        """
+        """Measure the errors of `confidences` [N, K], best first, in `pairs` [N, K, 2], against `labels` [N, 2]."""
         is_top_pair_right = (pairs[:, 0] == labels).all(axis=1)
         return cls(
             pair=calibration_error(confidences[:, 0], is_top_pair_right),
@@ -70,17 +61,11 @@ class Confidence:
     def fit(
         cls, scores: Array, hits: Array, floors: Collection[float] = (), others: Array | None = None
     ) -> "Confidence":
-        """Fit by maximum likelihood.
+        """Fit by maximum likelihood to top `scores` [N, K], where `hits` [N, K] marks any true pair among them.
 
-        Args:
-            scores: [N, K], the top scores of labelled photos.
-            hits: [N, K], which marks the true pair if it is among them.
-            floors: The values of `floor` to try. Empty if the scores are already logits.
-            others: [M, K], the top scores of photos that show no candidate. However many there are, they get only
-                a small fraction of the weight.
-
-        Returns:
-            The best fit over all floors and margins.
+        Each of `floors` is tried with each margin. Leave it empty if the scores are already logits. `others` [M, K] are
+        the top scores of photos that show no candidate, which get only a small fraction of the weight, however many
+        there are.
         """
         targets = np.column_stack([hits, ~hits.any(axis=1)])  # the last column is the reject class
         smoothing = 1 / (len(hits) + 2)  # as in Platt scaling, so that a few easy photos do not give certainty
@@ -101,14 +86,7 @@ class Confidence:
         return max(fits, key=lambda fit: fit._log_likelihood(scores, targets))
 
     def of(self, scores: Array) -> Array:
-        """Turn scores into confidences.
-
-        Args:
-            scores: [B, K], best first.
-
-        Returns:
-            [B, K]. Each row sums to at most 1.
-        """
+        """Turn `scores` [B, K], best first, into confidences [B, K]. Each row sums to at most 1."""
         logits = self.scale * self._unscaled_logits(scores)
         peak = np.maximum(logits[:, :1], self.rest)
         weights = np.exp(logits - peak)
@@ -149,14 +127,9 @@ class Confidence:
 
 
 def word_totals(confidences: Sequence[float], names: Sequence[int]) -> dict[int, float]:
-    """Find the probability of an image's states, or objects, by summing the confidences of the pairs that have each.
+    """Sum the `confidences` [K] of an image's top pairs by the index of their state, or object, in `names` [K].
 
-    Args:
-        confidences: [K], of the top pairs. For so few, lists are faster than arrays.
-        names: [K], the index of each of those pairs' state, or object.
-
-    Returns:
-        The total confidence by index.
+    For so few pairs, lists are faster than arrays.
     """
     totals: dict[int, float] = {}
     for name, confidence in zip(names[:GRAPH_TOP_K], confidences, strict=False):

@@ -46,15 +46,7 @@ class Folds:
 
     @classmethod
     def read(cls, folder: Path, vocabulary: Vocabulary) -> "Folds":
-        """Load the folds of a run or a bundle.
-
-        Args:
-            folder: Its folder.
-            vocabulary: The run's vocabulary.
-
-        Returns:
-            The folds.
-        """
+        """Load the folds from the folder of a run or a bundle. `vocabulary` is the run's."""
         return cls(vocabulary, **load_file(folder / FOLDS))
 
     def arrays(self) -> dict[str, Array]:
@@ -79,14 +71,7 @@ class Folds:
         return np.isin(checksums, self.photos[~self.is_held_out.any(axis=0)])
 
     def locate(self, checksums: Array) -> Array:
-        """Find photos among those that the run trained on.
-
-        Args:
-            checksums: [n], their short checksums.
-
-        Returns:
-            [n], each one's index in `photos`, or -1.
-        """
+        """Find the index [n] in `photos` of each of the short `checksums` [n], or -1 if the run did not train on it."""
         indices = {checksum: index for index, checksum in enumerate(self.photos.tolist())}
         return np.array([indices.get(checksum, -1) for checksum in checksums.tolist()], dtype=np.int64)
 
@@ -125,14 +110,7 @@ class HeldOut:
     def of(cls, queries: Array, labels: Array, folds: Folds | None = None, checksums: Array | None = None) -> "HeldOut":
         """Give each photo its rows. One that the run trained on, and no fold held out, gets none.
 
-        Args:
-            queries: [N, Q, D], the photos' embeddings.
-            labels: [N, 2], their true pairs.
-            folds: The run's folds, if it has any.
-            checksums: [N], the photos' short checksums, which `folds` needs.
-
-        Returns:
-            The rows.
+        The photos have `queries` [N, Q, D], `labels` [N, 2] and short `checksums` [N], which `folds` needs.
         """
         if folds is None:
             unused = np.full(len(labels), _NO_FOLD)
@@ -171,14 +149,7 @@ class HeldOut:
         return replace(self, labels=vocabulary.translated(self.labels, source))
 
     def parts(self, scorer: Scorer) -> Iterator[Part]:
-        """Go through the rows one fold at a time, in order.
-
-        Args:
-            scorer: The scorer of a model that was made from the run.
-
-        Yields:
-            Each fold's part.
-        """
+        """Go through the rows one fold at a time, in order, for the scorer of a model that was made from the run."""
         for fold in np.unique(self.fold).tolist():
             rows = np.flatnonzero(self.fold == fold)
             if fold == _NO_FOLD:

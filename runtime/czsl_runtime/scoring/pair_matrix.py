@@ -30,14 +30,7 @@ _CANDIDATE_AXES = {"pairs": 0, "rest_scales": 0, "rest": 1}
 
 
 def form_of(matrices: Matrices) -> ScorerForm:
-    """Tell which form some matrices are in.
-
-    Args:
-        matrices: A scorer's matrices, by name.
-
-    Returns:
-        The form, judged by the names.
-    """
+    """Tell from their names which form a scorer's matrices are in."""
     if "rest" not in matrices:
         return "dense"
     if "rest_basis" in matrices:
@@ -48,16 +41,7 @@ def form_of(matrices: Matrices) -> ScorerForm:
 
 
 def products(matrices: Matrices, pairs: Array, queries: Array) -> Array:
-    """Multiply image embeddings by every candidate's text embedding.
-
-    Args:
-        matrices: A scorer's matrices, by name.
-        pairs: [C, 2], the candidates.
-        queries: [N, D], the image embeddings.
-
-    Returns:
-        The dot products [N, C].
-    """
+    """Multiply image embeddings [N, D] by the text embeddings of the candidates `pairs` [C, 2], giving [N, C]."""
     if "pairs" in matrices:
         return queries @ matrices["pairs"].T
 
@@ -77,31 +61,13 @@ def products(matrices: Matrices, pairs: Array, queries: Array) -> Array:
 
 
 def rough_products(matrices: Matrices, pairs: Array, queries: Array) -> Array:
-    """Approximate `products` with the low-rank residual, which is how the shortlist form picks its shortlist.
-
-    Args:
-        matrices: A scorer's matrices, by name.
-        pairs: [C, 2], the candidates.
-        queries: [N, D], the image embeddings.
-
-    Returns:
-        The approximate dot products [N, C].
-    """
+    """Approximate `products` [N, C] with the low-rank residual, which is how the shortlist form picks its shortlist."""
     projected = queries @ matrices["rest_basis"].T
     return _part_products(matrices, pairs, queries) + projected @ matrices["rest"]
 
 
 def vectors(matrices: Matrices, pairs: Array, columns: Array) -> Array:
-    """Decompress some candidates' text embeddings.
-
-    Args:
-        matrices: A scorer's matrices, by name.
-        pairs: [C, 2], the candidates.
-        columns: [n], which of them to take.
-
-    Returns:
-        Their embeddings [n, D] in fp32.
-    """
+    """Decompress to fp32 the text embeddings [n, D] of some `columns` [n] of the candidates `pairs` [C, 2]."""
     if "pairs" in matrices:
         return matrices["pairs"][columns]
     residuals = matrices["rest"][:, columns]
@@ -113,15 +79,7 @@ def vectors(matrices: Matrices, pairs: Array, columns: Array) -> Array:
 
 
 def select(matrices: Matrices, columns: Array) -> dict[str, Array]:
-    """Keep only some candidates.
-
-    Args:
-        matrices: A scorer's matrices, by name.
-        columns: The candidates to keep, in their new order.
-
-    Returns:
-        Their matrices, in the same form.
-    """
+    """Keep only the candidates in `columns`, in that order. The matrices keep their form."""
     selected = dict(matrices)
     for name, axis in _CANDIDATE_AXES.items():
         if name in matrices:

@@ -44,18 +44,9 @@ class StateRecall:
 def require_recall(
     scorer: Scorer, held_out: HeldOut, required: Mapping[str, float]
 ) -> tuple[Scorer, tuple[StateRecall, ...]]:
-    """Find the least offsets that give each state its recall, on seen pairs and on unseen pairs alike.
+    """Find the least offsets that give each state its recall, from 0 to 1, on seen pairs and on unseen pairs alike.
 
-    Args:
-        scorer: A scorer whose unseen bias is calibrated.
-        held_out: The photos to set the offsets on.
-        required: The recall by state, from 0 to 1.
-
-    Returns:
-        A copy of the scorer with the offsets, and the result for each state.
-
-    Raises:
-        CzslError: If a state is unknown or has no photos, or the recalls cannot all be had.
+    The scorer's unseen bias must be calibrated. This returns a copy with the offsets, and the result for each state.
     """
     states = {scorer.vocabulary.find("state", name): recall for name, recall in required.items()}
     offsets = np.zeros(len(scorer.vocabulary.states))

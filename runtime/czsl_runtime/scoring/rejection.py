@@ -29,14 +29,7 @@ class Gate:
 
     @classmethod
     def below(cls, values: Array) -> "Gate":
-        """Place a gate that nearly all relevant photos pass.
-
-        Args:
-            values: [N], their values.
-
-        Returns:
-            The gate.
-        """
+        """Place a gate that nearly all relevant photos pass, given their `values` [N]."""
         # A new photo falls below the n-th lowest of N with probability n / (N + 1).
         threshold = float(np.sort(values)[max(int(_SHARE_LOST * (len(values) + 1)) - 1, 0)])
         width = max(_WIDTH * float(values.std()), 1e-6)
@@ -63,17 +56,9 @@ class Background:
 
     @classmethod
     def fit(cls, relevant: Array, background: Array) -> "Background":
-        """Fit Fisher's discriminant. It uses only the background's mean, so it needs few of those photos.
+        """Fit Fisher's discriminant to the embeddings of `relevant` [N, Q, D] and `background` [M, Q, D] photos.
 
-        Args:
-            relevant: [N, Q, D], the embeddings of photos of the pairs.
-            background: [M, Q, D], those of photos of nothing relevant.
-
-        Returns:
-            The classifier.
-
-        Raises:
-            CzslError: If the background cannot be told from the relevant photos.
+        It uses only the background's mean, so it needs few of those photos.
         """
         # A photo that two folds held out comes twice.
         relevant = np.unique(relevant.mean(axis=1, dtype=np.float64), axis=0)
@@ -117,14 +102,9 @@ class Rejection:
         return not self.background or (len(self.background.direction) == width and self.background.gate.width > 0)
 
     def relevance(self, scores: Array, queries: Array | None) -> Array:
-        """Estimate the probability that images show one of the pairs.
+        """Estimate the probability [B] that images show one of the pairs, from their top `scores` [B, K], best first.
 
-        Args:
-            scores: [B, K], their top scores, best first.
-            queries: [B, Q, D], their embeddings. Only `background` needs them.
-
-        Returns:
-            [B], from 0 to 1.
+        Only `background` needs the embeddings `queries` [B, Q, D].
         """
         relevance = np.ones(len(scores))
         if self.poor_fit:

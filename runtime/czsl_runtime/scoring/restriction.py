@@ -28,20 +28,7 @@ class Restriction:
         states: Iterable[str] | None = None,
         objects: Iterable[str] | None = None,
     ) -> "Restriction":
-        """Mask every candidate that fails one of the filters given.
-
-        Args:
-            scorer: Has the candidates and their biases.
-            pairs: The allowed pairs, or None for all.
-            states: The allowed states, or None for all.
-            objects: The allowed objects, or None for all.
-
-        Returns:
-            The restriction.
-
-        Raises:
-            CzslError: A name or a pair is unknown, or no candidate is left.
-        """
+        """Mask every candidate that fails one of the filters. A filter that is None allows all."""
         allowed = np.ones(len(scorer.pairs), dtype=bool)
         if pairs is not None:
             pair_indices = scorer.vocabulary.index(map(checked_pair, pairs))
@@ -57,14 +44,7 @@ class Restriction:
 
 
 def count_allowed(scores: Array) -> int:
-    """Count the leading columns that hold no masked candidate.
-
-    Args:
-        scores: [B, K], best first.
-
-    Returns:
-        The smallest number of unmasked scores in any row.
-    """
+    """Count the leading columns of `scores` [B, K], best first, in which no row has a masked candidate."""
     is_allowed = scores > _MASKED / 2
     return int(is_allowed.sum(axis=1).min())
 

@@ -78,8 +78,6 @@ class Scorer:
     """Scores image embeddings against a set of candidate pairs. A candidate's index is called its column.
 
     Attributes:
-        fusion: The scoring rule.
-        vocabulary: The names of the states and the objects.
         pairs: [C, 2], each candidate's state and object index.
         seen: [C], whether each had training photos.
         matrices: The text embeddings by name. See `Fusion`, and `pair_matrix` for the compressed forms.
@@ -125,14 +123,9 @@ class Scorer:
         return self.listed or self.feasibility is not None
 
     def scores(self, queries: Array, rough: bool = False) -> Array:
-        """Apply the scoring rule, without any bias.
+        """Apply the scoring rule to `queries` [B, Q, D], giving scores [B, C] without any bias.
 
-        Args:
-            queries: [B, Q, D], the image embeddings.
-            rough: Give the approximate scores that a shortlist is picked by.
-
-        Returns:
-            The scores [B, C].
+        With `rough`, they are the approximate scores that a shortlist is picked by.
         """
         batch = len(queries)
         pair_queries = self.fusion.pair_queries
@@ -158,14 +151,9 @@ class Scorer:
         return np.where(self.seen, 0.0, self.bias) + self._word_offsets()
 
     def confidences(self, scores: Array, queries: Array | None) -> Array:
-        """Turn top scores into the probability that each of those pairs is right. It needs a `confidence`.
+        """Turn top `scores` [B, K], best first, into the probability [B, K] that each of those pairs is right.
 
-        Args:
-            scores: [B, K], best first.
-            queries: [B, Q, D], the image embeddings. They are needed only if a background was learned.
-
-        Returns:
-            [B, K]. Each row sums to at most 1.
+        Each row sums to at most 1. This needs a `confidence`, and also `queries` [B, Q, D] if a background was learned.
         """
         assert self.confidence is not None
         confidences = self.confidence.of(scores)
@@ -176,16 +164,9 @@ class Scorer:
     def rank(
         self, queries: Array, top_k: int, offsets: Array | None = None, changes: Array | None = None
     ) -> tuple[Array, Array]:
-        """Find each image's best candidates.
+        """Find the best scores of `queries` [N, Q, D] and their columns, each [N, min(top_k, C)] and best first.
 
-        Args:
-            queries: [N, Q, D], the image embeddings.
-            top_k: How many candidates to keep.
-            offsets: [C], to add to the scores in place of `self.offsets()`.
-            changes: [N, C], to add to each image's scores besides.
-
-        Returns:
-            The best scores, including the offsets, and their columns. Each is [N, min(top_k, C)], best first.
+        The scores include `offsets` [C], which are by default `self.offsets()`, and any `changes` [N, C].
         """
         if offsets is None:
             offsets = self.offsets()
@@ -203,13 +184,9 @@ class Scorer:
         return np.concatenate(best_scores), np.concatenate(best_columns)
 
     def graph_inputs(self, for_cpu: bool = False) -> dict[str, Array]:
-        """Collect everything that the scorer's ONNX graph may take besides the image embeddings.
+        """Collect by name, as contiguous arrays, all that the scorer's graph may take besides the image embeddings.
 
-        Args:
-            for_cpu: Lay the residual out for the CPU's graph, in place of the GPU's.
-
-        Returns:
-            Contiguous arrays, by input name.
+        The residual is laid out for the GPU's graph, unless `for_cpu` is set.
         """
         inputs = {**self.matrices, "offsets": self.offsets().astype(np.float32)}
         if "rest" in inputs and not for_cpu:  # tensor cores read each candidate's values side by side
@@ -219,17 +196,7 @@ class Scorer:
         return {name: np.ascontiguousarray(value) for name, value in inputs.items()}
 
     def columns(self, pairs: Array) -> Array:
-        """Look pairs up among the candidates.
-
-        Args:
-            pairs: [n, 2], as indices.
-
-        Returns:
-            Their columns [n].
-
-        Raises:
-            CzslError: A pair is not a candidate.
-        """
+        """Find the columns [n] of `pairs` [n, 2], which must all be candidates."""
         columns = self.vocabulary.locate(pairs, self.pairs)
         if (columns < 0).any():
             missing = pairs[columns.argmin()]
@@ -241,16 +208,9 @@ class Scorer:
         return columns
 
     def narrowed(self, pairs: Array) -> "Scorer":
-        """Keep only some candidates. Unlike a restriction, this makes the softmaxes run over those alone.
+        """Keep only the candidates `pairs` [n, 2]. Unlike a restriction, this makes the softmaxes run over those alone.
 
-        Args:
-            pairs: [n, 2], the new candidates. Any that were dropped as impossible stay dropped.
-
-        Returns:
-            A scorer of the same model over those pairs.
-
-        Raises:
-            CzslError: A pair is not a candidate, and the scorer is not filtered.
+        Any that were dropped as impossible stay dropped. If the scorer is not filtered, all must be candidates.
         """
         if self.is_filtered:
             pairs = pairs[self._is_candidate(pairs)]
@@ -261,19 +221,9 @@ class Scorer:
         return dataclasses.replace(self, pairs=self.pairs[columns], seen=self.seen[columns], matrices=matrices)
 
     def sweep(self, queries: Array, labels: Array, max_k: int = 1, changes: Array | None = None) -> BiasSweep:
-        """Evaluate labelled photos at every unseen bias, without holding all N x C scores at once.
+        """Evaluate `queries` [N, Q, D] against `labels` [N, 2] at every unseen bias, without holding all N x C scores.
 
-        Args:
-            queries: [N, Q, D], the photos' embeddings.
-            labels: [N, 2], their true pairs.
-            max_k: The largest k that top-k accuracy will be asked for.
-            changes: [N, C], to add to each photo's scores.
-
-        Returns:
-            The filled sweep.
-
-        Raises:
-            CzslError: A label is not a candidate, and the scorer is not filtered.
+        `max_k` is the largest k that top-k accuracy will be asked for, and `changes` [N, C] are added to the scores.
         """
         # A photo of a dropped pair still counts, as wrong: its pair gets a column that can never win.
         dropped = union(labels[~self._is_candidate(labels)])
@@ -342,16 +292,8 @@ def _log_probabilities(query: Array, matrix: Array) -> Array:
 def protocol_scorer(scorer: Scorer, world: World, split_pairs: Array) -> Scorer:
     """Give a scorer the candidates that the standard evaluation protocol prescribes.
 
-    Args:
-        scorer: A run's or a bundle's scorer.
-        world: The closed world is the training pairs and the split's. The open world is every pair.
-        split_pairs: [n, 2], the pairs of the split to be evaluated.
-
-    Returns:
-        A scorer over those candidates.
-
-    Raises:
-        CzslError: The scorer lacks some of them.
+    The closed world is the training pairs and the evaluated split's, `split_pairs` [n, 2]. The open world is every
+    pair.
     """
     if world == "closed":
         seen_pairs = scorer.pairs[scorer.seen]

@@ -26,16 +26,7 @@ _TOP_K_OUTPUTS = ("scores", "columns")
 
 
 class TensorRTBackend(Backend):
-    """Runs a bundle's engines, which it builds first if they are not in the cache.
-
-    Args:
-        bundle: The opened bundle.
-        name: `tensorrt` or `tensorrt-rtx`.
-        options: The GPU, the engine cache and how engines are built.
-
-    Raises:
-        CzslError: The library or the GPU is missing, or an engine cannot be built or loaded.
-    """
+    """Runs a bundle's engines on `tensorrt` or `tensorrt-rtx`, and builds them first if they are not in the cache."""
 
     def __init__(self, bundle: Bundle, name: str, options: EngineOptions) -> None:
         self.name = name

@@ -20,30 +20,17 @@ _WORKSPACE_SHARE = 0.25
 
 
 def batch_profiles(max_batch: int) -> list[tuple[int, int]]:
-    """Choose an engine's optimization profiles. Batch 1 has its own, so that its kernels suit exactly that shape.
+    """List the smallest and the largest batch size of each of an engine's optimization profiles.
 
-    Args:
-        max_batch: The largest batch size.
-
-    Returns:
-        The smallest and the largest batch size of each profile.
+    Batch 1 has its own profile, so that its kernels suit exactly that shape.
     """
     return [(1, 1)] if max_batch == 1 else [(1, 1), (2, max_batch)]
 
 
 def parse(trt: TensorRT, builder: Any, graph: Path) -> tuple[Any, Any]:
-    """Parse an ONNX file into a strongly typed network.
+    """Parse an ONNX file into a strongly typed network, and return that with the parser.
 
-    Args:
-        trt: The library.
-        builder: Its `Builder`.
-        graph: The ONNX file.
-
-    Returns:
-        The network, and the parser, which owns its weights and so must outlive the build.
-
-    Raises:
-        CzslError: TensorRT cannot parse the graph.
+    The parser owns the network's weights, and so must outlive the build.
     """
     # Strong typing takes precision from the file. The flag's value differs between versions.
     flag = getattr(trt.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
@@ -57,20 +44,9 @@ def parse(trt: TensorRT, builder: Any, graph: Path) -> tuple[Any, Any]:
 
 
 def build_plan(trt: TensorRT, graph: Path, options: EngineOptions, timing_cache: Path) -> bytes:
-    """Build an engine, logging the progress.
+    """Build a serialised engine, which TensorRT calls a plan, and log the progress. Ctrl-C stops the build.
 
-    Args:
-        trt: The library.
-        graph: The ONNX file.
-        options: The largest batch size, the workspace and the optimization level.
-        timing_cache: The file of kernel timings, which is read and updated. TensorRT-RTX has none.
-
-    Returns:
-        The serialised engine, which TensorRT calls a plan.
-
-    Raises:
-        CzslError: TensorRT cannot parse or build the graph.
-        KeyboardInterrupt: Ctrl-C stopped the build.
+    The file `timing_cache` holds kernel timings, and is read and updated. TensorRT-RTX has none.
     """
     with _deferring_ctrl_c() as interrupted:
         builder = trt.create("Builder")

@@ -51,18 +51,7 @@ class EngineCache:
         self.folder = Path(options.cache or os.environ.get("CZSL_ENGINE_CACHE") or cache_folder() / "engines")
 
     def plan(self, graph: str, rebuild: bool = False) -> Plan:
-        """Get a graph's engine, and build it if the cache has no intact one.
-
-        Args:
-            graph: The name of one of the bundle's ONNX files.
-            rebuild: Build it even if it is cached.
-
-        Returns:
-            The serialised engine.
-
-        Raises:
-            CzslError: The build fails, or one is needed and the cache cannot be written.
-        """
+        """Get the engine of the bundle's ONNX file `graph`. Build it if no intact one is cached, or on `rebuild`."""
         if not rebuild and (cached := self._find(graph)):
             return cached
         stem = self._stem(graph, self._trt.gpu)

@@ -9,19 +9,10 @@ from czsl_runtime.backends.trt.engine import Engine, Tensor
 
 
 class Chain:
-    """Engines that feed one another by tensor name. Every tensor is allocated once, for the largest batch.
+    """Engines that run in order and feed one another by tensor name. Each tensor is allocated once, for `max_batch`.
 
-    Args:
-        cuda: Owns the memory, the stream and the graphs.
-        engines: In the order that they run. The first must have exactly one input with a batch axis.
-        constants: The inputs that are the same for every batch. Those that an engine takes are uploaded once.
-        max_batch: The largest batch size.
-
-    Attributes:
-        stream: The compute stream.
-        input_name: The name of that input.
-        tensors: Every engine's inputs and outputs, by name.
-        addresses: Their device addresses, by name.
+    The first engine must have exactly one input with a batch axis, which is `input_name`. `constants` are the inputs
+    that are the same for every batch. Those that an engine takes are uploaded once.
     """
 
     def __init__(self, cuda: Cuda, engines: Sequence[Engine], constants: Mapping[str, Array], max_batch: int) -> None:
@@ -48,14 +39,7 @@ class Chain:
         cuda.call("cudaStreamSynchronize", self.stream)
 
     def graph(self, batch: int) -> Any:
-        """Get the CUDA graph for one batch size, capturing it on first use.
-
-        Args:
-            batch: The exact number of rows.
-
-        Returns:
-            An executable graph, to launch on `stream`.
-        """
+        """Get the CUDA graph for exactly `batch` rows, to launch on `stream`. It is captured on first use."""
         if batch not in self._graphs:
             for engine in self._engines:
                 engine.prepare(batch, self.addresses, self._scratch, int(self.stream))

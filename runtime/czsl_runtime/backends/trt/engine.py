@@ -40,14 +40,8 @@ class Tensor:
 class Engine:
     """A deserialised engine. It keeps all of its TensorRT objects to itself, because they must be destroyed in order.
 
-    Args:
-        trt: The library.
-        plan: The serialised engine.
-        kernels: The file in which TensorRT-RTX's compiled kernels are cached.
-        constants: The tensors that have no batch axis. The engine cannot tell, as it reports a batch of one as static.
-
-    Raises:
-        CzslError: TensorRT cannot load the plan.
+    The file `kernels` caches TensorRT-RTX's compiled kernels. `constants` names the tensors that have no batch axis,
+    which the engine cannot tell, as it reports a batch of one as static.
     """
 
     def __init__(self, trt: TensorRT, plan: bytes, kernels: Path, constants: Collection[str] = ()) -> None:
@@ -68,14 +62,7 @@ class Engine:
     def prepare(self, batch: int, addresses: Mapping[str, int], scratch: int, stream: int) -> None:
         """Create the execution context for one batch size. Each size has its own, as a captured one may never change.
 
-        Args:
-            batch: The batch size.
-            addresses: Each tensor's device address, by name.
-            scratch: The device address of at least `scratch_bytes` of working memory.
-            stream: The handle of the stream that it will run on.
-
-        Raises:
-            CzslError: TensorRT refuses the context, a shape or an address.
+        `addresses` and `scratch` are device addresses, and `scratch` has room for at least `scratch_bytes`.
         """
         self._contexts[batch] = self._new_context()
         if self._contexts[batch] is None:
@@ -84,15 +71,7 @@ class Engine:
             raise self._trt.failure(f"prepare for batches of {batch}")
 
     def enqueue(self, batch: int, stream: int) -> None:
-        """Enqueue one run.
-
-        Args:
-            batch: A batch size that has been prepared.
-            stream: The stream's handle.
-
-        Raises:
-            CzslError: TensorRT refuses to run.
-        """
+        """Enqueue one run, at a batch size that has been prepared."""
         if not self._contexts[batch].execute_async_v3(stream):
             raise self._trt.failure("run the engine")
 

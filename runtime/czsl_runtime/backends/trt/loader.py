@@ -18,12 +18,9 @@ _JETSON_ADVICE = "To use JetPack's, make the environment with: python3 -m venv -
 
 @dataclass(frozen=True)
 class TensorRT:
-    """An imported TensorRT library.
+    """An imported library: `tensorrt` or `tensorrt-rtx`, whose Python module is `api`.
 
-    Attributes:
-        name: `tensorrt` or `tensorrt-rtx`.
-        api: Its Python module.
-        gpu: The GPU to build for. It is None only for TensorRT-RTX, which can build without one.
+    `gpu` is the GPU to build for. It is None only for TensorRT-RTX, which can build without one.
     """
 
     name: str
@@ -32,18 +29,9 @@ class TensorRT:
 
     @classmethod
     def load(cls, name: str, needs_gpu: bool = True, device: int = 0) -> "TensorRT":
-        """Import a library, and check its version and the GPU.
+        """Import a library, or for `auto` the first that is installed, and check its version and the GPU.
 
-        Args:
-            name: `tensorrt`, `tensorrt-rtx`, or `auto` for the first that is installed.
-            needs_gpu: If False, TensorRT-RTX may load without a GPU that it supports, in order to build for others.
-            device: The GPU's index.
-
-        Returns:
-            The library.
-
-        Raises:
-            CzslError: The library is missing or too old, or has no GPU that it can use.
+        Without `needs_gpu`, TensorRT-RTX may load with no GPU that it supports, in order to build for others.
         """
         name = _installed_name(name)
         is_rtx = name == "tensorrt-rtx"
@@ -78,14 +66,7 @@ class TensorRT:
     def create(self, class_name: str) -> Any:
         """Create a `Builder` or a `Runtime`, which is where TensorRT first meets the driver.
 
-        Args:
-            class_name: Which of the two.
-
-        Returns:
-            The object.
-
-        Raises:
-            CzslError: TensorRT cannot start, most likely because it was made for a newer CUDA than the driver's.
+        A failure most likely means that TensorRT was made for a newer CUDA than the driver's.
         """
         try:
             return getattr(self.api, class_name)(self.logger)
@@ -97,13 +78,9 @@ class TensorRT:
             raise CzslError(f"{failure} The driver is for CUDA {self.gpu.driver}. {advice}") from error
 
     def failure(self, action: str) -> CzslError:
-        """Make the error for a call that returned False or None. TensorRT tells only its logger why.
+        """Make the error "could not `action`" for a call that returned False or None.
 
-        Args:
-            action: What failed, to follow "could not".
-
-        Returns:
-            An error that quotes the logger's latest errors, which are then cleared.
+        TensorRT tells only its logger why, so this quotes the logger's latest errors, and clears them.
         """
         errors = self.logger.errors
         reason = "; ".join(errors) or "it gave no reason"

@@ -25,14 +25,7 @@ class Ticket:
         self._lock = threading.Lock()
 
     def result(self) -> dict[str, Array]:
-        """Wait for the batch.
-
-        Returns:
-            Its output arrays, by name.
-
-        Raises:
-            CzslError: The GPU failed, or the buffers were released before a result could be copied.
-        """
+        """Wait for the batch, and return its output arrays by name."""
         with self._lock:
             if self._result is None:
                 if not self._pinned:
@@ -88,33 +81,15 @@ class Pipeline:
         self._lock = threading.Lock()
 
     def submit(self, frames: Frames, outputs: Sequence[str]) -> Ticket:
-        """Start a batch, without waiting for it.
-
-        Args:
-            frames: At most `max_batch` images.
-            outputs: The names of the tensors to download.
-
-        Returns:
-            The ticket to get them from.
-
-        Raises:
-            CzslError: The pipeline has been drained, or the GPU failed.
-        """
+        """Start a batch of at most `max_batch` images without waiting for it. `outputs` names what to download."""
         with self._lock, self._cuda.current():
             slot, graph = self._fill_next_slot(frames)
             return self._enqueue(slot, len(frames), graph, outputs, timed=False)
 
     def replace(self, constant: str, array: Array) -> None:
-        """Overwrite a constant input.
+        """Overwrite a constant input with an array of the same shape and type.
 
         This is in place, because the graphs hold its address, and on their stream, so that no batch sees it change.
-
-        Args:
-            constant: The input's name.
-            array: Its new value, of the same shape and type.
-
-        Raises:
-            CzslError: The pipeline has been drained, or the GPU failed.
         """
         with self._lock, self._cuda.current():
             if not self._slots:
@@ -123,15 +98,7 @@ class Pipeline:
             self._cuda.call("cudaStreamSynchronize", self._chain.stream)
 
     def time_stages(self, frames: Frames, outputs: Sequence[str]) -> Stages:
-        """Run a batch to its end, with CUDA events around each stage.
-
-        Args:
-            frames: At most `max_batch` images.
-            outputs: The names of the tensors to download.
-
-        Returns:
-            The time of each stage.
-        """
+        """Run a batch as `submit` does, but to its end, and time each stage with CUDA events."""
         with self._lock, self._cuda.current():
             slot, graph = self._fill_next_slot(frames)
             start = time.perf_counter()
