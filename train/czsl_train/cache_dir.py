@@ -11,36 +11,20 @@ _STARTED_AT = time.time()
 
 
 def cache_root() -> Path:
-    """Locate the feature cache.
-
-    Returns:
-        Its folder, which may not exist yet.
-    """
+    """Locate the feature cache's folder, which may not exist yet."""
     return cache_folder() / "tokens"
 
 
 def cache_subfolder(key: str) -> Path:
-    """Locate the cached outputs of one encoder.
-
-    Args:
-        key: A description of everything that the outputs depend on, apart from the input.
-
-    Returns:
-        Their folder, which may not exist yet.
-    """
+    """Locate one encoder's cached outputs. `key` describes everything that they depend on, apart from the input."""
     digest = hashlib.sha256(key.encode()).hexdigest()
     return cache_root() / digest[:24]
 
 
 def make_room(limit_gb: float, wanted_bytes: int) -> int:
-    """Evict the least recently used files to make space in the cache, but none that was used since this process began.
+    """Evict the least recently used files, and return how many more bytes may be written, which may be too few.
 
-    Args:
-        limit_gb: The limit for all encoders' outputs together.
-        wanted_bytes: How much is about to be written.
-
-    Returns:
-        How many more bytes may be written, which may be less than was wanted.
+    `limit_gb` is for all encoders' outputs together. No file that was used since this process began is evicted.
     """
     limit = int(limit_gb * 1e9)
     # Names that start with a dot are another process's unfinished writes.

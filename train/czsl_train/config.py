@@ -215,44 +215,19 @@ class TrainConfig:
 
 
 def default_config(data: StrPath) -> TrainConfig:
-    """Choose the settings for a user who gave none.
-
-    Args:
-        data: The data set's CSV file or folder.
-
-    Returns:
-        The defaults. For a CSV of pairs alone, which has nothing to train on, the method is zero-shot.
-    """
+    """Choose the default settings. A CSV of pairs alone has nothing to train on, so its method is zero-shot."""
     if lists_only_pairs(Path(data)):
         return TrainConfig(method="zero-shot")
     return TrainConfig()
 
 
 def unset_settings(config: TrainConfig, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Pick the fallback values that a config needs.
-
-    Args:
-        config: Settings, some of which may be None.
-        values: Fallback values by name.
-
-    Returns:
-        Those of `values` whose setting is None in `config`.
-    """
+    """Pick those of the fallback `values` whose setting is None in `config`."""
     return {name: value for name, value in values.items() if getattr(config, name) is None}
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Read settings from a file.
-
-    Args:
-        path: A TOML file.
-
-    Returns:
-        Values by name, not yet checked.
-
-    Raises:
-        CzslError: If the file cannot be read or parsed.
-    """
+    """Read settings from a TOML file, without checking them."""
     import tomllib  # not at the top, since Python 3.10 lacks it and must still import this module
 
     try:
@@ -262,16 +237,9 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Parse the arguments of `--set`.
+    """Parse the `key=value` arguments of `--set`, without checking them.
 
-    Args:
-        assignments: `key=value` strings. A value that is not valid TOML is taken as plain text.
-
-    Returns:
-        Values by name, not yet checked. Hyphens in names become underscores.
-
-    Raises:
-        CzslError: If a string has no equals sign.
+    A value that is not valid TOML is taken as plain text, and hyphens in names become underscores.
     """
     import tomllib
 

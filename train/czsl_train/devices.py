@@ -6,18 +6,7 @@ from czsl_core.errors import CzslError, first_line
 
 
 def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
-    """Resolve the setting `device`, and check that the device works.
-
-    Args:
-        name: A torch device, or "auto" for a GPU if there is one.
-        local_rank: This process's rank on its machine, which picks the GPU if `name` does not.
-
-    Returns:
-        The device, with its index if it is a GPU.
-
-    Raises:
-        CzslError: If torch cannot allocate on it.
-    """
+    """Resolve the setting `device` and check that it works. `local_rank` picks the GPU if `name` does not."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda":
@@ -29,13 +18,9 @@ def choose_device(name: str = "auto", local_rank: int = 0) -> torch.device:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """Choose the 16-bit type for the mixed precision of a training step.
+    """Choose the 16-bit type for a training step on a GPU, or None on any other device.
 
-    Args:
-        device: Where the model runs.
-
-    Returns:
-        bf16 if the GPU has it, since it needs no loss scaling, and fp16 on other GPUs. None on anything else.
+    bf16 is preferred where the GPU has it, since it needs no loss scaling.
     """
     if device.type != "cuda":
         return None

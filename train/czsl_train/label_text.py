@@ -19,46 +19,20 @@ _WORD_BREAK = re.compile(
 
 
 def tidy(label: str) -> str:
-    """Normalise a label's spelling.
-
-    Args:
-        label: A state or an object, as the data names it.
-
-    Returns:
-        The label in lower case, with single spaces between its words. If that would be empty, the label itself.
-    """
+    """Put a label in lower case, with single spaces between its words. A label with no words stays as it is."""
     words = _WORD_BREAK.sub(" ", label).lower().split()
     return " ".join(words) or label
 
 
 def phrases_of(vocabulary: Vocabulary, config: TrainConfig) -> Vocabulary:
-    """Choose the text that the text encoder reads for each label.
-
-    Args:
-        vocabulary: The states and objects.
-        config: The settings `state_descriptions`, `object_descriptions` and `tidy_labels` apply.
-
-    Returns:
-        For each label, in the same order, its description if it has one, and else its name.
-    """
+    """Choose the text that the text encoder reads for each label: its description, or else its name."""
     states = _phrases(vocabulary.states, config.state_descriptions, config.tidy_labels)
     objects = _phrases(vocabulary.objects, config.object_descriptions, config.tidy_labels)
     return Vocabulary(states, objects)
 
 
 def with_descriptions(config: TrainConfig, more: Descriptions) -> TrainConfig:
-    """Add descriptions of labels to the settings.
-
-    Args:
-        config: The settings.
-        more: Further descriptions, such as those in a data set's CSV file.
-
-    Returns:
-        A copy of `config` that holds both.
-
-    Raises:
-        CzslError: If a label is already described in other words.
-    """
+    """Copy the settings with more descriptions of labels, and refuse any that contradicts an existing one."""
     return dataclasses.replace(
         config,
         state_descriptions=_merge_descriptions(config.state_descriptions, more.states),
@@ -67,27 +41,12 @@ def with_descriptions(config: TrainConfig, more: Descriptions) -> TrainConfig:
 
 
 def descriptions_in(config: TrainConfig) -> Descriptions:
-    """Collect the descriptions of labels from the settings.
-
-    Args:
-        config: The settings.
-
-    Returns:
-        Their `state_descriptions` and `object_descriptions`.
-    """
+    """Collect the descriptions of labels from the settings."""
     return Descriptions(config.state_descriptions, config.object_descriptions)
 
 
 def check_descriptions(vocabulary: Vocabulary, descriptions: Descriptions) -> None:
-    """Check that every description will be used. A misspelt name would otherwise go unnoticed.
-
-    Args:
-        vocabulary: The states and objects.
-        descriptions: Descriptions of some of them.
-
-    Raises:
-        CzslError: If a description is empty, or is for a label that `vocabulary` lacks.
-    """
+    """Refuse a description that is empty or for an unknown label, since a misspelt name would go unnoticed."""
     _check_descriptions("state", vocabulary.states, descriptions.states)
     _check_descriptions("object", vocabulary.objects, descriptions.objects)
 

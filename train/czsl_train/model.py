@@ -28,9 +28,6 @@ class Standardiser(nn.Module):
     """Gives each channel zero mean and a chosen standard deviation, since layers differ greatly in scale.
 
     It is the identity until it has been fitted.
-
-    Args:
-        width: The number of channels, C.
     """
 
     scale: Tensor
@@ -42,12 +39,7 @@ class Standardiser(nn.Module):
         self.register_buffer("shift", torch.zeros(width))
 
     def fit(self, moments: Tensor, target_std: Tensor) -> None:
-        """Set the scale and the shift from the statistics of the training features.
-
-        Args:
-            moments: [2, C] each channel's mean and mean square.
-            target_std: [C] the standard deviation to give each channel.
-        """
+        """Give each channel its `target_std` [C], from `moments` [2, C]: its mean and mean square in training."""
         means, mean_squares = moments
         variance = (mean_squares - means**2).clamp(min=0)
         # The floor keeps a channel that is nearly dead in training from exploding on another photo.
@@ -65,18 +57,9 @@ class Model(nn.Module):
 
     Called on pixels, it is the encoder that gets exported. `build_scorer` gives the other half of a bundle.
 
-    Args:
-        backbone: The pretrained image encoder and text encoder.
-        record: The run's settings and vocabulary, with the backbone's choices filled in.
-        task: The data set's pairs and word similarities.
-
     Attributes:
         tower: The backbone's image encoder. The text encoder is not a submodule, so it is in no state dict.
         example: The features of one black image, on the CPU, which give the shapes of all features.
-        method: The heads and the text embeddings that are trained.
-
-    Raises:
-        CzslError: If the settings do not suit the backbone or the method.
     """
 
     def __init__(self, backbone: Backbone, record: RunRecord, task: Task) -> None:
@@ -124,17 +107,7 @@ class Model(nn.Module):
 
     @classmethod
     def load(cls, run: Run) -> "Model":
-        """Load a run's best epoch for inference.
-
-        Args:
-            run: The run. If it holds a method from a user's file, that code is executed.
-
-        Returns:
-            The model, on the CPU and in evaluation mode.
-
-        Raises:
-            CzslError: If the run's code is not trusted, its backbone is not available, or its weights do not fit.
-        """
+        """Load a run's best epoch for inference, on the CPU. This executes a custom method's code, if it is trusted."""
         find_method(run.record.config.method, run.record.method_code)  # refuses untrusted code before any download
         backbone, _ = load_backbone(run.record.config, run.record.towers)
         with torch.random.fork_rng(devices=[]):  # initialising the heads must not use up the caller's random numbers
@@ -142,17 +115,7 @@ class Model(nn.Module):
         return model.for_inference(run.weights())
 
     def for_inference(self, weights: Mapping[str, Array]) -> "Model":
-        """Load trained weights, and fold away what only training needs. The model cannot be trained afterwards.
-
-        Args:
-            weights: As `weights` returns them.
-
-        Returns:
-            This model, in evaluation mode.
-
-        Raises:
-            CzslError: If the names or shapes of the weights differ from the model's.
-        """
+        """Load trained weights, and fold away what only training needs. The model cannot be trained afterwards."""
         self.set_weights(weights)
         self.tower.fold_branches()
         merge(self.tower)
@@ -165,11 +128,7 @@ class Model(nn.Module):
         return self.token_standardiser.scale.device
 
     def place(self, device: torch.device) -> None:
-        """Move the model together with its text encoder, which `to` would leave behind.
-
-        Args:
-            device: Where to compute from now on.
-        """
+        """Move the model together with its text encoder, which `to` would leave behind."""
         self.to(device)
         self.backbone.text.network.to(device)
 
@@ -180,25 +139,11 @@ class Model(nn.Module):
         return self
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Embed a batch of photos.
-
-        Args:
-            pixels: [B, H, W, 3] preprocessed photos, as uint8.
-
-        Returns:
-            [B, Q, D] queries.
-        """
+        """Embed preprocessed uint8 photos [B, H, W, 3] as queries [B, Q, D]."""
         return self.heads(self.tower(pixels))
 
     def heads(self, features: Features) -> Tensor:
-        """Run everything that comes after the image encoder.
-
-        Args:
-            features: The image encoder's output, not yet standardised.
-
-        Returns:
-            [B, Q, D] queries.
-        """
+        """Turn the image encoder's output, not yet standardised, into queries [B, Q, D]."""
         return self.method.queries(self.standardise(features))
 
     def heads_for_export(self) -> Callable[[Features], Tensor]:
@@ -209,22 +154,11 @@ class Model(nn.Module):
         return self.heads if fused is None else fused
 
     def standardise(self, features: Features) -> Features:
-        """Standardise the image encoder's output for the method.
-
-        Args:
-            features: Pooled vectors [B, P] and tokens [B, N, C].
-
-        Returns:
-            Features of the same shapes.
-        """
+        """Standardise the image encoder's pooled vectors [B, P] and tokens [B, N, C] for the method."""
         return Features(self.pooled_standardiser(features.pooled), self.token_standardiser(features.tokens))
 
     def fit_standardisers(self, batches: Iterable[Features]) -> None:
-        """Fit both standardisers, before training starts.
-
-        Args:
-            batches: The image encoder's output for a sample of the training photos.
-        """
+        """Fit both standardisers on the features of a sample of the training photos, before training starts."""
         pooled_moments = []
         token_moments = []
         for pooled, tokens in batches:
@@ -254,12 +188,9 @@ class Model(nn.Module):
         return (std / root_mean_square).to(self.device)
 
     def text_parameters(self) -> set[str]:
-        """Find the method's trainable parameters that its text embeddings depend on.
+        """Name the trainable parameters within `method` that its text embeddings depend on.
 
         Gradients reveal them, so a method does not have to list them.
-
-        Returns:
-            Their names within `method`.
         """
         method = self.method
         parameters = {name: parameter for name, parameter in method.named_parameters() if parameter.requires_grad}
@@ -277,22 +208,11 @@ class Model(nn.Module):
         return {name for name, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
 
     def weights(self) -> dict[str, Array]:
-        """Copy the weights that a run stores.
-
-        Returns:
-            The state dict as numpy arrays, without the frozen parts of the backbone.
-        """
+        """Copy the weights that a run stores: the state dict without the frozen parts of the backbone."""
         return {name: value.detach().cpu().numpy().copy() for name, value in self._stored_state().items()}
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
-        """Overwrite the weights that a run stores.
-
-        Args:
-            weights: As `weights` returns them.
-
-        Raises:
-            CzslError: If their names or shapes differ from the model's.
-        """
+        """Overwrite the weights that a run stores, given as `weights` returns them."""
         state = self._stored_state()
         expected_shapes = {name: tuple(value.shape) for name, value in state.items()}
         given_shapes = {name: value.shape for name, value in weights.items()}
@@ -312,14 +232,7 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def encode(self, pixels: Array) -> Array:
-        """Embed a batch of photos in full fp32, from numpy to numpy.
-
-        Args:
-            pixels: [B, H, W, 3] preprocessed photos, as uint8.
-
-        Returns:
-            [B, Q, D] queries.
-        """
+        """Embed preprocessed uint8 photos [B, H, W, 3] as queries [B, Q, D], in full fp32."""
         # Bundles are checked against this output, so a GPU's convolutions may not round to TF32.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             queries = self(torch.tensor(pixels, device=self.device))
@@ -327,13 +240,9 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def build_scorer(self, pairs: Array) -> Scorer:
-        """Encode the text of the candidate pairs once, so that scoring photos needs no text encoder.
+        """Encode the text of the candidate `pairs` [C, 2] once, so that scoring photos needs no text encoder.
 
-        Args:
-            pairs: [C, 2] state and object indices.
-
-        Returns:
-            A scorer that is not yet calibrated: its unseen bias is 0.
+        The scorer is not yet calibrated: its unseen bias is 0.
         """
         fusion = self.method.fusion
         matrices = {}
@@ -360,14 +269,9 @@ class Model(nn.Module):
         return matrix
 
     def candidates(self, world: World) -> Array:
-        """List the pairs that a bundle chooses among.
+        """List the pairs [C, 2] that a bundle chooses among.
 
-        Args:
-            world: "closed" for the pairs of the data set, or "open" for all that can exist: those that the user
-                listed, or else every state with every object.
-
-        Returns:
-            [C, 2] state and object indices.
+        The closed world is the data set's pairs. The open world is the user's list, or else every combination.
         """
         if world == "closed":
             return self.task.known_pairs

@@ -94,18 +94,7 @@ _OUR_CHOICES: dict[str, Any] = {
 
 
 def preset_settings(name: str, method: str) -> dict[str, Any]:
-    """Collect the settings of a preset.
-
-    Args:
-        name: One of `PRESETS`.
-        method: The method to train. HGRL follows its own paper, and all others follow HPL's.
-
-    Returns:
-        Values by name, without the method itself.
-
-    Raises:
-        CzslError: If there is no such preset.
-    """
+    """Collect a preset's settings, apart from `method`. HGRL follows its own paper, and all others follow HPL's."""
     if name not in PRESETS:
         raise CzslError(f"There is no preset '{name}'. Use one of {', '.join(PRESETS)}.")
     settings = _OUR_CHOICES | _HGRL_PAPER | _HGRL_READING | _HGRL_PAPER_BY_DATASET[name] | _HPL_PAPER

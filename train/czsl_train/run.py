@@ -131,12 +131,9 @@ class RunRecord:
 
     Attributes:
         config: The settings, with the backbone's and the method's choices filled in.
-        vocabulary: The names of the states and objects.
-        framing: The preprocessing of photos.
         towers: The pretrained weights of the image encoder and the text encoder.
         method_code: The source of a method from the user's own file, so that the run stands alone.
         data_fingerprint: Identifies the data set, so that training resumes only on the same one.
-        history: The finished epochs, in order.
         teacher: Identifies the run and the unlabelled photos that a student was distilled from.
         untrained: Epoch 0, if the zero-shot model was validated before training.
     """
@@ -216,11 +213,7 @@ class Validation:
 class Run:
     """A run on disk whose checksums have been verified. Its arrays are read on demand.
 
-    Attributes:
-        folder: Where it is stored.
-        record: The contents of its run.json.
-        weights_checksum: The SHA-256 of its weights file, which identifies the trained model.
-        has_folds: Whether it stores out-of-fold scores.
+    `weights_checksum` is the SHA-256 of its weights file, which identifies the trained model.
     """
 
     folder: Path
@@ -230,17 +223,7 @@ class Run:
 
     @classmethod
     def open(cls, folder: StrPath) -> "Run":
-        """Open a run for inference.
-
-        Args:
-            folder: The run's folder.
-
-        Returns:
-            The run, which has at least one finished epoch.
-
-        Raises:
-            CzslError: If the folder is not a run, is damaged, or has no finished epoch.
-        """
+        """Open a run for inference, which needs at least one finished epoch."""
         run = cls._read(Path(folder))
         if not run.record.history:
             unfinished = "its final model was trained" if run.record.config.folds else "its first epoch ended"
@@ -249,17 +232,7 @@ class Run:
 
     @classmethod
     def to_resume(cls, folder: Path) -> "Run | None":
-        """Open a run to continue its training, even if no epoch has finished.
-
-        Args:
-            folder: The run's folder.
-
-        Returns:
-            The run, or None if training never got as far as writing it.
-
-        Raises:
-            CzslError: If the run is damaged.
-        """
+        """Open a run to continue its training, even if no epoch has finished. Return None if none was written."""
         return cls._read(folder) if RUN_FORMAT.matches(folder) else None
 
     @classmethod
@@ -269,30 +242,11 @@ class Run:
         return cls(folder, replace(record, config=config), checksums[_WEIGHTS], FOLDS in checksums)
 
     def held_out(self, dataset: Dataset, name: str) -> Split:
-        """Take a split of a data set, and warn if it should be held out but has photos that this run trained on.
-
-        Args:
-            dataset: Any data set whose states and objects this run knows.
-            name: "train", "val" or "test".
-
-        Returns:
-            The split, with its labels in this run's vocabulary.
-
-        Raises:
-            CzslError: If the split is empty, a photo is missing or a label is unknown.
-        """
+        """Take the split "train", "val" or "test" in this run's vocabulary, and warn of leaks as `checked` does."""
         return self.checked(dataset.split(name, self.record.vocabulary), name)
 
     def checked(self, split: Split, name: str) -> Split:
-        """Warn if a validation or test split has photos that this run trained on, and has no out-of-fold scores of.
-
-        Args:
-            split: The photos to check.
-            name: "train", "val" or "test". The training split is not checked.
-
-        Returns:
-            `split`, unchanged.
-        """
+        """Warn if a validation or test split has photos that this run trained on, and has no out-of-fold scores of."""
         if name == "train" or self.has_folds:
             return split
         leaked = np.isin(short_checksums(split.paths), self.task().training_photos).sum()
@@ -308,19 +262,11 @@ class Run:
         return split
 
     def weights(self) -> dict[str, Array]:
-        """Read the weights of the best epoch.
-
-        Returns:
-            Arrays by name, as `Model.weights` gave them.
-        """
+        """Read the weights of the best epoch, as `Model.weights` gave them."""
         return load_file(self.folder / _WEIGHTS)
 
     def task(self) -> Task:
-        """Read what the run keeps of its data set.
-
-        Returns:
-            Its pairs, word similarities and photo checksums.
-        """
+        """Read what the run keeps of its data set."""
         return Task(**load_file(self.folder / _TASK), folds=self.folds())
 
     def folds(self) -> Folds | None:
@@ -333,19 +279,11 @@ class Run:
         return HeldOut.of(validation.queries, validation.labels, self.folds(), validation.checksums)
 
     def validation(self) -> Validation:
-        """Read what the run keeps of its validation split.
-
-        Returns:
-            The best epoch's queries, their labels and a few photos.
-        """
+        """Read what the run keeps of its validation split."""
         return Validation(**load_file(self.folder / _VALIDATION))
 
     def resume_state(self) -> dict[str, Array]:
-        """Read the checkpoint of an unfinished run.
-
-        Returns:
-            Arrays by name, as `Trainer.state` gave them.
-        """
+        """Read an unfinished run's checkpoint: what `Trainer.state` gave, or the folds so far."""
         return load_file(self.folder / _RESUME)
 
 
@@ -360,14 +298,7 @@ def write_run(
 ) -> None:
     """Write a run, atomically replacing the one that is there.
 
-    Args:
-        folder: The run's folder.
-        record: The contents of run.json.
-        weights: The best epoch's weights.
-        task: What to keep of the data set.
-        validation: What to keep of the validation split.
-        resume_state: The trainer's checkpoint, which is left out once the run has finished.
-        suspects: The text of suspects.csv, if there is one.
+    `resume_state` is left out once the run has finished. `suspects` is the text of suspects.csv.
     """
     task_arrays = {name: value for name, value in vars(task).items() if name != "folds"}
     files = {_WEIGHTS: weights, _TASK: task_arrays, _VALIDATION: vars(validation)}

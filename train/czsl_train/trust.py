@@ -18,11 +18,7 @@ _trusted_here: set[Path] = set()
 
 
 def trust(code: str) -> None:
-    """Remember that the user consents to a method's code.
-
-    Args:
-        code: Its source.
-    """
+    """Remember that the user consents to a method's source code."""
     marker = _marker(code)
     _trusted_here.add(marker)
     try:
@@ -33,29 +29,14 @@ def trust(code: str) -> None:
 
 
 def trust_run(folder: StrPath | None) -> None:
-    """Remember that the user consents to the code in a run, if it has any.
-
-    Args:
-        folder: The run's folder. Anything else, such as a bundle or None, holds no code.
-
-    Raises:
-        CzslError: If the run is damaged.
-    """
+    """Remember that the user consents to the code in a run, if it has any. A bundle or None is ignored."""
     run = None if folder is None else Run.to_resume(Path(folder))
     if run is not None and run.record.method_code is not None:
         trust(run.record.method_code)
 
 
 def require_trust(name: str, code: str) -> None:
-    """Refuse a method's code unless the user has consented to it.
-
-    Args:
-        name: The method's name, for the error message.
-        code: Its source.
-
-    Raises:
-        CzslError: If the user has neither trained with this code nor accepted it.
-    """
+    """Refuse a method's code unless the user has trained with it or accepted it."""
     marker = _marker(code)
     if marker in _trusted_here or marker.exists() or os.environ.get("CZSL_TRUST_CODE") == "1":
         return

@@ -23,21 +23,10 @@ _WORD2VEC_HEADER = re.compile(rb"\d+\s+\d+")
 
 
 def word_similarities(source: str, phrases: Vocabulary, embeddings: TextEmbeddings) -> tuple[Array, Array]:
-    """Compute how similar the states are to each other, and likewise the objects.
+    """Compute the cosines between states [S, S], and between objects [O, O].
 
-    With word vectors, a name of several words is their mean. A name with no known word is similar only to itself, and
-    is logged as a warning.
-
-    Args:
-        source: "text-tower" for the text encoder, a GloVe or word2vec file, or the name of a gensim download.
-        phrases: The text of each state and object.
-        embeddings: The text encoder's embeddings, which only "text-tower" uses.
-
-    Returns:
-        Cosines between states [S, S], and between objects [O, O].
-
-    Raises:
-        CzslError: If the word vectors cannot be found, downloaded or parsed.
+    `source` is "text-tower" to use `embeddings`, a GloVe or word2vec file, or the name of a gensim download. With word
+    vectors, a name of several words is their mean, and a name with no known word is similar only to itself.
     """
     if source == "text-tower":
         states = embeddings(phrases.states).cpu().numpy()

@@ -39,10 +39,6 @@ class Deployment:
         feasible: Whether to drop implausible pairs from the open world.
         pairs: A CSV of the pairs that can exist.
         background: A folder of photos of nothing relevant.
-        goal: What the operating point is set for.
-
-    Raises:
-        CzslError: If these contradict each other.
     """
 
     world: World = "open"
@@ -58,19 +54,7 @@ class Deployment:
 
 
 def deployed_scorer(run: Run, model: "Model", deployment: Deployment) -> tuple[Scorer, Calibration]:
-    """Choose a run's pairs, and calibrate their scorer on its stored held-out queries.
-
-    Args:
-        run: The trained run.
-        model: Its model.
-        deployment: What was asked for.
-
-    Returns:
-        The calibrated scorer, and the record of its calibration.
-
-    Raises:
-        CzslError: If the pairs or the background cannot be used, or the held-out photos cannot give what was asked.
-    """
+    """Choose a run's pairs, and calibrate their scorer on its stored held-out queries."""
     task = model.task
     pairs = model.candidates(deployment.world)
     is_listed = deployment.world == "open" and len(task.listed_pairs) > 0
@@ -100,19 +84,9 @@ def background_of(run: Run, deployment: Deployment) -> Array:
 
 
 def with_background(scorer: Scorer, model: "Model", held_out: HeldOut, background: Array) -> Scorer:
-    """Teach a scorer to reject the background, as one model embeds it.
+    """Teach a scorer to reject `background` photos [n, H, W, 3] of any size, if there are any.
 
-    Args:
-        scorer: The scorer, which must be calibrated afterwards.
-        model: The run's model, or a student's.
-        held_out: That model's queries of relevant photos.
-        background: [n, H, W, 3], photos of any size. With none, the scorer is returned as it is.
-
-    Returns:
-        The scorer.
-
-    Raises:
-        CzslError: If there are no relevant photos, or the model cannot tell the background from them.
+    `held_out` has the same model's queries of relevant photos. The scorer must be calibrated afterwards.
     """
     if not len(background):
         return scorer
@@ -127,18 +101,7 @@ def with_background(scorer: Scorer, model: "Model", held_out: HeldOut, backgroun
 
 
 def read_background(folder: Path, preprocessing: Preprocessing) -> Array:
-    """Load photos of nothing relevant.
-
-    Args:
-        folder: Where they are.
-        preprocessing: The model's.
-
-    Returns:
-        [n, H, W, 3], all of them or an evenly spaced sample.
-
-    Raises:
-        CzslError: If there are none, or one cannot be read.
-    """
+    """Load a folder's photos of nothing relevant as [n, H, W, 3], or an evenly spaced sample if there are many."""
     paths = find_photos(folder) if folder.is_dir() else []
     if not paths:
         raise CzslError(f"No photos were found in {folder}. Give --background a folder of photos.")
@@ -149,19 +112,7 @@ def read_background(folder: Path, preprocessing: Preprocessing) -> Array:
 
 
 def read_possible_pairs(path: Path, vocabulary: Vocabulary, known_pairs: Array) -> Array:
-    """Read the pairs that can exist.
-
-    Args:
-        path: A CSV of `state,object`.
-        vocabulary: The data set's states and objects.
-        known_pairs: [n, 2], the data set's pairs.
-
-    Returns:
-        [C, 2], the listed pairs.
-
-    Raises:
-        CzslError: If the file is malformed, has a word that the data lacks, or lacks a pair that the data has.
-    """
+    """Read the pairs [C, 2] that can exist from a CSV of `state,object`, which must include `known_pairs` [n, 2]."""
     listing = read_pairs(path)
     named_pairs = listing.listed["test"]
     new_words = Vocabulary.of(named_pairs).beyond(vocabulary)

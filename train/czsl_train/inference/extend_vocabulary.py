@@ -18,18 +18,9 @@ from czsl_train.run import Run
 
 
 def load_with_vocabulary(run: Run, vocabulary: Vocabulary, descriptions: Descriptions | None = None) -> Model:
-    """Load a run for inference with a larger vocabulary. New words keep the text encoder's own embeddings.
+    """Load a run for inference, on the CPU, with a vocabulary of its own states and objects followed by new ones.
 
-    Args:
-        run: The trained run.
-        vocabulary: The run's own states and objects, followed by the new ones.
-        descriptions: Phrases for the text encoder to read in place of the new names.
-
-    Returns:
-        The model, on the CPU and in evaluation mode.
-
-    Raises:
-        CzslError: If the run cannot be loaded, or its method does not use the text encoder.
+    New words keep the text encoder's own embeddings, of their `descriptions` if they have any.
     """
     if vocabulary == run.record.vocabulary:
         return Model.load(run)
@@ -48,15 +39,9 @@ def load_with_vocabulary(run: Run, vocabulary: Vocabulary, descriptions: Descrip
 
 
 def build_extended_scorer(model: Model, vocabulary: Vocabulary, pairs: Array) -> Scorer:
-    """Build a scorer for a vocabulary that may be a subset of the model's, in any order.
+    """Build an uncalibrated scorer for a `vocabulary` that may be a subset of the model's, in any order.
 
-    Args:
-        model: A model that has every state and object of `vocabulary`.
-        vocabulary: The scorer's states and objects.
-        pairs: [C, 2] the candidates, as indices into `vocabulary`.
-
-    Returns:
-        A scorer that is not yet calibrated.
+    The candidate `pairs` [C, 2] are indices into `vocabulary`.
     """
     scorer = model.build_scorer(model.vocabulary.translated(pairs, vocabulary))
     matrices = dict(scorer.matrices)

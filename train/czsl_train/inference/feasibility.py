@@ -16,18 +16,10 @@ _SHARES = np.arange(10) / 10
 
 
 def feasibility(seen_pairs: Array, state_similarity: Array, object_similarity: Array) -> Array:
-    """Score how plausible each pair is.
+    """Score how plausible each pair is, as [S, O], from the cosines [S, S] and [O, O]. Seen pairs [N, 2] get infinity.
 
     The score is the mean of two cosines: from the pair's object to the closest object seen with its state, and from
     its state to the closest state seen with its object. Where there is none, that half is -1, the lowest cosine.
-
-    Args:
-        seen_pairs: [N, 2] state and object indices of the training pairs.
-        state_similarity: [S, S] cosines between the states' word vectors.
-        object_similarity: [O, O] the same for objects.
-
-    Returns:
-        [S, O] scores, which are infinite for the seen pairs.
     """
     is_seen = np.zeros((len(state_similarity), len(object_similarity)), dtype=bool)
     is_seen[seen_pairs[:, 0], seen_pairs[:, 1]] = True
@@ -37,20 +29,10 @@ def feasibility(seen_pairs: Array, state_similarity: Array, object_similarity: A
 
 
 def keep_feasible(scorer: Scorer, task: Task, held_out: HeldOut, protected: Array) -> Scorer:
-    """Drop the pairs below the feasibility threshold that does best on held-out photos.
+    """Drop the pairs below the feasibility threshold that does best on held-out photos, and record that threshold.
 
-    Args:
-        scorer: A scorer of all the pairs to choose from.
-        task: Gives the word similarities.
-        held_out: The photos to choose the threshold on.
-        protected: [n, 2] pairs that stay whatever their score, as the seen ones do. The threshold is chosen without
-            this protection, or the held-out photos could never lose by a higher one.
-
-    Returns:
-        A scorer of the remaining pairs, which records the threshold.
-
-    Raises:
-        CzslError: If the held-out photos lack either seen or unseen pairs.
+    The `protected` pairs [n, 2] stay whatever their score, as the seen ones do. The threshold is chosen without this
+    protection, or the held-out photos could never lose by a higher one.
     """
     if not len(held_out.labels) or held_out.sweep(scorer).metrics().reason:
         raise CzslError("The feasibility threshold is chosen on validation photos of both seen and unseen pairs.")

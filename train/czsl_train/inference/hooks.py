@@ -23,19 +23,11 @@ class Recording:
         self._attention = defaultdict[str, list[Array]](list)
 
     def routing(self) -> dict[str, Array]:
-        """Collect the router's probabilities.
-
-        Returns:
-            [N, G] for the G experts of each branch, by the branch's name.
-        """
+        """Collect the router's probabilities [N, G] for the G experts of each branch, by the branch's name."""
         return {branch: np.concatenate(batches) for branch, batches in self._routing.items()}
 
     def attention(self) -> dict[str, Array]:
-        """Collect the attention maps, averaged over heads.
-
-        Returns:
-            [N, side, side] by the branch's name. A branch whose tokens do not form a square is left out.
-        """
+        """Collect each branch's attention maps [N, side, side], averaged over heads, if its tokens form a square."""
         maps = {}
         for branch, batches in self._attention.items():
             weights = np.concatenate(batches)
@@ -46,13 +38,7 @@ class Recording:
         return maps
 
     def record(self, branch: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        """Capture one batch. With `branch` bound, this is a forward pre-hook.
-
-        Args:
-            branch: The name to store it under.
-            layer: An `AttentionPool` or an `Experts`.
-            inputs: The arguments of the layer's `forward`.
-        """
+        """Capture one batch of an `AttentionPool` or an `Experts`. With `branch` bound, this is a forward pre-hook."""
         if isinstance(layer, AttentionPool):
             weights = layer.weights(*inputs).mean(dim=1)
             self._attention[branch].append(weights.cpu().numpy())
@@ -63,14 +49,7 @@ class Recording:
 
 @contextlib.contextmanager
 def watching(run: Session) -> Iterator[Recording]:
-    """Record attention and routing for every image that a session runs inside the block.
-
-    Args:
-        run: A session of a run. A bundle's has no layers to hook.
-
-    Yields:
-        The recording, which can still be read after the block.
-    """
+    """Record attention and routing for every image that a run's session sees in the block. A bundle has no layers."""
     assert isinstance(run.backend, TorchBackend)
     recording = Recording()
     with contextlib.ExitStack() as hooks:

@@ -23,17 +23,7 @@ from czsl_train.trust import trust_run
 
 
 def open_run_or_bundle(model: StrPath) -> Run | Bundle:
-    """Open a folder and verify its checksums, without loading its model.
-
-    Args:
-        model: The folder of a run or a bundle.
-
-    Returns:
-        Whichever it holds.
-
-    Raises:
-        CzslError: If it holds neither, or is damaged.
-    """
+    """Open a folder and verify its checksums, without loading its model."""
     folder = Path(model)
     if BUNDLE_FORMAT.matches(folder):
         return Bundle.open(folder)
@@ -44,19 +34,9 @@ def open_run_or_bundle(model: StrPath) -> Run | Bundle:
 
 
 def load(stored: Run | Bundle, backend: str, engine: EngineOptions | None = None, feasible: bool = False) -> Session:
-    """Load a run or a bundle for inference. A run predicts as its default export would.
+    """Load a run or a bundle as a session, which the caller closes. A run predicts as its default export would.
 
-    Args:
-        stored: The run or the bundle.
-        backend: A backend's name, or "auto". A run takes only "auto", and runs in PyTorch.
-        engine: The options of a bundle's TensorRT engine.
-        feasible: Whether a run drops implausible pairs. A bundle must then have been exported without them.
-
-    Returns:
-        A session, which the caller closes.
-
-    Raises:
-        CzslError: If `backend` or `feasible` does not suit the model, or the model cannot be loaded.
+    With `feasible`, a run drops implausible pairs, and a bundle must have been exported without them.
     """
     if isinstance(stored, Bundle):
         if feasible and stored.manifest.feasibility is None:
@@ -71,18 +51,7 @@ def load(stored: Run | Bundle, backend: str, engine: EngineOptions | None = None
 
 
 def open_source(run: StrPath, bundle: Bundle) -> Run:
-    """Open the run that a bundle is said to have been exported from.
-
-    Args:
-        run: The run's folder.
-        bundle: The bundle.
-
-    Returns:
-        The run.
-
-    Raises:
-        CzslError: If the run cannot be opened, or was trained on another vocabulary than the bundle.
-    """
+    """Open the run that a bundle is said to have been exported from, and check that its vocabulary matches."""
     source = Run.open(run)
     if source.record.vocabulary != bundle.manifest.trained_vocabulary:
         raise CzslError(f"{run} has other labels than the bundle. Give the run that it was exported from.")
@@ -90,18 +59,7 @@ def open_source(run: StrPath, bundle: Bundle) -> Run:
 
 
 def load_source(run: Run, bundle: Bundle) -> Session:
-    """Load a run in PyTorch with a bundle's pairs, as the reference to compare the bundle with.
-
-    Args:
-        run: The run that the bundle was exported from.
-        bundle: The bundle, which may have been relabelled.
-
-    Returns:
-        A session of the run.
-
-    Raises:
-        CzslError: If the run cannot be loaded.
-    """
+    """Load a run in PyTorch with a bundle's pairs, even relabelled ones, as the reference for that bundle."""
     require_training()
     from czsl_train.inference.torch_backend import load_like, load_relabelled
 
@@ -111,15 +69,7 @@ def load_source(run: Run, bundle: Bundle) -> Session:
 def load_for_calibration(data: StrPath, folds: Folds | None) -> Dataset:
     """Load a data set whose validation photos a model can be calibrated and judged on, once it is made faster.
 
-    Args:
-        data: A CSV file or a folder of photos.
-        folds: The folds of the model's run, if it had any. The photos that they reserve are then the validation split.
-
-    Returns:
-        The data set.
-
-    Raises:
-        CzslError: If the data cannot be read, or has none of the reserved photos.
+    If the model's run had `folds`, the photos that they reserve are the validation split.
     """
     if folds is None:
         return load_dataset(data)
@@ -135,23 +85,11 @@ def load_for_calibration(data: StrPath, folds: Folds | None) -> Dataset:
 def labelled_photos(
     stored: Run | Bundle, data: StrPath, split: str, options: ReadOptions | None = None, use_saved_split: bool = False
 ) -> Split:
-    """Load the photos to evaluate a run or a bundle on.
+    """Load the split "train", "val" or "test" to evaluate a run or a bundle on, in the model's vocabulary.
 
     A relabelled bundle leaves pairs out on purpose, so the photos of those pairs are left out too. For a model with
-    folds, every split but a test split that the data names means all photos that it trained on.
-
-    Args:
-        stored: The run or the bundle.
-        data: A CSV file or a folder of photos.
-        split: "train", "val" or "test".
-        options: How to read the data, beyond what was saved with it.
-        use_saved_split: Whether to keep to the data's splits even for a model with folds.
-
-    Returns:
-        The split, with its labels in the model's vocabulary.
-
-    Raises:
-        CzslError: If the split is empty, a photo is missing or a label is unknown.
+    folds, every split but a test split that the data names means all photos that it trained on, unless
+    `use_saved_split` is set. `options` add to those that were saved with the data.
     """
     folds = stored.folds()
     if folds is None or use_saved_split:

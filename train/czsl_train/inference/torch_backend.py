@@ -19,12 +19,7 @@ from czsl_train.run import Run
 
 
 class TorchBackend(Backend):
-    """Embeds photos in PyTorch, and scores them in numpy.
-
-    Args:
-        model: A model that is ready for inference, on its device.
-        scorer: The scorer of its candidate pairs.
-    """
+    """Embeds photos in PyTorch, and scores them in numpy. The model must be ready for inference, and on its device."""
 
     name = "torch"
     top_k = GRAPH_TOP_K
@@ -49,19 +44,7 @@ class TorchBackend(Backend):
 
 
 def load_run(run: Run, deployment: Deployment, device: str = "auto") -> Session:
-    """Load a run so that it predicts as a bundle exported from it would.
-
-    Args:
-        run: The trained run.
-        deployment: What that export would be asked for.
-        device: A torch device, or "auto".
-
-    Returns:
-        A session with a calibrated scorer.
-
-    Raises:
-        CzslError: If the run cannot be loaded on that device, or cannot be deployed as asked.
-    """
+    """Load a run so that it predicts as a bundle exported from it with `deployment` would."""
     model = Model.load(run)
     model.place(choose_device(device))
     scorer, _ = deployed_scorer(run, model, deployment)
@@ -71,15 +54,7 @@ def load_run(run: Run, deployment: Deployment, device: str = "auto") -> Session:
 def load_like(run: Run, bundle: Bundle) -> Session:
     """Load a run with the pairs of a bundle that was exported from it, and calibrate it for the same goal.
 
-    Args:
-        run: The trained run.
-        bundle: The bundle, which was not relabelled.
-
-    Returns:
-        A session that ranks pairs as the bundle should. It has learned no background.
-
-    Raises:
-        CzslError: If the run cannot be loaded.
+    The bundle must not have been relabelled. The session has learned no background.
     """
     model = Model.load(run)
     model.place(choose_device())
@@ -90,18 +65,10 @@ def load_like(run: Run, bundle: Bundle) -> Session:
 
 
 def load_relabelled(run: Run, bundle: Bundle) -> Session:
-    """Load a run so that it predicts as a relabelled bundle does.
+    """Load a run so that it predicts as a relabelled bundle of it does.
 
-    Args:
-        run: The run that the bundle was exported from.
-        bundle: The relabelled bundle.
-
-    Returns:
-        A session with the bundle's labels. Its biases and confidence calibration are copied from the bundle, since
-        they may have been fitted on other photos than the run's.
-
-    Raises:
-        CzslError: If the run cannot be loaded with the bundle's words.
+    The biases and the confidence calibration are copied from the bundle, since they may have been fitted on other
+    photos than the run's.
     """
     bundle_scorer = bundle.scorer
     added_words = bundle.manifest.added_words

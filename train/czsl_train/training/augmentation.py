@@ -10,15 +10,7 @@ _MAX_ASPECT_CHANGE = 1.15
 
 
 def random_view(image: Image.Image, random: np.random.Generator) -> Image.Image:
-    """Crop a photo at random to most of its area, and flip it horizontally half of the time.
-
-    Args:
-        image: The decoded photo, before it is resized.
-        random: The source of all random choices.
-
-    Returns:
-        The crop, at the photo's own resolution.
-    """
+    """Crop a photo at random to most of its area, without resizing it, and mirror it half of the time."""
     scale = math.sqrt(random.uniform(_MIN_CROP_AREA, 1))
     stretch = math.sqrt(_MAX_ASPECT_CHANGE ** random.uniform(-1, 1))
     width = _whole_pixels(image.width * scale * stretch, image.width)

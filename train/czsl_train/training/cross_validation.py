@@ -39,14 +39,7 @@ _FoldResult = dict[str, Array]
 
 
 def check_size(dataset: Dataset) -> None:
-    """Refuse a data set whose out-of-fold scores would not fit in memory.
-
-    Args:
-        dataset: The data set.
-
-    Raises:
-        CzslError: If it is too large.
-    """
+    """Refuse a data set whose out-of-fold scores would not fit in memory."""
     photos = len(dataset.splits["train"].paths)
     pairs = len(dataset.vocabulary.states) * len(dataset.vocabulary.objects)
     if photos * pairs > _MAX_SCORES:
@@ -59,17 +52,8 @@ def check_size(dataset: Dataset) -> None:
 class CrossValidation:
     """Trains the folds and the final model. Every process does so, and the main one writes.
 
-    Args:
-        folder: Where to write the run.
-        model: The final model, with its initial weights, on the CPU.
-        record: The run's record, with no epochs.
-        dataset: The data set, all of whose photos but its test split are in its training split.
-        previous: The unfinished run whose folds to keep, if any.
-        distributed: This process's place among all.
-        device: Where to train.
-
-    Raises:
-        CzslError: If the photos cannot be divided into folds, or not as those of `previous` were.
+    `model` is the final model, with its initial weights and on the CPU, and `record` has no epochs yet. All photos of
+    `dataset` but its test split are in its training split. The finished folds of `previous` are kept.
     """
 
     def __init__(
@@ -95,15 +79,7 @@ class CrossValidation:
         self._results = self._restore(previous.resume_state()) if previous else []
 
     def run(self) -> Epoch:
-        """Train the folds that are missing and then the final model, and write the run.
-
-        Returns:
-            The chosen epoch, with its out-of-fold metrics.
-
-        Raises:
-            CzslError: If a loss is not finite.
-            Interrupted: After Ctrl-C or SIGTERM.
-        """
+        """Train the missing folds and the final model, write the run, and return the best epoch out of fold."""
         for fold in range(len(self._results), len(self._plan.is_held_out)):
             self._results.append(self._train_fold(fold))
             self._save_checkpoint()

@@ -72,11 +72,7 @@ _NO_PHOTOS = Split(paths=(), labels=np.empty((0, 2), np.int64), pairs=np.empty((
 
 
 class TrainedModel:
-    """A run, whose model is loaded when it is first needed.
-
-    Args:
-        run: The trained run.
-    """
+    """A run, whose model is loaded when it is first needed."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -87,14 +83,7 @@ class TrainedModel:
         return Model.load(self.run)
 
     def queries(self, photos: Sequence[Path]) -> Array:
-        """Embed photos, on a GPU if there is one and the run was not set to the CPU.
-
-        Args:
-            photos: N photos.
-
-        Returns:
-            [N, Q, D] queries.
-        """
+        """Embed photos as queries [N, Q, D], on a GPU if there is one and the run was not set to the CPU."""
         model = self.model
         config = self.run.record.config
         device_name = "cpu" if config.device == "cpu" else "auto"
@@ -109,21 +98,13 @@ class TrainedModel:
 class Teacher(TrainedModel):
     """A run and the photos to distill it on. Its targets are computed once, for any number of students.
 
-    Args:
-        run: The trained run.
-        dataset: Labelled photos, with training and validation splits. None if there are only unlabelled ones.
-        unlabelled: Folders of further photos.
-        hold_out: Whether to keep some of those from the students, to judge them on.
+    `dataset` has training and validation splits, or is None if there are only the folders of `unlabelled` photos.
 
     Attributes:
-        train: The training split, in the run's vocabulary.
-        val: The validation split, likewise.
-        held_out: The unlabelled photos that no student learns from.
+        train: The training split, in the run's vocabulary, as is `val`.
+        held_out: The unlabelled photos that `hold_out` keeps from the students, to judge them on.
         photos: All that students learn from, the labelled ones first.
         fingerprint: Identifies the run's weights and the unlabelled photos. A student's record stores it.
-
-    Raises:
-        CzslError: If a split cannot be used, or a folder has no photos besides the data set's.
     """
 
     def __init__(
@@ -147,20 +128,7 @@ class Teacher(TrainedModel):
 
     @classmethod
     def open(cls, run: StrPath, data: StrPath, unlabelled: Sequence[StrPath], hold_out: bool = False) -> "Teacher":
-        """Open a run with any kind of data.
-
-        Args:
-            run: The run's folder.
-            data: A labelled data set, a plain folder of photos, or a CSV of pairs alone.
-            unlabelled: Folders of further photos.
-            hold_out: Whether to keep some unlabelled photos from the students.
-
-        Returns:
-            The teacher.
-
-        Raises:
-            CzslError: If the run or the data cannot be used.
-        """
+        """Open a run with `data` that is a labelled data set, a plain folder of photos, or a CSV of pairs alone."""
         source = Run.open(run)
         if is_unlabelled_folder(Path(data)):
             log.info("%s is a plain folder of photos, so no labels are used", data)
@@ -184,17 +152,7 @@ class Teacher(TrainedModel):
         return TeacherTargets(paths, self.queries(paths), labels)
 
     def student_config(self, settings: Mapping[str, Any]) -> TrainConfig:
-        """Derive a student's settings from the teacher's.
-
-        Args:
-            settings: How the student differs, such as its `backbone`, `image_size` or `blocks`.
-
-        Returns:
-            The student's config.
-
-        Raises:
-            CzslError: If a setting is unknown or invalid.
-        """
+        """Derive a student's config from the teacher's and from the `settings` in which it differs."""
         config = self.run.record.config
         defaults = dict(_STUDENT_DEFAULTS)
         blocks = settings.get("blocks")
@@ -208,20 +166,10 @@ class Teacher(TrainedModel):
         return config.updated(defaults).updated(settings)
 
     def teach(self, out: Path, config: TrainConfig, previous: Run | None = None, parent: Run | None = None) -> Epoch:
-        """Train a student and write it as a run.
+        """Train a student whose `config` came from `student_config`, write it as a run, and return its last epoch.
 
-        Args:
-            out: The folder of the student's run.
-            config: The student's settings, as `student_config` gives them.
-            previous: The student's unfinished run, to continue it.
-            parent: An earlier student, whose weights a self-distilled one starts from in place of the teacher's.
-
-        Returns:
-            The student's last epoch.
-
-        Raises:
-            CzslError: If the student cannot share the teacher's text embeddings, or training fails.
-            Interrupted: After Ctrl-C or SIGTERM.
+        `previous` is its unfinished run, to be continued. `parent` is an earlier student, whose weights a
+        self-distilled one starts from in place of the teacher's.
         """
         distributed = Distributed.from_environment()
         device = choose_device(config.device, distributed.local_rank)
@@ -267,22 +215,7 @@ class Teacher(TrainedModel):
 def distill_run(
     teacher: Teacher, out: Path, settings: Mapping[str, Any], resume: bool = False, force: bool = False
 ) -> Epoch:
-    """Start or resume a student's run. This is the body of `czsl_train.distill`.
-
-    Args:
-        teacher: The run and the photos to learn from.
-        out: The folder of the student's run.
-        settings: How the student differs from the teacher.
-        resume: Whether to continue a run in `out`.
-        force: Whether to replace a run in `out`.
-
-    Returns:
-        The student's last epoch.
-
-    Raises:
-        CzslError: If `out` or the settings cannot be used, or training fails.
-        Interrupted: After Ctrl-C or SIGTERM.
-    """
+    """Start or resume a student's run. This is the body of `czsl_train.distill`, which describes the arguments."""
     if out.resolve() == teacher.run.folder.resolve():
         raise CzslError("The student would replace its teacher. Choose another --out.")
     previous = find_previous_run(out, resume, force)
@@ -291,15 +224,7 @@ def distill_run(
 
 
 def shares_text(student: Model, teacher: Model) -> bool:
-    """Tell whether one scorer can serve both models, judging by the text embeddings of a few pairs.
-
-    Args:
-        student: A model in evaluation mode.
-        teacher: Another.
-
-    Returns:
-        Whether their vocabulary, their fusion of scores and their text embeddings agree.
-    """
+    """Tell whether one scorer can serve two models in evaluation mode, judging by the embeddings of a few pairs."""
     if student.vocabulary != teacher.vocabulary:
         return False
     pairs = teacher.task.known_pairs[:_COMPARED_PAIRS]

@@ -21,13 +21,7 @@ _TIMEOUT = datetime.timedelta(hours=6)
 class Distributed:
     """This process's place among all, and the collective operations between them.
 
-    The defaults describe a single process, for which no operation communicates.
-
-    Attributes:
-        rank: This process's index among all, from 0.
-        world_size: The number of processes on all machines.
-        local_rank: This process's index on its machine.
-        local_world_size: The number of processes on this machine.
+    The local rank and size count only this machine. The defaults describe a single process, which never communicates.
     """
 
     rank: int = 0
@@ -37,11 +31,7 @@ class Distributed:
 
     @classmethod
     def from_environment(cls) -> "Distributed":
-        """Read the environment variables that a launcher sets.
-
-        Returns:
-            This process's place, which without a launcher is that of a single process.
-        """
+        """Read the environment variables that a launcher sets. Without one, this is a single process."""
         return cls(
             rank=int(os.environ.get("RANK", 0)),
             world_size=int(os.environ.get("WORLD_SIZE", 1)),
@@ -59,9 +49,6 @@ class Distributed:
 
         A second group on the launcher's store can hang, and so can destroying an NCCL group while others wait in it.
         So after an error the process just exits, and the launcher then stops the rest.
-
-        Args:
-            device: This process's device. GPUs communicate through NCCL, and anything else through Gloo.
         """
         if self.world_size == 1 or dist.is_initialized():
             return
@@ -87,11 +74,7 @@ class Distributed:
             dist.barrier()
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """Sum tensors over all processes, in one exchange.
-
-        Args:
-            tensors: Of the same shapes in every process. Each is overwritten with its sum.
-        """
+        """Sum tensors in place over all processes, in one exchange. Every process must give the same shapes."""
         if self.world_size == 1:
             return
         flat = torch.cat([tensor.flatten() for tensor in tensors])
@@ -101,28 +84,14 @@ class Distributed:
             tensor.copy_(summed.view_as(tensor))
 
     def all_gather(self, value: T) -> list[T]:
-        """Collect a value from every process.
-
-        Args:
-            value: This process's value, which must be picklable.
-
-        Returns:
-            Every process's value, by rank.
-        """
+        """Collect a picklable value from every process, in order of rank."""
         values: list[Any] = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def broadcast(self, value: T) -> T:
-        """Send the main process's value to all.
-
-        Args:
-            value: A picklable value, which is ignored in every process but the main one.
-
-        Returns:
-            The main process's value.
-        """
+        """Return the main process's value, which must be picklable, in every process."""
         values = [value]
         if self.world_size > 1:
             dist.broadcast_object_list(values)

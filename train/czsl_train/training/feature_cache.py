@@ -36,12 +36,8 @@ class FeatureCache:
     Each photo has one file, which holds one fp16 row: its pooled vector and then its tokens. Photos that are not
     cached are computed whenever they are needed, and rounded in the same way.
 
-    Args:
-        backbone: Its image encoder must be frozen, and on `device`.
-        example: Features of any batch, which give the shapes.
-        limit_gb: The limit for the files of all backbones together. 0 turns the cache off.
-        device: Where features are computed and returned.
-        precision: What the image encoder computes in.
+    The image encoder must be frozen and on `device`, and computes in `precision`. `example` gives only the shapes.
+    `limit_gb` is for the files of all backbones together, and 0 turns the cache off.
     """
 
     def __init__(
@@ -64,14 +60,8 @@ class FeatureCache:
     def fill(self, photos: Sequence[Path], shard: int = 0, shard_count: int = 1, advice: str = "") -> None:
         """Cache as many photos as fit. Only photos that were given here are later looked up on disk.
 
-        Args:
-            photos: The same list in every process that shares the work.
-            shard: Which of those processes this is, from 0.
-            shard_count: How many processes share the work.
-            advice: What to tell the user if this will take long.
-
-        Raises:
-            CzslError: If a photo cannot be decoded, or its features overflow fp16.
+        Processes that share the work give the same `photos`, and each its own `shard`, from 0. The user is told
+        `advice` if this will take long.
         """
         if not self._limit_gb:
             return
@@ -98,17 +88,7 @@ class FeatureCache:
             self._compute_and_write(missing[:room], advice)
 
     def batches(self, batches: Sequence[Sequence[Path]]) -> Iterator[Features]:
-        """Read or compute the features of batches of photos.
-
-        Args:
-            batches: The photos of each batch.
-
-        Yields:
-            Each batch's features, as fp32 on the device.
-
-        Raises:
-            CzslError: If an uncached photo cannot be decoded, or its features overflow fp16.
-        """
+        """Read or compute the features of each batch of photos, as fp32 on the device."""
         for rows in self._rows(batches):
             flat = torch.from_numpy(rows).to(self._device)
             pooled = flat[:, : self._pooled_width].float()

@@ -24,13 +24,9 @@ _SINGLE_PROCESS = Distributed()
 
 
 class FeatureSource:
-    """Turns photos into a model's image features.
+    """Turns photos into the image features of a model that is already on its device.
 
     Fine-tuning the image encoder rules out the cache for all photos, and augmentation for the training photos.
-
-    Args:
-        model: The model, already on its device.
-        config: Its settings.
     """
 
     def __init__(self, model: Model, config: TrainConfig) -> None:
@@ -46,13 +42,7 @@ class FeatureSource:
     ) -> None:
         """Choose a frozen encoder's precision, and fill the cache with the photos whose features will not change.
 
-        Args:
-            training: The photos that will be trained on.
-            others: The photos that will only be evaluated.
-            distributed: The processes of each machine share the work.
-
-        Raises:
-            CzslError: If a photo cannot be decoded, or its features overflow fp16.
+        `others` are photos that will only be evaluated. The processes of each machine share the work.
         """
         if not self._is_frozen:
             return
@@ -65,14 +55,9 @@ class FeatureSource:
         self._cache.fill(photos, distributed.local_rank, distributed.local_world_size, advice)
 
     def for_training(self, batches: Sequence[Sequence[Path]], seeds: Sequence[Sequence[int]]) -> Iterator[Features]:
-        """Stream the features of training batches, augmented if the settings say so.
+        """Stream the features of training batches, which carry gradients if the image encoder is fine-tuned.
 
-        Args:
-            batches: The photos of each batch.
-            seeds: A seed for each photo's augmentation, in the same layout.
-
-        Returns:
-            A lazy iterator of each batch's features, which carry gradients if the image encoder is fine-tuned.
+        `seeds` has the layout of `batches`, and decides each photo's augmentation if that is turned on.
         """
         if self._augment:
             return self._compute(batches, seeds)
@@ -81,14 +66,7 @@ class FeatureSource:
         return self._compute(batches)
 
     def for_evaluation(self, photos: Sequence[Path]) -> Iterator[Features]:
-        """Stream the features of photos, without augmentation.
-
-        Args:
-            photos: Any number of photos.
-
-        Returns:
-            A lazy iterator of their features, in batches and in order.
-        """
+        """Stream the features of photos, in batches and in order, without augmentation."""
         batches = list(batched(photos, _EVALUATION_BATCH))
         if self._is_frozen:
             return self._cache.batches(batches)
@@ -96,14 +74,7 @@ class FeatureSource:
 
     @torch.no_grad()
     def queries(self, photos: Sequence[Path]) -> Array:
-        """Embed photos with the whole model, which this puts in evaluation mode.
-
-        Args:
-            photos: N photos. N may be 0.
-
-        Returns:
-            [N, Q, D] queries.
-        """
+        """Embed N photos as queries [N, Q, D], where N may be 0. This puts the model in evaluation mode."""
         model = self._model.eval()
         if not photos:  # only a forward pass tells Q and D
             example = Features(model.example.pooled.to(model.device), model.example.tokens.to(model.device))

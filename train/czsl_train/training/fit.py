@@ -36,24 +36,10 @@ def fit_model(
     distributed: Distributed,
     device: torch.device,
 ) -> Epoch:
-    """Train a model for the epochs that its run still lacks. Every process calls this, and the main one writes.
+    """Train a model for the epochs that `record` still lacks, and return the one whose weights the run keeps.
 
-    Args:
-        folder: Where to write the run.
-        model: The model with its initial weights.
-        record: The run's record, with the epochs that have been trained so far.
-        make_objective: Builds the loss, once the model is on its device. With None, the model is stored untrained.
-        val: The validation photos.
-        previous: The run whose checkpoint to continue from, if any.
-        distributed: This process's place among all.
-        device: Where to train.
-
-    Returns:
-        The epoch whose weights the run keeps.
-
-    Raises:
-        CzslError: If the machines see different runs, a loss is not finite, or the GPU runs out of memory.
-        Interrupted: After Ctrl-C or SIGTERM.
+    Every process calls this, and the main one writes. Training continues from the checkpoint of `previous`, if any.
+    `make_objective` is called once the model is on its device. If it is None, the model is stored untrained.
     """
     epochs_done = distributed.all_gather(len(record.history))
     if len(set(epochs_done)) > 1:

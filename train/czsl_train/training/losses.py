@@ -52,12 +52,7 @@ class Objective(Protocol):
 
 
 class SupervisedLoss:
-    """The `Objective` of ordinary training, which leaves the losses to the method.
-
-    Args:
-        model: The model, already on its device.
-        train: The labelled training photos.
-    """
+    """The `Objective` of ordinary training, which leaves the losses to the method. The model must be on its device."""
 
     def __init__(self, model: Model, train: Split) -> None:
         self.paths: Sequence[Path] = train.paths
@@ -92,14 +87,10 @@ class _Logits(NamedTuple):
 
 
 class DistillationLoss:
-    """The `Objective` of distillation.
+    """The `Objective` of distillation, for a student that is on its device and has its teacher's text embeddings.
 
     It needs only queries and text embeddings that are computed once, so it suits every method, and no step runs the
     text encoder.
-
-    Args:
-        student: The model to train, already on its device, with its teacher's text embeddings.
-        targets: The photos and the teacher's queries for them.
     """
 
     def __init__(self, student: Model, targets: TeacherTargets) -> None:

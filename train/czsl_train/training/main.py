@@ -54,27 +54,9 @@ def train_run(
     background: StrPath | None = None,
     calibrates: bool = True,
 ) -> Epoch:
-    """Train a model and write it as a run. This is the body of `czsl_train.train`.
+    """Train a model and write it as a run. This is the body of `czsl_train.train`, which describes the arguments.
 
-    Args:
-        data: A CSV file or a folder of photos.
-        folder: Where to write the run.
-        config: The settings. None means the defaults, or the run's own settings when resuming.
-        holdout: What a new split holds out.
-        options: How to read the data.
-        skip_unreadable: Whether to leave out the photos that cannot be read.
-        resume: Whether to continue a run in `folder`.
-        force: Whether to replace a run in `folder`.
-        pairs: A CSV of the pairs that can exist.
-        background: A folder of photos of nothing relevant.
-        calibrates: Whether a method that trains nothing still reads the validation photos, to be calibrated on them.
-
-    Returns:
-        The best epoch.
-
-    Raises:
-        CzslError: If the data, the settings or the folder cannot be used, or training fails.
-        Interrupted: After Ctrl-C or SIGTERM.
+    Without `calibrates`, a method that trains nothing does not read the validation photos to be calibrated on them.
     """
     distributed = Distributed.from_environment()
     options = options or ReadOptions()

@@ -13,19 +13,7 @@ _MAY_CHANGE_ON_RESUME = ("device", "cache_gb", "text_chunk")
 
 
 def find_previous_run(folder: Path, resume: bool, force: bool) -> Run | None:
-    """Open the run to resume, or else check that a new run may be written.
-
-    Args:
-        folder: Where the run is to be written.
-        resume: Whether to continue a run that is there.
-        force: Whether a run that is there may be replaced.
-
-    Returns:
-        The run to continue, or None if training starts from the beginning.
-
-    Raises:
-        CzslError: If the run is damaged, or the folder may not be written.
-    """
+    """Open the run to resume, or else check that a new run may be written and return None."""
     previous = Run.to_resume(folder) if resume else None
     if previous is None:
         RUN_FORMAT.check_target(folder, force)
@@ -33,17 +21,9 @@ def find_previous_run(folder: Path, resume: bool, force: bool) -> Run | None:
 
 
 def resumed_method_code(config: TrainConfig, previous: Run) -> str | None:
-    """Take the source of a user's own method from the run, which works even if the user's file is gone.
+    """Take a custom method's source from the run, or None for a built-in method.
 
-    Args:
-        config: The settings, whose `method` may be written FILE:CLASS.
-        previous: The run to continue.
-
-    Returns:
-        The stored source, or None for a built-in method.
-
-    Raises:
-        CzslError: If the user's file still exists and has changed.
+    The user's file, which `config.method` names as FILE:CLASS, may be gone, but may not have changed.
     """
     code = previous.record.method_code
     file_name, _, _ = config.method.rpartition(":")
@@ -55,18 +35,7 @@ def resumed_method_code(config: TrainConfig, previous: Run) -> str | None:
 
 
 def resumed_record(record: RunRecord, previous: Run) -> RunRecord:
-    """Carry over the epochs of the run that is continued, after checking that it is the same experiment.
-
-    Args:
-        record: The record that a new run would start with.
-        previous: The run to continue.
-
-    Returns:
-        `record` with the epochs that have been trained so far.
-
-    Raises:
-        CzslError: If the teacher, the data or a setting differs.
-    """
+    """Add the epochs of `previous` to a new run's record, after checking that it is the same experiment."""
     stored = previous.record
     if record.teacher != stored.teacher:
         command = "train" if stored.teacher is None else "distill, with the same teacher and unlabelled photos"

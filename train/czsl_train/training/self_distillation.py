@@ -30,15 +30,9 @@ _RIDGE = 0.1
 
 @torch.no_grad()
 def start_from(student: Model, parent: Run, photos: Sequence[Path]) -> None:
-    """Give a student the weights that bring it closest to a larger model of the same backbone.
+    """Give a new student, whose `adapt` is "self", the weights that bring it closest to a larger model.
 
-    Args:
-        student: A new model whose `adapt` is "self". It is changed in place.
-        parent: The teacher, or an earlier student of it.
-        photos: Training photos, on which it is measured which MLP channels matter.
-
-    Raises:
-        CzslError: If the student has blocks or channels that the parent has lost.
+    `parent` is the teacher or an earlier student of it. The training `photos` show which MLP channels matter.
     """
     config = student.method.setup.config
     parent_config = parent.record.config
@@ -63,14 +57,9 @@ def start_from(student: Model, parent: Run, photos: Sequence[Path]) -> None:
 
 
 def nearest_positions(table: Tensor, count: int) -> Tensor:
-    """Resize position embeddings by taking each patch's nearest, since SigLIP's do not interpolate.
+    """Resize position embeddings [..., N, C] to [..., count, C] by taking each patch's nearest.
 
-    Args:
-        table: [..., N, C] any prefix such as a class token's, and then a square grid.
-        count: The new N, with the same prefix.
-
-    Returns:
-        [..., count, C] position embeddings.
+    SigLIP's do not interpolate. The rows are any prefix, such as a class token's, which is kept, and a square grid.
     """
     old_side = math.isqrt(table.shape[-2])
     prefix_length = table.shape[-2] - old_side**2
@@ -82,15 +71,9 @@ def nearest_positions(table: Tensor, count: int) -> Tensor:
 
 @torch.no_grad()
 def least_needed_blocks(model: Model, photos: Sequence[Path], count: int) -> tuple[int, ...]:
-    """Choose blocks to skip, one at a time, by how little the queries move without them.
+    """Choose `count` more blocks to skip, one at a time, by how little the queries of `photos` move without them.
 
-    Args:
-        model: A plain ViT's model, in evaluation mode.
-        photos: Training photos.
-        count: How many to choose, besides those that are skipped already.
-
-    Returns:
-        Their indices, in ascending order.
+    The model must be a plain ViT's, in evaluation mode.
     """
     pixels = torch.cat(list(_sample_batches(model, photos, _BLOCK_PHOTOS)))
     queries = model(pixels)

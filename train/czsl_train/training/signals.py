@@ -14,10 +14,9 @@ class Interrupted(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[threading.Event]:
-    """Turn the first SIGINT or SIGTERM into a request to stop. A second signal has its usual effect.
+    """Yield an event that the first SIGINT or SIGTERM sets. A second signal has its usual effect.
 
-    Yields:
-        An event that the first signal sets. Outside the main thread, where Python allows no handlers, it stays clear.
+    Outside the main thread, where Python allows no handlers, the event stays clear.
     """
     stop_requested = threading.Event()
     original_handlers = {}

@@ -15,12 +15,7 @@ from czsl_runtime.scoring.scorer import Scorer
 
 
 class Suspect(NamedTuple):
-    """One row of the list. The fields are its columns.
-
-    Attributes:
-        confidence: The confidence in the predicted pair.
-        label_confidence: The confidence in the photo's label.
-    """
+    """One row of the list. `confidence` is in the predicted pair, and `label_confidence` in the photo's label."""
 
     image: str
     state: str
@@ -32,15 +27,9 @@ class Suspect(NamedTuple):
 
 
 def find_suspects(scorer: Scorer, held_out: HeldOut, paths: Sequence[Path]) -> list[Suspect]:
-    """Find the photos whose out-of-fold prediction is not their label.
+    """Find the photos whose out-of-fold prediction is not their label, from the least believable label up.
 
-    Args:
-        scorer: The final model's calibrated scorer.
-        held_out: The out-of-fold rows of its training photos.
-        paths: Those photos.
-
-    Returns:
-        The photos, from the least believable label up.
+    `scorer` is the final model's, calibrated, and `held_out` has the out-of-fold rows of its training photos `paths`.
     """
     rows = held_out.as_deployed(scorer)
     scores, columns = rows.rank(scorer, GRAPH_TOP_K)
@@ -58,14 +47,7 @@ def find_suspects(scorer: Scorer, held_out: HeldOut, paths: Sequence[Path]) -> l
 
 
 def suspects_csv(suspects: Sequence[Suspect]) -> str:
-    """Format the list for a spreadsheet.
-
-    Args:
-        suspects: What `find_suspects` returned.
-
-    Returns:
-        The text of a CSV file.
-    """
+    """Format the list as the text of a CSV file for a spreadsheet."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(Suspect._fields)

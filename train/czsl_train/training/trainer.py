@@ -52,14 +52,8 @@ class Trainer:
     accumulation.
 
     Every process must call the same methods in the same order, apart from `state` and `restore`, which do not
-    communicate. Constructing a trainer fills the feature cache, which can take long.
-
-    Args:
-        model: The model, already on its device.
-        config: The settings, with all defaults filled in.
-        objective: The training photos and the loss on them.
-        val: The validation photos.
-        distributed: This process's place among all.
+    communicate. Constructing a trainer fills the feature cache, which can take long. The model must already be on its
+    device, and `config` must have all defaults filled in.
     """
 
     def __init__(
@@ -98,17 +92,9 @@ class Trainer:
         self._model.set_weights(self._distributed.broadcast(self._model.weights()))
 
     def train_epoch(self, epoch: int, stop: threading.Event) -> dict[str, float] | None:
-        """Train one epoch, or the rest of one that was interrupted.
+        """Train one epoch, counted from 1, or the rest of an interrupted one, and return the mean of each loss.
 
-        Args:
-            epoch: Its number, from 1.
-            stop: Once it is set in any process, all stop before their next step.
-
-        Returns:
-            The mean of each loss, or None if the epoch was cut short. `state` then holds how far it came.
-
-        Raises:
-            CzslError: If a loss is not finite.
+        Once `stop` is set in any process, all return None before their next step. `state` then holds how far they came.
         """
         self._model.train()
         steps = self._plan_steps(epoch)
@@ -138,13 +124,9 @@ class Trainer:
         return mean_losses
 
     def validate(self, tune: bool) -> tuple[Array, Metrics | None]:
-        """Evaluate the model on the validation photos, in the closed world.
+        """Return the validation photos' queries [N, Q, D] and closed-world metrics, which are None if N is 0.
 
-        Args:
-            tune: Whether the method may first choose its hyperparameters on these photos.
-
-        Returns:
-            The queries [N, Q, D] of all validation photos, and their metrics. A student may have no such photos.
+        With `tune`, the method first chooses its hyperparameters on these photos.
         """
         if not self._val.paths:
             return self._features.queries(()), None
@@ -164,11 +146,7 @@ class Trainer:
         return queries, self._metrics(scorer, queries)
 
     def validation_queries(self) -> Array:
-        """Embed the validation photos, of which each process takes a shard.
-
-        Returns:
-            The queries [N, Q, D] of all shards.
-        """
+        """Embed all validation photos as queries [N, Q, D]. Each process computes a shard."""
         paths = self._val.paths
         shards = np.array_split(np.arange(len(paths)), self._distributed.world_size)
         own_paths = [paths[index] for index in shards[self._distributed.rank]]
@@ -176,11 +154,7 @@ class Trainer:
         return np.concatenate(self._distributed.all_gather(own_queries))
 
     def state(self) -> dict[str, Array]:
-        """Take a checkpoint, from which `restore` continues exactly.
-
-        Returns:
-            The latest weights, the optimiser's moments, and the steps and losses of the current epoch, by name.
-        """
+        """Take a checkpoint of the weights, the optimiser's moments, and the current epoch's steps and losses."""
         state = {f"weights/{name}": value for name, value in self._model.weights().items()}
         state["steps"] = np.array(self._steps_done)
         for position, (name, total) in enumerate(self._loss_totals.items()):
@@ -191,14 +165,7 @@ class Trainer:
         return state
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        """Continue from a checkpoint.
-
-        Args:
-            state: What `state` returned, possibly with another number of processes.
-
-        Raises:
-            CzslError: If its weights do not fit the model.
-        """
+        """Continue exactly from what `state` returned, which may have been with another number of processes."""
         weights = {}
         moments = defaultdict[int, dict[str, torch.Tensor]](dict)
         for key, value in sorted(state.items()):
