@@ -28,33 +28,16 @@ class CorruptFileError(CzslError):
 
 
 def install_hint(extra: str) -> str:
-    """Tell the user how to install an extra.
+    """Write a sentence that says how to install one or more extras, such as `train,cpu`, to end an error message with.
 
-    The command uses this interpreter's pip. That finds the project already installed, whatever its source was,
-    and fetches only what the extra adds.
-
-    Args:
-        extra: One or more of the project's extras, such as `train,cpu`.
-
-    Returns:
-        A sentence with the command, to end an error message with.
+    The command uses this interpreter's pip. That finds the project already installed, whatever its source was, and
+    fetches only what the extra adds.
     """
     return f"Run: {shlex.quote(sys.executable)} -m pip install 'czsl-export[{extra}]'"
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency.
-
-    Args:
-        module: The name to import, which may be dotted.
-        extra: The project's extra that installs it.
-
-    Returns:
-        The imported module.
-
-    Raises:
-        CzslError: It is not installed, or importing it fails.
-    """
+    """Import an optional dependency, or raise a `CzslError` that says how to install the project's `extra`."""
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
@@ -65,37 +48,19 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def require_training() -> None:
-    """Check that the `train` extra is installed, without the slow import of its packages.
-
-    Raises:
-        CzslError: One of its packages is missing.
-    """
+    """Check that the `train` extra is installed, without the slow import of its packages."""
     missing = [name for name in _TRAIN_MODULES if importlib.util.find_spec(name) is None]
     if missing:
         raise CzslError(f"Training, exporting and opening runs need {', '.join(missing)}. {install_hint('train,cpu')}")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Recognize a failed allocation. torch and ONNX Runtime say so only in their messages.
-
-    Args:
-        error: Any exception.
-
-    Returns:
-        Whether memory ran out.
-    """
+    """Recognize a failed allocation. torch and ONNX Runtime say so only in their messages."""
     return isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
 def first_line(error: BaseException) -> str:
-    """Shorten another library's error, to quote it inside one of ours.
-
-    Args:
-        error: The exception to quote.
-
-    Returns:
-        Its first line, truncated and without a final full stop, or its class name if it has no message.
-    """
+    """Shorten another library's error to its first line with no full stop, to quote it inside one of ours."""
     lines = str(error).strip().splitlines()
     if not lines:
         return type(error).__name__

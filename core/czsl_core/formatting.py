@@ -11,27 +11,12 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff]")
 
 
 def percent(share: float | None, digits: int = 1) -> str:
-    """Format a fraction as a percentage.
-
-    Args:
-        share: The fraction, or None if it is undefined.
-        digits: How many decimal places to show.
-
-    Returns:
-        The number without a percent sign, or "n/a".
-    """
+    """Format a fraction as a percentage without the percent sign, and None as "n/a"."""
     return "n/a" if share is None else f"{100 * share:.{digits}f}"
 
 
 def duration(seconds: float) -> str:
-    """Format a duration roughly.
-
-    Args:
-        seconds: How long it lasts.
-
-    Returns:
-        Whole minutes, at least one, or hours from two hours up.
-    """
+    """Format a duration roughly: in whole minutes, at least one, or in hours from two hours up."""
     minutes = max(round(seconds / 60), 1)
     if minutes >= 120:
         return f"{minutes / 60:.1f} hours"
@@ -39,64 +24,28 @@ def duration(seconds: float) -> str:
 
 
 def portable_name(backbone: str) -> str:
-    """Remove this machine's folders from a backbone's name.
-
-    Args:
-        backbone: A model's name, or a path to it.
-
-    Returns:
-        The last component of an absolute path, and anything else unchanged.
-    """
+    """Remove this machine's folders from a backbone's name, if that is an absolute path."""
     path = Path(backbone)
     return path.name if path.is_absolute() else backbone
 
 
 def printable(text: str) -> str:
-    """Escape the characters that a terminal would act on, or that cannot be encoded.
-
-    Args:
-        text: A user's text, such as a path.
-
-    Returns:
-        The text, with each such character written as in a Python string.
-    """
+    """Escape the characters that a terminal would act on, or that cannot be encoded, as in a Python string."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def shortened_list(names: Sequence[str], limit: int = 8) -> str:
-    """Join the first few of some names.
-
-    Args:
-        names: Any number of names.
-        limit: How many to show.
-
-    Returns:
-        Those, and how many more there are.
-    """
+    """Join the first `limit` names, and say how many more there are."""
     shown = ", ".join(names[:limit])
     return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
 
 
 def escape_formula(cell: str) -> str:
-    """Keep a spreadsheet from running a CSV cell as a formula.
-
-    Args:
-        cell: The text to write.
-
-    Returns:
-        The text, with a leading quote if it looks like a formula.
-    """
+    """Put a quote before a CSV cell that a spreadsheet would run as a formula."""
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 def unescape_formula(cell: str) -> str:
-    """Undo `escape_formula`.
-
-    Args:
-        cell: The text that was read.
-
-    Returns:
-        The text as it was before escaping.
-    """
+    """Undo `escape_formula`."""
     is_escaped = cell.startswith("'") and _FORMULA.match(cell)
     return cell[1:] if is_escaped else cell

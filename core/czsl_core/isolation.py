@@ -22,31 +22,14 @@ _IGNORE_CURRENT_FOLDER = "import sys; sys.path = [entry for entry in sys.path if
 
 
 def python_command(code: str, *arguments: str) -> list[str]:
-    """Build the command that runs code in a new Python, which imports nothing from the current folder.
-
-    Args:
-        code: The program.
-        *arguments: What it finds in `sys.argv[1:]`.
-
-    Returns:
-        The command, for `subprocess`.
-    """
+    """Build the command that runs code in a new Python, which imports nothing from the current folder."""
     return [sys.executable, "-c", _IGNORE_CURRENT_FOLDER + code, *arguments]
 
 
 def isolated(function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-    """Call a function in a new Python process, and wait for its result.
+    """Call a module-level function in a new Python process. Its arguments and its result must be picklable.
 
-    Args:
-        function: A module-level function. It, its arguments and its result must be picklable.
-        *args: Its positional arguments.
-        **kwargs: Its keyword arguments.
-
-    Returns:
-        What the function returned.
-
-    Raises:
-        CzslError: The function raised this error, or the process crashed.
+    Its `CzslError` is raised again here. Any other exception, or a crash, also becomes a `CzslError`.
     """
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "call"

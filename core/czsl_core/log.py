@@ -18,25 +18,14 @@ _LONG_SECONDS = 45  # a shorter wait is not worth a message
 
 
 def is_main_process() -> bool:
-    """Tell whether this is the process that should log and show progress.
-
-    Returns:
-        True for rank 0 under a distributed launcher, and for any process that has no launcher.
-    """
+    """Tell whether this process should log and show progress: it is rank 0, or has no distributed launcher."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def log_time_estimate(items: Iterable[T], total: int, work: str, advice: str = "") -> Iterator[T]:
     """Iterate, and log the remaining time once if the first few seconds show that it will be long.
 
-    Args:
-        items: What to iterate over.
-        total: How many items there are.
-        work: The subject of the message, such as "The pass".
-        advice: A sentence on how to make it faster.
-
-    Yields:
-        The items, unchanged.
+    `work` is the subject of the message, such as "The pass", and `advice` is a sentence on how to make it faster.
     """
     start = time.monotonic()
     has_estimated = False
@@ -53,16 +42,7 @@ def log_time_estimate(items: Iterable[T], total: int, work: str, advice: str = "
 
 
 def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
-    """Iterate with a progress bar, which only the main process shows, and only on a terminal.
-
-    Args:
-        items: What to iterate over.
-        description: The text beside the bar.
-        total: How many items there are.
-
-    Yields:
-        The items, unchanged.
-    """
+    """Iterate with a progress bar, which only the main process shows, and only on a terminal."""
     if not sys.stderr.isatty() or not is_main_process():
         yield from items
         return

@@ -6,15 +6,9 @@ Content = Element | str | int | None
 
 
 def tag(name: str, *children: Content, **attributes: str | float) -> Element:
-    """Build one element.
+    """Build one element, whose text is escaped when it is serialized. Children that are None are skipped.
 
-    Args:
-        name: The element's tag.
-        *children: Elements and text, in order. None is skipped.
-        **attributes: `class_` is written as `class`, and `text_anchor` as `text-anchor`.
-
-    Returns:
-        The element. Its text is escaped when it is serialized.
+    Among the attributes, `class_` is written as `class`, and `text_anchor` as `text-anchor`.
     """
     spelled = {key.rstrip("_").replace("_", "-"): str(value) for key, value in attributes.items()}
     element = Element(name, spelled)

@@ -7,23 +7,18 @@ _RESIDENT_FIELDS = {"own": "RssAnon", "mapped": "RssFile"}
 
 
 def peak_memory_mb() -> float | None:
-    """Read this process's peak resident memory.
+    """Read this process's peak resident memory, or return None on a system other than Linux.
 
     `getrusage` is not used, because it would count the parent process's peak too.
-
-    Returns:
-        Megabytes, or None on a system other than Linux.
     """
     peak = proc_field("self/status", "VmHWM")
     return None if peak is None else _megabytes(peak)
 
 
 def resident_mb() -> dict[str, float]:
-    """Read this process's current resident memory.
+    """Read this process's resident memory: anonymous under `own`, and memory-mapped files under `mapped`.
 
-    Returns:
-        Megabytes of anonymous memory under `own`, and of memory-mapped files under `mapped`.
-        It is empty on a system other than Linux.
+    The result is empty on a system other than Linux.
     """
     sizes = {}
     for kind, field in _RESIDENT_FIELDS.items():
@@ -34,15 +29,7 @@ def resident_mb() -> dict[str, float]:
 
 
 def proc_field(file: str, field: str) -> str | None:
-    """Read the first `field: value` line of a file in /proc.
-
-    Args:
-        file: A path relative to /proc, such as `cpuinfo`.
-        field: The name before the colon.
-
-    Returns:
-        The value, or None if the file or the field does not exist.
-    """
+    """Read the value of the first `field: value` line of a file under /proc, or return None if there is none."""
     path = Path("/proc") / file
     if not path.exists():
         return None

@@ -50,26 +50,15 @@ class Axis:
     ticks: Mapping[float, str]
 
     def fraction(self, value: float) -> float:
-        """Locate a value on the axis.
-
-        Args:
-            value: In the axis's units.
-
-        Returns:
-            How far along it lies, clipped to the range from 0 to 1.
-        """
+        """Tell how far along the axis a value lies, clipped to the range from 0 to 1."""
         fraction = (value - self.low) / (self.high - self.low)
         return min(max(fraction, 0.0), 1.0)
 
 
 class Plot:
-    """A pair of axes with a grid, and a legend below them. Points are given in the axes' units.
+    """A pair of axes with a grid, and a legend below them.
 
-    Args:
-        x_axis: The horizontal axis.
-        y_axis: The vertical axis.
-        width: Of the area inside the axes, in pixels.
-        height: Likewise.
+    Points are in the axes' units, and colours are CSS. `width` and `height` are the pixels inside the axes.
     """
 
     def __init__(self, x_axis: Axis, y_axis: Axis, width: int = 360, height: int = 360) -> None:
@@ -85,26 +74,14 @@ class Plot:
         self._draw_y_axis()
 
     def line(self, points: Sequence[Point], colour: str, width: int = 2) -> None:
-        """Draw a line.
-
-        Args:
-            points: Joined in order.
-            colour: A CSS colour.
-            width: In pixels.
-        """
+        """Join points in order, with a line of `width` pixels."""
         # A long curve has many points on one pixel, which are written once.
         pixels = dict.fromkeys(map(self._to_pixels, points))
         path = " ".join(f"{x},{y}" for x, y in pixels)
         self._parts.append(tag("polyline", points=path, fill="none", stroke=colour, stroke_width=width))
 
     def dot(self, point: Point, colour: str, label: str = "") -> None:
-        """Mark one point.
-
-        Args:
-            point: Its centre.
-            colour: A CSS colour.
-            label: One or two characters to write inside it.
-        """
+        """Mark one point, with room for a `label` of one or two characters inside it."""
         x, y = self._to_pixels(point)
         radius = 9 if label else 4.5
         self._taken.append(_Box(x - radius, y - radius, x + radius, y + radius))
@@ -115,11 +92,8 @@ class Plot:
     def label(self, point: Point, text: str, colour: str, above: bool) -> None:
         """Name a point, in the nearest row that no dot or label has taken. Label points from left to right.
 
-        Args:
-            point: Where a thin line from the text ends.
-            text: It goes to the left of that line. With no room there it goes right and below, clear of a rising curve.
-            colour: A CSS colour.
-            above: Whether the text goes above the point, or below it.
+        The text goes to the left of a thin line from the point. With no room there it goes right and below, clear of a
+        rising curve.
         """
         x, y = self._to_pixels(point)
         width = _CHARACTER_WIDTH * len(text)
@@ -139,33 +113,20 @@ class Plot:
         )
 
     def legend(self, text: str, colour: str) -> None:
-        """Add a row to the legend.
-
-        Args:
-            text: What the row says.
-            colour: That of the line or the dot that it describes.
-        """
+        """Add a row to the legend."""
         self._legend_rows += 1
         baseline = self._bottom + _AXIS_HEIGHT + _LEGEND_ROW_HEIGHT * self._legend_rows - 6
         self._parts.append(tag("text", text, x=_LEFT_MARGIN, y=baseline, fill=colour))
 
     def to_element(self) -> Element:
-        """Render the plot for an HTML page, which styles it.
-
-        Returns:
-            The `svg` element.
-        """
+        """Render the plot as an `svg` element for an HTML page, which styles it."""
         width = _LEFT_MARGIN + self._width + _RIGHT_MARGIN
         height = self._bottom + _AXIS_HEIGHT + _LEGEND_ROW_HEIGHT * self._legend_rows + 4
         description = f"{self._y_axis.title} against {self._x_axis.title}"
         return tag("svg", *self._parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=description)
 
     def to_document(self) -> str:
-        """Render the plot as a standalone image.
-
-        Returns:
-            The text of an SVG file.
-        """
+        """Render the plot as the text of a standalone SVG file."""
         element = self.to_element()
         element.set("xmlns", "http://www.w3.org/2000/svg")
         element.set("style", "background:white;font:12px sans-serif")

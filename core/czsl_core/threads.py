@@ -9,21 +9,13 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def default_threads() -> int:
-    """Choose the number of threads for computation.
-
-    Returns:
-        `OMP_NUM_THREADS` if that is a positive number, and otherwise the usable cores.
-    """
+    """Choose the number of threads: `OMP_NUM_THREADS` if that is a positive number, and otherwise the usable cores."""
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     return int(chosen) if chosen.isdecimal() and int(chosen) else usable_cores()
 
 
 def usable_cores() -> int:
-    """Count the cores that this process can keep busy.
-
-    Returns:
-        The cores in its CPU affinity, or its CPU quota rounded up if that is smaller.
-    """
+    """Count the cores in this process's CPU affinity, or its CPU quota rounded up if that is smaller."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([allowed, *(math.ceil(quota) for quota in _cpu_quotas())])
 

@@ -17,43 +17,19 @@ from czsl_core.types import Array, Kind, NamedPair
 
 
 def label_key(name: str) -> str:
-    """Normalize a label for comparison, so that labels that differ only in case or spacing are equal.
-
-    Args:
-        name: A state or an object, as the user spelled it.
-
-    Returns:
-        The name in Unicode NFC form, case-folded, with single spaces between words.
-    """
+    """Normalize a label for comparison: in Unicode NFC form, case-folded, and with single spaces between words."""
     words = unicodedata.normalize("NFC", name).casefold().split()
     return " ".join(words)
 
 
 def pair_key(pair: NamedPair) -> NamedPair:
-    """Normalize a pair for comparison.
-
-    Args:
-        pair: A state and an object, as the user spelled them.
-
-    Returns:
-        The `label_key` of each.
-    """
+    """Normalize a pair for comparison, as the `label_key` of each name."""
     state, obj = pair
     return label_key(state), label_key(obj)
 
 
 def checked_pair(pair: object) -> NamedPair:
-    """Validate one item of a caller's list of pairs.
-
-    Args:
-        pair: What should be a (state, object) sequence.
-
-    Returns:
-        The same two names, as a tuple.
-
-    Raises:
-        CzslError: It is not two strings, or one of them is blank.
-    """
+    """Validate one item of a caller's list of pairs, and return it as a tuple."""
     match pair:
         case [str(state), str(obj)] if state.strip() and obj.strip():
             return state, obj
@@ -62,29 +38,14 @@ def checked_pair(pair: object) -> NamedPair:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The states and objects of a dataset or a model. Names are looked up by their `label_key`.
-
-    Attributes:
-        states: The states' names, in the order of their indices.
-        objects: The objects' names, in the order of their indices.
-    """
+    """The states and objects of a dataset or a model, in index order. Names are looked up by their `label_key`."""
 
     states: tuple[str, ...]
     objects: tuple[str, ...]
 
     @classmethod
     def of(cls, pairs: Iterable[NamedPair]) -> "Vocabulary":
-        """Collect the states and objects of some pairs.
-
-        Args:
-            pairs: Named pairs, which may repeat.
-
-        Returns:
-            A vocabulary with its names sorted, each in the spelling that came first.
-
-        Raises:
-            CzslError: There are too many names, or one is too long or cannot be printed.
-        """
+        """Collect and sort the states and objects of some pairs, each in the spelling that came first."""
         states: dict[str, str] = {}
         objects: dict[str, str] = {}
         for state, obj in pairs:
@@ -97,120 +58,54 @@ class Vocabulary:
         )
 
     def index(self, pairs: Iterable[NamedPair]) -> Array:
-        """Convert named pairs to indices.
-
-        Args:
-            pairs: N named pairs.
-
-        Returns:
-            int32 [N, 2].
-
-        Raises:
-            CzslError: A name is not in the vocabulary.
-        """
+        """Convert N named pairs to int32 indices [N, 2]. An unknown name is an error."""
         rows = [(self.find("state", state), self.find("object", obj)) for state, obj in pairs]
         return np.array(rows, dtype=np.int32).reshape(-1, 2)
 
     def find(self, kind: Kind, name: str) -> int:
-        """Look up one state or object.
-
-        Args:
-            kind: Which of the two it is.
-            name: Its name, in any case and spacing.
-
-        Returns:
-            Its index.
-
-        Raises:
-            CzslError: The name is not in the vocabulary.
-        """
+        """Look up the index of one state or object, in any case and spacing."""
         index = self._indices[kind].get(label_key(name))
         if index is None:
             raise CzslError(f"The model knows no {kind} '{name}'. Correct the label, or train on data that has it.")
         return index
 
     def name(self, pair: Iterable[int]) -> NamedPair:
-        """Convert one pair of indices to names.
-
-        Args:
-            pair: A state's index and an object's index.
-
-        Returns:
-            The state's name and the object's name.
-        """
+        """Convert one pair of indices to names."""
         state, obj = pair
         return self.states[state], self.objects[obj]
 
     def translated(self, pairs: Array, source: "Vocabulary") -> Array:
-        """Convert pairs from another vocabulary's indices to this one's.
-
-        Args:
-            pairs: [N, 2], as indices into `source`.
-            source: The vocabulary that they come from.
-
-        Returns:
-            int32 [N, 2], with -1 for a name that this vocabulary lacks.
-        """
+        """Convert `pairs` [N, 2] from indices into `source` to int32 indices here, with -1 for an unknown name."""
         states = self._find_all("state", source.states)
         objects = self._find_all("object", source.objects)
         return np.column_stack([states[pairs[:, 0]], objects[pairs[:, 1]]])
 
     def beyond(self, other: "Vocabulary") -> "Vocabulary":
-        """Find the names that another vocabulary lacks.
-
-        Args:
-            other: The vocabulary to subtract.
-
-        Returns:
-            Those names, in their order here.
-        """
+        """Find the names that another vocabulary lacks, in their order here."""
         return Vocabulary(
             states=tuple(name for name in self.states if label_key(name) not in other._indices["state"]),
             objects=tuple(name for name in self.objects if label_key(name) not in other._indices["object"]),
         )
 
     def not_in(self, other: "Vocabulary") -> tuple[Array, Array]:
-        """Mark the names that another vocabulary lacks.
-
-        Args:
-            other: The vocabulary to compare with.
-
-        Returns:
-            Boolean masks over the states [S] and the objects [O].
-        """
+        """Mark the names that another vocabulary lacks, as boolean masks over the states [S] and the objects [O]."""
         missing = self.beyond(other)
         return np.isin(self.states, missing.states), np.isin(self.objects, missing.objects)
 
     def joined(self, other: "Vocabulary") -> "Vocabulary":
-        """Extend the vocabulary without changing any index.
-
-        Args:
-            other: The vocabulary whose names to add.
-
-        Returns:
-            These names, followed by those that only `other` has.
-        """
+        """Append the names that only `other` has, so that no index changes."""
         new = other.beyond(self)
         return Vocabulary(self.states + new.states, self.objects + new.objects)
 
     def all_pairs(self) -> Array:
-        """List the open world: every state with every object.
-
-        Returns:
-            int32 [S * O, 2], sorted by state and then by object.
-        """
+        """List every state with every object, as int32 [S * O, 2] sorted by state and then by object."""
         grid = np.indices((len(self.states), len(self.objects)), dtype=np.int32)
         return grid.reshape(2, -1).T.copy()
 
     def locate(self, pairs: Array, among: Array) -> Array:
-        """Find pairs in a list of pairs.
+        """Find the row in `among` [C, 2] of each of `pairs` [N, 2], as int64 [N] with -1 for one that is absent.
 
-        Args:
-            pairs: [N, 2], the pairs to look for. An index may be -1, for an unknown name.
-            among: [C, 2], the list to search.
-
-        Returns:
-            int64 [N], each pair's row in `among`, or -1 if it is not there.
+        An index in `pairs` may be -1, for an unknown name.
         """
         # An index of -1 lands in the extra last row or column, which is never filled.
         table = np.full((len(self.states) + 1, len(self.objects) + 1), -1, dtype=np.int64)
@@ -233,39 +128,19 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Descriptions:
-    """Phrases that the text encoder reads in place of some names.
-
-    Attributes:
-        states: A phrase for each state that has one, such as "healthy green" for "ok".
-        objects: A phrase for each object that has one.
-    """
+    """Phrases that the text encoder reads in place of some names, such as "healthy green" for "ok"."""
 
     states: dict[str, str] = field(default_factory=dict)
     objects: dict[str, str] = field(default_factory=dict)
 
 
 def union(*pairs: Array) -> Array:
-    """Merge lists of pairs.
-
-    Args:
-        *pairs: Arrays of shape [N, 2], all in the same vocabulary.
-
-    Returns:
-        [C, 2], the distinct pairs, sorted by state and then by object.
-    """
+    """Merge lists of pairs [N, 2] of one vocabulary into distinct pairs [C, 2], sorted by state and then object."""
     return np.unique(np.concatenate(pairs), axis=0)
 
 
 def check_world(world: str, feasible: bool) -> None:
-    """Validate the `--world` and `--feasible` options.
-
-    Args:
-        world: What should be `closed` or `open`.
-        feasible: Whether infeasible pairs are to be filtered out.
-
-    Raises:
-        CzslError: The world is unknown, or the filter is asked for in the closed world.
-    """
+    """Validate the `--world` and `--feasible` options."""
     if feasible and world == "closed":
         raise CzslError("--feasible filters the open world. Add --world open.")
     if world not in ("closed", "open"):
@@ -287,14 +162,7 @@ def _check_limits(states: list[str], objects: list[str]) -> None:
 
 
 def describe_similar_labels(vocabulary: Vocabulary) -> list[str]:
-    """Find labels that differ only in underscores, outer punctuation or Unicode variants, and so are probably one.
-
-    Args:
-        vocabulary: The states and the objects.
-
-    Returns:
-        A sentence for each set of such labels.
-    """
+    """Describe each set of labels that differ only in underscores, outer punctuation or Unicode variants."""
     sentences = []
     for names in (vocabulary.states, vocabulary.objects):
         spellings: dict[str, list[str]] = {}

@@ -36,15 +36,7 @@ _ROBOFLOW_LABELS = "_classes.csv"
 def load_dataset(source: StrPath, options: ReadOptions | None = None) -> Dataset:
     """Load a dataset with its own splits, or with those that training saved for it. Nothing is written.
 
-    Args:
-        source: A CSV file or a folder.
-        options: How to read it, beyond what was saved with it.
-
-    Returns:
-        The dataset. If it was never split, all of its photos are in the test split.
-
-    Raises:
-        CzslError: The data is missing or malformed.
+    If it was never split, all of its photos are in the test split.
     """
     listing = read_listing(source, options).without_faults()
     return Dataset.of(with_saved_split(listing))
@@ -53,21 +45,11 @@ def load_dataset(source: StrPath, options: ReadOptions | None = None) -> Dataset
 def load_for_training(
     source: StrPath, holdout: Holdout | None, seed: int, pairs_suffice: bool = False, options: ReadOptions | None = None
 ) -> Dataset:
-    """Load a dataset, and create and save a split if it needs one.
+    """Load a dataset, save `options` with it, and create and save a split if it needs one.
 
-    Args:
-        source: A CSV file or a folder.
-        holdout: What the split holds out. None accepts a saved split of either kind, and holds out pairs in a new one.
-        seed: The seed of a new split.
-        pairs_suffice: Whether the method learns nothing from photos. A CSV may then list only pairs, and data with
-            its own splits needs no validation photos.
-        options: How to read it. They are saved with it.
-
-    Returns:
-        The dataset.
-
-    Raises:
-        CzslError: The data is missing or malformed, or cannot be split as asked.
+    A `holdout` of None accepts a saved split of either kind, and holds out pairs in a new one. `pairs_suffice` says
+    that the method learns nothing from photos. A CSV may then list only pairs, and data with its own splits needs no
+    validation photos.
     """
     path = Path(source)
     if pairs_suffice and path.is_file() and not has_image_column(path):
@@ -83,17 +65,7 @@ def load_for_training(
 def load_for_folds(source: StrPath, options: ReadOptions | None = None) -> Dataset:
     """Load a dataset with every photo in its training split, but for the test photos that the data itself names.
 
-    A split that was saved for it is ignored.
-
-    Args:
-        source: A CSV file or a folder.
-        options: How to read it, beyond what was saved with it.
-
-    Returns:
-        The dataset, whose validation split is empty. Nothing is written.
-
-    Raises:
-        CzslError: The data is missing or malformed.
+    A split that was saved for it is ignored, and nothing is written.
     """
     listing = read_listing(source, options).without_faults()
     photos = tuple(photo if photo.split == "test" else replace(photo, split="train") for photo in listing.photos)
@@ -103,18 +75,7 @@ def load_for_folds(source: StrPath, options: ReadOptions | None = None) -> Datas
 
 
 def read_listing(source: StrPath, options: ReadOptions | None = None) -> Listing:
-    """Read a dataset with the reader for its format.
-
-    Args:
-        source: A CSV file, a folder in the benchmarks' layout, a folder of labelled folders, or one with metadata.
-        options: How to read it, beyond what was saved with it.
-
-    Returns:
-        Its photos and labels, with only the splits that the data itself gives.
-
-    Raises:
-        CzslError: The data is missing or malformed.
-    """
+    """Read a dataset with the reader for its format, with only the splits that the data itself gives."""
     path = Path(source)
     if not path.exists():
         raise CzslError(f"{path} does not exist. Give a CSV file or a folder of photos.")

@@ -17,16 +17,9 @@ _TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 
 
 def read_benchmark(folder: Path) -> Listing:
-    """Read a dataset in the benchmarks' layout.
+    """Read a folder that contains the images, the pair lists and the `.t7` metadata file.
 
-    Args:
-        folder: The folder that contains the images, the pair lists and the `.t7` metadata file.
-
-    Returns:
-        Its photos and each split's pairs. Rows marked `NA`, and rows whose pair is in no list, are left out.
-
-    Raises:
-        CzslError: A pair list or the metadata is missing or malformed.
+    Rows marked `NA`, and rows whose pair is in no list, are left out.
     """
     listed = {name: read_pair_list(folder / PAIR_LISTS / f"{name}_pairs.txt") for name in SPLITS}
     known_pairs = {pair_key(pair) for pairs in listed.values() for pair in pairs}
@@ -53,17 +46,7 @@ def read_benchmark(folder: Path) -> Listing:
 
 
 def read_pair_list(path: Path) -> list[NamedPair]:
-    """Read a text file with one "state object" on each line.
-
-    Args:
-        path: The file. Dots inside a name stand for spaces, and blank lines are skipped.
-
-    Returns:
-        The pairs, in the file's order.
-
-    Raises:
-        CzslError: The file cannot be read, or a line does not have two words.
-    """
+    """Read a text file with one "state object" on each line. Dots inside a name stand for spaces."""
     pairs = []
     for number, line in enumerate(read_text(path).splitlines(), start=1):
         words = line.split()

@@ -170,14 +170,7 @@ def split(
 
 
 def count(dataset: Dataset) -> dict[str, int]:
-    """Count a dataset's labels and photos, as the papers tabulate them.
-
-    Args:
-        dataset: The dataset to count.
-
-    Returns:
-        Counts under keys such as "states", "train photos" and "val unseen pairs".
-    """
+    """Count a dataset as the papers do, under keys such as "states", "train photos" and "val unseen pairs"."""
     vocabulary = dataset.vocabulary
     train = dataset.splits["train"]
     counts = {
@@ -196,27 +189,12 @@ def count(dataset: Dataset) -> dict[str, int]:
 
 
 def describe_axes(words: Vocabulary | Coverage) -> str:
-    """Say which names were read as states, since folder names cannot tell.
-
-    Args:
-        words: A dataset's states and objects.
-
-    Returns:
-        Two sentences.
-    """
+    """Say which names were read as states, since folder names cannot tell."""
     return f"The states are {shortened_list(words.states)}. The objects are {shortened_list(words.objects)}."
 
 
 def unreadable_photos(paths: Sequence[Path], bit_depth: int | None) -> dict[Path, Fault]:
-    """Decode some photos, to find those that are missing or damaged.
-
-    Args:
-        paths: The photos, which may repeat.
-        bit_depth: How many bits of a 16-bit photo are in use.
-
-    Returns:
-        The fault of each that cannot be read, in sorted order.
-    """
+    """Decode some photos, and return the fault of each that is missing or damaged, in sorted order."""
     distinct = sorted(set(paths))
     results = prefetch_map(lambda path: _try_decoding(path, bit_depth), distinct, ahead=_PREFETCHED_PHOTOS)
     faults = track(results, "Reading photos", len(distinct))

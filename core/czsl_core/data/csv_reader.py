@@ -19,18 +19,10 @@ _SAMPLED_PATHS = 100
 
 
 def read_csv(path: Path, image_root: str | None = None) -> Listing:
-    """Read a CSV of labelled photos.
+    """Read a CSV with the columns `image`, `state` and `object`, and optionally `split` and `group`.
 
-    Args:
-        path: A file with the columns `image`, `state` and `object`, and optionally `split` and `group`.
-            An image's path is absolute, or relative to this file.
-        image_root: If given, the folder in which the ends of the paths are looked for. It may be relative to the file.
-
-    Returns:
-        Its photos. A row that repeats another is read once.
-
-    Raises:
-        CzslError: The file is malformed or lists no photos, or a split is unknown or given in only some rows.
+    An image's path is absolute, or relative to the file. If `image_root` is given, the ends of the paths are looked for
+    in that folder, which may also be relative to the file. A row that repeats another is read once.
     """
     folder = path.absolute().parent
     photos: dict[tuple[object, ...], Photo] = {}
@@ -65,17 +57,10 @@ def read_csv(path: Path, image_root: str | None = None) -> Listing:
 
 
 def read_pairs(path: Path) -> Listing:
-    """Read a CSV of pairs, as a dataset with no photos and no seen pairs.
+    """Read a CSV of pairs, as a listing with no photos and with the pairs under `listed["test"]`.
 
-    Args:
-        path: A file with the columns `state` and `object`, and optionally `description`. A row with a description
-            and only a state, or only an object, describes that word.
-
-    Returns:
-        A listing with the pairs under `listed["test"]`, and the descriptions.
-
-    Raises:
-        CzslError: The file is malformed or lists no pairs, or a word has two different descriptions.
+    Its columns are `state` and `object`, and optionally `description`. A row with a description and only a state, or
+    only an object, describes that word.
     """
     pairs = []
     descriptions = Descriptions()
@@ -109,33 +94,13 @@ def read_pairs(path: Path) -> Listing:
 
 
 def has_image_column(path: Path) -> bool:
-    """Tell a CSV of photos from a CSV of pairs, by its header.
-
-    Args:
-        path: A CSV file of either kind.
-
-    Returns:
-        Whether it has an `image` column, under any alias.
-
-    Raises:
-        CzslError: The file cannot be read, or lacks a state or an object column.
-    """
+    """Tell a CSV of photos from a CSV of pairs by its header, which must have a state and an object column."""
     header = find_header(path, read_text(path), ("state", "object"))
     return header.has("image")
 
 
 def lists_only_pairs(path: Path) -> bool:
-    """Tell whether some data is a CSV of pairs, and not a CSV of photos whose image column has an unknown name.
-
-    Args:
-        path: Any dataset's file or folder.
-
-    Returns:
-        Whether it is a file with no image column, and with no image file's name in any cell.
-
-    Raises:
-        CzslError: It is a file that cannot be read, or that lacks a state or an object column.
-    """
+    """Tell whether some data is a CSV of pairs, and not a CSV of photos whose image column has an unknown name."""
     if not path.is_file() or has_image_column(path):
         return False
     cells = re.split(f"[{DELIMITERS}\n]", read_text(path))

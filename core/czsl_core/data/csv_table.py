@@ -27,45 +27,21 @@ _HEADER_SEARCH_ROWS = 20
 
 
 class Header(NamedTuple):
-    """A CSV file's header row.
-
-    Attributes:
-        names: Its cells, normalized for comparison.
-        line: The line that it starts on, from 1.
-        delimiter: The character between its cells.
-    """
+    """A CSV file's header row, with its normalized names and the line that it starts on, counted from 1."""
 
     names: list[str]
     line: int
     delimiter: str
 
     def has(self, column: str) -> bool:
-        """Tell whether the file has a column.
-
-        Args:
-            column: `image`, `state`, `object` or `split`.
-
-        Returns:
-            Whether that name, or an alias of it, is in the header.
-        """
+        """Tell whether the file has the column `image`, `state`, `object` or `split`, under any alias."""
         return any(name in _ALIASES[column] for name in self.names)
 
 
 def find_header(path: Path, text: str, columns: Sequence[str]) -> Header:
-    """Find the header among a file's first rows.
+    """Find the header: the first of a file's top rows that has all of `columns`.
 
-    The delimiter is whichever one splits a row into the required column names, so nothing is guessed from the data.
-
-    Args:
-        path: The file, for error messages.
-        text: Its contents.
-        columns: The columns that the header must have.
-
-    Returns:
-        The first row that has them all.
-
-    Raises:
-        CzslError: No row has them all, or the text is not valid CSV.
+    The delimiter is whichever one splits a row into those names, so nothing is guessed from the data.
     """
     fewest_missing = list(columns)
     for delimiter in DELIMITERS:
@@ -84,19 +60,9 @@ def find_header(path: Path, text: str, columns: Sequence[str]) -> Header:
 def read_columns(
     path: Path, columns: Sequence[str], optional: Sequence[str] = (), *, may_be_empty: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
-    """Read some columns of a CSV file, by name.
+    """Yield each row's line number, and its stripped cells: those of `columns`, and then those of `optional`.
 
-    Args:
-        path: The file to read.
-        columns: The required columns.
-        optional: Columns that read as empty if the file lacks them.
-        may_be_empty: Whether cells of the required columns may be empty.
-
-    Yields:
-        Each row's line number, and its stripped cells: those of `columns`, and then those of `optional`.
-
-    Raises:
-        CzslError: The file cannot be read, a column is missing or ambiguous, or a row is malformed.
+    An optional column that the file lacks reads as empty. `may_be_empty` allows empty cells in the required ones.
     """
     text = read_text(path)
     header = find_header(path, text, columns)
@@ -124,16 +90,7 @@ def read_columns(
 
 
 def empty_cell_error(path: Path, line: int, column: str) -> CzslError:
-    """Describe a required cell that is empty.
-
-    Args:
-        path: The file.
-        line: The row's line number.
-        column: The cell's column.
-
-    Returns:
-        The error to raise.
-    """
+    """Describe a required cell that is empty."""
     return CzslError(f"{path}, line {line}: the {column} is empty. Fill it in, or remove the row.")
 
 

@@ -22,25 +22,16 @@ _SPLIT_ALIASES = {"training": "train", "validation": "val", "valid": "val", "tes
 
 
 def split_name(text: str) -> str | None:
-    """Recognize the name of a split.
-
-    Args:
-        text: A CSV cell or a folder's name, such as "Validation".
-
-    Returns:
-        One of `SPLITS`, or None if it is not a split's name.
-    """
+    """Convert a cell or a folder's name, such as "Validation", to one of `SPLITS`, or to None if it names no split."""
     name = label_key(text)
     return name if name in SPLITS else _SPLIT_ALIASES.get(name)
 
 
 @dataclass(frozen=True)
 class Photo:
-    """One labelled image file.
+    """One labelled image file, with its absolute path and its pair as the data spells it.
 
     Attributes:
-        path: Its absolute path.
-        pair: Its state and object, as the data spells them.
         split: One of `SPLITS`, or None if it has not been assigned.
         group: Photos of the same group, such as one item or one day, belong in the same split.
     """
@@ -56,12 +47,9 @@ class Listing:
     """What a reader found, before labels are converted to indices.
 
     Attributes:
-        source: The file or folder that was read.
-        photos: The labelled image files.
         listed: Each split's pairs, if the source lists them separately from the photos.
         empty_folders: Label folders that contain no photos, for `check` to report.
         faulty_rows: Why each row that has no usable label was left out. `check` reports them, and all else stops.
-        descriptions: Phrases that the source gives for the text encoder.
     """
 
     source: Path
@@ -79,14 +67,7 @@ class Listing:
         return has_training_photos and "val" not in splits and not self.listed
 
     def without_faults(self) -> "Listing":
-        """Insist that no row was left out.
-
-        Returns:
-            This listing.
-
-        Raises:
-            CzslError: It has faulty rows.
-        """
+        """Insist that no row was left out, and return this listing."""
         if self.faulty_rows:
             raise CzslError(f"{self.faulty_rows[0]} czsl-export check lists all {len(self.faulty_rows)} such rows.")
         return self
@@ -94,10 +75,9 @@ class Listing:
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """The photos of one split.
+    """The N photos of one split.
 
     Attributes:
-        paths: N image files.
         labels: [N, 2], each photo's state index and object index.
         pairs: [C, 2], the split's distinct pairs, including any that are listed without a photo.
     """
@@ -107,28 +87,17 @@ class Split:
     pairs: Array
 
     def take(self, rows: Array) -> "Split":
-        """Keep some of the photos.
-
-        Args:
-            rows: Their indices.
-
-        Returns:
-            Those photos, and the pairs that they show.
-        """
+        """Keep the photos at the indices `rows`, and only the pairs that they show."""
         labels = self.labels[rows]
         return Split(tuple(self.paths[row] for row in rows), labels, union(labels))
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """A vocabulary and three splits of labelled photos.
+    """A vocabulary and three splits of labelled photos, any of which may be empty.
 
     Attributes:
-        source: The file or folder that was read.
-        vocabulary: The states and objects of all the splits.
-        splits: The train, val and test splits, any of which may be empty.
         is_split: False if the photos were never assigned to splits. They are then all in the test split.
-        descriptions: Phrases that the source gives for the text encoder.
         groups: The group of each photo that has one.
     """
 
@@ -141,17 +110,7 @@ class Dataset:
 
     @classmethod
     def of(cls, listing: Listing) -> "Dataset":
-        """Build a dataset from what a reader found.
-
-        Args:
-            listing: The photos and pairs.
-
-        Returns:
-            The dataset. Each split's photos are sorted, so that the order of rows never changes a result.
-
-        Raises:
-            CzslError: The listing is empty, or its vocabulary is too large.
-        """
+        """Build a dataset. Each split's photos are sorted, so that the order of rows never changes a result."""
         all_pairs = [photo.pair for photo in listing.photos]
         for name in SPLITS:
             all_pairs.extend(listing.listed.get(name, ()))
@@ -168,11 +127,7 @@ class Dataset:
         )
 
     def untrained_names(self) -> list[tuple[str, str]]:
-        """Find the states and objects that are in no training pair.
-
-        Returns:
-            A ("state", name) or ("object", name) tuple for each, with the states first.
-        """
+        """List the ("state", name) and then the ("object", name) of each word that is in no training pair."""
         pairs = self.splits["train"].pairs
         trained_states = set(pairs[:, 0].tolist())
         trained_objects = set(pairs[:, 1].tolist())
@@ -181,17 +136,9 @@ class Dataset:
         return states + objects
 
     def split(self, name: str, vocabulary: Vocabulary | None = None) -> Split:
-        """Get a split, and check that all of its photos exist.
+        """Get a split, and check that it has photos and that all of them exist.
 
-        Args:
-            name: One of `SPLITS`.
-            vocabulary: A model's vocabulary to index the labels by, in place of the dataset's own.
-
-        Returns:
-            The split.
-
-        Raises:
-            CzslError: The split is unknown or empty, a photo is missing, or `vocabulary` lacks a label.
+        If a model's `vocabulary` is given, the labels are indices into it, and it must have all of them.
         """
         if name not in SPLITS:
             raise CzslError(f"There is no split '{name}'. Use one of {', '.join(SPLITS)}.")
@@ -218,18 +165,9 @@ class Dataset:
         return Split(split.paths, labels, pairs)
 
     def split_within(self, name: str, vocabulary: Vocabulary, candidates: Array) -> Split:
-        """Get the photos of a split whose pair a bundle can predict, and warn about the others.
+        """Get the photos of a split whose pair is among a bundle's `candidates` [C, 2], and warn about the others.
 
-        Args:
-            name: One of `SPLITS`.
-            vocabulary: The bundle's vocabulary.
-            candidates: [C, 2], the bundle's pairs, as indices into `vocabulary`.
-
-        Returns:
-            Those photos, with their labels as indices into `vocabulary`.
-
-        Raises:
-            CzslError: The split is unknown or empty, a photo is missing, or no photo has one of the pairs.
+        The candidates and the returned labels are indices into the bundle's `vocabulary`.
         """
         split = self.split(name)
         labels = vocabulary.translated(split.labels, self.vocabulary)
@@ -241,14 +179,7 @@ class Dataset:
         return replace(split, labels=labels).take(np.flatnonzero(kept))
 
     def without(self, paths: Collection[Path]) -> "Dataset":
-        """Leave some photos out.
-
-        Args:
-            paths: The photos to drop, from whichever split has them.
-
-        Returns:
-            The rest. A pair that loses all of a split's photos is no longer among that split's pairs.
-        """
+        """Leave some photos out. A pair that loses all of a split's photos is no longer among that split's pairs."""
         splits = {}
         for name, split in self.splits.items():
             kept = np.array([path not in paths for path in split.paths], dtype=bool)
@@ -272,10 +203,9 @@ class Dataset:
         return replace(self, splits={**self.splits, "train": capped})
 
     def fingerprint(self) -> str:
-        """Hash the photos' names, labels and splits. The photos' contents are not read.
+        """Hash the photos' names, labels and splits, but not their contents.
 
-        Returns:
-            A SHA-256 in hexadecimal, which stays the same when the dataset is moved.
+        The result is a SHA-256 in hexadecimal, which stays the same when the dataset is moved.
         """
         folders = [path.parent for split in self.splits.values() for path in split.paths]
         root = os.path.commonpath(folders or [Path()])

@@ -15,18 +15,7 @@ _WORD_SEPARATOR = re.compile(r"[_\s]+")
 
 
 def read_folders(root: Path, object_first: bool = False) -> Listing:
-    """Read a dataset whose labels are the names of its folders.
-
-    Args:
-        root: The folder that contains the label folders, or the split folders above them.
-        object_first: Whether the names give the object before the state.
-
-    Returns:
-        Its photos, and its label folders that have none.
-
-    Raises:
-        CzslError: There are no photos, a photo is outside a label folder, or a folder's name is ambiguous.
-    """
+    """Read a dataset whose labels are the names of its folders."""
     photos: list[Photo] = []
     empty_folders = []
     last_nested = None

@@ -35,19 +35,7 @@ class FoldPlan:
 
 
 def plan_folds(dataset: Dataset, count: int, seed: int) -> FoldPlan:
-    """Divide a dataset's training photos into folds. Groups and copies stay whole, and no fold loses a word.
-
-    Args:
-        dataset: The dataset.
-        count: K, the number of folds.
-        seed: Decides what each fold holds out.
-
-    Returns:
-        The plan.
-
-    Raises:
-        CzslError: If a fold would have nothing to hold out.
-    """
+    """Divide a dataset's training photos into `count` folds. Groups and copies stay whole, and no fold loses a word."""
     planner = _Planner(dataset, count, seed)
     planner.hold_out_pairs()
     planner.hold_out_photos()

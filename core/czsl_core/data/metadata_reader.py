@@ -15,14 +15,7 @@ METADATA_NAMES = ("metadata.csv", "metadata.jsonl")
 
 
 def find_metadata(root: Path) -> dict[Path, str | None]:
-    """Find a folder's metadata files.
-
-    Args:
-        root: Any folder.
-
-    Returns:
-        The split of each file's photos, which is None for a file at the top. It is empty if there are none.
-    """
+    """Map each of a folder's metadata files to the split of its photos, which is None for a file at the top."""
     splits: dict[Path, str | None] = {}
     for folder in _split_folders(root):
         splits |= {folder / name: split_name(folder.name) for name in METADATA_NAMES if (folder / name).is_file()}
@@ -30,17 +23,7 @@ def find_metadata(root: Path) -> dict[Path, str | None]:
 
 
 def read_metadata(root: Path) -> Listing:
-    """Read a dataset whose metadata files give `file_name`, `state` and `object`.
-
-    Args:
-        root: A folder in which `find_metadata` finds files.
-
-    Returns:
-        The photos that they list. A split's folder decides the split.
-
-    Raises:
-        CzslError: A file is malformed, or a split's folder has photos and no metadata.
-    """
+    """Read a dataset whose metadata files give `file_name`, `state` and `object`. A split's folder sets the split."""
     files = find_metadata(root)
     described = {file.parent for file in files}
     for folder in _split_folders(root):

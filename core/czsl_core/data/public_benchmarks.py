@@ -63,13 +63,9 @@ FIGURES: dict[str, dict[str, dict[str, tuple[float | None, ...]]]] = {
 
 
 def identify(dataset: Dataset) -> str | None:
-    """Recognize a public benchmark, by its numbers of states and objects or else by its folder's name.
+    """Find a public benchmark's key in `COUNTS` and `FIGURES`, or return None for any other dataset.
 
-    Args:
-        dataset: Any dataset. Only one in the benchmarks' layout can be a benchmark.
-
-    Returns:
-        The benchmark's key in `COUNTS` and `FIGURES`, or None.
+    It must be in the benchmarks' layout, and is recognized by its numbers of states and objects or its folder's name.
     """
     if not (dataset.source / PAIR_LISTS).is_dir():
         return None

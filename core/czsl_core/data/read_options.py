@@ -30,19 +30,7 @@ class ReadOptions:
 
     @classmethod
     def given(cls, source: StrPath, object_first: bool | None, image_root: StrPath | None) -> "ReadOptions":
-        """Check a caller's choices.
-
-        Args:
-            source: The dataset's file or folder.
-            object_first: As the attribute.
-            image_root: As the attribute, but relative to the working directory.
-
-        Returns:
-            The options.
-
-        Raises:
-            CzslError: One does not apply to this kind of dataset, or `image_root` is not a folder.
-        """
+        """Check a caller's choices. Here `image_root` is relative to the working directory, and not to the CSV."""
         path = Path(source).absolute()
         if object_first and path.is_file():
             raise CzslError(f"--object-first is for folders. The header of {source} says which column is which.")
@@ -58,17 +46,7 @@ class ReadOptions:
         return cls(object_first, os.fspath(root))
 
     def with_saved(self, source: Path) -> "ReadOptions":
-        """Complete these options with those that were saved for a dataset.
-
-        Args:
-            source: The dataset's file or folder.
-
-        Returns:
-            The options, in which a given choice overrides a saved one.
-
-        Raises:
-            CzslError: The saved file is malformed.
-        """
+        """Complete these options with those that were saved for a dataset. A given choice overrides a saved one."""
         path = find_sidecar(source, _FILE_NAME)
         if path is None:
             return self
@@ -80,14 +58,7 @@ class ReadOptions:
         return dataclasses.replace(saved, **given)
 
     def save(self, source: Path) -> None:
-        """Save these options for later commands, if they change anything.
-
-        Args:
-            source: The dataset's file or folder.
-
-        Raises:
-            CzslError: The file cannot be written.
-        """
+        """Save these options with a dataset for later commands, if they change anything."""
         options = self.with_saved(source)
         if options != ReadOptions().with_saved(source):
             path = write_sidecar(source, _FILE_NAME, to_json(options).encode())

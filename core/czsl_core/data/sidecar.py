@@ -9,15 +9,7 @@ from czsl_core.log import log
 
 
 def path_beside(source: Path, name: str) -> Path:
-    """Name a dataset's file as it is called beside the data.
-
-    Args:
-        source: The dataset's file or folder.
-        name: The name that the file has inside a folder. Beside a CSV, it is prefixed with the CSV's.
-
-    Returns:
-        The absolute path, which need not exist.
-    """
+    """Make the absolute path of a dataset's file: `name` inside a folder, or `STEM.name` beside a CSV."""
     source = source.absolute()
     if source.is_dir():
         return source / name
@@ -25,32 +17,12 @@ def path_beside(source: Path, name: str) -> Path:
 
 
 def find_sidecar(source: Path, name: str) -> Path | None:
-    """Find a file that was saved for a dataset.
-
-    Args:
-        source: The dataset's file or folder.
-        name: As for `path_beside`.
-
-    Returns:
-        The file, or None if there is none.
-    """
+    """Find a file that was saved for a dataset, or return None if there is none."""
     return next((path for path in _locations(source, name) if path.is_file()), None)
 
 
 def write_sidecar(source: Path, name: str, content: bytes) -> Path:
-    """Save a file for a dataset, in the first of its locations that can be written.
-
-    Args:
-        source: The dataset's file or folder.
-        name: As for `path_beside`.
-        content: What to write.
-
-    Returns:
-        Where it was written.
-
-    Raises:
-        CzslError: No location can be written.
-    """
+    """Save a file for a dataset in the first of its locations that can be written, and return that location."""
     problems = []
     for path in _locations(source, name):
         try:

@@ -37,31 +37,14 @@ class _Row(NamedTuple):
 
 
 def find_split_file(listing: Listing) -> Path | None:
-    """Find the split that was saved for a dataset.
-
-    Args:
-        listing: The dataset, as it was read.
-
-    Returns:
-        The file, or None if there is none or the data gives its own splits.
-    """
+    """Find a dataset's saved split, or return None if there is none or the data gives its own splits."""
     if not listing.needs_split:
         return None
     return find_sidecar(listing.source, SPLIT_FILE_NAME)
 
 
 def with_saved_split(listing: Listing) -> Listing:
-    """Apply a dataset's saved split, if it has one. Nothing is written.
-
-    Args:
-        listing: The dataset, as it was read.
-
-    Returns:
-        The listing with the saved split, or unchanged. Newer photos go where training would put them.
-
-    Raises:
-        CzslError: The split file is malformed, or belongs to other photos.
-    """
+    """Apply a dataset's saved split, if any. Newer photos go where training would put them, but nothing is written."""
     path = find_split_file(listing)
     if path is None:
         return listing
@@ -72,16 +55,7 @@ def with_saved_split(listing: Listing) -> Listing:
 def ensure_split(listing: Listing, holdout: Holdout | None, seed: int) -> Listing:
     """Give a dataset a split for training: its own, the saved one with any new photos added, or a new one.
 
-    Args:
-        listing: The dataset, as it was read.
-        holdout: What the split holds out. None accepts an existing split, and holds out pairs in a new one.
-        seed: The seed of a new split.
-
-    Returns:
-        The listing with the split, which is saved if it is new or has changed.
-
-    Raises:
-        CzslError: The existing split contradicts `holdout`, or a split cannot be read, made or saved.
+    A new or changed split is saved. A `holdout` of None accepts any existing split, and holds out pairs in a new one.
     """
     if not listing.needs_split and holdout is None:
         return listing
@@ -103,19 +77,7 @@ def ensure_split(listing: Listing, holdout: Holdout | None, seed: int) -> Listin
 
 
 def create_split(listing: Listing, holdout: Holdout, seed: int) -> Listing:
-    """Make a new split and save it, replacing any saved one.
-
-    Args:
-        listing: The dataset, as it was read.
-        holdout: Whether to hold out whole pairs, or only photos.
-        seed: Decides what is held out.
-
-    Returns:
-        The listing with the new split.
-
-    Raises:
-        CzslError: The data gives its own splits or is too small, or the file cannot be written.
-    """
+    """Make a new split and save it, replacing any saved one."""
     if not listing.needs_split:
         raise CzslError(f"{listing.source} gives its own splits, so nothing is held out. Remove them, or --holdout.")
     photos = make_split(listing.photos, holdout, seed)

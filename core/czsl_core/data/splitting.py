@@ -30,16 +30,8 @@ _ATTEMPTS = 20
 def make_split(photos: Sequence[Photo], holdout: Holdout, seed: int) -> tuple[Photo, ...]:
     """Assign photos to splits, so that every state and every object stays in training.
 
-    Args:
-        photos: The photos, in any order. If some are already in test, they stay there and no others are added.
-        holdout: `photos` holds out some photos of each pair. `pairs` also holds out whole pairs, as unseen ones.
-        seed: Decides what is held out.
-
-    Returns:
-        The same photos, each with its split.
-
-    Raises:
-        CzslError: The holdout is unknown, or there are too few pairs or photos for it.
+    The holdout `photos` holds out some photos of each pair, and `pairs` also holds out whole pairs, as unseen ones. If
+    some photos are already in test, they stay there and no others are added.
     """
     if holdout not in get_args(Holdout):
         raise CzslError(f"The holdout must be pairs or photos, not '{holdout}'.")
@@ -74,17 +66,10 @@ def make_split(photos: Sequence[Photo], holdout: Holdout, seed: int) -> tuple[Ph
 
 
 def extend_split(photos: Sequence[Photo], targets: Sequence[str] = ("val", "test")) -> tuple[Photo, ...]:
-    """Assign new photos to an existing split, without moving any other.
+    """Assign the photos that have no split to training or to one of `targets`, without moving any other.
 
-    A new photo follows its group or its duplicate. Failing that, it follows its pair if that is held out.
-    The others keep each pair's share of validation and test filled, so a new pair or word gets its share too.
-
-    Args:
-        photos: All the photos. The new ones have no split.
-        targets: The splits besides training that may receive new photos.
-
-    Returns:
-        The same photos, each with its split.
+    A new photo follows its group or its duplicate. Failing that, it follows its pair if that is held out. The others
+    keep each pair's share of validation and test filled, so a new pair or word gets its share too.
     """
     split_of_unseen_pair = {}
     for split in ("test", "val"):
@@ -110,28 +95,16 @@ def extend_split(photos: Sequence[Photo], targets: Sequence[str] = ("val", "test
 
 
 def held_out_pairs(photos: Sequence[Photo], split: str) -> set[NamedPair]:
-    """Find a split's unseen pairs.
-
-    Args:
-        photos: The photos of all the splits.
-        split: `val` or `test`.
-
-    Returns:
-        The `pair_key` of each pair that has photos in that split and none in training.
-    """
+    """Find the `pair_key` of each pair that has photos in `split` and none in training."""
     in_training = {pair_key(photo.pair) for photo in photos if photo.split == "train"}
     in_split = {pair_key(photo.pair) for photo in photos if photo.split == split}
     return in_split - in_training
 
 
 def near_copies(photos: Sequence[Photo]) -> Iterator[tuple[Photo, Photo]]:
-    """Find near-copies within each pair. Photos of different pairs may rightly differ only by a small defect.
+    """Decode every photo, and yield the near-copies within each pair, two at a time.
 
-    Args:
-        photos: The photos, which are all decoded.
-
-    Yields:
-        Two photos of one pair that are near-copies.
+    Photos of different pairs are not compared, since they may rightly differ only by a small defect.
     """
     by_pair: defaultdict[NamedPair, dict[Path, Photo]] = defaultdict(dict)
     for photo in photos:
@@ -234,15 +207,7 @@ class _Splitter:
 
 
 def shuffle_key(salt: str, name: str) -> bytes:
-    """Hash a name to sort by. Unlike a random generator, this is the same in every release of Python and numpy.
-
-    Args:
-        salt: Decides the order.
-        name: What is to be shuffled.
-
-    Returns:
-        The key.
-    """
+    """Hash a name to sort by. Unlike a random generator, this is the same in every release of Python and numpy."""
     return hashlib.sha256(ascii((salt, name)).encode()).digest()
 
 
@@ -254,14 +219,7 @@ def _is_mostly_wanted(counts: Counter[NamedPair], wanted: dict[NamedPair, float]
 
 
 def cluster_photos(photos: Sequence[Photo]) -> list[list[Photo]]:
-    """Cluster the photos that are linked by a group or are copies.
-
-    Args:
-        photos: The photos, whose order does not affect the result. They are all decoded.
-
-    Returns:
-        The clusters.
-    """
+    """Cluster the photos that are linked by a group or are copies. All are decoded, and their order does not matter."""
     originals = find_originals(photo.path for photo in photos)
     parents: dict[Hashable, Hashable] = {}  # a union-find forest, whose nodes are paths and group names
 

@@ -20,16 +20,10 @@ _CIRCLE_VERTICES = 48
 
 
 def draw_dataset(folder: Path, train: int = 20, held_out: int = 5) -> Path:
-    """Draw the dataset, with some pairs held out of training. The seed is fixed.
+    """Write `labels.csv` and a `pictures` folder with a fixed seed, and return the path of the CSV.
 
-    Args:
-        folder: Where to write `labels.csv` and the `pictures` folder.
-        train: How many training pictures each seen pair gets.
-        held_out: How many pictures each seen pair gets in val, and in test. An unseen pair gets twice as many,
-            all in one of the two.
-
-    Returns:
-        The path of the CSV.
+    Each seen pair gets `train` pictures in training, and `held_out` in each of val and test. An unseen pair gets twice
+    `held_out`, all in one of the two.
     """
     random = np.random.default_rng(0)
     (folder / "pictures").mkdir(parents=True, exist_ok=True)
@@ -53,16 +47,7 @@ def draw_dataset(folder: Path, train: int = 20, held_out: int = 5) -> Path:
 
 
 def draw_picture(state: str, shape: str, random: np.random.Generator) -> Image.Image:
-    """Draw one shape on a pale background.
-
-    Args:
-        state: One of `STATES`.
-        shape: One of `OBJECTS`.
-        random: Varies the position, size, rotation and colours.
-
-    Returns:
-        An RGB image of 128 x 128 pixels.
-    """
+    """Draw one of `OBJECTS` in one of `STATES` on a pale background, as an RGB image of 128 x 128 pixels."""
     corner_colours = random.integers(195, 256, (2, 2, 3), dtype=np.uint8)
     background = Image.fromarray(corner_colours).resize((_CANVAS, _CANVAS))
     texture = _draw_texture(state, random)

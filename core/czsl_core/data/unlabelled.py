@@ -14,31 +14,16 @@ _MAX_HELD_OUT = 500
 
 
 def is_unlabelled_folder(path: Path) -> bool:
-    """Tell whether DATA is a plain folder of photos, which no reader of labelled data accepts.
-
-    Args:
-        path: A data set's file or folder.
-
-    Returns:
-        Whether photos lie directly in it, with no file that labels them.
-    """
+    """Tell whether photos lie directly in a folder with no file that labels them, which no dataset reader accepts."""
     if not path.is_dir() or any((path / name).exists() for name in (*METADATA_NAMES, PAIR_LISTS)):
         return False
     return any(is_photo(file.name) for file in path.iterdir())
 
 
 def held_out_photos(photos: Sequence[Path], required: bool) -> list[Path]:
-    """Set about a fifth of the photos aside. Their contents decide, so another machine sets aside the same ones.
+    """Set about a fifth of the photos aside: at most 500, and any copies of those.
 
-    Args:
-        photos: Unlabelled photos.
-        required: Whether there are no others to judge a model on.
-
-    Returns:
-        At most 500 of them, and any copies of those.
-
-    Raises:
-        CzslError: If some are required, and there are too few to set any aside.
+    Their contents decide, so another machine sets aside the same ones. If `required`, setting none aside is an error.
     """
     checksums = {photo: int(photo_checksum(photo), 16) for photo in photos}
     eligible = sorted({checksum for checksum in checksums.values() if checksum % _HOLD_OUT_ONE_IN == 0})

@@ -15,17 +15,8 @@ _BOX_FORMAT = "Give each as left, top, right, bottom, in pixels."
 def crop_boxes(image: ImageSource, boxes: ArrayLike, preprocessing: Preprocessing) -> list[Image.Image | Array]:
     """Crop each box, clipped to the image and rounded outwards to whole pixels.
 
-    Args:
-        image: A path, a file's bytes, a PIL image or a uint8 RGB array [height, width, 3].
-        boxes: [N, 4], as left, top, right, bottom, in pixels of the image after its EXIF rotation.
-        preprocessing: Says how the image is decoded.
-
-    Returns:
-        N crops: views if the image is an array, and otherwise PIL images.
-
-    Raises:
-        ImageError: The image cannot be read.
-        CzslError: The boxes are malformed or look normalized, or one covers no part of the image.
+    `boxes` is [N, 4], as left, top, right, bottom, in pixels of the image after its EXIF rotation. The crops are views
+    if the image is an array, and otherwise PIL images.
     """
     if isinstance(image, np.ndarray):
         height, width = check_array(image).shape[:2]
@@ -37,19 +28,7 @@ def crop_boxes(image: ImageSource, boxes: ArrayLike, preprocessing: Preprocessin
 
 
 def pixel_edges(boxes: ArrayLike, width: int, height: int) -> list[list[int]]:
-    """Validate boxes, clip them to an image, and round them outwards.
-
-    Args:
-        boxes: As for `crop_boxes`.
-        width: The image's width.
-        height: Its height.
-
-    Returns:
-        Each box's left, top, right and bottom.
-
-    Raises:
-        CzslError: As for `crop_boxes`.
-    """
+    """Validate `boxes` [N, 4] of left, top, right and bottom pixels, clip them to an image, and round them outwards."""
     try:
         given = np.asarray(boxes, dtype=np.float64)
     except (TypeError, ValueError) as error:

@@ -29,17 +29,7 @@ def memoize_photo_checksums() -> Iterator[None]:
 
 
 def photo_checksum(path: Path) -> str:
-    """Compute the SHA-256 of a photo's file, or recall it inside `memoize_photo_checksums`.
-
-    Args:
-        path: The photo.
-
-    Returns:
-        The digest in hexadecimal.
-
-    Raises:
-        OSError: The file cannot be read.
-    """
+    """Compute the hexadecimal SHA-256 of a photo's file, or recall it inside `memoize_photo_checksums`."""
     if path.is_fifo():  # opening it would wait for a writer
         raise OSError(errno.EINVAL, "It is a pipe, and not a file", str(path))
     memo = _memo.get()
@@ -53,12 +43,5 @@ def photo_checksum(path: Path) -> str:
 
 
 def short_checksums(photos: Sequence[Path]) -> Array:
-    """Identify photos by their content, in a form that can be stored as a tensor.
-
-    Args:
-        photos: N files.
-
-    Returns:
-        [N] the first 60 bits of each file's SHA-256, as int64.
-    """
+    """Identify N photos by the first 60 bits of their SHA-256, as int64 [N], which can be stored as a tensor."""
     return np.array([int(photo_checksum(photo)[:15], 16) for photo in photos], dtype=np.int64)

@@ -41,18 +41,9 @@ def decode(
 ) -> Image.Image:
     """Decode an image to 8-bit RGB, with its EXIF rotation applied and any transparency on white.
 
-    Args:
-        source: A path, a file's bytes, a PIL image, or a uint8 array that is RGB or grey.
-        least_side: If given, a JPEG file may be decoded at reduced size, with both sides at least this many pixels.
-        to_srgb: Whether to apply the image's colour profile.
-        bit_depth: How many bits of a 16-bit image are in use, unless its file says. None takes all 16, and warns if
-            that seems wrong.
-
-    Returns:
-        The upright RGB image. It shares no memory with an array.
-
-    Raises:
-        ImageError: The image cannot be read, or is too large.
+    The result shares no memory with an array. An image that cannot be read, or is too large, raises `ImageError`. With
+    `least_side`, a JPEG file may be decoded at reduced size, with both sides at least that many pixels. `bit_depth` is
+    as for `to_8_bits`, and applies unless the file states its own.
     """
     if isinstance(source, np.ndarray):
         pixels = check_array(source)
@@ -80,17 +71,7 @@ def decode(
 
 
 def check_array(pixels: Array) -> Array:
-    """Validate an image that is given as an array.
-
-    Args:
-        pixels: What should be uint8, and either RGB [height, width, 3] or grey [height, width] or [height, width, 1].
-
-    Returns:
-        The same array.
-
-    Raises:
-        ImageError: It has another type or shape, is empty, or is too large.
-    """
+    """Return an array if it is a uint8 image: RGB [height, width, 3], or grey [height, width] or [height, width, 1]."""
     is_rgb_or_grey = pixels.ndim >= 2 and pixels.shape[2:] in ((3,), (1,), ())
     if pixels.dtype != np.uint8 or not is_rgb_or_grey or not pixels.size:
         raise ImageError(
@@ -103,17 +84,7 @@ def check_array(pixels: Array) -> Array:
 
 
 def read_file(source: object) -> ImageFile:
-    """Read an image's file into memory, checking the size limit first.
-
-    Args:
-        source: A path, or a file's bytes.
-
-    Returns:
-        The file's name and bytes.
-
-    Raises:
-        ImageError: `source` is something else, cannot be read, or is too large.
-    """
+    """Read an image's file into memory from a path or from bytes, checking the size limit first."""
     if isinstance(source, ImageFile):
         return source
     if isinstance(source, bytes):

@@ -21,72 +21,39 @@ ANNOTATED_MARK = ".czsl-annotated"
 
 
 def find_photos(folder: Path) -> list[Path]:
-    """List the image files in a folder and its subfolders, following symbolic links.
+    """List the image files under a folder as sorted, absolute paths, following symbolic links.
 
-    Args:
-        folder: Where to search. Hidden files, hidden subfolders and subfolders of annotated copies are skipped.
-
-    Returns:
-        Absolute paths, sorted.
+    Hidden files, hidden subfolders and subfolders of annotated copies are skipped.
     """
     return sorted(path for path in _visible_files(folder) if is_photo(path.name))
 
 
 def warn_of_skipped_files(folder: Path) -> None:
-    """Count the files that `find_photos` passes over, other than hidden ones and those that this project saves.
-
-    Args:
-        folder: The folder that was searched.
-    """
+    """Warn of the files that `find_photos` passes over, other than hidden ones and those that this project saves."""
     skipped = [path for path in _visible_files(folder) if not is_photo(path.name) and "czsl-" not in path.name]
     if skipped:
         log.warning("Skipped %d files that are not named as images, such as %s.", len(skipped), min(skipped))
 
 
 def is_photo(name: str) -> bool:
-    """Tell whether a file is an image, by its name alone.
-
-    Args:
-        name: The file's name.
-
-    Returns:
-        Whether it has an image's extension and is not hidden.
-    """
+    """Tell whether a file's name has an image's extension and is not hidden."""
     return not is_hidden(name) and _PHOTO_NAME.search(name) is not None
 
 
 def is_annotated(folder: Path) -> bool:
-    """Tell whether `predict` wrote annotated copies to a folder. Those must not be read back as input.
-
-    Args:
-        folder: Any path, which need not exist.
-
-    Returns:
-        Whether it contains `ANNOTATED_MARK`.
-    """
+    """Tell whether `predict` wrote annotated copies to a folder. Those must not be read back as input."""
     return os.path.lexists(folder / ANNOTATED_MARK)
 
 
 def is_hidden(name: str) -> bool:
-    """Tell whether a file or folder should be skipped as hidden.
-
-    Args:
-        name: Its name, without parent folders.
-
-    Returns:
-        Whether it starts with a dot, or belongs to the operating system.
-    """
+    """Tell whether the bare name of a file or folder starts with a dot, or belongs to the operating system."""
     return name.startswith(".") or name in _SYSTEM_NAMES
 
 
 def find_originals(paths: Iterable[Path]) -> dict[Path, Path]:
-    """Find the files that are byte-for-byte duplicates. Only files that share a size are read.
+    """Map each path to the first in sorted order that has the same bytes, which may be itself.
 
-    Args:
-        paths: The files to compare. An empty or unreadable one counts as unique.
-
-    Returns:
-        For each path, the first path in sorted order that has the same contents, which may be itself.
+    Only files that share a size are read. An empty or unreadable one counts as unique.
     """
     originals = {path: path for path in sorted(paths)}
     by_size: defaultdict[int, list[Path]] = defaultdict(list)

@@ -18,15 +18,10 @@ def filter_reach(scale: float, interpolation: Interpolation) -> int:
 
 
 def filter_weights(offsets: Array, scale: float, interpolation: Interpolation) -> Array:
-    """Evaluate the triangle filter, or Keys' cubic with a = -0.5.
+    """Evaluate the triangle filter, or Keys' cubic with a = -0.5, for an axis that shrinks `scale` times.
 
-    Args:
-        offsets: How far the centres of some input pixels are from that of an output pixel, in input pixels.
-        scale: How many times the axis shrinks.
-        interpolation: The filter.
-
-    Returns:
-        The weights of those pixels, which are not normalized.
+    `offsets` are from the centre of an output pixel to those of input pixels, measured in input pixels. The weights are
+    not normalized.
     """
     distance = np.abs(offsets) / max(scale, 1)  # widening the filter is what antialiases
     if interpolation == "bilinear":

@@ -34,13 +34,9 @@ _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-f]{32}\.\w+")
 
 
 def find_near_copies(paths: Sequence[Path]) -> list[tuple[Path, Path]]:
-    """Link the photos that are near-copies. Of many copies of one photo, not every two need be linked directly.
+    """Link the photos that are near-copies, in sorted order. Of many copies, not every two need be linked directly.
 
-    Args:
-        paths: The photos, in any order. An unreadable or a blank one is compared only by its name.
-
-    Returns:
-        The links, sorted.
+    An unreadable or a blank photo is compared only by its name.
     """
     paths = sorted(set(paths))
     links = set(_links_by_name(paths))

@@ -35,18 +35,10 @@ _has_warned_of_depth = threading.Event()
 
 
 def to_upright_rgb(image: Image.Image, to_srgb: bool, bit_depth: int | None) -> Image.Image:
-    """Convert an image of any mode. Converting the result again changes nothing.
+    """Convert a loaded image of any mode to upright RGB, with any transparency on white.
 
-    Args:
-        image: A loaded image, which is not changed.
-        to_srgb: Whether to apply its colour profile.
-        bit_depth: As for `to_8_bits`, if the file states none.
-
-    Returns:
-        An upright RGB image with any transparency on white. It is `image` itself if that needs no conversion.
-
-    Raises:
-        ValueError: Its pixels cannot be converted. The message continues "cannot be read:".
+    `image` is not changed, and is itself returned if it needs no conversion. Converting the result again changes
+    nothing. The message of a `ValueError` from here continues "cannot be read:".
     """
     if 0 in image.size:
         raise ValueError("it has no pixels")
@@ -75,13 +67,9 @@ def to_upright_rgb(image: Image.Image, to_srgb: bool, bit_depth: int | None) -> 
 
 
 def stated_bit_depth(image: Image.Image) -> int | None:
-    """Read how many bits of a 16-bit image are in use. Other formats than TIFF define their values as full range.
+    """Read how many bits of a 16-bit image are in use, or return None if its file states no depth below 16.
 
-    Args:
-        image: An image as Pillow opened it.
-
-    Returns:
-        The depth, or None if the file states none below 16.
+    Other formats than TIFF define their values as full range.
     """
     tags = getattr(image, "tag_v2", {})
     stored = max(tags.get(_TIFF_BITS_PER_SAMPLE, (FULL_DEPTH,)))
@@ -93,17 +81,9 @@ def stated_bit_depth(image: Image.Image) -> int | None:
 
 
 def to_8_bits(samples: Array, bit_depth: int | None) -> Array:
-    """Keep the top 8 bits. An image is never stretched by its own maximum, which would change with its content.
+    """Keep the top 8 of the `bit_depth` bits that 16-bit samples use. None takes all 16, and warns once if in doubt.
 
-    Args:
-        samples: 16-bit values.
-        bit_depth: How many of their bits are in use. None takes all 16, and warns once if that seems wrong.
-
-    Returns:
-        uint8 values of the same shape.
-
-    Raises:
-        ValueError: A value needs more bits than `bit_depth`.
+    An image is never stretched by its own maximum, which would change with its content.
     """
     used_bits = int(samples.max()).bit_length()
     if bit_depth is None:

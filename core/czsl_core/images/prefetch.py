@@ -17,18 +17,7 @@ _MAX_THREADS = 8
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """Group items into batches, lazily.
-
-    Args:
-        items: What to group.
-        size: The batch size.
-
-    Yields:
-        Lists of `size` items. The last may be shorter.
-
-    Raises:
-        CzslError: The batch size is below 1.
-    """
+    """Group items lazily into lists of `size`. The last may be shorter."""
     if size < 1:
         raise CzslError(f"The batch size must be at least 1, not {size}.")
     iterator = iter(items)
@@ -37,15 +26,9 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 def prefetch_map(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Generator[R, None, None]:
-    """Apply a function to items on other threads, a bounded distance ahead of the consumer.
+    """Apply a thread-safe function to items on other threads, at most `ahead` items ahead of the consumer.
 
-    Args:
-        function: A thread-safe function. An exception from it is raised when its result is due.
-        items: Its inputs.
-        ahead: The most results that may be waiting or in progress while the consumer works.
-
-    Yields:
-        The results, in the order of the items.
+    The results come in the order of the items, and an exception is raised when its result is due.
     """
     pending: deque[Future[R]] = deque()
     threads = min(default_threads(), _MAX_THREADS)
@@ -62,15 +45,7 @@ def prefetch_map(function: Callable[[T], R], items: Iterable[T], ahead: int) -> 
 
 
 def prefetch_map_batches(function: Callable[[T], R], batches: Sequence[Sequence[T]]) -> Iterator[list[R]]:
-    """Apply a function to every item of some batches, one batch ahead of the consumer.
-
-    Args:
-        function: A thread-safe function of one item.
-        batches: Its inputs, in batches of any sizes.
-
-    Yields:
-        Each batch's results, in order.
-    """
+    """Apply a thread-safe function to every item of some batches, in order and one batch ahead of the consumer."""
     items = itertools.chain.from_iterable(batches)
     largest_batch = max(map(len, batches), default=0)
     with contextlib.closing(prefetch_map(function, items, ahead=largest_batch)) as results:

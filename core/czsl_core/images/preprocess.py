@@ -45,11 +45,8 @@ class Preprocessing:
         fast_decode: Whether to decode a large JPEG at a half, a quarter or an eighth of its size.
         to_srgb: Whether to apply an image's colour profile. Models that were stored without this key do not.
         bit_depth: How many bits of a 16-bit image are in use, unless its file says. None takes all 16.
-        fast_resize: Whether an image whose sides both shrink at least twofold is resized with vector instructions,
-            to nearly Pillow's pixels. Models that were stored without this key use Pillow alone.
-
-    Raises:
-        CzslError: The size or the bit depth is out of range.
+        fast_resize: Whether an image whose sides both shrink at least twofold is resized to nearly Pillow's pixels with
+            vector instructions, which needs OpenCV. Models that were stored without this key use Pillow alone.
     """
 
     size: int
@@ -66,18 +63,7 @@ class Preprocessing:
         check_bit_depth(self.bit_depth)
 
     def load(self, source: ImageSource) -> Array:
-        """Decode an image and resize it.
-
-        Args:
-            source: A path, a file's bytes, a PIL image or a uint8 RGB array [height, width, 3].
-
-        Returns:
-            uint8 RGB [size, size, 3]. An array that has this shape already is not copied.
-
-        Raises:
-            ImageError: The image cannot be read, or is too large.
-            CzslError: `fast_resize` needs OpenCV for this image, and it is not installed.
-        """
+        """Decode and resize an image to uint8 RGB [size, size, 3]. An array that has this shape is not copied."""
         if isinstance(source, np.ndarray) and source.shape[2:] == (3,):
             height, width, _ = check_array(source).shape
             if height == width == self.size:
@@ -87,34 +73,14 @@ class Preprocessing:
         return self.apply(self.decode(source))
 
     def decode(self, source: ImageSource, full_size: bool = False) -> Image.Image:
-        """Decode an image, at reduced size where `fast_decode` allows.
-
-        Args:
-            source: A path, a file's bytes, a PIL image or a uint8 RGB array [height, width, 3].
-            full_size: Whether to keep every pixel all the same, as cropping needs.
-
-        Returns:
-            An upright RGB image, ready for `apply`.
-
-        Raises:
-            ImageError: The image cannot be read, or is too large.
-        """
+        """Decode an image to upright RGB, at reduced size if `fast_decode` allows and `full_size` is not set."""
         least_side = round(_DECODE_MARGIN * self.size) if self.fast_decode and not full_size else None
         return decode(source, least_side, to_srgb=self.to_srgb, bit_depth=self.bit_depth)
 
     def snapshot(self, source: ImageSource) -> ImageFile | Image.Image | Array:
-        """Take an image's present content, so that its owner may reuse the array, the PIL image or the file.
+        """Copy an image's present content, so that its owner may reuse the array, the PIL image or the file.
 
         A file is only read. It is decoded later, which may be on another thread.
-
-        Args:
-            source: As for `load`.
-
-        Returns:
-            A source that shares no memory with it.
-
-        Raises:
-            ImageError: The image cannot be read, or is too large.
         """
         if isinstance(source, np.ndarray):
             return check_array(source).copy()
@@ -124,17 +90,7 @@ class Preprocessing:
         return image.copy() if image is source else image
 
     def apply(self, image: Image.Image) -> Array:
-        """Resize a decoded image.
-
-        Args:
-            image: An RGB image of any size.
-
-        Returns:
-            uint8 RGB [size, size, 3].
-
-        Raises:
-            CzslError: As for `load`.
-        """
+        """Resize a decoded RGB image to uint8 [size, size, 3]."""
         if self._shrinks_fast(*image.size):
             return self._shrink(np.asarray(image))
 
@@ -153,15 +109,7 @@ class Preprocessing:
         return np.asarray(resized)
 
     def layout(self, width: int, height: int) -> Layout:
-        """Plan a resize, rounding as open_clip's three resize modes do so that the pixels are equal.
-
-        Args:
-            width: The image's width.
-            height: Its height.
-
-        Returns:
-            How the model's input is made from it.
-        """
+        """Plan the resize of an image, rounding as open_clip's three resize modes do so that the pixels are equal."""
         size = self.size
         if self.resize == "squash":
             return Layout(size, size, 0, 0)
@@ -196,13 +144,6 @@ class Preprocessing:
 
 
 def check_bit_depth(bit_depth: int | None) -> None:
-    """Validate a caller's bit depth.
-
-    Args:
-        bit_depth: How many bits of a 16-bit image are in use, if that is given.
-
-    Raises:
-        CzslError: It is out of range.
-    """
+    """Validate a caller's bit depth, if one is given."""
     if bit_depth is not None and not 8 <= bit_depth <= FULL_DEPTH:
         raise CzslError(f"The bit depth must be from 8 to {FULL_DEPTH}, not {bit_depth}.")

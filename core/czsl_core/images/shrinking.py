@@ -53,19 +53,9 @@ class _Band(NamedTuple):
 
 
 def shrink(image: Array, rows: Axis, columns: Axis, interpolation: Interpolation) -> Array:
-    """Resize an image, and read only the part of it that is kept.
+    """Resize a uint8 image [height, width, 3] to [kept rows, kept columns, 3], reading only the part that is kept.
 
-    Args:
-        image: uint8 [height, width, 3]. It may be a view, such as a box in a frame.
-        rows: The vertical axis, whose scale is at least `MIN_SCALE`.
-        columns: The horizontal axis, likewise.
-        interpolation: The filter.
-
-    Returns:
-        uint8 [kept rows, kept columns, 3].
-
-    Raises:
-        CzslError: OpenCV is not installed.
+    Both axes must shrink at least `MIN_SCALE` times. The image may be a view, such as a box in a frame.
     """
     if image.strides[2] < 0:  # OpenCV would copy a view such as frame[..., ::-1]
         return swap_red_and_blue(shrink(image[..., ::-1], rows, columns, interpolation))

@@ -24,15 +24,10 @@ _SAFETENSORS_TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}")
 
 @contextlib.contextmanager
 def staged_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
-    """Provide a staging folder that replaces `target` if the block succeeds, and is deleted if it fails.
+    """Provide an empty folder that replaces `target` if the block succeeds, and is deleted if it fails.
 
-    Args:
-        target: The folder to create or replace.
-        owned: The relative paths in the folder that this program writes. Anything else in the old folder is the user's,
-            and moves to the new one.
-
-    Yields:
-        An empty folder to write into.
+    `owned` has the relative paths that this program writes. Anything else in the old folder is the user's, and moves to
+    the new one.
     """
     target = Path(os.path.realpath(target))
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -58,13 +53,9 @@ def staged_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def scratch_folder(output: Path) -> Iterator[Path]:
-    """Provide a hidden folder for intermediate files, and clear the one that a killed command left.
+    """Provide an empty, hidden folder beside `output` for intermediate files, and delete it when the block ends.
 
-    Args:
-        output: The output that it lies beside, which the caller has claimed with `exclusive`.
-
-    Yields:
-        An empty folder, which is deleted when the block ends.
+    One that a killed command left is cleared, so the caller must have claimed `output` with `exclusive`.
     """
     folder = output.with_name(f".{output.name}.scratch")
     shutil.rmtree(folder, ignore_errors=True)
@@ -76,11 +67,7 @@ def scratch_folder(output: Path) -> Iterator[Path]:
 
 
 def recover_interrupted_replace(target: Path) -> None:
-    """Repair a swap whose process died between two renames. It does nothing if there was none.
-
-    Args:
-        target: The folder that was being replaced.
-    """
+    """Repair a swap of `target` whose process died between two renames. It does nothing if there was none."""
     target = Path(os.path.realpath(target))
     if not target.name:  # the root of the file system
         return

@@ -8,25 +8,15 @@ from pathlib import Path
 
 
 def mark_used(path: Path) -> None:
-    """Record that a cache file is in use. Many file systems do not record reads themselves.
-
-    Args:
-        path: The file. If it is missing or read-only, nothing happens.
-    """
+    """Record that a cache file is in use, unless it is missing or read-only. Many file systems do not record reads."""
     with contextlib.suppress(OSError):
         os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
 
 
 def evict(files: Iterable[Path], limit_bytes: int, in_use_since: float) -> int:
-    """Delete the least recently used files until the rest fit a limit.
+    """Delete the least recently used of a cache's files until the rest fit a limit, and return the bytes that remain.
 
-    Args:
-        files: All the cache's files.
-        limit_bytes: The size that they may have together.
-        in_use_since: A `time.time()`. Files that were used later are kept, even if they exceed the limit.
-
-    Returns:
-        The bytes that remain.
+    Files that were used after `in_use_since`, which is a `time.time()`, are kept even if they exceed the limit.
     """
     entries = []
     for path in files:

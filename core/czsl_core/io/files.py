@@ -11,11 +11,7 @@ _CRC_BYTES = 4
 
 
 def cache_folder() -> Path:
-    """Locate the project's cache, without creating it.
-
-    Returns:
-        `$CZSL_CACHE` if that is set, and otherwise `czsl-export` in the user's cache folder.
-    """
+    """Locate the cache without creating it: `$CZSL_CACHE` if set, or else `czsl-export` in the user's cache folder."""
     chosen = os.environ.get("CZSL_CACHE")
     if chosen:
         return Path(chosen).expanduser()
@@ -24,14 +20,7 @@ def cache_folder() -> Path:
 
 
 def sha256(*paths: Path) -> str:
-    """Compute one checksum of the contents of some files.
-
-    Args:
-        *paths: The files, which are hashed as if concatenated in this order.
-
-    Returns:
-        The SHA-256, in hexadecimal.
-    """
+    """Compute the hexadecimal SHA-256 of some files, as if they were concatenated in this order."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:
@@ -41,12 +30,9 @@ def sha256(*paths: Path) -> str:
 
 
 def write_atomically(path: Path, *parts: bytes, durable: bool = True) -> None:
-    """Write a file so that readers see either the old contents or all of the new.
+    """Write `parts` to a file so that readers see either the old contents or all of the new.
 
-    Args:
-        path: The file to create or replace. Missing parent folders are created.
-        *parts: The contents, written one after another.
-        durable: Whether to flush to disk first, so that the guarantee also survives a power cut.
+    Missing parent folders are created. `durable` flushes to disk first, so that the guarantee survives a power cut.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_name(path)
@@ -61,26 +47,12 @@ def write_atomically(path: Path, *parts: bytes, durable: bool = True) -> None:
 
 
 def write_checked(path: Path, data: bytes) -> None:
-    """Write a cache file, followed by its CRC.
-
-    The CRC reveals damage from a power cut, which saves the slow flush to disk.
-
-    Args:
-        path: The file to create or replace.
-        data: The contents.
-    """
+    """Write a cache file followed by its CRC, which reveals damage from a power cut without a slow flush to disk."""
     write_atomically(path, data, _crc(data), durable=False)
 
 
 def read_checked(path: Path) -> memoryview | None:
-    """Read a cache file that `write_checked` wrote, and verify its CRC.
-
-    Args:
-        path: The file to read.
-
-    Returns:
-        The contents, or None if the file is missing or damaged.
-    """
+    """Read a cache file that `write_checked` wrote, or return None if it is missing or damaged."""
     try:
         stored = memoryview(path.read_bytes())
     except OSError:
@@ -93,23 +65,12 @@ def read_checked(path: Path) -> memoryview | None:
 
 
 def partial_name(path: Path) -> Path:
-    """Choose a temporary name for a file or folder that is being written.
-
-    Args:
-        path: Where it will be when it is complete.
-
-    Returns:
-        A hidden, random name in the same folder, so that the final rename stays on one file system.
-    """
+    """Choose a hidden, random name beside `path` to write to, so that the final rename stays on one file system."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
 def fsync_file(path: Path) -> None:
-    """Flush a file's contents to disk.
-
-    Args:
-        path: A file that this process may write to.
-    """
+    """Flush a file's contents to disk. This process must be allowed to write to it."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 

@@ -26,13 +26,11 @@ _FORMAT_KEYS = ("format", "format_version", "checksums")  # the rest of an index
 
 @dataclass(frozen=True)
 class FolderFormat:
-    """Describes one kind of folder, and writes and verifies folders of that kind.
+    """Describes one kind of folder, such as a run or a bundle, and writes and verifies folders of that kind.
 
     Attributes:
-        kind: What such a folder is called in its index and in messages, such as "run" or "bundle".
         version: The newest format version that this release reads.
         index: The name of the JSON index file.
-        files: The files that must exist.
         optional_files: Files that are checksummed if they exist.
         folders: Subfolders whose contents have checksums of their own.
         notes: Files for people. They have no checksum, so they may be edited or deleted.
@@ -50,27 +48,12 @@ class FolderFormat:
     added_keys: Mapping[str, int] = field(default_factory=dict)
 
     def matches(self, folder: Path) -> bool:
-        """Tell whether a folder is meant to be of this kind, without verifying it.
-
-        Args:
-            folder: Any path, which need not exist.
-
-        Returns:
-            Whether it has this format's index file.
-        """
+        """Tell whether a folder has this format's index file, without verifying it."""
         recover_interrupted_replace(folder)
         return (folder / self.index).is_file()
 
     def check_target(self, folder: Path, force: bool) -> None:
-        """Check that an output folder may be written: it is new, empty or, with `force`, of this kind.
-
-        Args:
-            folder: The output folder.
-            force: Whether an existing folder of this kind may be replaced.
-
-        Raises:
-            CzslError: It cannot be written, contains the working directory, or has contents that must be kept.
-        """
+        """Check that an output folder may be written: it is new, empty or, with `force`, of this kind."""
         recover_interrupted_replace(folder)
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             folder.stat()  # raises for a loop of links
@@ -101,24 +84,12 @@ class FolderFormat:
             raise CzslError(f"{folder} already contains a {self.kind}. Choose another --out, or add --force.")
 
     def staging(self, folder: Path) -> AbstractContextManager[Path]:
-        """Start writing a folder of this kind atomically.
-
-        Args:
-            folder: The folder to create or replace. Files that the user added to it are kept.
-
-        Returns:
-            A context manager that gives an empty folder, which replaces `folder` if the block succeeds.
-        """
+        """Provide an empty folder that atomically replaces `folder` if the block succeeds, keeping the user's files."""
         owned = {self.index, *self.files, *self.optional_files, *self.folders, *self.notes}
         return staged_folder(folder, owned)
 
     def write_index(self, folder: Path, record: Any) -> None:
-        """Write the index, with checksums of the files and of the index itself.
-
-        Args:
-            folder: A folder whose other files are already written.
-            record: A dataclass, whose fields become keys of the index.
-        """
+        """Write the dataclass `record` as the index, with checksums of itself and of the files, which must exist."""
         body = dataclasses.asdict(record)
         version = _drop_unset_keys(body, self.added_keys) if self.added_keys else self.version
 
@@ -135,18 +106,9 @@ class FolderFormat:
             (folder / name).chmod(path.stat().st_mode)
 
     def open(self, folder: Path, cls: type[T]) -> tuple[T, dict[str, str]]:
-        """Verify every checksum in a folder, and read its record.
+        """Verify a folder, and return its record as the dataclass `cls` and the SHA-256 of each file but the index.
 
-        Args:
-            folder: A folder of this kind.
-            cls: The record's dataclass.
-
-        Returns:
-            The record, and the SHA-256 of each file but the index, by name.
-
-        Raises:
-            CorruptFileError: A file is missing or was changed.
-            CzslError: The folder is of another kind or a newer version, or its record does not fit `cls`.
+        A file that is missing or was changed raises `CorruptFileError`.
         """
         index = self._read_index(folder)
         path = folder / self.index
@@ -162,14 +124,7 @@ class FolderFormat:
         return read_record(cls, body, str(path)), checksums
 
     def stamp(self, folder: Path) -> Stamp:
-        """Identify a folder's files cheaply, to tell later whether any was replaced or written to.
-
-        Args:
-            folder: A folder of this kind.
-
-        Returns:
-            The inode, size and modification time of each of its files.
-        """
+        """Note each file's inode, size and modification time, to tell cheaply whether any is changed later."""
         stamp = {}
         for name in (self.index, *self.files, *self.optional_files):
             with contextlib.suppress(OSError):
@@ -222,7 +177,7 @@ class FolderFormat:
 
 
 def _drop_unset_keys(body: dict[str, Any], added_keys: Mapping[str, int]) -> int:
-    """Remove the later keys that are None or False from a record, and return the version that the rest need."""
+    """Remove the later keys that are None, false or empty from a record, and return the version that the rest need."""
     version = 1
     for dotted_key, added_in in added_keys.items():
         *parents, key = dotted_key.split(".")

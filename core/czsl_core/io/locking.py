@@ -12,16 +12,10 @@ from czsl_core.log import is_main_process
 
 @contextlib.contextmanager
 def exclusive(output: Path) -> Iterator[None]:
-    """Claim an output until the block ends, through a hidden lock file beside it.
+    """Claim an output file or folder until the block ends, through a hidden lock file beside it.
 
     Nothing is claimed on Windows, on a file system without locks, or where the lock file cannot be created. In
     distributed training, the main process claims the output for all.
-
-    Args:
-        output: A file or folder, which need not exist.
-
-    Raises:
-        CzslError: Another command has claimed it.
     """
     target = Path(os.path.realpath(output))
     lock = target.parent / f".{target.name}.lock"

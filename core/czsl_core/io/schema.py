@@ -17,19 +17,9 @@ _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", 
 
 
 def read_record(cls: type[T], data: Any, where: str) -> T:
-    """Build a dataclass from parsed data, by its type annotations.
+    """Build the dataclass `cls` from a parsed dict, by its type annotations. Error messages start with `where`.
 
-    Args:
-        cls: The dataclass. Its fields may be scalars, literals, dataclasses, `X | None`, `tuple[X, ...]`
-            or `dict[str, X]`.
-        data: What should be a dict of its fields.
-        where: The data's source, such as a file's path, to start error messages with.
-
-    Returns:
-        An instance of `cls`.
-
-    Raises:
-        CzslError: A key is unknown or missing, or a value has the wrong type.
+    Its fields may be scalars, literals, dataclasses, `X | None`, `tuple[X, ...]` or `dict[str, X]`.
     """
     if not isinstance(data, dict):
         raise CzslError(f"{where} must be a table of keys and values.")
@@ -51,18 +41,7 @@ def read_record(cls: type[T], data: Any, where: str) -> T:
 
 
 def to_json(result: Any, indent: int | None = None) -> str:
-    """Serialize a result as strict JSON.
-
-    Args:
-        result: Plain data, which may also contain dataclasses and paths.
-        indent: Spaces for each level of nesting, or None for a single line.
-
-    Returns:
-        The JSON text.
-
-    Raises:
-        ValueError: A number is NaN or infinite.
-    """
+    """Serialize plain data, dataclasses and paths as strict JSON, in which NaN or infinity raises `ValueError`."""
     return json.dumps(result, default=_to_serializable, allow_nan=False, indent=indent)
 
 

@@ -19,11 +19,7 @@ _LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 class ArrayLocation:
     """Where an array is stored in its file.
 
-    Attributes:
-        dtype: A numpy type string, such as `<f4`.
-        shape: The array's dimensions.
-        offset: Bytes from the start of the file to the array's data.
-        size: The length of its data, in bytes.
+    `offset`, from the start of the file, and `size` are in bytes. `dtype` is a numpy type string, such as `<f4`.
     """
 
     dtype: str
@@ -33,15 +29,7 @@ class ArrayLocation:
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Write a safetensors file.
-
-    Args:
-        path: The file to create or replace.
-        arrays: The arrays by name, in any memory layout.
-
-    Raises:
-        CzslError: The file cannot be written.
-    """
+    """Write arrays of any memory layout to a safetensors file."""
     # safetensors writes an array's raw memory, and ignores its strides.
     contiguous = {name: np.asarray(value, order="C") for name, value in arrays.items()}
     try:
@@ -51,14 +39,7 @@ def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 def locate_arrays(path: Path) -> dict[str, ArrayLocation]:
-    """Read the header of a safetensors file, and none of its data.
-
-    Args:
-        path: A file that `save_arrays` wrote.
-
-    Returns:
-        Each array's location, by name.
-    """
+    """Read the header of a file that `save_arrays` wrote, and none of its data."""
     with path.open("rb") as file:
         header_length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         header = json.loads(file.read(header_length))
@@ -76,14 +57,7 @@ def locate_arrays(path: Path) -> dict[str, ArrayLocation]:
 
 
 def map_arrays(path: Path) -> dict[str, Array]:
-    """Memory-map the arrays of a safetensors file.
-
-    Args:
-        path: A file that `save_arrays` wrote.
-
-    Returns:
-        Read-only arrays by name, which take up memory only where they are read.
-    """
+    """Memory-map a file that `save_arrays` wrote, as read-only arrays that take up memory only where they are read."""
     arrays = {}
     for name, location in locate_arrays(path).items():
         mapped = np.memmap(path, location.dtype, mode="r", offset=location.offset, shape=location.shape)

@@ -12,14 +12,7 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 def read_text(path: Path) -> str:
     r"""Read a file in UTF-8, in UTF-16 with a byte-order mark or, with a warning, in Windows-1252.
 
-    Args:
-        path: The file to read.
-
-    Returns:
-        Its text, with no byte-order mark, and with every line ending as `\n`.
-
-    Raises:
-        CzslError: The file is unreadable, too large, binary, or in none of these encodings.
+    The text has no byte-order mark, and every line ending is `\n`.
     """
     from charset_normalizer import from_bytes  # imported here, so that --help starts sooner
 

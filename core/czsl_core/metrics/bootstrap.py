@@ -31,15 +31,7 @@ class AucDrop:
 
     @classmethod
     def between(cls, reference: BiasSweep, other: BiasSweep) -> "AucDrop":
-        """Measure the drop from one model to another.
-
-        Args:
-            reference: The reference model's sweep.
-            other: The other model's sweep, of the same images in the same order.
-
-        Returns:
-            The drop, with its interval.
-        """
+        """Measure the drop from one model to another, whose sweeps have the same images in the same order."""
         drops = bootstrap_auc_drops(reference, other)
         low, high = np.percentile(drops, [2.5, 97.5]).tolist()
         value = _merit(*reference.thresholds()) - _merit(*other.thresholds())
@@ -47,15 +39,7 @@ class AucDrop:
 
 
 def bootstrap_auc_drops(reference: BiasSweep, other: BiasSweep) -> Array:
-    """Measure the drop in exact AUC on each bootstrap sample.
-
-    Args:
-        reference: The reference model's sweep.
-        other: The other model's sweep, of the same images in the same order.
-
-    Returns:
-        One drop for each sample, defined as in `AucDrop`.
-    """
+    """Measure the drop that `AucDrop` defines on each bootstrap sample. The sweeps have the same images in order."""
     is_seen, reference_thresholds = reference.thresholds()
     _, other_thresholds = other.thresholds()
     drops = []

@@ -25,14 +25,9 @@ class ConfidenceBin:
 
 
 def reliability(confidences: Array, right: Array) -> list[ConfidenceBin]:
-    """Group predictions by confidence, for a reliability diagram.
+    """Bin predictions for a reliability diagram, from the lowest confidence up and without the empty bins.
 
-    Args:
-        confidences: [N], from 0 to 1.
-        right: [N], whether each prediction is correct.
-
-    Returns:
-        The bins that are not empty, from the lowest confidence up.
+    `confidences` [N] are from 0 to 1, and `right` [N] says whether each prediction is correct.
     """
     bin_indices = np.minimum((confidences * _BINS).astype(int), _BINS - 1)
     bins = []
@@ -49,15 +44,7 @@ def reliability(confidences: Array, right: Array) -> list[ConfidenceBin]:
 
 
 def calibration_error(confidences: Array, right: Array) -> float:
-    """Compute the expected calibration error (ECE).
-
-    Args:
-        confidences: [N], from 0 to 1.
-        right: [N], whether each prediction is correct.
-
-    Returns:
-        The gap between confidence and accuracy, averaged over the bins and weighted by their sizes.
-    """
+    """Compute the expected calibration error (ECE) of `confidences` [N], given which predictions are `right` [N]."""
     bins = reliability(confidences, right)
     total_gap = sum(group.photos * abs(group.confidence - group.accuracy) for group in bins)
     return total_gap / len(right)

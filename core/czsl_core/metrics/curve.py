@@ -41,23 +41,11 @@ class Curve:
 
     @classmethod
     def of(cls, is_seen: Array, thresholds: Array) -> "Curve":
-        """Build the curve of some images.
-
-        Args:
-            is_seen: [N], whether each image's true pair is seen.
-            thresholds: [N], each image's threshold.
-
-        Returns:
-            Their curve.
-        """
+        """Build the curve from each image's threshold [N], and from whether its true pair is seen [N]."""
         return cls(seen=np.sort(thresholds[is_seen]), unseen=np.sort(thresholds[~is_seen]))
 
     def undefined_because(self) -> str | None:
-        """Explain why the AUC and the harmonic mean are undefined, if they are.
-
-        Returns:
-            A clause that says which images are missing, or None if there are both seen and unseen ones.
-        """
+        """Say in a clause why the AUC and the harmonic mean are undefined, or return None if they are defined."""
         if not len(self.seen):
             return "there are no photos of seen pairs"
         if not len(self.unseen):
@@ -65,37 +53,19 @@ class Curve:
         return None
 
     def accuracies(self, biases: Array) -> tuple[Array, Array]:
-        """Compute the accuracies at several biases.
-
-        Args:
-            biases: [B], in any order.
-
-        Returns:
-            The seen accuracy [B] and the unseen accuracy [B]. One that has no images is 0.
-        """
+        """Compute the seen accuracy [B] and the unseen accuracy [B] at `biases` [B]. One that has no images is 0."""
         seen_correct = len(self.seen) - np.searchsorted(self.seen, biases, side="right")
         unseen_correct = np.searchsorted(self.unseen, biases, side="left")
         return seen_correct / max(len(self.seen), 1), unseen_correct / max(len(self.unseen), 1)
 
     def area(self) -> float:
-        """Compute the exact area under the curve, which needs both seen and unseen images.
-
-        Returns:
-            The AUC, as a fraction.
-        """
+        """Compute the exact area under the curve as a fraction, which needs both seen and unseen images."""
         # Unseen accuracy rises by an equal step at each unseen threshold, so the integral is a mean.
         seen_accuracy, _ = self.accuracies(self.unseen)
         return float(seen_accuracy.mean())
 
     def at(self, bias: float) -> OperatingPoint:
-        """Read one point of the curve.
-
-        Args:
-            bias: What is added to the scores of unseen pairs.
-
-        Returns:
-            The accuracies there.
-        """
+        """Read the point of the curve at one bias."""
         seen, unseen = self.accuracies(np.array([bias]))
         return OperatingPoint(
             bias=bias,
@@ -107,13 +77,9 @@ class Curve:
     def best_bias(self, unseen_share: float | None = None) -> float:
         """Calibrate the unseen bias, by maximizing the harmonic mean or the accuracy on a known mix of images.
 
-        The biases tried lie midway between thresholds, so that rounding errors flip few predictions.
-
-        Args:
-            unseen_share: The share of unseen pairs among the images that the model will meet, if it is known.
-
-        Returns:
-            The best bias, or among equals the one nearest 0. It is 0 if the harmonic mean is undefined.
+        `unseen_share` is the share of unseen pairs among the images that the model will meet, if it is known. The
+        biases tried lie midway between thresholds, so that rounding errors flip few predictions. Among equals, the one
+        nearest 0 wins, and the result is 0 if the harmonic mean is undefined.
         """
         thresholds = np.unique(np.concatenate([self.seen, self.unseen]))
         thresholds = thresholds[np.isfinite(thresholds)]
@@ -132,13 +98,5 @@ class Curve:
 
 
 def harmonic_mean(seen: Array, unseen: Array) -> Array:
-    """Compute the harmonic mean (HM) of seen and unseen accuracy, elementwise.
-
-    Args:
-        seen: Accuracies on images of seen pairs.
-        unseen: Accuracies on images of unseen pairs, in the same shape.
-
-    Returns:
-        The harmonic means, which are 0 where both accuracies are.
-    """
+    """Compute the harmonic mean (HM) of seen and unseen accuracy, elementwise. It is 0 where both are."""
     return 2 * seen * unseen / np.maximum(seen + unseen, 1e-12)

@@ -14,15 +14,9 @@ _T_95_COEFFICIENTS = (_Z_95, 2.37, 2.82, 2.56, 1.59)
 
 
 def wilson_interval(share: float, count: float, z: float = _Z_95) -> Interval:
-    """Give a share of independent photos its interval, which unlike a bootstrap's is not empty at 100%.
+    """Give a share of `count` independent photos its interval, which unlike a bootstrap's is not empty at 100%.
 
-    Args:
-        share: From 0 to 1.
-        count: How many photos it is a share of.
-        z: The interval's half-width in standard errors.
-
-    Returns:
-        Its low and high ends.
+    `z` is the interval's half-width in standard errors.
     """
     prior = z**2 / count
     centre = (share + prior / 2) / (1 + prior)
@@ -31,19 +25,11 @@ def wilson_interval(share: float, count: float, z: float = _Z_95) -> Interval:
 
 
 def interval_over_pairs(value: float, samples: Array, photos: int, pairs: int) -> Interval:
-    """Predict the range of a figure on as many other unseen pairs.
+    """Predict the range of a figure from 0 to 1 on as many other unseen pairs. One pair alone gives the whole range.
 
-    The percentiles of a bootstrap over a few pairs are far too narrow. So its variance gives an effective number of
-    photos for Wilson's interval, and Student's t allows for that variance being a guess itself.
-
-    Args:
-        value: The figure, from 0 to 1.
-        samples: Its value in each bootstrap sample of pairs and photos.
-        photos: How many photos it was measured on.
-        pairs: How many unseen pairs those show.
-
-    Returns:
-        The low and high ends. One pair says nothing of the others, and gives 0 to 1.
+    `value` was measured on `photos` photos of `pairs` unseen pairs, and `samples` are its bootstrap over both. The
+    percentiles of a bootstrap over a few pairs are far too narrow. So its variance gives an effective number of photos
+    for Wilson's interval, and Student's t allows for that variance being a guess itself.
     """
     if pairs < 2:
         return 0.0, 1.0
@@ -57,14 +43,9 @@ def interval_over_pairs(value: float, samples: Array, photos: int, pairs: int) -
 
 
 def sign_test(losses: int, gains: int) -> float:
-    """Test whether one model is worse than another on the same photos (McNemar's exact test, one-sided).
+    """Compute the p-value that a model is worse than another on the same photos (McNemar's exact test, one-sided).
 
-    Args:
-        losses: The photos that only the other model gets right.
-        gains: The photos that only this one gets right.
-
-    Returns:
-        The probability of at least so many losses, if the two were equally good.
+    `losses` counts the photos that only the other model gets right, and `gains` those that only this one does.
     """
     changed = losses + gains
     return float(sum(math.comb(changed, count) for count in range(gains + 1)) / 2**changed)

@@ -104,16 +104,7 @@ class BiasSweep:
     """Accumulates scores one batch at a time, and computes the metrics for any k up to `max_k`."""
 
     def __init__(self, pairs: ArrayLike, seen: ArrayLike, max_k: int = 1) -> None:
-        """Start a sweep with no images.
-
-        Args:
-            pairs: [C, 2], each column's state index and object index.
-            seen: [C], whether each column's pair was in training.
-            max_k: The largest k that `metrics` will be asked for.
-
-        Raises:
-            CzslError: The shapes disagree, or `max_k` is below 1.
-        """
+        """Start a sweep over columns with the state and object indices `pairs` [C, 2] and the mask `seen` [C]."""
         self._pairs = np.asarray(pairs)
         self._seen = np.asarray(seen, dtype=bool)
         self._max_k = max_k
@@ -128,13 +119,9 @@ class BiasSweep:
 
     @classmethod
     def joined(cls, sweeps: Sequence["BiasSweep"]) -> "BiasSweep":
-        """Pool the images of several sweeps, whose pairs may differ in which are seen.
+        """Pool the images of one or more sweeps, in order.
 
-        Args:
-            sweeps: At least one. They share a vocabulary and `max_k`.
-
-        Returns:
-            A sweep of all their images, in order.
+        They share a vocabulary and `max_k`, but may differ in which pairs are seen.
         """
         first = sweeps[0]
         pooled = cls(first._pairs, first._seen, first._max_k)
@@ -142,15 +129,7 @@ class BiasSweep:
         return pooled
 
     def add(self, scores: ArrayLike, truth: ArrayLike) -> None:
-        """Add a batch of images.
-
-        Args:
-            scores: [N, C], with no bias applied.
-            truth: [N], the column of each image's true pair.
-
-        Raises:
-            CzslError: The shapes disagree, a column is out of range, or the scores cannot be ranked.
-        """
+        """Add a batch of `scores` [N, C] with no bias applied, and the column `truth` [N] of each true pair."""
         scores = np.asarray(scores)
         truth = np.asarray(truth)
         columns = len(self._seen)
@@ -166,27 +145,13 @@ class BiasSweep:
             self._chunks.append(self._summarize(scores[rows], truth[rows]))
 
     def metrics(self, top_k: int = 1) -> Metrics:
-        """Compute the metrics of all the images so far.
-
-        Args:
-            top_k: An image is correct if its true pair is among this many best. At most `max_k`.
-
-        Returns:
-            The metrics.
-
-        Raises:
-            CzslError: No images were added.
-        """
+        """Compute the metrics of all the images so far, for a `top_k` of at most `max_k`."""
         return _compute_metrics(self._summary(), top_k)
 
     def intervals(self) -> dict[str, Interval]:
         """Estimate the 95% intervals of the top-1 metrics, on other photos and other unseen pairs.
 
-        Returns:
-            The low and high ends for `auc`, `exact_auc` and `best_hm`. It is empty if those are undefined.
-
-        Raises:
-            CzslError: No images were added.
+        The keys are `auc`, `exact_auc` and `best_hm`. There are none if those metrics are undefined.
         """
         summary = self._summary()
         if summary.is_seen.all() or not summary.is_seen.any():
@@ -205,54 +170,23 @@ class BiasSweep:
         return intervals
 
     def curve(self) -> Curve:
-        """Build the curve of seen against unseen accuracy.
-
-        Returns:
-            The exact top-1 curve.
-
-        Raises:
-            CzslError: No images were added.
-        """
+        """Build the exact top-1 curve of seen against unseen accuracy."""
         is_seen, thresholds = self.thresholds()
         return Curve.of(is_seen, thresholds)
 
     def thresholds(self) -> tuple[Array, Array]:
-        """List the images' top-1 thresholds, in the order that they were added.
-
-        Returns:
-            Whether each image's true pair is seen [N], and the bias at which it turns correct or wrong [N].
-
-        Raises:
-            CzslError: No images were added.
-        """
+        """List whether each image's true pair is seen [N], and its top-1 threshold [N], in the order added."""
         summary = self._summary()
         return summary.is_seen, summary.thresholds[:, 0]
 
     def outcomes(self, bias: float) -> tuple[Array, Array, Array]:
-        """List how each image fares at one bias, in the order that they were added.
-
-        Args:
-            bias: What is added to the scores of unseen pairs.
-
-        Returns:
-            The true pairs [N, 2], whether each is seen [N], and whether it is the top pair [N].
-
-        Raises:
-            CzslError: No images were added.
-        """
+        """List each image's true pair [N, 2], whether it is seen [N], and whether it is the top pair at `bias` [N]."""
         is_seen, thresholds = self.thresholds()
         is_correct = np.where(is_seen, thresholds > bias, thresholds < bias)
         return self._summary().labels, is_seen, is_correct
 
     def pair_draws(self) -> Iterator[Array]:
-        """Resample the images so far, as `pair_draws` does.
-
-        Returns:
-            An iterator of the image indices of each bootstrap sample.
-
-        Raises:
-            CzslError: No images were added.
-        """
+        """Yield the image indices of each bootstrap sample of the images so far, as `pair_draws` does."""
         summary = self._summary()
         return pair_draws(summary.labels, summary.is_seen)
 
@@ -301,16 +235,10 @@ class BiasSweep:
 
 
 def pair_draws(labels: Array, is_seen: Array) -> Iterator[Array]:
-    """Resample the unseen pairs, and then the images of each. The seed is fixed.
+    """Yield the image indices of each bootstrap sample of `labels` [N, 2] and `is_seen` [N], with a fixed seed.
 
-    A deployed model meets the same seen pairs, but other unseen ones. So of the seen, only images are resampled.
-
-    Args:
-        labels: [N, 2], each image's true pair.
-        is_seen: [N], whether it is seen.
-
-    Yields:
-        The image indices of each bootstrap sample.
+    A deployed model meets the same seen pairs, but other unseen ones. So the unseen pairs are resampled, and then the
+    images of each. Of the seen, only images are resampled.
     """
     random = np.random.default_rng(0)
     seen_rows = np.flatnonzero(is_seen)
@@ -360,15 +288,10 @@ def _published_grid(summary: _Summary, top_k: int) -> Array:
 
 
 def _pop_top_k(scores: Array, k: int, columns: Array | None = None) -> tuple[Array, Array]:
-    """Take each row's k best scores, and overwrite them with minus infinity.
+    """Take the k best of each row of `scores` [N, M], and overwrite them in place with minus infinity.
 
-    Args:
-        scores: [N, M], which is changed in place.
-        k: How many to take.
-        columns: [M], the column to report for each of these, if `scores` is a selection from a wider array.
-
-    Returns:
-        The scores [N, k], best first, and their columns [N, k]. If M < k, they are padded with -inf and -1.
+    The results are the scores [N, k], best first, and their columns [N, k], padded with -inf and -1 if M < k. If
+    `scores` is a selection from a wider array, `columns` [M] gives the column to report for each of its own.
     """
     rows = np.arange(len(scores))
     top_scores = np.full((len(scores), k), -np.inf)
