@@ -84,17 +84,7 @@ def export_bundle(
 
 
 def int8_form_for(backend: str) -> Int8Form | None:
-    """Find which kind of int8 graph a backend runs.
-
-    Args:
-        backend: The backend's name.
-
-    Returns:
-        The kind, or None if the backend has no int8 kernels.
-
-    Raises:
-        CzslError: If there is no such backend.
-    """
+    """Find which kind of int8 graph a backend runs, or None if it has no int8 kernels."""
     if backend not in BACKENDS:
         raise CzslError(f"There is no backend '{backend}' to make a bundle for. Use {', '.join(BACKENDS)}.")
     return backend_spec(backend).int8_form
@@ -103,14 +93,8 @@ def int8_form_for(backend: str) -> Int8Form | None:
 class BundleWriter:
     """Writes any number of bundles of one run, whose encoder it traces once.
 
-    Args:
-        run: The run to export.
-        model: Its model.
-        dense: The uncompressed scorer, already calibrated on the run's validation queries.
-        calibration: The result of that calibration.
-        world: The world of the scorer's pairs.
-        range_photos: Photos on which activation ranges are measured, for fp16 and int8.
-        frame_size: If given, the bundles can resize frames of this size on a GPU.
+    `dense` is the uncompressed scorer, to which `calibration` is already applied. Activation ranges for fp16 and int8
+    are measured on `range_photos`. With a `frame_size`, the bundles can resize such frames on a GPU.
     """
 
     def __init__(
@@ -139,20 +123,9 @@ class BundleWriter:
         int8_form: Int8Form | None,
         parity_photos: Photos | None = None,
     ) -> Bundle:
-        """Write one bundle, and check it on the CPU.
+        """Write one bundle into an empty folder, and raise `CheckFailed` if on the CPU it disagrees with the run.
 
-        Args:
-            folder: An empty folder.
-            precision: The image encoder's precision.
-            scorer_form: How the matrix of pair embeddings is stored.
-            int8_form: The kind of int8 graph that the backend runs. "cpu" also lays fp32 out for a CPU.
-            parity_photos: If there are any, parity with the run is measured on them, checked and recorded.
-
-        Returns:
-            The opened bundle.
-
-        Raises:
-            CheckFailed: If the bundle disagrees with the run.
+        An `int8_form` of "cpu" also lays fp32 out for a CPU. Parity is checked and recorded on any `parity_photos`.
         """
         scorer, manifest = self._write_graphs_and_arrays(folder, precision, scorer_form, int8_form)
         if parity_photos is None or not parity_photos.images:
@@ -278,18 +251,7 @@ class BundleWriter:
 
 
 def finish_bundle(folder: Path, manifest: Manifest) -> Bundle:
-    """Write a bundle's manifest, open the bundle, and run its self-check on the CPU.
-
-    Args:
-        folder: A staging folder that has all the other files.
-        manifest: The manifest to write.
-
-    Returns:
-        The opened bundle.
-
-    Raises:
-        CheckFailed: If it does not give its expected outputs.
-    """
+    """Write the manifest into a folder that has all other files, open the bundle, and self-check it on the CPU."""
     BUNDLE_FORMAT.write_index(folder, manifest)
     bundle = Bundle.open(folder)
     with closing(Session.of(bundle, "onnx-cpu")) as session:

@@ -18,29 +18,14 @@ _RELATIVE_NOISE = 0.02
 
 
 def expected_outputs(pixels: Array, queries: Array, scorer: Scorer) -> Expected:
-    """Compute what a bundle must output for its test images.
-
-    Args:
-        pixels: The test images [N, H, W, 3].
-        queries: Their queries [N, Q, D].
-        scorer: The bundle's scorer.
-
-    Returns:
-        The images, their queries, and their scores with the bias.
-    """
+    """Compute what a bundle must output, bias included, for test images [N, H, W, 3] with `queries` [N, Q, D]."""
     return Expected(pixels, queries, scorer.scores(queries) + scorer.offsets())
 
 
 def stable_test_images(model: Model) -> tuple[Array, Array]:
-    """Draw synthetic images, and keep those whose queries change least under noise.
+    """Draw synthetic images, and return those [N, H, W, 3] that noise affects least, with their queries [N, Q, D].
 
     Near a tie between two experts, rounding alone can change the queries, and a good engine would be refused.
-
-    Args:
-        model: The model to be exported.
-
-    Returns:
-        The images [N, H, W, 3], and their queries [N, Q, D].
     """
     random = np.random.default_rng(0)
     size = model.backbone.preprocessing.size

@@ -39,7 +39,6 @@ class Photos:
 
     Attributes:
         source: Where they come from, in words.
-        images: Their paths or pixels.
         split: Their labels, if they have any.
         folds: The run's folds, which say how those that it trained on score out of fold.
         checksums: Their short checksums, by which `folds` finds them.
@@ -53,16 +52,7 @@ class Photos:
 
     @classmethod
     def of(cls, split: Split, name: str, folds: Folds | None = None) -> "Photos":
-        """Take the photos of a split.
-
-        Args:
-            split: The split.
-            name: Its name, such as "val".
-            folds: The run's folds, if it has any.
-
-        Returns:
-            Its photos, with their labels.
-        """
+        """Take the photos and labels of the split called `name`."""
         if folds is None:
             return cls(f"{name} photos", split.paths, split)
         checksums = short_checksums(split.paths)
@@ -71,14 +61,7 @@ class Photos:
 
     @classmethod
     def kept_in(cls, run: Run) -> "Photos":
-        """Take the validation photos that a run keeps.
-
-        Args:
-            run: The run.
-
-        Returns:
-            The photos, without labels. There may be none.
-        """
+        """Take the validation photos that a run keeps, without labels. There may be none."""
         return cls("photos kept in the run", list(run.validation().pixels))
 
     def held_out(self, queries: Array) -> HeldOut:
@@ -89,14 +72,7 @@ class Photos:
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    """A model's predictions for some photos.
-
-    Attributes:
-        backend: The name of the backend that computed them.
-        scorer: The model's scorer.
-        queries: The photos' queries [N, Q, D].
-        top: Their top pairs [N, 2].
-    """
+    """A model's predictions for some photos: their `queries` [N, Q, D] and their `top` pairs [N, 2]."""
 
     backend: str
     scorer: Scorer
@@ -105,34 +81,14 @@ class Answers:
 
     @classmethod
     def of(cls, session: Session, photos: Photos) -> "Answers":
-        """Predict as in deployment, through the backend's own scorer.
-
-        Args:
-            session: The loaded model.
-            photos: The photos to run it on.
-
-        Returns:
-            Its predictions.
-
-        Raises:
-            ImageError: If a photo cannot be read.
-        """
+        """Predict as in deployment, through the backend's own scorer."""
         outputs = session.infer_all(photos.images)
         top_pairs = session.scorer.pairs[outputs.columns[:, 0]]
         return cls(session.backend.name, session.scorer, outputs.require_queries(), top_pairs)
 
     @classmethod
     def ranked(cls, backend: str, scorer: Scorer, queries: Array) -> "Answers":
-        """Predict from queries that are already computed.
-
-        Args:
-            backend: The name of the backend that computed them.
-            scorer: The scorer that ranks the pairs.
-            queries: The photos' queries [N, Q, D].
-
-        Returns:
-            The predictions.
-        """
+        """Predict from `queries` [N, Q, D] that `backend` has already computed."""
         _, columns = scorer.rank(queries, 1)
         return cls(backend, scorer, queries, scorer.pairs[columns[:, 0]])
 
@@ -145,30 +101,15 @@ class Answers:
         return float((self.top == other.top).all(axis=1).mean())
 
     def sweep(self, photos: Photos, world: World) -> BiasSweep:
-        """Evaluate the queries by the standard protocol.
-
-        Args:
-            photos: The labelled photos that the queries are from.
-            world: Which pairs are candidates.
-
-        Returns:
-            The sweep over the unseen bias.
-        """
+        """Evaluate the queries by the standard protocol, on the labelled `photos` that they are from."""
         assert photos.split is not None
         return photos.held_out(self.queries).sweep(protocol_scorer(self.scorer, world, photos.split.pairs))
 
 
 def measure_parity(run: Answers, bundle: Answers, photos: Photos, world: World) -> Parity:
-    """Compare a bundle's predictions with its run's.
+    """Compare a bundle's top pairs and queries with its run's, and its AUC if the photos have labels.
 
-    Args:
-        run: The run's predictions.
-        bundle: The bundle's predictions.
-        photos: The photos that both are for.
-        world: The bundle's world. In the open one, the drop in AUC is measured there too.
-
-    Returns:
-        The agreement of top pairs and of queries and, if the photos have labels, of AUC.
+    AUC is compared in the closed world, and in the open one too if that is the bundle's `world`.
     """
     run_auc = None
     bundle_auc = None
@@ -197,15 +138,7 @@ def measure_parity(run: Answers, bundle: Answers, photos: Photos, world: World) 
 
 
 def check_parity(parity: Parity, manifest: Manifest) -> list[Check]:
-    """Check measured parity against the limits for a bundle's precision, or an optimized bundle's budget.
-
-    Args:
-        parity: The measurements.
-        manifest: The bundle's manifest.
-
-    Returns:
-        Each check that applies, passed or not.
-    """
+    """Check measured parity against the limits for a bundle's precision, or an optimized bundle's budget."""
     if manifest.optimized:
         return _check_budget(parity, manifest.optimized)
 

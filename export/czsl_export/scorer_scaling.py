@@ -44,16 +44,8 @@ _FUSIONS: dict[ScorerForm, Fusion] = {
 def agreement(run_folder: Path, data: Path, words: Path, sizes: tuple[int, int]) -> dict[str, Any]:
     """Measure each compressed scorer's top-1 agreement with the dense one, on the test photos.
 
-    The unseen bias and the shortlist's length come from validation.
-
-    Args:
-        run_folder: A run whose method can encode new words.
-        data: Its data set.
-        words: A GloVe file, whose words pad the vocabulary.
-        sizes: The numbers of states and objects to pad it to.
-
-    Returns:
-        The agreement by form, the shortlist's length, and the size of the problem.
+    The GloVe file `words` pads the vocabulary to `sizes` states and objects, so the run's method must be able to
+    encode new words. The unseen bias and the shortlist's length come from validation.
     """
     from czsl_export.quantization.scorer_compression import compress
     from czsl_train.inference.extend_vocabulary import load_with_vocabulary
@@ -83,18 +75,10 @@ def agreement(run_folder: Path, data: Path, words: Path, sizes: tuple[int, int])
 
 
 def speed(sizes: tuple[int, int], width: int, shortlist: int, seconds: float) -> dict[str, Any]:
-    """Measure each scorer's latency and memory at batch 1, on random embeddings.
+    """Measure each scorer's latency and memory at batch 1, on random embeddings of `sizes` states and objects.
 
-    The baseline is a matrix product and a softmax for each of HGRL's two pair queries.
-
-    Args:
-        sizes: The numbers of states and objects.
-        width: The embeddings' width.
-        shortlist: The shortlist's length.
-        seconds: How long to time for.
-
-    Returns:
-        The milliseconds, speed-up and megabytes of each form. The baseline, `two_products`, has no megabytes.
+    The baseline, `two_products`, is a matrix product and a softmax for each of HGRL's two pair queries. Its memory is
+    not measured.
     """
     from czsl_export.quantization.scorer_compression import factorised
 

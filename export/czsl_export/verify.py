@@ -98,16 +98,7 @@ def verify(
 
 
 def require_origin(bundle: Bundle, run: Run, run_session: Session) -> None:
-    """Check that a bundle was exported from a run.
-
-    Args:
-        bundle: The bundle.
-        run: The run that it is said to come from.
-        run_session: The run, loaded with some or all of the bundle's pairs.
-
-    Raises:
-        CzslError: If their text embeddings or their image encoders differ.
-    """
+    """Check that a bundle was exported from a run, which `run_session` holds with some or all of its pairs."""
     matches = _has_same_text(bundle, run_session)
     # A student has its teacher's text embeddings, so the queries count too.
     if matches and not bundle.manifest.has_own_queries:

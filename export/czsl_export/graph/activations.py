@@ -17,15 +17,9 @@ from czsl_runtime.backends.onnx_cpu import cpu_session
 
 @contextlib.contextmanager
 def session_with_outputs(model: ir.Model, values: Sequence[ir.Value], fuse: bool = True) -> Iterator[Any]:
-    """Open a CPU session that returns the given values in place of the model's outputs.
+    """Open an ONNX Runtime CPU session that returns `values` in place of the outputs. The model is left as it was.
 
-    Args:
-        model: The model, which is left as it was.
-        values: Any values of its graph.
-        fuse: Passed to `cpu_session`. Turn it off to run QDQ nodes as written.
-
-    Yields:
-        An ONNX Runtime session.
+    Turn `fuse` off to run QDQ nodes as written.
     """
     graph = model.graph
     original_outputs = list(graph.outputs)
@@ -42,20 +36,7 @@ def session_with_outputs(model: ir.Model, values: Sequence[ir.Value], fuse: bool
 def capture_activations(
     model: ir.Model, values: Sequence[ir.Value], photos: Array, fuse: bool = True
 ) -> Iterator[list[Array]]:
-    """Run the model on one photo at a time, and capture some of its activations.
-
-    Args:
-        model: The encoder.
-        values: The values to capture.
-        photos: Preprocessed pixels [N, H, W, 3].
-        fuse: As in `session_with_outputs`.
-
-    Yields:
-        For each photo, one array for each of `values`, with a batch of 1.
-
-    Raises:
-        CzslError: An activation is infinite or NaN.
-    """
+    """Run the encoder on each of the preprocessed `photos` [N, H, W, 3], and yield its `values` with a batch of 1."""
     with session_with_outputs(model, values, fuse) as session:
         for pixels in track(photos, "Measuring ranges", len(photos)):
             activations = session.run(None, {"pixels": pixels[None]})

@@ -17,12 +17,7 @@ Operand = str | int | list[int] | Array
 class GraphBuilder:
     """Collects nodes and constants, and names them. Calling it adds a node, as in `op("Add", a, b)`.
 
-    Args:
-        prefix: Starts every generated name, so that the nodes can be merged into another graph.
-
-    Attributes:
-        nodes: The nodes, in the order they were added.
-        constants: The initializers that they read.
+    `prefix` starts every generated name, so that the nodes can be merged into another graph.
     """
 
     def __init__(self, prefix: str = "") -> None:
@@ -31,37 +26,18 @@ class GraphBuilder:
         self.constants: list[onnx.TensorProto] = []
 
     def __call__(self, op_type: str, *inputs: Operand, **attributes: Any) -> str:
-        """Add a node that has one output.
-
-        Args:
-            op_type: The ONNX operator.
-            *inputs: Its inputs. Integers become int64 constants, and arrays become constants of their own type.
-            **attributes: Its attributes.
-
-        Returns:
-            The output's name.
-        """
+        """Add a node and return its one output's name. Integers become int64 constants, and arrays keep their type."""
         return self._add_node(op_type, inputs, attributes, output_count=1)[0]
 
     def top_k(self, scores: str, k: int) -> tuple[str, str]:
-        """Add a TopK node.
-
-        Args:
-            scores: The name of a value [B, N].
-            k: How many to keep in each row.
-
-        Returns:
-            The names of the largest scores and of their indices, each [B, k].
-        """
+        """Add a TopK node over `scores` [B, N], and return the names of its values and indices, each [B, k]."""
         values, indices = self._add_node("TopK", (scores, [k]), {"axis": 1}, output_count=2)
         return values, indices
 
     def output(self, value: str, name: str) -> None:
         """Rename a value to be a graph output. An Identity node would cost TensorRT a kernel.
 
-        Args:
-            value: Its generated name, which no later node may read.
-            name: The output's name, which gets no prefix.
+        `name` gets no prefix, and no later node may read the old name.
         """
         for node in self.nodes:
             for names in (node.input, node.output):
@@ -74,17 +50,7 @@ class GraphBuilder:
         other_inputs: Mapping[str, Array],
         outputs: list[onnx.ValueInfoProto],
     ) -> onnx.ModelProto:
-        """Finish the graph as a checked model.
-
-        Args:
-            name: The graph's name.
-            batch_input: Its first input.
-            other_inputs: An example of each further input. Those that no node reads are left out.
-            outputs: Its outputs.
-
-        Returns:
-            The model.
-        """
+        """Finish the graph as a checked model. `other_inputs` are example arrays, and unused ones are left out."""
         used = {value for node in self.nodes for value in node.input}
         inputs = [batch_input]
         for input_name, array in other_inputs.items():

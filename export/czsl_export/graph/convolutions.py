@@ -31,10 +31,9 @@ _ELEMENTWISE_OPS = frozenset({"Add", "Mul", "Div", "Erf", "Tanh", "Sigmoid", "Re
 
 
 def convert_to_convolutions(encoder: EncoderGraph) -> None:
-    """Replace the backbone's linear layers that read a sequence of tokens.
+    """Replace, in place, the fp32 backbone's linear layers that read a sequence of tokens.
 
-    Args:
-        encoder: The fp32 graph, which is changed in place. It cannot be converted to fp16 or int8 afterwards.
+    The graph cannot be converted to fp16 or int8 afterwards.
     """
     layers = [layer for layer in find_layers(encoder.backbone_nodes) if _suits_blocks(layer)]
     in_mlps = set()

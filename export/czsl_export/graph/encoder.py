@@ -32,30 +32,18 @@ class EncoderGraph:
     backbone_nodes: list[ir.Node]
 
     def feature_values(self) -> list[ir.Value]:
-        """Find where the backbone ends.
-
-        Returns:
-            Those of its outputs that the heads read.
-        """
+        """Find those of the backbone's outputs that the heads read."""
         return [value for node in self.model.graph for value in node.outputs if value.name in _FEATURE_NAMES]
 
     def copy(self) -> "EncoderGraph":
-        """Copy the graph, so that it can be converted without tracing again.
-
-        Returns:
-            The copy. It shares the weights, which conversions replace and never modify.
-        """
+        """Copy the graph to convert it without tracing again. It shares the weights, which conversions only replace."""
         model = self.model.clone()
         in_backbone = set(self.backbone_nodes)
         nodes_and_copies = zip(self.model.graph, model.graph, strict=True)
         return EncoderGraph(model, [copied for node, copied in nodes_and_copies if node in in_backbone])
 
     def save(self, folder: Path) -> None:
-        """Strip the exporter's metadata, and write the model.
-
-        Args:
-            folder: The bundle's folder.
-        """
+        """Strip the exporter's metadata, and write the model into a bundle's folder."""
         _clear_metadata(self.model)
         tensors = [value.const_value for value in self.model.graph.initializers.values()]
         weight_bytes = sum(tensor.nbytes for tensor in tensors if tensor is not None)
@@ -64,17 +52,7 @@ class EncoderGraph:
 
 
 def encoder_graph(model: Model) -> EncoderGraph:
-    """Trace a model's image encoder and heads, and simplify the graph.
-
-    Args:
-        model: The trained model, on the CPU.
-
-    Returns:
-        The graph in fp32, with a dynamic batch.
-
-    Raises:
-        CzslError: torch cannot export the model.
-    """
+    """Trace the image encoder and heads of a model on the CPU into a simplified fp32 graph with a dynamic batch."""
     size = model.backbone.preprocessing.size
     example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
     traced = trace(_WithFeatures(model).eval(), example, "pixels", ["queries", *_FEATURE_NAMES], TRANSLATIONS)

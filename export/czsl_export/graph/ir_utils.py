@@ -14,12 +14,7 @@ MICROSOFT_DOMAIN = "com.microsoft"
 
 @dataclass(eq=False)
 class Layer:
-    """A convolution or a linear layer with constant weights.
-
-    Attributes:
-        node: Its Conv, MatMul or Gemm node.
-        weight: For a linear layer this is [in, out], however the node stores it.
-    """
+    """A Conv, MatMul or Gemm with constant weights. A linear `weight` is [in, out], however the node stores it."""
 
     node: ir.Node
     weight: Array
@@ -47,14 +42,10 @@ class Layer:
 
 
 def find_layers(nodes: Iterable[ir.Node]) -> list[Layer]:
-    """Find the layers whose weights can be rescaled or quantized.
+    """Find, in order, the convolutions and linear layers whose weights can be rescaled or quantized.
 
-    Args:
-        nodes: The nodes to search.
-
-    Returns:
-        Their convolutions and linear layers, in order. A lone convolution is left out: that is a ViT's patch
-        embedding, which is a hundredth of the work, and every later layer would inherit its quantization error.
+    A lone convolution is left out: that is a ViT's patch embedding, which is a hundredth of the work, and every later
+    layer would inherit its quantization error.
     """
     layers = []
     for node in nodes:
@@ -74,14 +65,7 @@ def find_layers(nodes: Iterable[ir.Node]) -> list[Layer]:
 
 
 def find_bias(layer: Layer) -> tuple[ir.Node, ir.Value | None]:
-    """Find a linear layer's bias, which is an input of a Gemm, or of the Add that follows a MatMul.
-
-    Args:
-        layer: A linear layer.
-
-    Returns:
-        The layer's last node, and the bias or None.
-    """
+    """Find a linear layer's last node and its bias, if any: an input of a Gemm, or of the Add after a MatMul."""
     node = layer.node
     if node.op_type == "Gemm":
         bias = node.inputs[2] if len(node.inputs) > 2 else None
@@ -96,41 +80,20 @@ def find_bias(layer: Layer) -> tuple[ir.Node, ir.Value | None]:
 
 
 def set_weight(graph: ir.Graph, layer: Layer, weight: Array) -> None:
-    """Replace a layer's weight.
-
-    Args:
-        graph: The graph, which is changed in place.
-        layer: The layer, which is updated too.
-        weight: For a linear layer this is [in, out].
-    """
+    """Replace a layer's weight, both in the graph and in `layer`. A linear layer's is [in, out]."""
     layer.weight = weight
     layer.node.replace_input_with(1, add_constant(graph, "weight", layer.stored_weight))
 
 
 def update_bias(graph: ir.Graph, layer: Layer, shift: Array | float = 0, scale: Array | float = 1) -> None:
-    """Replace a linear layer's bias with `(bias + shift) * scale`.
-
-    Args:
-        graph: The graph, which is changed in place.
-        layer: A linear layer that has a bias.
-        shift: One number, or one for each output channel.
-        scale: Likewise.
-    """
+    """Replace a linear layer's existing bias with `(bias + shift) * scale`, by scalars or by output channel."""
     last_node, bias = find_bias(layer)
     new_bias = add_constant(graph, "bias", (np.asarray(constant_array(bias)) + shift) * scale)
     last_node.replace_input_with(last_node.inputs.index(bias), new_bias)
 
 
 def only_consumer(node: ir.Node | None, *op_types: str) -> ir.Node | None:
-    """Step forward in a pattern of nodes.
-
-    Args:
-        node: Where to start. None gives None, so that calls can be chained.
-        *op_types: The operators to accept.
-
-    Returns:
-        The node that reads its output, if there is exactly one and it is of such a type.
-    """
+    """Find the node that reads a node's output, if it is the only one and of such a type. None gives None."""
     if node is None:
         return None
     consumers = node.outputs[0].consumers()
@@ -140,16 +103,7 @@ def only_consumer(node: ir.Node | None, *op_types: str) -> ir.Node | None:
 
 
 def input_producer(node: ir.Node | None, index: int, op_type: str) -> ir.Node | None:
-    """Step back in a pattern of nodes.
-
-    Args:
-        node: Where to start. None gives None, so that calls can be chained.
-        index: Which of its inputs to follow.
-        op_type: The operator to accept.
-
-    Returns:
-        The node that writes that input, if it is of that type.
-    """
+    """Find the node that writes a node's input at `index`, if it is of that type. None gives None."""
     value = None if node is None else node.inputs[index]
     producer = None if value is None else value.producer()
     if producer is not None and producer.op_type == op_type:
@@ -158,44 +112,21 @@ def input_producer(node: ir.Node | None, index: int, op_type: str) -> ir.Node | 
 
 
 def layer_name(node: ir.Node) -> str:
-    """Name a node for the user.
-
-    Args:
-        node: A node of the encoder.
-
-    Returns:
-        The torch module that it was traced from if the exporter recorded that, and otherwise the node's own name.
-    """
+    """Name a node for the user: by the torch module that it was traced from if known, or else by its own name."""
     scopes = node.metadata_props.get("namespace", "").split("/")
     module = scopes[-2].partition(":")[0] if len(scopes) > 1 else ""
     return module.removeprefix("model.tower.network.") or str(node.name)
 
 
 def constant_array(value: ir.Value | None) -> Array | None:
-    """Read a constant.
-
-    Args:
-        value: A node's input.
-
-    Returns:
-        Its contents, or None if it is missing or computed at run time.
-    """
+    """Read a constant, or return None if the value is missing or computed at run time."""
     if value is None or value.const_value is None:
         return None
     return value.const_value.numpy()
 
 
 def add_constant(graph: ir.Graph, prefix: str, array: Array) -> ir.Value:
-    """Add an initializer.
-
-    Args:
-        graph: The graph to add it to.
-        prefix: The start of its name. A number makes the name unique.
-        array: Its contents.
-
-    Returns:
-        The new value.
-    """
+    """Add an initializer, whose name is `prefix` and a number that makes it unique."""
     number = len(graph.initializers)
     while f"{prefix}_{number}" in graph.initializers:
         number += 1
@@ -213,18 +144,7 @@ def insert_node(
     attributes: Mapping[str, int | tuple[int, ...]] | None = None,
     domain: str = "",
 ) -> ir.Value:
-    """Insert a node that has one output.
-
-    Args:
-        before: The node that it goes before, and that its output is named after.
-        op_type: Its operator.
-        inputs: Its inputs. An array becomes an initializer.
-        attributes: Its attributes.
-        domain: The operator's domain.
-
-    Returns:
-        Its output, whose type and shape are not set.
-    """
+    """Insert a node and return its one output, whose type and shape are not set. Arrays become initializers."""
     graph = before.graph
     assert isinstance(graph, ir.Graph)
     values = [add_constant(graph, "constant", value) if isinstance(value, np.ndarray) else value for value in inputs]
@@ -234,12 +154,7 @@ def insert_node(
 
 
 def replace_value(old: ir.Value, new: ir.Value) -> None:
-    """Put a new value in another's place. It takes the name too, since the backbone's outputs are found by name.
-
-    Args:
-        old: The value to replace, which is left unused.
-        new: The value that takes over its consumers, type, shape and name.
-    """
+    """Give `new` the consumers, type and shape of `old`, and its name, by which the backbone's outputs are found."""
     new.type = old.type
     new.shape = old.shape
     ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
@@ -247,16 +162,7 @@ def replace_value(old: ir.Value, new: ir.Value) -> None:
 
 
 def value_like(value: ir.Value, suffix: str, dtype: ir.DataType | None = None) -> ir.Value:
-    """Make a value of the same shape as another, to be a new node's output.
-
-    Args:
-        value: The value to copy the shape and the name from.
-        suffix: Is appended to the name.
-        dtype: The new value's type, if it differs.
-
-    Returns:
-        The new value.
-    """
+    """Make an output for a new node, with another value's shape and, unless `dtype` is given, its type."""
     value_type = ir.TensorType(dtype) if dtype else value.type
     return ir.Value(name=f"{value.name}_{suffix}", type=value_type, shape=value.shape)
 

@@ -66,8 +66,7 @@ TRANSLATIONS = {
 def fold_weights(graph: ir.Graph) -> None:
     """Constant-fold the Split and Transpose nodes of weights, so that each layer has its own initializer to convert.
 
-    Args:
-        graph: Is changed in place. The folded nodes stay in it, unused.
+    The folded nodes stay in the graph, unused.
     """
     for node in list(graph):
         if node.op_type not in ("Split", "Transpose") or len(node.inputs) != 1:
@@ -85,8 +84,7 @@ def fold_weights(graph: ir.Graph) -> None:
 def fold_layer_scales(graph: ir.Graph) -> None:
     """Fold LayerScale, a constant factor for each channel as in DINOv2, into the linear layer before it.
 
-    Args:
-        graph: Is changed in place. The folded nodes stay in it, unused.
+    The folded nodes stay in the graph, unused.
     """
     for layer in find_layers(graph):
         if layer.node.op_type != "MatMul":
@@ -110,11 +108,7 @@ def fold_layer_scales(graph: ir.Graph) -> None:
 
 
 def take_shapes_after_cast(graph: ir.Graph) -> None:
-    """Read the batch size from the float pixels, since TensorRT documents uint8 only as the input of a cast.
-
-    Args:
-        graph: Is changed in place.
-    """
+    """Read the batch size from the float pixels, since TensorRT documents uint8 only as the input of a cast."""
     (pixels,) = graph.inputs
     cast = next(node for node in pixels.consumers() if node.op_type == "Cast")
     for node in pixels.consumers():

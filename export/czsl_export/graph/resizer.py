@@ -15,14 +15,9 @@ from czsl_runtime.resizing import FrameSize, resizer_inputs
 
 
 def resizer_graph(preprocessing: Preprocessing, frame: FrameSize) -> onnx.ModelProto:
-    """Build a bundle's resizer.
+    """Build the graph from `frames` [B, H, W, 3] and the `resizer_inputs` to `pixels` [B, S, S, 3], both uint8.
 
-    Args:
-        preprocessing: The resize to reproduce, to S x S pixels.
-        frame: The largest image, W x H.
-
-    Returns:
-        A model from `frames` [B, H, W, 3] and the `resizer_inputs` to `pixels` [B, S, S, 3], both uint8.
+    `frame` is the size of the largest image, W x H.
     """
     size = preprocessing.size
     arrays = resizer_inputs(preprocessing, frame)
@@ -36,16 +31,9 @@ def resizer_graph(preprocessing: Preprocessing, frame: FrameSize) -> onnx.ModelP
 
 
 def add_resize(op: GraphBuilder, inputs: Mapping[str, Operand], frame: FrameSize, size: int) -> str:
-    """Add the nodes that resize the value `frames`. As in Pillow, each of the two passes is rounded.
+    """Add the nodes that resize the value `frames` to float32 [B, size, size, 3], in whole numbers from 0 to 255.
 
-    Args:
-        op: The graph's builder.
-        inputs: The `resizer_inputs`, as constants or as the names of values.
-        frame: The size of the frames.
-        size: S, the side of the result.
-
-    Returns:
-        The name of the result, float32 [B, S, S, 3] in whole numbers from 0 to 255.
+    `inputs` are the `resizer_inputs`, as constants or as names. As in Pillow, each of the two passes is rounded.
     """
     planar_rows = op("Transpose", op("Cast", "frames", to=TensorProto.FLOAT), perm=[0, 1, 3, 2])
     narrow = op("MatMul", op("Reshape", planar_rows, [-1, 3 * frame.height, frame.width]), inputs["horizontal"])

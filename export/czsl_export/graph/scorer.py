@@ -32,13 +32,7 @@ _UNIT_SCALE = np.array(1, dtype=np.float32)
 
 
 def write_scorer_graphs(folder: Path, scorer: Scorer, top_k: int) -> None:
-    """Write the scorer's graph, and for a compressed scorer also the CPU's.
-
-    Args:
-        folder: The bundle's folder, which already holds the matrices.
-        scorer: The scorer to export.
-        top_k: How many pairs the graphs return for each photo.
-    """
+    """Write the scorer's graph, and for a compressed one also the CPU's, into a folder that has the matrices."""
     onnx.save(scorer_graph(scorer, top_k), folder / SCORER)
     if scorer.form != "dense":
         cpu_model = scorer_graph(scorer, top_k, cpu_matrices=folder / MATRICES)
@@ -46,15 +40,9 @@ def write_scorer_graphs(folder: Path, scorer: Scorer, top_k: int) -> None:
 
 
 def scorer_graph(scorer: Scorer, top_k: int, cpu_matrices: Path | None = None) -> onnx.ModelProto:
-    """Build the graph that ranks pairs as `scorer` does.
+    """Build the graph from `queries` and some of the `graph_inputs` to `scores` and `columns`, each [B, top_k].
 
-    Args:
-        scorer: The scorer to export.
-        top_k: How many pairs the graph returns for each photo.
-        cpu_matrices: The file of the scorer's matrices. If given, the graph is the CPU's.
-
-    Returns:
-        A model from `queries` and some of the scorer's `graph_inputs` to `scores` and `columns`, each [B, top_k].
+    With `cpu_matrices`, the file of the scorer's matrices, the graph is the CPU's.
     """
     for_cpu = cpu_matrices is not None
     op = GraphBuilder()

@@ -27,15 +27,7 @@ _TOLERANCE = 1e-3
 def single_file_graph(bundle: Bundle) -> onnx.ModelProto:
     """Merge a bundle into one model, and check that against the bundle's golden outputs.
 
-    Args:
-        bundle: The bundle to merge.
-
-    Returns:
-        The model, with the vocabulary and the preprocessing in its metadata. docs/serving.md lists its outputs.
-
-    Raises:
-        CzslError: The model is too large for one ONNX file.
-        CheckFailed: Its outputs differ from the bundle's.
+    Its metadata holds the vocabulary and the preprocessing. docs/serving.md lists its outputs.
     """
     scorer_inputs = bundle.scorer.graph_inputs()
     encoder_bytes = (bundle.folder / ENCODER).stat().st_size
@@ -56,16 +48,9 @@ def single_file_graph(bundle: Bundle) -> onnx.ModelProto:
 
 
 def take_float_planes(model: onnx.ModelProto, bundle: Bundle) -> None:
-    """Change the input to `planes`, float32 NCHW from 0 to 255.
+    """Change a single-file model's input to `planes`, float32 NCHW from 0 to 255, and check its outputs.
 
     This adds a transpose, which engines cancel against the encoder's own.
-
-    Args:
-        model: A result of `single_file_graph`, which is changed in place.
-        bundle: The bundle that it was made from.
-
-    Raises:
-        CheckFailed: The outputs have changed.
     """
     graph = model.graph
     pixels = bundle.expected().pixels
@@ -82,16 +67,7 @@ def take_float_planes(model: onnx.ModelProto, bundle: Bundle) -> None:
 
 
 def take_frames(model: onnx.ModelProto, bundle: Bundle, frame_size: FrameSize) -> None:
-    """Change the input to `frames`, uint8 RGB of a camera's size, which the graph resizes.
-
-    Args:
-        model: A result of `single_file_graph`, which is changed in place.
-        bundle: The bundle that it was made from.
-        frame_size: The size of the frames.
-
-    Raises:
-        CheckFailed: The graph does not resize as the bundle's preprocessing does.
-    """
+    """Change a single-file model's input to `frames`, uint8 RGB of a camera's size, and check how it resizes them."""
     graph = model.graph
     preprocessing = bundle.manifest.framing
     op = GraphBuilder("resizer/")

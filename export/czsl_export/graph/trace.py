@@ -23,18 +23,8 @@ def trace(
 ) -> ir.Model:
     """Export a module that has one input, with a dynamic batch.
 
-    Args:
-        module: The module to export.
-        example: An input. With a batch of less than 2, torch would fix the batch size.
-        input_name: The name of the graph's input.
-        output_names: The names of its outputs.
-        translations: Replacements for the exporter's translations of torch operators.
-
-    Returns:
-        The ONNX model.
-
-    Raises:
-        CzslError: torch cannot export the module, or not with a dynamic batch at `OPSET`.
+    `example` needs a batch of at least 2, or torch would fix the batch size. `translations` replace the exporter's own
+    translations of torch operators.
     """
     try:
         with _silence_exporter(), torch.no_grad():

@@ -27,17 +27,9 @@ _FP16_OPS = frozenset(
 
 
 def convert_to_fp16(encoder: EncoderGraph, photos: Array) -> tuple[str, ...]:
-    """Convert the backbone to mixed precision.
+    """Convert the backbone to mixed precision in place, and name the layers near overflow, which stay in fp32.
 
-    Args:
-        encoder: The graph, which is changed in place.
-        photos: Preprocessed pixels [N, H, W, 3], on which activation ranges are measured.
-
-    Returns:
-        The names of the layers that come near overflow, and so stay in fp32.
-
-    Raises:
-        CzslError: An activation is not finite even in fp32.
+    Activation ranges are measured on the preprocessed `photos` [N, H, W, 3].
     """
     eligible = [node for node in encoder.backbone_nodes if node.op_type in _FP16_OPS and _fp32_values(node.outputs)]
     peaks = _measure_peaks(encoder.model, eligible, photos)

@@ -34,19 +34,9 @@ _Residuals = Callable[[slice], Array]
 
 
 def compress(scorer: Scorer, form: ScorerForm, queries: Array) -> tuple[Scorer, Compression | None]:
-    """Compress a scorer, and check that it keeps the top pair of real photos.
+    """Compress a dense scorer, and raise `CheckFailed` if too many photos get another top pair.
 
-    Args:
-        scorer: A dense scorer.
-        form: The form to store its pair matrix in.
-        queries: The validation photos' queries [N, Q, D]. They also decide a shortlist's size.
-
-    Returns:
-        The compressed scorer and its record for the manifest. For `dense`, the same scorer and None.
-
-    Raises:
-        CzslError: The form is unknown, or does not suit the method.
-        CheckFailed: Too many photos get another top pair.
+    The validation `queries` [N, Q, D] also decide a shortlist's size. The form `dense` gives the same scorer and None.
     """
     _check_form(scorer, form)
     if form == "dense":
@@ -75,14 +65,9 @@ def compress(scorer: Scorer, form: ScorerForm, queries: Array) -> tuple[Scorer, 
 
 
 def factorised(scorer: Scorer, form: ScorerForm) -> Scorer:
-    """Split the pair matrix into state parts, object parts and a compressed residual, without any check.
+    """Split a dense pair matrix into state parts, object parts and a compressed residual, without any check.
 
-    Args:
-        scorer: A dense scorer that has a pair matrix.
-        form: `fp16`, `int8` or `shortlist`.
-
-    Returns:
-        A scorer with the new matrices. A shortlist's size is not set yet.
+    `form` is `fp16`, `int8` or `shortlist`. A shortlist's size is not set yet.
     """
     dense = scorer.matrices["pairs"]
     pairs = scorer.pairs

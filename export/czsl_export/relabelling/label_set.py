@@ -30,19 +30,7 @@ class LabelSet(NamedTuple):
 
 
 def read_label_set(named_pairs: StrPath | Iterable[NamedPair], run: Run, old: Manifest) -> LabelSet:
-    """Read the pairs that the user asked for.
-
-    Args:
-        named_pairs: A CSV of `state,object`, or a list of pairs.
-        run: The run that the bundle was exported from.
-        old: The bundle's manifest.
-
-    Returns:
-        The new label set.
-
-    Raises:
-        CzslError: If there are no pairs, one is invalid, or a description changes a word that the bundle has.
-    """
+    """Read the new pairs from a list or a CSV of `state,object`, for the bundle whose manifest is `old`."""
     if isinstance(named_pairs, (str, os.PathLike)):
         listing = read_pairs(Path(named_pairs))
         listed = listing.listed["test"]

@@ -17,12 +17,7 @@ _OBJECT = 1
 
 
 def warn_of_new_words(new_words: Vocabulary, understands_new_words: bool) -> None:
-    """Log a warning that lists the untrained states, and one that lists the untrained objects.
-
-    Args:
-        new_words: The words that the run was not trained on. There may be none.
-        understands_new_words: Whether the model can be expected to recognise a word from its text alone.
-    """
+    """Log a warning that lists any untrained states, and one that lists any untrained objects."""
     advice = "evaluate on photos of them before you rely on them"
     if not understands_new_words:
         advice = "train with photos of them: without an image-text backbone, such words are rarely predicted correctly"
@@ -42,15 +37,9 @@ def warn_of_new_words(new_words: Vocabulary, understands_new_words: bool) -> Non
 
 
 def calibrate_new_words(scorer: Scorer, trained: Vocabulary, held_out: HeldOut) -> tuple[float, float]:
-    """Choose the biases that let untrained words compete with trained ones.
+    """Choose what a pair's score gains for a new state and for a new object, so that they compete with trained ones.
 
-    Args:
-        scorer: A scorer whose unseen bias is already calibrated.
-        trained: The words that were trained.
-        held_out: Photos that are labelled in the scorer's vocabulary.
-
-    Returns:
-        What a pair's score gains for a new state, and what it gains for a new object.
+    The scorer's unseen bias must be calibrated already, and `held_out` must be labelled in its vocabulary.
     """
     held_out = held_out.where(scorer.vocabulary.locate(held_out.labels, scorer.pairs) >= 0)
     is_new_state, is_new_object = scorer.vocabulary.not_in(trained)

@@ -15,14 +15,9 @@ _FEW_PHOTOS = 100
 
 
 class Recalibration:
-    """Sets the operating point for a new label set.
+    """Sets the operating point for new `pairs` [C, 2].
 
-    Args:
-        model: The run's model, which can encode every word of `vocabulary`.
-        vocabulary: The new vocabulary.
-        pairs: The new pairs [C, 2].
-        held_out: All held-out photos, with -1 for a word that is not in `vocabulary`.
-        goal: What to set it for.
+    It takes all held-out photos, with -1 for a word that is not in `vocabulary`. `model` must encode all its words.
 
     Attributes:
         held_out: Only those photos that show one of `pairs`.
@@ -43,17 +38,7 @@ class Recalibration:
         self.is_borrowed = False
 
     def calibrate(self, scorer: Scorer) -> tuple[Scorer, Calibration]:
-        """Calibrate a scorer on the photos of its pairs or, where they cannot set the bias, on all photos.
-
-        Args:
-            scorer: A scorer over the new pairs.
-
-        Returns:
-            A calibrated copy, and the record of that calibration.
-
-        Raises:
-            CzslError: If a required recall cannot be set.
-        """
+        """Calibrate a copy of a scorer on the photos of its pairs or, where they cannot set the bias, on all photos."""
         goal = self._goal
         is_seen = self.held_out.is_seen(scorer)
         has_both_kinds = is_seen.any() and not is_seen.all()
@@ -74,12 +59,7 @@ class Recalibration:
         return calibration.applied_to(scorer), calibration
 
     def warn(self, scorer: Scorer, calibration: Calibration) -> None:
-        """Log a warning if there were too few photos to calibrate well.
-
-        Args:
-            scorer: What `calibrate` last returned.
-            calibration: Likewise.
-        """
+        """Warn of too few photos and of any weak points, given what `calibrate` last returned."""
         count = self.held_out.photo_count
         if not count:
             outcome = "is from other pairs" if calibration.confidence else "is left out"

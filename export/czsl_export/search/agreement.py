@@ -15,16 +15,10 @@ _SHARE_LOST = 0.5
 
 
 def expected_drop(scorer: Scorer, metrics: Metrics, run_queries: Array, queries: Array) -> float:
-    """Estimate the AUC that a candidate loses.
+    """Estimate a candidate's drop in `Metrics.merit`, as a fraction that is never negative.
 
-    Args:
-        scorer: The run's scorer, with its confidence calibrated.
-        metrics: The run's metrics on validation.
-        run_queries: [N, Q, D] the run's embeddings of photos that the candidate did not train on.
-        queries: The candidate's embeddings of them.
-
-    Returns:
-        The drop in `Metrics.merit`, as a fraction. It is never negative.
+    `scorer`, whose confidence must be calibrated, and the validation `metrics` are the run's. Both sets of queries
+    [N, Q, D] are of photos that the candidate did not train on.
     """
     assert scorer.confidence is not None
     scores, columns = scorer.rank(run_queries, GRAPH_TOP_K)

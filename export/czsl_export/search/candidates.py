@@ -22,9 +22,6 @@ class Budget:
         min_agreement: If set, the least share of held-out photos whose top pair is the run's.
         world: The world of the AUC. Candidates of format 1 have None, and are judged as they were made to be: in the
             closed world, and with no expected drop.
-
-    Raises:
-        CzslError: If a value is out of range.
     """
 
     max_auc_drop: float = 1.0
@@ -42,11 +39,7 @@ class Budget:
             raise CzslError(f"The agreement is a share above 0 and up to 1, such as 0.95, not {self.min_agreement}.")
 
     def check_without_labels(self) -> None:
-        """Check that unlabelled photos are enough to judge by this budget.
-
-        Raises:
-            CzslError: If they are not.
-        """
+        """Check that unlabelled photos are enough to judge by this budget."""
         if self.min_agreement is None:
             raise CzslError("Without labels there is no AUC to bound. Add --min-agreement, such as 0.95.")
         if self.max_recall_drop or self.confidence is not None or self.max_auc_drop != Budget.max_auc_drop:
@@ -59,20 +52,7 @@ class Budget:
         confidence: float | None,
         min_agreement: float | None,
     ) -> "Budget":
-        """Override the values that are not None.
-
-        Args:
-            max_auc_drop: The new AUC budget.
-            max_recall_drop: Budgets by state. Other states keep theirs.
-            confidence: The new confidence level.
-            min_agreement: The new budget of agreement.
-
-        Returns:
-            A new budget.
-
-        Raises:
-            CzslError: If a value is out of range.
-        """
+        """Copy the budget with the values that are not None. States not in `max_recall_drop` keep their budgets."""
         return Budget(
             self.max_auc_drop if max_auc_drop is None else max_auc_drop,
             {**self.max_recall_drop, **(max_recall_drop or {})},
@@ -87,7 +67,6 @@ class Candidate:
     """One candidate bundle.
 
     Attributes:
-        name: What it is called in tables and plots.
         folder: Its folder's name under bundles/.
         milder: The names of the less reduced candidates, which do all of this one's computation and more.
     """
@@ -102,9 +81,7 @@ class Candidates:
     """The contents of candidates.json.
 
     Attributes:
-        backend: The backend that the candidates were made for.
-        budget: The budget that `optimize` was given.
-        candidates: The bundles. The first is the reference: the run as trained, in fp32.
+        candidates: The first is the reference: the run as trained, in fp32.
         untried: Why each candidate that was left out was not made, by name.
     """
 

@@ -58,17 +58,10 @@ class _WrittenBundle:
 
 
 class Search:
-    """Fits cheaper variants of a run, and writes each as candidate bundles.
+    """Fits cheaper variants of a run, and writes each as candidate bundles into the empty bundles/ of `folder`.
 
-    Args:
-        teacher: The run and its data.
-        folder: The folder of candidates, which has an empty bundles/.
-        backend: The backend to optimize for.
-        deployment: The bundles' pairs, operating point and background.
-        budget: The accuracy that may be lost.
-        deadline: The `time.monotonic()` by which the last variant should be done.
-        measurer: Measures each bundle as soon as it is written, so that the time limit covers that too.
-            None if the backend cannot run here.
+    The last variant should be done by `deadline`, a `time.monotonic()`. `measurer` measures each bundle as soon as it
+    is written, so that the time limit covers that too. It is None if the backend cannot run here.
 
     Attributes:
         untried: Why each candidate that was left out was not made, by name.
@@ -113,11 +106,7 @@ class Search:
     def run(self, students: Sequence[str] | None) -> None:
         """Write the run as trained, then any distilled students, and then ever cheaper variants.
 
-        Args:
-            students: The folders of distilled runs, or backbones to distil into. None means the default ones.
-
-        Raises:
-            CzslError: If a student was distilled from another run, or the run itself cannot be exported.
+        `students` are the folders of distilled runs, or backbones to distil into. None means the default ones.
         """
         teacher = self._teacher
         distilled = []
@@ -154,11 +143,7 @@ class Search:
             shutil.rmtree(self._runs_folder, ignore_errors=True)
 
     def candidates(self) -> tuple[Candidate, ...]:
-        """List the bundles written so far.
-
-        Returns:
-            The candidates, the reference first.
-        """
+        """List the bundles written so far, the reference first."""
         return tuple(self._as_candidate(written) for written in self._written)
 
     def _try_variant(self, variant: Variant) -> bool | None:

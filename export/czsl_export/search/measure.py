@@ -62,16 +62,12 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """What was measured of one candidate, before it is compared with the others.
+    """What was measured of one candidate, before it is compared with the others in a `Trial`.
 
     Attributes:
-        candidate: The candidate.
-        bundle: Its bundle.
         predictions: Its predictions for all photos, the labelled ones first.
         calibration: Its operating point, set on its own queries if there are labels.
         sweep: Its evaluation on the labelled photos, if there are any.
-        milliseconds: Its median latency at batch 1.
-        speed_up: The reference's latency over its own.
         has_own_queries: Whether its graph gave the predictions, and not the PyTorch model that it was traced from.
     """
 
@@ -88,15 +84,9 @@ class Measurement:
 class CandidateMeasurer(ExitStack):
     """Measures the latency and accuracy of candidates. Use it as a context manager.
 
-    The first candidate is the reference. It stays open, and each other is timed in turns with it.
-
-    Args:
-        photos: The labelled validation photos or, if there are none, unlabelled ones that were held out.
-        budget: The accuracy that may be lost.
-        backend: The backend to measure on.
-        engine: How TensorRT engines are built and cached.
-        seconds: How long each candidate is timed.
-        unlabelled: Further held-out photos, which count towards agreement.
+    The first candidate is the reference. It stays open, and each other is timed in turns with it for `seconds`.
+    `photos` are the validation photos or, if there are none, held-out ones without labels. `unlabelled` are further
+    held-out photos, which count towards agreement.
 
     Attributes:
         measurements: The candidates that ran, by name, in the order in which they were added.
@@ -124,15 +114,9 @@ class CandidateMeasurer(ExitStack):
         self.failed: dict[str, str] = {}
 
     def add(self, candidate: Candidate, bundle: Bundle, queries: Array | None = None) -> None:
-        """Measure a candidate. One that does not run here is recorded in `failed`.
+        """Measure a candidate, with its `queries` for all photos if they are known already.
 
-        Args:
-            candidate: The candidate.
-            bundle: Its bundle.
-            queries: Its queries for all photos, if they are known already.
-
-        Raises:
-            CzslError: If it is the reference that does not run.
+        One that does not run here is recorded in `failed`, unless it is the reference, whose error is raised.
         """
         log.info("Measuring %s on %s", candidate.name, self.backend)
         if self._reference is None:
@@ -146,14 +130,7 @@ class CandidateMeasurer(ExitStack):
             self.failed[candidate.name] = str(error)
 
     def run_on_photos(self, name: str) -> None:
-        """Measure a candidate's accuracy again with its own graph, in place of the queries that it was added with.
-
-        Args:
-            name: The candidate's name.
-
-        Raises:
-            CzslError: If it does not run.
-        """
+        """Measure a candidate's accuracy again with its own graph, in place of the queries that it was added with."""
         earlier = self.measurements[name]
         log.info("Running %s on the validation photos", name)
         with closing(Session.of(earlier.bundle, self.backend, self._engine)) as session:
@@ -164,25 +141,14 @@ class CandidateMeasurer(ExitStack):
         )
 
     def update_candidates(self, candidates: Iterable[Candidate]) -> None:
-        """Replace the records of measured candidates, whose lists of milder ones may have grown.
-
-        Args:
-            candidates: The latest records. Those that were not measured are ignored.
-        """
+        """Replace the records of measured candidates, whose lists of milder ones may have grown."""
         for candidate in candidates:
             if candidate.name in self.measurements:
                 measurement = self.measurements[candidate.name]
                 self.measurements[candidate.name] = dataclasses.replace(measurement, candidate=candidate)
 
     def trials(self) -> list[Trial]:
-        """Compare each measured candidate with the reference and the budget.
-
-        Returns:
-            The results, the reference's first.
-
-        Raises:
-            CzslError: If the budget names a state that no validation photo shows.
-        """
+        """Compare each measured candidate with the reference, which comes first, and with the budget."""
         reference = next(iter(self.measurements.values()))
         drops = {}
         for name, measurement in self.measurements.items():
@@ -301,19 +267,7 @@ class CandidateMeasurer(ExitStack):
 
 
 def rows_by_state(budget: Budget, labels: Array, vocabulary: Vocabulary) -> dict[str, Array]:
-    """Find the validation photos of each state that has a recall budget.
-
-    Args:
-        budget: The budget.
-        labels: The validation labels [N, 2].
-        vocabulary: Their vocabulary.
-
-    Returns:
-        Indices into `labels`, by the state's name as the budget spells it.
-
-    Raises:
-        CzslError: If a state is unknown, or no photo shows it.
-    """
+    """Find the rows of validation `labels` [N, 2] for each state with a recall budget, as the budget spells it."""
     indices = {label_key(name): index for index, name in enumerate(vocabulary.states)}
     rows = {}
     for state in budget.max_recall_drop:

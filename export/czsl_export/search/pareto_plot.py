@@ -12,14 +12,7 @@ _TRANSLUCENT = "66"  # an alpha channel, after a colour in hex
 
 
 def pareto_front(trials: Sequence[Trial]) -> list[Trial]:
-    """Find the trials that no other beats in both speed and accuracy.
-
-    Args:
-        trials: The measured candidates.
-
-    Returns:
-        Those on the front, fastest first.
-    """
+    """Find the trials that no other beats in both speed and accuracy, fastest first."""
     front: list[Trial] = []
     for trial in sorted(trials, key=lambda trial: (-trial.speed_up, -_quality(trial))):
         if not front or _quality(trial) > _quality(front[-1]):
@@ -28,16 +21,9 @@ def pareto_front(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def draw_front(trials: Sequence[Trial], chosen: str, budget: Budget, backend: str) -> str:
-    """Plot each trial's validation AUC, or without labels its agreement, against its speed-up.
+    """Plot as SVG each trial's validation AUC, or without labels its agreement, against its speed-up.
 
-    Args:
-        trials: The measured candidates. The first is the reference.
-        chosen: The name of the selected trial.
-        budget: Drawn as the lowest value that is allowed.
-        backend: Where the trials were timed.
-
-    Returns:
-        The text of an SVG file.
+    The first trial is the reference, and `chosen` is the selected one's name.
     """
     reference = _quality(trials[0])
     if trials[0].auc is None:

@@ -105,14 +105,7 @@ def write_best(
 ) -> Optimization:
     """Write the fastest candidate that is within the budget, with its measurements and a plot of all candidates.
 
-    Args:
-        measurer: The measured candidates.
-        out: The folder for the selected bundle.
-        untried: Why each candidate that was left out was not made, by name.
-        candidates: The folder of all candidates, if they are kept.
-
-    Returns:
-        Every candidate's measurements, and which was selected.
+    `untried` and `candidates` are as in `Optimization`.
     """
     reference = next(iter(measurer.measurements.values()))
     while True:

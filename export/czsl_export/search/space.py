@@ -29,15 +29,10 @@ _SELF_SKIPPED_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Variant:
-    """One configuration of the image encoder.
+    """One configuration of the image encoder, mostly in fields of `TrainConfig`.
 
     Attributes:
-        backbone: The backbone's name or folder.
-        image_size: The input's side, in pixels.
         blocks: How many blocks are kept, or None for all.
-        merge_before: The blocks before which tokens are merged.
-        skip_blocks: The blocks that are pruned.
-        mlp_share: The share of each MLP's channels that is kept.
         is_self_distilled: Whether the encoder itself is trained, and keeps the run's heads.
     """
 
@@ -71,25 +66,14 @@ class Variant:
         return ", ".join(parts)
 
     def settings(self) -> dict[str, Any]:
-        """Translate the variant into training settings.
-
-        Returns:
-            Fields of `TrainConfig`, by name.
-        """
+        """Translate the variant into fields of `TrainConfig`."""
         settings = dataclasses.asdict(self)
         if not settings.pop("is_self_distilled"):
             settings["token_grid"] = _MAX_TOKEN_GRID
         return settings
 
     def is_milder_than(self, other: "Variant") -> bool:
-        """Tell whether this variant is reduced no further than another, in any respect.
-
-        Args:
-            other: The variant to compare with.
-
-        Returns:
-            Whether this one does all the computation that `other` does.
-        """
+        """Tell whether this variant is reduced no further than another, in any respect."""
         return (
             self.backbone == other.backbone
             and self.image_size >= other.image_size
@@ -107,7 +91,6 @@ class EncoderShape:
     Attributes:
         depth: Its number of blocks.
         patch: The side of a patch in pixels if it is a plain ViT, and otherwise None.
-        is_prunable: Whether its blocks can be skipped and its MLPs narrowed.
     """
 
     depth: int
@@ -116,14 +99,7 @@ class EncoderShape:
 
     @classmethod
     def of(cls, model: Model) -> "EncoderShape":
-        """Inspect a model's image encoder.
-
-        Args:
-            model: The model.
-
-        Returns:
-            Its encoder's shape.
-        """
+        """Inspect a model's image encoder."""
         blocks = model.tower.blocks()
         size = model.backbone.preprocessing.size
         tokens = token_count(model.tower, blocks[0], size)
@@ -131,15 +107,7 @@ class EncoderShape:
         return cls(len(blocks), patch, is_prunable(model.tower))
 
     def smaller_sizes(self, size: int, shares: Sequence[float]) -> list[int]:
-        """Shrink an image size to whole patches.
-
-        Args:
-            size: The image's side in pixels.
-            shares: The shares of it to aim for.
-
-        Returns:
-            Distinct sizes below `size`, largest first.
-        """
+        """Shrink an image's side by each share, to whole patches. List the distinct smaller sizes, largest first."""
         step = self.patch or _SIZE_STEP
         rounded = {step * max(round(share * size / step), 2) for share in shares}
         return sorted((smaller for smaller in rounded if smaller < size), reverse=True)
@@ -153,11 +121,6 @@ def explore(start: Variant, shape: EncoderShape, try_variant: TryVariant) -> Non
     """Fit new heads to a smaller image and then to fewer blocks, each for as long as that keeps to the budget.
 
     Resolution comes first because it saves the most. Blocks are dropped from the smallest size within the budget.
-
-    Args:
-        start: The run as it was trained.
-        shape: Its encoder's shape.
-        try_variant: Called for each variant. It is the caller's to keep the results.
     """
     best = _bisect_image_sizes(start, shape, try_variant)
     _try_in_order(_shallower_variants(best, shape), try_variant)
@@ -168,14 +131,9 @@ def explore_self(
 ) -> bool:
     """Self-distil to ever smaller images, then narrower MLPs, and then fewer blocks, until a step leaves the budget.
 
-    Args:
-        start: The run as it was trained.
-        shape: Its encoder's shape.
-        try_variant: Called for each variant, which it is to start from the weights of the one before.
-        choose_blocks: Picks a number of blocks that the last variant can best do without.
-
-    Returns:
-        Whether the budget allowed the smallest image. If not, another backbone has no chance.
+    `try_variant` must start each variant from the weights of the one before. `choose_blocks` picks a number of blocks
+    that the last one can best do without. The result is whether the budget allowed the smallest image. If not,
+    another backbone has no chance.
     """
     variant = dataclasses.replace(start, is_self_distilled=True)
     for size in shape.smaller_sizes(start.image_size, _SELF_SIZE_SHARES):
@@ -201,11 +159,7 @@ def explore_student(
 ) -> None:
     """Try a student backbone whole, then shallower, and then on smaller images.
 
-    Args:
-        backbone: The student's backbone.
-        max_size: The teacher's image size, which the student does not exceed.
-        last_shape: Gives the shape of the encoder that was last tried.
-        try_variant: Called for each variant. It is the caller's to keep the results.
+    `max_size` is the teacher's image size. `last_shape` gives the shape of the encoder that was last tried.
     """
     whole = Variant(backbone, min(_STUDENT_SIZE, max_size))
     is_whole_within = try_variant(whole)

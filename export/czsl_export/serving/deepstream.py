@@ -34,19 +34,7 @@ symmetric-padding={keeps_aspect}
 
 
 def deepstream_files(model: onnx.ModelProto, bundle: Bundle, engine: str) -> list[str]:
-    """Generate the text files of a DeepStream classifier.
-
-    Args:
-        model: The single-file graph.
-        bundle: The bundle that it was made from.
-        engine: The file name of its engine.
-
-    Returns:
-        The text of labels.txt and nvinfer.txt.
-
-    Raises:
-        CzslError: If a label contains a semicolon.
-    """
+    """Generate the text of labels.txt and nvinfer.txt for a single-file `model`, whose engine file is `engine`."""
     vocabulary = bundle.scorer.vocabulary
     for name in vocabulary.states + vocabulary.objects:
         if ";" in name:

@@ -10,19 +10,9 @@ Target = Literal["single-file", "triton", "triton-plan", "deepstream"]
 
 
 def target_files(out: Path, target: Target, name: str, force: bool) -> list[Path]:
-    """List the files to write for a target, and check that they may be written.
+    """List a target's files, and check that they may be written. The model is first, and any configuration last.
 
-    Args:
-        out: The ONNX file, Triton's model repository, or the folder for DeepStream.
-        target: Which of those it is.
-        name: The model's name in Triton.
-        force: Whether existing files may be replaced.
-
-    Returns:
-        The paths: the model first, then any labels, and any configuration last.
-
-    Raises:
-        CzslError: If an argument is invalid, or a file exists and may not be replaced.
+    `out` is the ONNX file, Triton's model repository, or the folder for DeepStream. `name` is the model's in Triton.
     """
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise CzslError(f"A model's name may contain only letters, digits, '_', '.' and '-', and '{name}' does not.")

@@ -19,16 +19,9 @@ _LABELLED_OUTPUTS = ("states", "objects")
 
 
 def triton_files(model: onnx.ModelProto, bundle: Bundle, name: str, plan: str | None) -> list[str]:
-    """Generate the text files of a Triton model.
+    """Generate the text of states.txt, objects.txt and config.pbtxt for a single-file `model`.
 
-    Args:
-        model: The single-file graph.
-        bundle: The bundle that it was made from.
-        name: The model's name in Triton.
-        plan: The file name of the engine, to serve with TensorRT in place of ONNX Runtime.
-
-    Returns:
-        The text of states.txt, objects.txt and config.pbtxt.
+    With `plan`, the file name of an engine, Triton serves it with TensorRT in place of ONNX Runtime.
     """
     (image,) = model.graph.input
     max_batch = _MAX_FRAME_BATCH if image.name == "frames" else _MAX_BATCH

@@ -4,17 +4,7 @@ import onnx
 
 
 def build_command(model: onnx.ModelProto, onnx_file: str, engine_file: str, max_batch: int) -> str:
-    """Write the trtexec command, which takes the precision that the file states.
-
-    Args:
-        model: The single-file graph.
-        onnx_file: Its path.
-        engine_file: Where the engine goes.
-        max_batch: The largest batch size.
-
-    Returns:
-        One line for a shell.
-    """
+    """Write the trtexec command for a single-file `model`, which takes the precision that the file states."""
     (tensor,) = model.graph.input
     image_shape = "x".join(str(dim.dim_value) for dim in tensor.type.tensor_type.shape.dim[1:])
     smallest = f"{tensor.name}:1x{image_shape}"

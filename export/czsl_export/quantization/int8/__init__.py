@@ -45,19 +45,10 @@ from czsl_runtime.manifest import Int8, Int8Form
 
 
 def convert_to_int8(encoder: EncoderGraph, photos: Array, form: Int8Form) -> tuple[Int8, tuple[str, ...]]:
-    """Quantize the backbone to int8, and for a CPU also the heads' large matrices.
+    """Quantize the fp32 backbone to int8 in place, and for a CPU also the heads' large matrices.
 
-    Args:
-        encoder: The fp32 graph, which is changed in place.
-        photos: The calibration set, as preprocessed pixels [N, H, W, 3].
-        form: The kind of device to quantize for.
-
-    Returns:
-        The record for the manifest, and the names of the layers that stay in fp32 because they come near fp16's
-        overflow. A CPU's graph has no fp16, and so no such layers.
-
-    Raises:
-        CzslError: No layer can be quantized, or an activation is not finite.
+    It calibrates on the preprocessed `photos` [N, H, W, 3]. It returns the manifest's record, and the names of the
+    layers that stay in fp32 because they come near fp16's overflow. A CPU's graph has no fp16, and so none of those.
     """
     scheme = SCHEMES[form]
     head_layers = find_head_layers(encoder) if form == "cpu" else []

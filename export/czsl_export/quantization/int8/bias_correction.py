@@ -14,13 +14,9 @@ from czsl_export.quantization.int8.scheme import QuantizationScheme
 
 
 def correct_convolution_bias(graph: ir.Graph, layer: Layer, mean_input: Array, scheme: QuantizationScheme) -> None:
-    """Add to a convolution's bias what its output will lose, on average, when its weights are quantized.
+    """Add to a 2D convolution's bias what its output will lose, on average, when its weights are quantized.
 
-    Args:
-        graph: The graph, which is changed in place.
-        layer: The convolution. One that is not 2D is left as it is.
-        mean_input: Its input [1, C, H, W], averaged over the calibration photos.
-        scheme: How the weights will be quantized.
+    `mean_input` [1, C, H, W] is averaged over the calibration photos. Other convolutions are left as they are.
     """
     if layer.weight.ndim != 4:
         return
@@ -44,14 +40,7 @@ def correct_convolution_bias(graph: ir.Graph, layer: Layer, mean_input: Array, s
 
 
 def correct_linear_bias(graph: ir.Graph, layer: Layer, mean_input: Array, scheme: QuantizationScheme) -> None:
-    """Add to a linear layer's bias what its output will lose, on average, when its weights are quantized.
-
-    Args:
-        graph: The graph, which is changed in place.
-        layer: The linear layer. One without a bias is left as it is.
-        mean_input: Its input [C], averaged over the calibration photos' tokens.
-        scheme: How the weights will be quantized.
-    """
+    """Add to a linear layer's bias, if any, what quantizing its weights will lose for its mean input token [C]."""
     _, bias = find_bias(layer)
     if bias is not None:
         weight_error = layer.weight - scheme.fake_quantize_weights(layer.weight, axis=1)
@@ -63,10 +52,7 @@ def correct_feature_means(
 ) -> None:
     """Shift the quantized backbone's outputs back to the means that the heads were trained on.
 
-    Args:
-        encoder: The quantized graph, which is changed in place.
-        float_means: Each output's mean [C] before quantization, by its name.
-        quantized_means: Each output's mean on the same photos after it.
+    Both sets of means [C] are from the same photos, and `float_means` are by the output's name.
     """
     graph = encoder.model.graph
     for value in encoder.feature_values():

@@ -32,14 +32,10 @@ _CLIP_RATIOS = np.geomspace(1, 0.2, 12)
 
 @dataclass(frozen=True)
 class Int8Calibration:
-    """What to quantize, and how.
+    """Which layers become int8, and how.
 
     Attributes:
-        scheme: The device's scheme.
-        layers: The layers that become int8.
-        two_pass_layers: Those of them that run again, on what the rounding of their input left over.
-        inputs: The node inputs that get QDQ nodes, with the scale and zero point of each.
-        float_layers: The names of the layers that stay in float.
+        two_pass_layers: Those of `layers` that run again, on what the rounding of their input left over.
         feature_means: The mean [C] of each of the fp32 backbone's outputs, by its name.
     """
 
@@ -52,18 +48,9 @@ class Int8Calibration:
 
 
 def calibrate_int8(encoder: EncoderGraph, photos: Array, scheme: QuantizationScheme) -> Int8Calibration:
-    """Choose the layers to quantize, and calibrate their activations.
+    """Choose the layers to quantize, and calibrate their activations on the preprocessed `photos` [N, H, W, 3].
 
-    Args:
-        encoder: The fp32 graph. SmoothQuant and each layer's bias correction are applied to it in place.
-        photos: The calibration set, as preprocessed pixels [N, H, W, 3].
-        scheme: The device's scheme.
-
-    Returns:
-        What `quantize_graph` needs.
-
-    Raises:
-        CzslError: No layer can be quantized, or an activation is not finite.
+    SmoothQuant and each layer's bias correction are applied to the fp32 graph in place.
     """
     layers = find_layers(encoder.backbone_nodes)
     convolutions = [layer for layer in layers if not layer.is_linear]

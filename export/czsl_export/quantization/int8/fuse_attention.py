@@ -46,11 +46,7 @@ class _Attention:
 
 
 def fuse_attention(graph: ir.Graph) -> None:
-    """Replace each self-attention that matches the pattern. Attention in any other form is left as it is.
-
-    Args:
-        graph: A quantized graph, which is changed in place. The replaced nodes stay in it, unused.
-    """
+    """Replace each quantized self-attention that matches the pattern. The old nodes stay in the graph, unused."""
     softmaxes = [node for node in graph if node.op_type == "Softmax"]
     for softmax in softmaxes:
         attention = _match(softmax)
@@ -59,14 +55,10 @@ def fuse_attention(graph: ir.Graph) -> None:
 
 
 def value_projection_output(attention_output: ir.Value) -> ir.Value | None:
-    """Find the values that an attention averages, before they are split by head.
+    """Find the values [B, N, C] that an attention in the fp32 graph averages, before they are split by head.
 
-    Args:
-        attention_output: Any value of the fp32 graph.
-
-    Returns:
-        The values [B, N, C], whose channels are those of the output. None unless this is an attention's output, and
-        nothing else depends on them.
+    Their channels are those of the output. The result is None if `attention_output` is not an attention's output, or
+    if anything else depends on the values.
     """
     merge_heads = attention_output.producer()
     if merge_heads is None or merge_heads.op_type != "Reshape":

@@ -21,13 +21,9 @@ _LEAST_PEAK = np.array(1e-20, dtype=np.float32)
 
 
 def find_head_layers(encoder: EncoderGraph) -> list[Layer]:
-    """Find the heads' products that are worth quantizing.
+    """Find the fp32 heads' linear layers that are large enough to be worth quantizing.
 
-    Args:
-        encoder: The fp32 graph.
-
-    Returns:
-        Large linear layers. A weight is [in, out], or a stack [G, in, out] that multiplies an input [G, B, in].
+    A weight is [in, out], or a stack [G, in, out] that multiplies an input [G, B, in].
     """
     in_backbone = set(encoder.backbone_nodes)
     nodes = [node for node in encoder.model.graph if node not in in_backbone]
@@ -43,13 +39,9 @@ def find_head_layers(encoder: EncoderGraph) -> list[Layer]:
 
 
 def quantize_head_layer(model: ir.Model, layer: Layer, mean_input: Array, scheme: QuantizationScheme) -> None:
-    """Replace a product with integer kernels.
+    """Replace one of `find_head_layers` with a CPU's integer kernels. The old node stays in the model, unused.
 
-    Args:
-        model: The model, which is changed in place. The replaced node stays in it, unused.
-        layer: One of `find_head_layers`.
-        mean_input: Its input [..., in], averaged over the calibration photos.
-        scheme: A CPU's scheme.
+    `mean_input` [..., in] is averaged over the calibration photos.
     """
     node = layer.node
     # The mean bypasses the integers. Each channel is then weighted by its effect, which undoes a folded standardiser.

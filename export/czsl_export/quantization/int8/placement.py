@@ -13,14 +13,8 @@ QuantizedInputs = dict[tuple[ir.Node, int], QuantizationParameters]
 def find_feature_maps(encoder: EncoderGraph, convolutions: list[Layer], scheme: QuantizationScheme) -> list[ir.Value]:
     """Find the activations that must be quantized for some convolutions to run in int8.
 
-    Args:
-        encoder: The graph.
-        convolutions: The convolutions.
-        scheme: The device's scheme.
-
-    Returns:
-        Their inputs. A CPU's integer convolution also writes integers, so there the result includes their outputs,
-        and those of the sums and max pools that read only such activations.
+    These are their inputs. A CPU's integer convolution also writes integers, so there they include the outputs, and
+    those of the sums and max pools that read only such activations.
     """
     feature_maps = dict.fromkeys(layer.input for layer in convolutions)  # an ordered set
     if scheme.symmetric:
@@ -39,17 +33,7 @@ def place_qdq(
     parameters: dict[ir.Value, QuantizationParameters],
     scheme: QuantizationScheme,
 ) -> QuantizedInputs:
-    """Choose which consumers of each feature map read it quantized.
-
-    Args:
-        encoder: The graph, which is not changed.
-        convolutions: The convolutions that become int8.
-        parameters: The scale and zero point of each of their feature maps.
-        scheme: The device's scheme.
-
-    Returns:
-        The inputs to quantize, with the scale and zero point of each.
-    """
+    """Choose which consumers of the int8 convolutions' feature maps read them quantized. The graph is not changed."""
     feature_maps = find_feature_maps(encoder, convolutions, scheme)
     parameters = dict(parameters)
     for node in encoder.backbone_nodes:

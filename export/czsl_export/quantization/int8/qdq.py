@@ -16,18 +16,9 @@ def insert_qdq(
     before: ir.Node,
     number: int,
 ) -> ir.Value:
-    """Quantize an activation, and dequantize it again.
+    """Quantize an activation, and return it dequantized again, without rewiring its consumers.
 
-    Args:
-        graph: The graph, which is changed in place.
-        value: The activation. Its consumers are not rewired.
-        parameters: Its scale and zero point.
-        scheme: Decides between int8 and uint8.
-        before: The node that the two new ones go before.
-        number: Makes the new values' names unique.
-
-    Returns:
-        The dequantized value.
+    `number` makes the new values' names unique.
     """
     assert value.dtype is not None
     integer_type = np.int8 if scheme.symmetric else np.uint8
@@ -45,14 +36,7 @@ def insert_quantized_constant(
 ) -> None:
     """Replace a node's weights or bias with integers and a DequantizeLinear, whose zero points are 0.
 
-    Args:
-        graph: The graph, which is changed in place.
-        node: The layer's node.
-        index: Which of its inputs to replace.
-        quantized: The integers.
-        scales: A scale [C] for each output channel.
-        axis: The output channels' axis in `quantized`.
-        dtype: The float type that the node computes in.
+    `scales` [C] are for the output channels, which lie along `axis`. `dtype` is the node's float type.
     """
     zero_points = np.zeros(len(scales), dtype=quantized.dtype)
     inputs = [add_constant(graph, "weights", array) for array in (quantized, scales, zero_points)]

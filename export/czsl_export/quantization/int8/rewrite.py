@@ -26,12 +26,7 @@ _MAX_QUANTIZED_BIAS = 2**30
 
 
 def quantize_graph(model: ir.Model, calibration: Int8Calibration) -> None:
-    """Quantize the activations and the weights that calibration chose.
-
-    Args:
-        model: The model that was calibrated, which is changed in place.
-        calibration: The result of `calibrate_int8`.
-    """
+    """Quantize, in place, the activations and the weights that `calibrate_int8` chose in this model."""
     graph = model.graph
     scheme = calibration.scheme
     _quantize_activations(graph, calibration)

@@ -26,7 +26,6 @@ class QuantizationScheme:
         symmetric: If true, activations are int8 with a zero point of 0, and the graph is laid out for TensorRT.
             Otherwise they are uint8 over their own range, and the graph is laid out for ONNX Runtime's CPU kernels.
         pair_limit: The largest magnitude of the sum of two quantized weights that a kernel adds in 16 bits.
-        min_scale: The smallest scale of an activation or a weight.
     """
 
     symmetric: bool
@@ -34,15 +33,7 @@ class QuantizationScheme:
     min_scale: float
 
     def parameters_for_range(self, low: float, high: float) -> QuantizationParameters:
-        """Compute an activation's scale and zero point.
-
-        Args:
-            low: The smallest value to represent.
-            high: The largest.
-
-        Returns:
-            Parameters that cover this range, extended to include 0.
-        """
+        """Compute the scale and zero point that cover an activation's range, extended to include 0."""
         low = min(low, 0.0)
         high = max(high, 0.0)
         if self.symmetric:
@@ -52,15 +43,7 @@ class QuantizationScheme:
         return QuantizationParameters(scale, zero_point=round(-low / scale))
 
     def fake_quantize(self, values: Array, parameters: QuantizationParameters) -> Array:
-        """Quantize activations and dequantize them again, as a pair of QDQ nodes does.
-
-        Args:
-            values: The activations.
-            parameters: Their scale and zero point.
-
-        Returns:
-            The nearest values that can be represented.
-        """
+        """Quantize activations and dequantize them again, as a pair of QDQ nodes does."""
         scale = np.float32(parameters.scale)
         steps = np.rint(values / scale)
         if self.symmetric:
@@ -68,15 +51,9 @@ class QuantizationScheme:
         return steps.clip(-parameters.zero_point, 255 - parameters.zero_point) * scale
 
     def quantize_weights(self, weights: Array, axis: int, dtype: type = np.float32) -> tuple[Array, Array]:
-        """Quantize a layer's weights.
+        """Quantize a matrix, or a convolution's kernels [out, in, ...], to int8.
 
-        Args:
-            weights: A matrix, or a convolution's kernels [out, in, ...].
-            axis: The axis of the output channels.
-            dtype: The type that the scales are stored in.
-
-        Returns:
-            The int8 weights, and a scale for each output channel that broadcasts against them.
+        Each output channel, along `axis`, gets a scale of type `dtype`. The scales broadcast against the weights.
         """
         is_matrix = weights.ndim == 2
         # How a convolution's weights are paired depends on the kernel that runs it, so any two must fit.
@@ -92,15 +69,7 @@ class QuantizationScheme:
         return rounded.clip(-limit, limit).astype(np.int8), scales
 
     def fake_quantize_weights(self, weights: Array, axis: int) -> Array:
-        """Quantize a layer's weights and dequantize them again.
-
-        Args:
-            weights: As in `quantize_weights`.
-            axis: The axis of the output channels.
-
-        Returns:
-            The weights that the int8 layer will in effect have.
-        """
+        """Quantize a layer's weights, whose output channels lie along `axis`, and dequantize them again."""
         quantized, scales = self.quantize_weights(weights, axis)
         return quantized * scales
 

@@ -28,16 +28,9 @@ _MAX_PHOTOS = 3
 def find_sensitive_groups(
     encoder: EncoderGraph, smoothings: dict[LayerGroup, Smoothing], photos: Array, scheme: QuantizationScheme
 ) -> list[LayerGroup]:
-    """Find the groups whose quantized input moves the queries most.
+    """Find the groups whose quantized input moves the queries most, the worst for its work first.
 
-    Args:
-        encoder: The fp32 graph, which is not changed.
-        smoothings: How each group would be quantized, in the graph's order.
-        photos: The calibration set [N, H, W, 3], of which a few photos are used.
-        scheme: The device's scheme.
-
-    Returns:
-        The sensitive groups, the worst for its work first.
+    `smoothings` must be in the order of the fp32 graph, which is not changed. A few of `photos` [N, H, W, 3] are used.
     """
     if not smoothings:
         return []

@@ -38,13 +38,7 @@ _TWO_PASS_MARGIN = 2.0
 
 @dataclass(frozen=True, eq=False)
 class LayerGroup:
-    """The linear layers that read one input.
-
-    Attributes:
-        layers: The layers.
-        statistics: That input's statistics.
-        source: What can shift and scale it at no cost: a LayerNorm's node, an attention's value projection, or None.
-    """
+    """The linear layers that read one input, with that input's statistics and what `find_source` found for it."""
 
     layers: list[Layer]
     statistics: TokenStatistics
@@ -75,14 +69,9 @@ class Smoothing:
 
 
 def find_source(layers: list[Layer], all_layers: list[Layer]) -> ir.Node | Layer | None:
-    """Find what can shift and scale some layers' input at no cost.
+    """Find what can shift and scale some layers' shared input at no cost, if anything can.
 
-    Args:
-        layers: Linear layers that read the same input.
-        all_layers: All of the backbone's linear layers.
-
-    Returns:
-        The LayerNorm or the attention's value projection that feeds only these layers, if there is one.
+    That is a LayerNorm, or an attention's value projection among `all_layers`, which feeds only these layers.
     """
     layer_input = layers[0].input
     if set(layer_input.consumers()) != {layer.node for layer in layers}:
@@ -103,15 +92,9 @@ def find_source(layers: list[Layer], all_layers: list[Layer]) -> ir.Node | Layer
 
 
 def choose_smoothing(group: LayerGroup, scheme: QuantizationScheme, two_pass: bool = False) -> Smoothing:
-    """Simulate int8 at each migration strength, and choose the best.
+    """Simulate int8 at each migration strength, and choose the least error, allowing for the cost of an extra node.
 
-    Args:
-        group: Linear layers that read the same input.
-        scheme: The device's scheme.
-        two_pass: Whether a second pass will make up for the input's rounding, so that only the weights' matters.
-
-    Returns:
-        The smoothing with the least error, allowing for the cost of an extra node.
+    With `two_pass`, a second pass will make up for the input's rounding, so that only the weights' matters.
     """
     layers = group.layers
     statistics = group.statistics
@@ -153,10 +136,7 @@ def choose_smoothing(group: LayerGroup, scheme: QuantizationScheme, two_pass: bo
 def apply_smoothing(encoder: EncoderGraph, group: LayerGroup, smoothing: Smoothing) -> None:
     """Transform the layers' input, and undo that in their weights and biases, so that their outputs stay the same.
 
-    Args:
-        encoder: The graph, which is changed in place.
-        group: Linear layers that read the same input. Their `weight` is updated too.
-        smoothing: The result of `choose_smoothing` for them.
+    Both the graph and each layer's `weight` are changed in place.
     """
     centres = smoothing.centres
     factors = smoothing.factors
@@ -207,7 +187,7 @@ def _has_bias(layer: Layer) -> bool:
 
 
 def _output_error(actual: Array, exact: Array) -> float:
-    """Compute the relative error overall and that of the mean token, and return the worse.
+    """Compute the overall relative error and the mean of each token's own, and return the worse.
 
     A few huge tokens must neither be clipped nor hide the rest.
     """

@@ -15,14 +15,7 @@ _VALUES_PER_PHOTO = 2048
 
 @dataclass(frozen=True, eq=False)
 class TokenStatistics:
-    """Describes a linear layer's input.
-
-    Attributes:
-        sample: Some of its tokens [N, C].
-        low: Each channel's minimum [C] over all tokens.
-        high: Each channel's maximum [C] over all tokens.
-        mean: Each channel's mean [C] over all tokens.
-    """
+    """A `sample` [N, C] of a linear layer's input, and each channel's minimum, maximum and mean [C] over all tokens."""
 
     sample: Array
     low: Array
@@ -32,12 +25,7 @@ class TokenStatistics:
 
 @dataclass(frozen=True, eq=False)
 class FeatureMapStatistics:
-    """Describes a feature map around a convolution.
-
-    Attributes:
-        sample: Some of its values [N], from all channels.
-        mean: The map [1, C, H, W], averaged over the photos.
-    """
+    """A `sample` [N] of a feature map's values from all channels, and its `mean` [1, C, H, W] over the photos."""
 
     sample: Array
     mean: Array
@@ -46,19 +34,9 @@ class FeatureMapStatistics:
 def collect_statistics(
     model: ir.Model, linear_inputs: list[ir.Value], feature_maps: list[ir.Value], photos: Array
 ) -> tuple[dict[ir.Value, TokenStatistics], dict[ir.Value, FeatureMapStatistics]]:
-    """Run the model on the calibration photos, and sample its activations with a fixed seed.
+    """Run the fp32 encoder on the preprocessed `photos` [N, H, W, 3], and sample its activations with a fixed seed.
 
-    Args:
-        model: The fp32 encoder.
-        linear_inputs: Activations whose last axis is the channel.
-        feature_maps: Activations around convolutions.
-        photos: Preprocessed pixels [N, H, W, 3].
-
-    Returns:
-        The statistics of each of `linear_inputs`, and of each of `feature_maps`.
-
-    Raises:
-        CzslError: An activation is not finite.
+    The last axis of `linear_inputs` is the channel. `feature_maps` are the activations around convolutions.
     """
     random = np.random.default_rng(0)
     values = list(dict.fromkeys([*linear_inputs, *feature_maps]))
@@ -84,16 +62,9 @@ def collect_statistics(
 
 
 def measure_means(model: ir.Model, values: list[ir.Value], photos: Array, fuse: bool) -> dict[ir.Value, Array]:
-    """Average some activations over the photos, and over their tokens.
+    """Average activations [..., N, C] over their tokens, and over the preprocessed `photos` [P, H, W, 3].
 
-    Args:
-        model: The encoder, in any precision.
-        values: Activations [..., N, C].
-        photos: Preprocessed pixels [N, H, W, 3].
-        fuse: As in `capture_activations`.
-
-    Returns:
-        The mean [..., C] of each, without any axes of length 1 before C.
+    Each mean is [..., C], without any axes of length 1 before C. `fuse` is as in `session_with_outputs`.
     """
     values = list(dict.fromkeys(values))
     sums: dict[ir.Value, Array] = {}
