@@ -17,7 +17,7 @@ from czsl_core import CzslError
 from czsl_export import export
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.session import Session
-from czsl_train import TrainConfig, train
+from czsl_train import TrainConfig, distill, train
 from czsl_train.inference.deployment import Deployment, deployed_scorer
 from czsl_train.model import Model
 from czsl_train.run import Run
@@ -121,3 +121,23 @@ def test_it_resumes_with_the_config_that_started_it(moved_run, shapes):
     stored = json.loads((moved_run / "run.json").read_text())["config"]
     train(shapes, moved_run, TrainConfig().updated(stored), resume=True)
     assert Run.open(moved_run).record.config.tidy_labels is False
+
+
+def test_a_self_distilled_run_gives_the_queries_that_it_stored_and_resumes(moved_run, shapes, tmp_path):
+    folder = shutil.copytree(FIXTURES / "run-format-3-self-distilled", tmp_path / "student")
+    run = Run.open(folder)
+    validation = run.validation()
+    distances = np.abs(Model.load(run).encode(validation.pixels)[:, None] - validation.queries).max(axis=(2, 3))
+    assert distances.min(axis=1).max() < 1e-3 < np.median(distances)
+
+    last = distill(FIXTURES / "run-format-3-siglip", shapes, folder, resume=True)
+    # As the code that wrote it went on.
+    assert (last.epoch, last.losses) == (2, pytest.approx({"scores": 0.113574, "queries": 2.381169}, rel=1e-3))
+
+
+def test_a_run_that_stopped_after_one_fold_keeps_that_fold(moved_run, shapes, tmp_path, caplog):
+    folder = shutil.copytree(FIXTURES / "run-format-3-unfinished-folds", tmp_path / "folds")
+    with caplog.at_level("INFO", "czsl"):
+        train(shapes, folder, resume=True)
+    assert ("Fold 1/3" in caplog.text, "Fold 2/3" in caplog.text) == (False, True)
+    assert Run.open(folder).calibration_photos().is_out_of_fold

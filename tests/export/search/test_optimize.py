@@ -233,3 +233,14 @@ def test_candidates_of_format_1_are_judged_as_they_were(stored_bundle, shapes, t
     closed_auc = evaluate(stored_bundle, shapes, split="val").metrics.exact_auc
     assert [(trial.auc, trial.expected_drop) for trial in result.trials] == [(pytest.approx(closed_auc), None)] * 2
     assert list(result.untried) == ["32 px"]
+
+
+def test_candidates_of_format_2_are_judged_as_they_were(stored_bundle, shapes, tmp_path):
+    result = pick(stored_bundle.with_name("candidates-format-2"), shapes, tmp_path / "b", seconds=0.02)
+    assert (result.budget.max_auc_drop, result.budget.max_recall_drop, result.budget.world) == (5, {"red": 20}, "open")
+    reference, int8 = result.trials
+    assert reference.auc == pytest.approx(0.12191, abs=0.005)  # what the code that wrote them measured
+    assert int8.expected_drop is not None
+    calibration = Bundle.open(tmp_path / "b").manifest.calibration
+    assert (calibration.goal.recall, calibration.out_of_fold) == ({"red": 0.9}, True)
+    assert calibration.rejection.background.photos == 4
