@@ -27,7 +27,7 @@ gpu-check: $(VENV)-gpu/.installed
 	for backend in real_standard real_rtx real_ort; do \
 		$(VENV)-gpu/bin/pytest -m gpu -k $$backend tests/runtime || status=1; \
 	done; \
-	$(VENV)-gpu/bin/czsl-export gpu-check || status=1; \
+	$(VENV)-gpu/bin/python -m benchmarks.scripts.gpu_check || status=1; \
 	exit $$status
 
 lint: $(VENV)/.installed-dev
@@ -48,11 +48,11 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 
 $(VENV)-oldest/.installed: pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -e '.[cpu,video,heif]' 'numpy==1.21.*' 'cuda-bindings==12.9.*' hypothesis pytest
+	$(@D)/bin/python -m pip install -e '.[cpu,heif]' 'numpy==1.21.*' 'cuda-bindings==12.9.*' hypothesis pytest
 	touch $@
 
 # Apart from the others, because onnxruntime and onnxruntime-gpu overwrite each other.
 $(VENV)-gpu/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -e '.[train,video,$(GPU_EXTRAS)]' hypothesis pytest
+	$(@D)/bin/python -m pip install -e '.[train,$(GPU_EXTRAS)]' hypothesis pytest
 	touch $@

@@ -16,9 +16,8 @@ from czsl_core.data import load_dataset
 from czsl_core.data.synthetic import draw_dataset
 from czsl_core.images.decoding import decode
 from czsl_runtime.bundle import RESIZER, Bundle
+from czsl_runtime.calibration import HeldOut, calibrate
 from czsl_runtime.resizing import FrameSize
-from czsl_runtime.scoring.calibration import calibrate
-from czsl_runtime.scoring.held_out import HeldOut
 from czsl_runtime.session import Session
 from tests.support.files import ROOT
 
@@ -96,7 +95,7 @@ def bundle_copy(stored_bundle, tmp_path):
 
 @pytest.fixture(scope="session")
 def clip_folder(tmp_path_factory):
-    from czsl_train.backbones.random_clip import save_untrained_clip
+    from benchmarks.scripts.random_clip import save_untrained_clip
     from tests.support.towers import TINY_CLIP
 
     return save_untrained_clip(tmp_path_factory.mktemp("clip"), TINY_CLIP)

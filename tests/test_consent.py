@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from czsl_benchmarks import bench, open_predictor
+from czsl import bench, open_predictor, trust
 from czsl_core import CzslError
 from czsl_core.isolation import isolated
 from czsl_export import export
@@ -59,7 +59,6 @@ COMMANDS = [
     "export {run} --out {out}",
     "verify {bundle} --run {run}",
     "relabel {bundle} --run {run} --pairs {pairs} --out {out}",
-    "bench {bundle} --run {run} --seconds 0.01 --backend onnx-cpu",
     "compare {run} {bundle} --seconds 0.01",
     "optimize {run} {data} --out {out} --minutes 0",
     "distill {run} {data} --out {out}",
@@ -68,7 +67,7 @@ COMMANDS = [
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.split()[0])
-def test_a_command_executes_a_received_runs_code_only_with_the_flag(
+def test_a_command_executes_a_received_runs_code_only_once_it_is_trusted(
     cli, received, mark, probe, shapes, pictures, tmp_path, monkeypatch, command
 ):
     (tmp_path / "pairs.csv").write_text("state,object\nred,star\n")
@@ -84,17 +83,19 @@ def test_a_command_executes_a_received_runs_code_only_with_the_flag(
         raise CzslError("The code would run now.")
 
     monkeypatch.setattr("czsl_train.methods.registry._execute", stop)
-    assert "The code would run now" in cli(*arguments, "--trust-code").err
+    assert cli("inspect", received(), "--trust-code").status == 0
+    assert "The code would run now" in cli(*arguments).err
 
 
 def test_trust_lasts_and_covers_only_that_code(received, mark, pictures):
     run = received()
-    open_predictor(run, trust_code=True).close()
+    trust(run)
+    open_predictor(run).close()
     mark.unlink()
     later = subprocess.run([sys.executable, "-m", "czsl_cli", "predict", run, pictures[0]], capture_output=True)
     assert later.returncode == 0, later.stderr
     assert mark.exists()
-    with pytest.raises(CzslError, match="trust_code=True"):
+    with pytest.raises(CzslError, match="--trust-code"):
         open_predictor(received(comment="edited"))
 
 
@@ -109,8 +110,10 @@ def test_the_environment_can_give_trust_that_does_not_last(received, mark, monke
 
 
 def test_code_beside_a_built_in_name_is_refused(received, mark):
+    run = received(method="probe")
+    trust(run)
     with pytest.raises(CzslError, match="does not match the code"):
-        open_predictor(received(method="probe"), trust_code=True)
+        open_predictor(run)
     assert not mark.exists()
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from czsl_benchmarks import verify
+from czsl import verify
 from czsl_export import export
 from czsl_runtime import EngineOptions, build
 from czsl_train import TrainConfig, train
@@ -13,7 +13,7 @@ from czsl_train import TrainConfig, train
 def test_train_export_verify_and_build(shared_data, tmp_path, name):
     import open_clip
 
-    from czsl_train.backbones.random_clip import save_untrained_clip
+    from benchmarks.scripts.random_clip import save_untrained_clip
 
     header, *rows = (shared_data / "fashion" / "labels.csv").read_text().splitlines()
     counts = {"train": 20, "val": 6, "test": 6}

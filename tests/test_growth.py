@@ -2,7 +2,7 @@ import shutil
 import time
 import tracemalloc
 
-from czsl_benchmarks import check, evaluate
+from czsl import check, evaluate
 from czsl_train import train
 
 

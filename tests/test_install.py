@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.files import ROOT
 
-SOURCES = ["core", "runtime", "train", "benchmarks", "export", "cli", "pyproject.toml", "README.md", "LICENSE"]
+SOURCES = ["api", "core", "runtime", "train", "benchmarks", "export", "cli", "pyproject.toml", "README.md", "LICENSE"]
 
 
 def call(*command, cwd):

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from czsl_benchmarks import evaluate, verify
+from czsl import evaluate, verify
 from czsl_export import export
 from czsl_train import TrainConfig, train
 

@@ -7,22 +7,5 @@ from czsl_benchmarks.model_info import describe
 from czsl_benchmarks.speed.compare import compare
 from czsl_benchmarks.speed.latency import bench
 from czsl_benchmarks.system.doctor import doctor
-from czsl_core.data.checks import check, split
-from czsl_export.search.select import pick
-from czsl_export.verify import verify
-from czsl_train.inference.load_model import open_predictor
 
-__all__ = [
-    "bench",
-    "check",
-    "compare",
-    "describe",
-    "doctor",
-    "evaluate",
-    "open_predictor",
-    "pick",
-    "report",
-    "reproduce",
-    "split",
-    "verify",
-]
+__all__ = ["bench", "compare", "describe", "doctor", "evaluate", "report", "reproduce"]

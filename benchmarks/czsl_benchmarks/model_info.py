@@ -5,8 +5,8 @@ from typing import Any
 
 from czsl_core.types import StrPath
 from czsl_core.vocabulary import Vocabulary
+from czsl_export.inference.load_model import open_run_or_bundle
 from czsl_runtime.bundle import Bundle
-from czsl_train.inference.load_model import open_run_or_bundle
 from czsl_train.run import Run
 
 

@@ -1,6 +1,6 @@
 """Measures whether each part of a trained HGRL run does anything, on validation.
 
-Usage: python benchmarks/scripts/inspect_hgrl.py RUN DATA
+Usage: python -m benchmarks.scripts.inspect_hgrl RUN DATA
 """
 
 import argparse

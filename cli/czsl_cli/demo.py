@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from czsl_benchmarks import bench, evaluate, verify
+from czsl import bench, evaluate, verify
 from czsl_core.data import load_dataset
 from czsl_core.data.synthetic import draw_dataset
 from czsl_core.errors import CheckFailed, CzslError, require, require_training

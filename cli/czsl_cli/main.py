@@ -42,7 +42,6 @@ for command in (
     speed.compare,
     diagnose.inspect,
     diagnose.doctor,
-    speed.gpu_check,
 ):
     app.command()(command)
 

@@ -53,9 +53,6 @@ Unlabelled = Annotated[
 Seconds = Annotated[float, typer.Option(help="The minimum duration of each measurement.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite the output of an earlier call.")]
-TrustCode = Annotated[
-    bool, typer.Option("--trust-code", help="Execute the code of a custom method in the run, now and from now on.")
-]
 Threads = Annotated[
     int | None,
     typer.Option(min=1, max=MAX_THREADS, callback=_set_threads, help="CPU threads. Default: the usable cores."),

@@ -7,17 +7,16 @@ from czsl_core.errors import require, require_training
 from czsl_core.images.checksum import memoize_photo_checksums
 from czsl_core.io.locking import exclusive
 from czsl_core.types import NamedPair, StrPath, World
+from czsl_export.inference.deployment import Deployment
 from czsl_export.search.candidates import Budget
 from czsl_export.search.select import TIMING_SECONDS, Optimization
 from czsl_export.serving.targets import Target
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.calibration import Goal
 from czsl_runtime.manifest import Manifest, Precision
 from czsl_runtime.resizing import FrameSize
-from czsl_runtime.scoring.calibration import Goal
 from czsl_runtime.scoring.pair_matrix import ScorerForm
-from czsl_train.inference.deployment import Deployment
-from czsl_train.trust import trust_run
 
 __all__ = ["export", "export_standalone", "optimize", "relabel"]
 
@@ -33,7 +32,6 @@ def export(
     data: StrPath | None = None,
     feasible: bool = False,
     force: bool = False,
-    trust_code: bool = False,
     frame_size: tuple[int, int] | None = None,
     pairs: StrPath | None = None,
     background: StrPath | None = None,
@@ -53,7 +51,6 @@ def export(
         data: The photos on which activation ranges and parity are measured. By default, those that the run keeps.
         feasible: Whether to leave implausible pairs out of the open world.
         force: Whether to replace a bundle at `out`.
-        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
         frame_size: A camera's width and height. A GPU then resizes such frames, and arrays on it that are no larger.
         pairs: A CSV of `state,object`: the pairs that can exist. By default, any that the run was given.
         background: A folder of photos of nothing relevant, to be rejected. By default, any that the run keeps.
@@ -69,8 +66,6 @@ def export(
         CheckFailed: If the bundle disagrees with the run. Nothing is written then.
         CzslError: If an argument is invalid, or `out` may not be replaced.
     """
-    if trust_code:
-        trust_run(run)
     require_training()
     require("onnxruntime", "cpu")
     from czsl_export.bundle_writer import export_bundle
@@ -126,7 +121,6 @@ def relabel(
     data: StrPath | None = None,
     scorer: ScorerForm | None = None,
     force: bool = False,
-    trust_code: bool = False,
     unseen_share: float | None = None,
     bias: float | None = None,
     recall: Mapping[str, float] | None = None,
@@ -142,7 +136,6 @@ def relabel(
             validation queries do.
         scorer: How the matrix of pair embeddings is stored. By default, as in `bundle`.
         force: Whether to replace a bundle at `out`.
-        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
         unseen_share: As in `export`. By default, this and `bias` are as `bundle` was given them.
         bias: As in `export`.
         recall: As in `export`. By default, as `bundle` was given it.
@@ -154,8 +147,6 @@ def relabel(
         CheckFailed: If the new bundle fails its self-check.
         CzslError: If `bundle` is not from `run`, the pairs are invalid, or `out` may not be replaced.
     """
-    if trust_code:
-        trust_run(run)
     require_training()
     require("onnxruntime", "cpu")
     from czsl_export.relabelling.main import relabel_bundle
@@ -183,7 +174,6 @@ def optimize(
     seconds: float = TIMING_SECONDS,
     engine: EngineOptions | None = None,
     force: bool = False,
-    trust_code: bool = False,
     min_agreement: float | None = None,
     pairs: StrPath | None = None,
     background: StrPath | None = None,
@@ -193,7 +183,7 @@ def optimize(
 ) -> Optimization:
     """Search for the fastest bundle whose loss of accuracy on validation is within a budget.
 
-    Where `backend` cannot run, only the candidates are written, for `czsl_benchmarks.pick` on the device.
+    Where `backend` cannot run, only the candidates are written, for `czsl.pick` on the device.
 
     Args:
         run: The run's folder.
@@ -213,7 +203,6 @@ def optimize(
         seconds: How long each candidate is timed.
         engine: How TensorRT engines are built and cached.
         force: Whether to replace `out` and `candidates`.
-        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
         min_agreement: The least share of held-out photos whose top pair is the run's. Without labels, it is the budget.
         pairs: As in `export`.
         background: As in `export`.
@@ -227,8 +216,6 @@ def optimize(
     Raises:
         CzslError: If an argument is invalid, or an output folder may not be replaced.
     """
-    if trust_code:
-        trust_run(run)
     require_training()
     require("onnxruntime", "cpu")
     from czsl_export.search.main import optimize_run

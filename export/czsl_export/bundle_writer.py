@@ -22,6 +22,8 @@ from czsl_export.graph.convolutions import convert_to_convolutions
 from czsl_export.graph.encoder import EncoderGraph, encoder_graph
 from czsl_export.graph.resizer import resizer_graph
 from czsl_export.graph.scorer import SCORER_VERSION, write_scorer_graphs
+from czsl_export.inference.deployment import Deployment, deployed_scorer
+from czsl_export.inference.torch_backend import TorchBackend
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_export.quantization.fp16 import convert_to_fp16
 from czsl_export.quantization.int8 import convert_to_int8
@@ -29,18 +31,14 @@ from czsl_export.quantization.scorer_compression import compress
 from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.backends.registry import BACKENDS, backend_spec
 from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, RESIZER, Bundle, write_arrays
+from czsl_runtime.calibration import FOLDS, Calibration, HeldOut, calibrate, warn_of_weak_points
 from czsl_runtime.manifest import Int8, Int8Form, Manifest, Precision
 from czsl_runtime.resizing import FrameSize
-from czsl_runtime.scoring.calibration import Calibration, calibrate, warn_of_weak_points
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
-from czsl_runtime.scoring.held_out import FOLDS, HeldOut
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.selfcheck import Check, check_backend
 from czsl_runtime.session import Session
-from czsl_train.inference.deployment import Deployment, deployed_scorer
-from czsl_train.inference.load_model import load_for_calibration
-from czsl_train.inference.torch_backend import TorchBackend
 from czsl_train.model import Model
 from czsl_train.run import Run
 
@@ -264,12 +262,11 @@ def _choose_photos(run: Run, data: StrPath | None) -> tuple[Photos, Photos]:
     if data is None:
         kept = Photos.kept_in(run)
         return kept, kept
-    folds = run.folds()
-    dataset = load_for_calibration(data, folds)
-    val = Photos.of(run.held_out(dataset, "val"), "val", folds)
+    dataset = run.load_data(data)
+    val = Photos.of(run.split(dataset, "val"), "val", run)
     if not dataset.splits["train"].paths:
         return val, val
-    return val, Photos.of(run.held_out(dataset, "train"), "train")
+    return val, Photos("train photos", run.split(dataset, "train").paths)
 
 
 def _require_passed(checks: list[Check], manifest: Manifest) -> None:

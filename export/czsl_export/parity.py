@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from czsl_core.data.dataset import Split
-from czsl_core.images.checksum import short_checksums
 from czsl_core.images.decoding import ImageSource
 from czsl_core.metrics import BiasSweep
 from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.metrics.intervals import wilson_interval
 from czsl_core.types import Array, World
+from czsl_runtime.calibration import HeldOut, StoredModel
 from czsl_runtime.manifest import Manifest, Optimized, Parity
-from czsl_runtime.scoring.held_out import Folds, HeldOut
 from czsl_runtime.scoring.scorer import Scorer, protocol_scorer
 from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, query_errors
 from czsl_runtime.session import Session
@@ -40,24 +39,19 @@ class Photos:
     Attributes:
         source: Where they come from, in words.
         split: Their labels, if they have any.
-        folds: The run's folds, which say how those that it trained on score out of fold.
-        checksums: Their short checksums, by which `folds` finds them.
+        model: The run or bundle that knows which of them it trained on.
     """
 
     source: str
     images: Sequence[ImageSource]
     split: Split | None = None
-    folds: Folds | None = None
-    checksums: Array | None = None
+    model: StoredModel | None = None
 
     @classmethod
-    def of(cls, split: Split, name: str, folds: Folds | None = None) -> "Photos":
+    def of(cls, split: Split, name: str, model: StoredModel) -> "Photos":
         """Take the photos and labels of the split called `name`."""
-        if folds is None:
-            return cls(f"{name} photos", split.paths, split)
-        checksums = short_checksums(split.paths)
-        kind = "out-of-fold" if folds.includes_any(checksums) else name
-        return cls(f"{kind} photos", split.paths, split, folds, checksums)
+        kind = "out-of-fold" if model.is_out_of_fold(split) else name
+        return cls(f"{kind} photos", split.paths, split, model)
 
     @classmethod
     def kept_in(cls, run: Run) -> "Photos":
@@ -67,7 +61,7 @@ class Photos:
     def held_out(self, queries: Array) -> HeldOut:
         """Join the labels with a model's `queries` [N, Q, D] of these photos, to calibrate or evaluate on."""
         assert self.split is not None
-        return HeldOut.of(queries, self.split.labels, self.folds, self.checksums)
+        return self.model.held_out(self.split, queries) if self.model else HeldOut.of(queries, self.split.labels)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from czsl_core.data.unlabelled import is_unlabelled_folder
 from czsl_core.errors import CorruptFileError, CzslError
 from czsl_core.images.discovery import find_photos
 from czsl_core.types import StrPath
+from czsl_export.inference.load_model import labelled_photos, load_source, open_source
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
@@ -18,9 +19,7 @@ from czsl_runtime.scoring.pair_matrix import vectors
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.selfcheck import QUERY_TOLERANCE, Check, check_backend, query_errors
 from czsl_runtime.session import Session
-from czsl_train.inference.load_model import labelled_photos, load_source, open_source
 from czsl_train.run import Run
-from czsl_train.trust import trust_run
 
 _MATRIX_TOLERANCE = {"dense": 1e-4, "shortlist": 1e-4, "fp16": 1e-3, "int8": 1e-2}
 _PAIRS_PER_CHUNK = 8192
@@ -51,7 +50,6 @@ def verify(
     split: str = "test",
     backend: str = "auto",
     engine: EngineOptions | None = None,
-    trust_code: bool = False,
 ) -> Verification:
     """Check a bundle's files and its outputs on this machine and, given its run, its parity with that run.
 
@@ -62,7 +60,6 @@ def verify(
         split: The split of `data`.
         backend: The backend to check.
         engine: How TensorRT engines are built and cached.
-        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         The checks. One that fails raises no error.
@@ -71,8 +68,6 @@ def verify(
         CzslError: If the backend cannot run, the run has other labels, `data` comes without `run`, or there are no
             photos to measure parity on.
     """
-    if trust_code:
-        trust_run(run)
     if data is not None and run is None:
         raise CzslError("Parity compares a bundle with its run. Add --run, or use evaluate for accuracy alone.")
     try:
@@ -113,7 +108,7 @@ def _open_run_and_photos(folder: StrPath, bundle: Bundle, data: StrPath | None, 
         return run, Photos("unlabelled photos", find_photos(Path(data)))
     if data is not None:
         labelled = run.checked(labelled_photos(bundle, data, split), split)
-        return run, Photos.of(labelled, split, bundle.folds())
+        return run, Photos.of(labelled, split, bundle)
     photos = Photos.kept_in(run)
     if not photos.images:
         raise CzslError(f"{folder} keeps no photos to measure parity on. Add --data.")

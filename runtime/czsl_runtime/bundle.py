@@ -13,10 +13,8 @@ from czsl_core.io.atomic_dir import recover_interrupted_replace
 from czsl_core.io.folder_format import FolderFormat, Stamp
 from czsl_core.io.tensors import map_arrays, save_arrays
 from czsl_core.types import Array, StrPath
-from czsl_runtime.manifest import (
-    Manifest,
-)
-from czsl_runtime.scoring.held_out import FOLDS, Folds, HeldOut
+from czsl_runtime.calibration import FOLDS, Folds, HeldOut, StoredModel
+from czsl_runtime.manifest import Manifest
 from czsl_runtime.scoring.scorer import Scorer
 
 ENCODER = "encoder.onnx"
@@ -76,7 +74,7 @@ class Expected:
 
 
 @dataclass(frozen=True, eq=False)
-class Bundle:
+class Bundle(StoredModel):
     """An exported model whose files have been verified.
 
     Attributes:
@@ -125,6 +123,11 @@ class Bundle:
     def expected(self) -> Expected:
         """Load the golden outputs."""
         return Expected(**load_file(self.folder / _EXPECTED))
+
+    @property
+    def has_folds(self) -> bool:
+        """Whether its run was trained with folds."""
+        return self.manifest.has_folds
 
     def folds(self) -> Folds | None:
         """Load the out-of-fold scores of the run's training photos, if the run had folds."""

@@ -7,8 +7,8 @@ from czsl_core.images.preprocess import Preprocessing
 from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.types import Array, World
 from czsl_core.vocabulary import Descriptions, Vocabulary
+from czsl_runtime.calibration import Calibration
 from czsl_runtime.resizing import FrameSize
-from czsl_runtime.scoring.calibration import Calibration
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Fusion
 

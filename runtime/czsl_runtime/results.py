@@ -58,9 +58,6 @@ class _RankedWords(NamedTuple):
         return {name: totals.get(index, 0.0) for index, name in enumerate(self.names)}
 
 
-_NO_WORDS = _RankedWords((), [], None)
-
-
 class Answer(list[Prediction]):
     """An image's predicted pairs, best first.
 
@@ -76,7 +73,7 @@ class Answer(list[Prediction]):
         state: Likeliest,
         obj: Likeliest,
         unsure: bool,
-        words: tuple[_RankedWords, _RankedWords] = (_NO_WORDS, _NO_WORDS),
+        words: tuple[_RankedWords, _RankedWords],
     ) -> None:
         super().__init__(predictions)
         self.state = state

@@ -46,8 +46,8 @@ def test_train_export_verify_predict_and_bench(cli, shapes, config, tmp_path):
         assert "36, of which 24" in cli("inspect", model).out
         assert "closed world of 30 pairs" in cli("evaluate", model, shapes).out
         assert len(cli("predict", model, picture, "--top-k", 2).out.splitlines()) == 3
-    timed = cli("bench", bundle, "--run", run, "--seconds", 0.01, "--backend", "onnx-cpu")
-    assert "times as fast as eager" in timed.out
+    timed = cli("bench", bundle, "--seconds", 0.01, "--backend", "onnx-cpu")
+    assert (timed.status, "onnx-cpu" in timed.out) == (0, True)
 
 
 def test_evaluate_prints_the_fixed_keys_as_fractions(cli, stored_bundle, shapes):
@@ -134,7 +134,6 @@ def test_the_devices_commands_need_no_training_library(stored_bundle, shapes, pi
         (TRAINING_LIBRARIES, "demo", "train,cpu"),
         (["onnxruntime"], "predict {bundle} a.jpg --backend onnx-cpu", "cpu"),
         (["tensorrt_rtx"], "build {bundle} --backend tensorrt-rtx", "tensorrt-rtx"),
-        (["cv2"], "predict {bundle} a.mp4 --backend onnx-cpu", "video"),
     ],
 )
 def test_a_missing_extra_gets_its_install_command(stored_bundle, missing, command, extra):
@@ -143,6 +142,12 @@ def test_a_missing_extra_gets_its_install_command(stored_bundle, missing, comman
     assert result.returncode == 2
     assert len(result.stderr.splitlines()) == 1
     assert f"pip install 'czsl-export[{extra}]'" in result.stderr
+
+
+def test_a_video_without_opencv_gets_advice_that_is_safe_on_a_jetson(stored_bundle):
+    result = run_without(["cv2"], "predict", stored_bundle, "a.mp4", "--backend", "onnx-cpu")
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
+    assert "JetPack's own" in result.stderr
 
 
 def test_help_imports_nothing_heavy():

@@ -5,7 +5,7 @@ import shlex
 import numpy as np
 import pytest
 
-from czsl_benchmarks import verify
+from czsl import verify
 from czsl_core import CzslError
 from czsl_export import export, relabel
 from czsl_runtime.bundle import Bundle

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from czsl_benchmarks import evaluate, verify
+from czsl import evaluate, verify
 from czsl_core import CzslError
 from czsl_export import export, export_standalone, relabel
 from czsl_runtime import Predictor

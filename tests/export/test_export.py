@@ -7,14 +7,14 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from czsl_benchmarks import evaluate, verify
+from czsl import evaluate, verify
 from czsl_core import CheckFailed, CzslError
 from czsl_export import bundle_writer, export
 from czsl_export.graph.encoder import encoder_graph
 from czsl_export.quantization import fp16
 from czsl_runtime import Predictor, build
 from czsl_runtime.bundle import Bundle, write_arrays
-from czsl_runtime.scoring.calibration import calibrate
+from czsl_runtime.calibration import calibrate
 from czsl_runtime.selfcheck import query_errors
 from czsl_runtime.session import Session
 from czsl_train import train
@@ -97,7 +97,7 @@ def test_an_export_opens_its_bundle_once_and_repeats_no_calibration(
     with (
         mock.patch.object(Bundle, "open", wraps=Bundle.open) as open_bundle,
         mock.patch.object(Session, "of", wraps=Session.of) as open_session,
-        mock.patch("czsl_train.inference.deployment.calibrate", counted),
+        mock.patch("czsl_export.inference.deployment.calibrate", counted),
         mock.patch("czsl_export.bundle_writer.calibrate", counted),
     ):
         manifest = export(run, tmp_path / "bundle", precision=precision, scorer=scorer, data=shapes)

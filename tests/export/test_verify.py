@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from czsl_benchmarks import verify
+from czsl import verify
 from czsl_export.parity import check_parity
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.manifest import Parity

@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from czsl_train.backbones.random_clip import save_untrained_clip
+from benchmarks.scripts.random_clip import save_untrained_clip
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 _VISION = {**_SIZES, "num_hidden_layers": 4, "image_size": 32, "patch_size": 8}

@@ -15,10 +15,10 @@ import pytest
 
 from czsl_core import CzslError
 from czsl_export import export
+from czsl_export.inference.deployment import Deployment, deployed_scorer
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.session import Session
 from czsl_train import TrainConfig, distill, train
-from czsl_train.inference.deployment import Deployment, deployed_scorer
 from czsl_train.model import Model
 from czsl_train.run import Run
 from tests.support.files import ROOT

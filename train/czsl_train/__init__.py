@@ -16,7 +16,6 @@ from czsl_core.io.locking import exclusive
 from czsl_core.types import StrPath
 from czsl_train.config import TrainConfig
 from czsl_train.run import Epoch
-from czsl_train.trust import trust_run
 
 __all__ = ["Epoch", "TrainConfig", "distill", "train"]
 
@@ -36,7 +35,6 @@ def train(
     skip_unreadable: bool = False,
     resume: bool = False,
     force: bool = False,
-    trust_code: bool = False,
     pairs: StrPath | None = None,
     background: StrPath | None = None,
 ) -> Epoch:
@@ -55,7 +53,6 @@ def train(
         skip_unreadable: Whether to leave out the photos that are missing or damaged, instead of stopping.
         resume: Continue the run in `out`, or start one if there is none.
         force: Replace the run in `out`.
-        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
         pairs: A CSV of `state,object`: the pairs that can exist, which the model will choose among.
         background: A folder of photos of nothing relevant, which the model will reject.
 
@@ -66,8 +63,6 @@ def train(
         CzslError: If the data, the settings or `out` cannot be used, or if the loss stops being finite.
         KeyboardInterrupt: After Ctrl-C or SIGTERM. The message says what was saved.
     """
-    if trust_code:
-        trust_run(out if resume else None)
     require_training()
     from czsl_train.training.main import train_run
 
@@ -85,7 +80,6 @@ def distill(
     unlabelled: Sequence[StrPath] = (),
     resume: bool = False,
     force: bool = False,
-    trust_code: bool = False,
 ) -> Epoch:
     """Distill a run into a student that has a cheaper image encoder and the same text embeddings.
 
@@ -99,7 +93,6 @@ def distill(
         unlabelled: Folders of further photos, on which the student learns from the teacher alone.
         resume: Continue the run in `out`, or start one if there is none.
         force: Replace the run in `out`.
-        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         The last epoch, whose weights the run keeps.
@@ -108,8 +101,6 @@ def distill(
         CzslError: If the teacher, the data or `out` cannot be used, or if `settings` change the text embeddings.
         KeyboardInterrupt: After Ctrl-C or SIGTERM. The message says what was saved.
     """
-    if trust_code:
-        trust_run(teacher)
     require_training()
     from czsl_train.training.distillation import Teacher, distill_run
 

@@ -88,7 +88,7 @@ class Model(nn.Module):
             width=config.width,
             temperature=config.temperature,
             distilled=record.teacher is not None and config.adapt != "self",
-            text_cache=TextEmbeddings(backbone, config),
+            embeddings=TextEmbeddings(backbone, config),
         )
         method_class = find_method(config.method, record.method_code)
         self.method = method_class(setup)

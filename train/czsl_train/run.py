@@ -26,7 +26,7 @@ from czsl_core.log import log
 from czsl_core.metrics import Metrics
 from czsl_core.types import Array, StrPath
 from czsl_core.vocabulary import Vocabulary
-from czsl_runtime.scoring.held_out import FOLDS, Folds, HeldOut
+from czsl_runtime.calibration import FOLDS, Folds, HeldOut, StoredModel
 from czsl_train.config import TrainConfig, unset_settings
 
 _WEIGHTS = "weights.safetensors"
@@ -189,6 +189,11 @@ class Task:
     background: Array = field(default_factory=lambda: np.empty((0, 0, 0, 3), np.uint8))
     folds: Folds | None = None
 
+    @property
+    def similarities(self) -> tuple[Array, Array]:
+        """The states' cosines, and the objects'."""
+        return self.state_similarity, self.object_similarity
+
 
 @dataclass(frozen=True, eq=False)
 class Validation:
@@ -210,7 +215,7 @@ class Validation:
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class Run(StoredModel):
     """A run on disk whose checksums have been verified. Its arrays are read on demand.
 
     `weights_checksum` is the SHA-256 of its weights file, which identifies the trained model.
@@ -224,7 +229,7 @@ class Run:
     @classmethod
     def open(cls, folder: StrPath) -> "Run":
         """Open a run for inference, which needs at least one finished epoch."""
-        run = cls._read(Path(folder))
+        run = cls.read(Path(folder))
         if not run.record.history:
             unfinished = "its final model was trained" if run.record.config.folds else "its first epoch ended"
             raise CzslError(f"{folder} was stopped before {unfinished}. Continue it with --resume.")
@@ -233,15 +238,16 @@ class Run:
     @classmethod
     def to_resume(cls, folder: Path) -> "Run | None":
         """Open a run to continue its training, even if no epoch has finished. Return None if none was written."""
-        return cls._read(folder) if RUN_FORMAT.matches(folder) else None
+        return cls.read(folder) if RUN_FORMAT.matches(folder) else None
 
     @classmethod
-    def _read(cls, folder: Path) -> "Run":
+    def read(cls, folder: Path) -> "Run":
+        """Open a run, even if no epoch has finished."""
         record, checksums = RUN_FORMAT.open(folder, RunRecord)
         config = record.config.updated(unset_settings(record.config, _EARLIER_SETTINGS))
         return cls(folder, replace(record, config=config), checksums[_WEIGHTS], FOLDS in checksums)
 
-    def held_out(self, dataset: Dataset, name: str) -> Split:
+    def split(self, dataset: Dataset, name: str) -> Split:
         """Take the split "train", "val" or "test" in this run's vocabulary, and warn of leaks as `checked` does."""
         return self.checked(dataset.split(name, self.record.vocabulary), name)
 

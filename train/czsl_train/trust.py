@@ -17,7 +17,21 @@ from czsl_train.run import Run
 _trusted_here: set[Path] = set()
 
 
-def trust(code: str) -> None:
+def trust(run: StrPath) -> None:
+    """Consent, from now on, to executing the code of the custom method that a run stores.
+
+    Args:
+        run: The run's folder. If it holds no code, nothing changes.
+
+    Raises:
+        CzslError: If the folder is not a run, or is damaged.
+    """
+    code = Run.read(Path(run)).record.method_code
+    if code is not None:
+        trust_code(code)
+
+
+def trust_code(code: str) -> None:
     """Remember that the user consents to a method's source code."""
     marker = _marker(code)
     _trusted_here.add(marker)
@@ -25,14 +39,9 @@ def trust(code: str) -> None:
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.touch()
     except OSError as error:
-        log.warning("%s cannot be written (%s), so later commands need --trust-code.", marker.parent, error.strerror)
-
-
-def trust_run(folder: StrPath | None) -> None:
-    """Remember that the user consents to the code in a run, if it has any. A bundle or None is ignored."""
-    run = None if folder is None else Run.to_resume(Path(folder))
-    if run is not None and run.record.method_code is not None:
-        trust(run.record.method_code)
+        log.warning(
+            "%s cannot be written (%s), so later commands need CZSL_TRUST_CODE=1.", marker.parent, error.strerror
+        )
 
 
 def require_trust(name: str, code: str) -> None:
@@ -42,7 +51,7 @@ def require_trust(name: str, code: str) -> None:
         return
     raise CzslError(
         f"This run holds the Python code of the custom method {name!r}, and loading it would execute that code. "
-        "Read it with czsl-export inspect. If you trust it, add --trust-code (trust_code=True in Python) once."
+        "Read it with czsl-export inspect. If you trust it, run inspect --trust-code once, or czsl.trust."
     )
 
 

@@ -8,13 +8,12 @@ import numpy as np
 
 from czsl_benchmarks.accuracy.per_class import Predictions
 from czsl_core.errors import CzslError
-from czsl_core.images.checksum import short_checksums
 from czsl_core.metrics.intervals import sign_test
 from czsl_core.types import NamedPair
 from czsl_core.vocabulary import union
+from czsl_export.inference.load_model import load
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
-from czsl_train.inference.load_model import load
 from czsl_train.run import Run
 
 # Two models that are equally good still differ on some photos. One fails the other this often.
@@ -65,20 +64,16 @@ def compare_with(
     `backend` applies only if `old` is a bundle.
     """
     vocabulary = new.scorer.vocabulary
-    folds = old.folds()
     with closing(load(old, backend if isinstance(old, Bundle) else "auto", engine)) as session:
         old_labels = session.scorer.vocabulary.translated(new.photos.labels, vocabulary)
         is_lacking = session.scorer.vocabulary.locate(old_labels, session.scorer.pairs) < 0
-        is_comparable = ~is_lacking
-        if folds:
-            is_comparable &= ~folds.is_memorised(short_checksums(new.photos.paths))
-        rows = np.flatnonzero(is_comparable)
+        rows = np.flatnonzero(~is_lacking & ~old.is_memorised(new.photos))
         if not len(rows):
             raise CzslError(f"{old.folder} can predict none of these photos' labels, so there is nothing to compare.")
         photos = replace(new.photos, labels=old_labels).take(rows)
         if isinstance(old, Run):
             old.checked(photos, split)
-        was_correct = Predictions.collect(session, photos, batch_size, folds).correct
+        was_correct = Predictions.collect(old, session, photos, batch_size).correct
 
     is_correct = new.correct[rows]
     worse = [

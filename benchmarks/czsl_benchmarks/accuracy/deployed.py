@@ -22,12 +22,6 @@ class Deployed(OperatingPoint):
 
     accuracy: float
 
-    def __eq__(self, other: object) -> bool:
-        """Equal a manifest's operating point too, which has no `accuracy`."""
-        return isinstance(other, OperatingPoint) and vars(other).items() <= vars(self).items()
-
-    __hash__ = OperatingPoint.__hash__
-
 
 @dataclass(frozen=True)
 class PairScore:

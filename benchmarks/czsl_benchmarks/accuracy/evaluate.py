@@ -15,15 +15,14 @@ from czsl_core.metrics import Metrics
 from czsl_core.metrics.intervals import Interval
 from czsl_core.types import NamedPair, StrPath, World
 from czsl_core.vocabulary import check_world
+from czsl_export.inference.load_model import labelled_photos, load, open_run_or_bundle
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.base import Outputs
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.calibration.confidence import CalibrationErrors
 from czsl_runtime.results import check_min_confidence
-from czsl_runtime.scoring.confidence import CalibrationErrors
 from czsl_runtime.scoring.scorer import protocol_scorer
 from czsl_runtime.session import DEFAULT_BATCH
-from czsl_train.inference.load_model import labelled_photos, load, open_run_or_bundle
-from czsl_train.trust import trust_run
 
 _DEFAULT_MIN_CONFIDENCES = (0.3, 0.5, 0.7, 0.9)
 
@@ -98,7 +97,6 @@ def evaluate(
     engine: EngineOptions | None = None,
     object_first: bool | None = None,
     image_root: StrPath | None = None,
-    trust_code: bool = False,
     against: StrPath | None = None,
 ) -> Evaluation:
     """Measure a model's accuracy on seen and unseen pairs.
@@ -118,7 +116,6 @@ def evaluate(
         engine: Options for the GPU backends.
         object_first: Whether folders name the object before the state. By default, as was saved with the data.
         image_root: The folder of a CSV's photos, if its paths are another machine's.
-        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
         against: A run or a bundle to compare with, on the same photos. No error is raised if `model` is worse.
 
     Returns:
@@ -128,14 +125,11 @@ def evaluate(
         CzslError: If the model or the photos cannot be read, the model lacks labels or pairs that are needed, or
             thresholds or irrelevant photos are given for a model with no calibrated confidence.
     """
-    if trust_code:
-        trust_run(model)
-        trust_run(against)
     check_world(world, feasible)
     stored = open_run_or_bundle(model)
     old = None if against is None else open_run_or_bundle(against)
     # An old model without folds can be judged only on the photos that its split kept from it.
-    use_saved_split = old is not None and old.folds() is None
+    use_saved_split = old is not None and not old.has_folds
     photos = labelled_photos(stored, data, split, ReadOptions.given(data, object_first, image_root), use_saved_split)
     irrelevant_paths = [] if irrelevant is None else find_photos(Path(irrelevant))
     if irrelevant is not None and not irrelevant_paths:
@@ -147,7 +141,7 @@ def evaluate(
         if min_confidences or irrelevant_paths:  # both need a calibrated confidence
             for threshold in min_confidences or _DEFAULT_MIN_CONFIDENCES:
                 check_min_confidence(session.scorer, threshold)
-        predictions = Predictions.collect(session, photos, batch_size, stored.folds())
+        predictions = Predictions.collect(stored, session, photos, batch_size)
         irrelevant_outputs = session.infer_all(irrelevant_paths, batch_size) if irrelevant_paths else None
     evaluation = evaluate_predictions(predictions, split, world, min_confidences, irrelevant_outputs)
     if old is None:

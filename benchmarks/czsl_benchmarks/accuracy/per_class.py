@@ -7,12 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from czsl_core.data.dataset import Split
-from czsl_core.images.checksum import short_checksums
 from czsl_core.metrics import BiasSweep
 from czsl_core.types import Array
 from czsl_runtime.backends.base import Outputs
-from czsl_runtime.scoring.confidence import CalibrationErrors
-from czsl_runtime.scoring.held_out import Folds, HeldOut
+from czsl_runtime.calibration import HeldOut, StoredModel
+from czsl_runtime.calibration.confidence import CalibrationErrors
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.session import DEFAULT_BATCH, Session
 
@@ -76,15 +75,11 @@ class Predictions:
 
     @classmethod
     def collect(
-        cls, session: Session, photos: Split, batch_size: int = DEFAULT_BATCH, folds: Folds | None = None
+        cls, model: StoredModel, session: Session, photos: Split, batch_size: int = DEFAULT_BATCH
     ) -> "Predictions":
-        """Run a model on photos that are labelled in its vocabulary, keeping their order.
-
-        If its run had `folds`, some fold must have held out each photo that the run had.
-        """
+        """Run `model`, which `session` has loaded, on photos in its vocabulary. None of them may be memorised."""
         outputs = session.infer_all(photos.paths, batch_size)
-        checksums = short_checksums(photos.paths) if folds else None
-        held_out = HeldOut.of(outputs.require_queries(), photos.labels, folds, checksums)
+        held_out = model.held_out(photos, outputs.require_queries())
         if held_out.is_out_of_fold:
             rows = held_out.as_deployed(session.scorer)
             scores, columns = rows.rank(session.scorer, session.backend.top_k)

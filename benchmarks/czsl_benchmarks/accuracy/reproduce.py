@@ -27,7 +27,7 @@ from czsl_core.io.locking import exclusive
 from czsl_core.io.schema import to_json
 from czsl_core.log import is_main_process, log
 from czsl_core.types import Array, StrPath
-from czsl_runtime.scoring.held_out import HeldOut
+from czsl_runtime.calibration import HeldOut
 from czsl_runtime.scoring.scorer import protocol_scorer
 from czsl_train import TrainConfig
 from czsl_train.presets import preset_settings
@@ -218,8 +218,8 @@ def _result(run: Run, dataset: Dataset, worlds: Sequence[str]) -> RunResult:
 
 def _test_metrics(run: Run, dataset: Dataset, worlds: Sequence[str]) -> _RunMetrics:
     """Test a run in each world, on the cached backbone features that all runs of a table share."""
+    from czsl_runtime.calibration import keep_feasible
     from czsl_train.devices import choose_device
-    from czsl_train.inference.feasibility import keep_feasible
     from czsl_train.model import Model
     from czsl_train.training.features import FeatureSource
 
@@ -240,7 +240,7 @@ def _test_metrics(run: Run, dataset: Dataset, worlds: Sequence[str]) -> _RunMetr
             val = dataset.split("val")
             held_out = HeldOut.of(embed(val.paths), val.labels)
         # The published protocol does not know which pairs the test split has, so only the seen ones are safe.
-        scorers["feasible"] = keep_feasible(open_scorer, model.task, held_out, model.task.seen_pairs)
+        scorers["feasible"] = keep_feasible(open_scorer, model.task.similarities, held_out, model.task.seen_pairs)
 
     queries = embed(test.paths)
     results = {}

@@ -18,17 +18,15 @@ from czsl_core.io.files import write_atomically
 from czsl_core.io.locking import exclusive
 from czsl_core.log import log
 from czsl_core.types import Array, StrPath
+from czsl_export.inference.load_model import labelled_photos, load, load_source, open_run_or_bundle, open_source
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_export.verify import require_origin
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.scoring.held_out import Folds
 from czsl_runtime.selfcheck import check_backend
 from czsl_runtime.session import Session
 from czsl_runtime.timing import SECONDS
-from czsl_train.inference.load_model import labelled_photos, load, load_source, open_run_or_bundle, open_source
 from czsl_train.run import Run
-from czsl_train.trust import trust_run
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +68,6 @@ def report(
     seconds: float = SECONDS,
     engine: EngineOptions | None = None,
     force: bool = False,
-    trust_code: bool = False,
 ) -> None:
     """Write one HTML page on a model's accuracy, mistakes, parity and latency.
 
@@ -86,13 +83,10 @@ def report(
         seconds: The minimum duration of each latency measurement.
         engine: Options for the GPU backends.
         force: Overwrite `out` if it exists.
-        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Raises:
         CzslError: If `out` cannot be used, the model or the photos cannot be read, or `run` is not the bundle's.
     """
-    if trust_code:
-        trust_run(run or model)
     target = Path(out)
     with exclusive(target):
         stored = open_run_or_bundle(model)
@@ -122,7 +116,7 @@ def _check_request(target: Path, stored: Run | Bundle, run: StrPath | None, seco
 
 
 def _measure_run(run: Run, photos: Split, backend: str) -> _Measurements:
-    activations = _capture_activations(load(run, backend), photos, run.folds())
+    activations = _capture_activations(run, load(run, backend), photos)
     config = run.record.config
     return _Measurements(
         method=Path(config.method).name,
@@ -143,21 +137,22 @@ def _measure_bundle(
     seconds: float,
     engine: EngineOptions | None,
 ) -> _Measurements:
-    folds = bundle.folds()
     activations = None
     if run is not None:
         source = open_source(run, bundle)
         reference = load_source(source, bundle)
         require_origin(bundle, source, reference)
-        activations = _capture_activations(reference, source.checked(photos, split), folds)
+        activations = _capture_activations(bundle, reference, source.checked(photos, split))
 
     with closing(Session.of(bundle, backend, engine)) as session:
-        predictions = Predictions.collect(session, photos, folds=folds)
+        predictions = Predictions.collect(bundle, session, photos)
         checks = check_backend(bundle, session.backend)
     parity = None
     if activations is not None:
         expected = _answers(activations.predictions)
-        parity = measure_parity(expected, _answers(predictions), Photos.of(photos, split, folds), bundle.manifest.world)
+        parity = measure_parity(
+            expected, _answers(predictions), Photos.of(photos, split, bundle), bundle.manifest.world
+        )
         checks += check_parity(parity, bundle.manifest)
     for check in checks:
         if not check.passed:
@@ -174,11 +169,11 @@ def _measure_bundle(
     )
 
 
-def _capture_activations(run: Session, photos: Split, folds: Folds | None) -> _RunActivations:
-    from czsl_train.inference.hooks import watching
+def _capture_activations(stored: Run | Bundle, run: Session, photos: Split) -> _RunActivations:
+    from czsl_export.inference.hooks import watching
 
     with watching(run) as captured:
-        predictions = Predictions.collect(run, photos, folds=folds)
+        predictions = Predictions.collect(stored, run, photos)
     return _RunActivations(predictions, run.preprocessing, captured.routing(), captured.attention())
 
 

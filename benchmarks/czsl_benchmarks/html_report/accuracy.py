@@ -14,7 +14,7 @@ from czsl_benchmarks.html_report.charts import BLUE, GREY, ORANGE, Cell, Point, 
 from czsl_benchmarks.html_report.markup import beside, note, section, table, tag
 from czsl_core.formatting import percent
 from czsl_core.metrics import Curve
-from czsl_core.metrics.calibration import reliability
+from czsl_core.metrics.reliability import reliability
 from czsl_runtime.scoring.scorer import protocol_scorer
 
 _MAX_GRID_SIDE = 40

@@ -1,17 +1,11 @@
-"""The baselines that a bundle's latency is compared with, all at batch 1.
-
-`compare` times the whole model in other CPU runtimes (`CpuBaselines`). `bench --run` times the bare image encoder and
-eager PyTorch on the CPU (`time_against_run`), and `gpu-check` does so on the GPU (`time_gpu_*`). A GPU baseline
-includes its transfers to and from the device, as the GPU backends do.
+"""The baselines that `compare` times at batch 1: the whole model in other CPU runtimes.
 
 This module imports torch, so the others import it only inside the functions that need it.
 """
 
 import os
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,41 +18,13 @@ from czsl_core.errors import require
 from czsl_core.threads import default_threads
 from czsl_core.types import Array
 from czsl_export.graph.trace import trace
-from czsl_runtime.backends.cuda import Cuda
-from czsl_runtime.backends.onnx_cpu import cpu_session, session_options
-from czsl_runtime.backends.onnx_cuda_loader import cuda_session, load_runtime
-from czsl_runtime.backends.options import EngineOptions
-from czsl_runtime.backends.trt.builder import build_plan
-from czsl_runtime.backends.trt.cuda_graph import Chain
-from czsl_runtime.backends.trt.engine import Engine
-from czsl_runtime.backends.trt.loader import TensorRT
-from czsl_runtime.backends.trt.pipeline import Pipeline
-from czsl_runtime.bundle import Bundle
-from czsl_runtime.predictor import Predictor
+from czsl_runtime.backends.onnx_cpu import session_options
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.scorer import Scorer
-from czsl_runtime.session import Session
-from czsl_runtime.timing import Latency, measure, measure_interleaved, measure_stages
-from czsl_train.backbones.base import ImageEncoder
-from czsl_train.inference.deployment import Deployment
-from czsl_train.inference.torch_backend import TorchBackend, load_run
 from czsl_train.model import Model
-from czsl_train.run import Run
 
 # Runs a model once, from pixels [1, H, W, 3] to the top k, and returns its queries [1, Q, D].
 Inference = Callable[[Array], Array]
-
-
-class BareImageEncoder(nn.Module):
-    """The pretrained network alone: no input normalisation, no intermediate features and no heads."""
-
-    def __init__(self, encoder: ImageEncoder) -> None:
-        super().__init__()
-        self.encoder = encoder
-
-    def forward(self, images: Tensor) -> Tensor:
-        """Return the pretrained network's own output for normalised images [B, 3, H, W]."""
-        return self.encoder.bare(images)
 
 
 class Whole(nn.Module):
@@ -184,7 +150,7 @@ class CpuBaselines:
     @cached_property
     def _plain_export(self) -> Path:
         path = self._folder / "plain.onnx"
-        _export_onnx(self._model, torch.tensor(self._pixels), "pixels", ["queries", "scores", "columns"], path)
+        export_plainly(self._model, torch.tensor(self._pixels), "pixels", ["queries", "scores", "columns"], path)
         return path
 
     def _in_torch(self, forward: Callable[[Tensor], Any]) -> Inference:
@@ -200,89 +166,7 @@ class CpuBaselines:
         return lambda pixels: session.run(None, {"pixels": pixels})[0]
 
 
-def time_against_run(
-    bundle: Bundle, session: Session, run: Run, image_bytes: bytes, seconds: float
-) -> dict[str, Latency]:
-    """Time a bundle's onnx-cpu `session`, interleaved with its run's bare image encoder and the run in eager PyTorch.
-
-    "bare_tower" and the bundle's "pixels_to_top_k" start from preprocessed pixels. The bundle's "image_to_top5" and
-    the run's "eager_image_to_top5" start from the file's bytes.
-    """
-    eager_session = load_run(run, Deployment(bundle.manifest.world), device="cpu")
-    pixels = session.preprocessing.load(image_bytes)[None]
-    with _exported_image_encoder(_image_encoder_of(eager_session), pixels) as (graph, images):
-        encoder_session = cpu_session(graph)
-        encoder_inputs = {"images": images}
-        bundle_predictor = Predictor.from_session(session)
-        eager_predictor = Predictor.from_session(eager_session)
-        functions = {
-            "bare_tower": lambda: encoder_session.run(None, encoder_inputs),
-            "pixels_to_top_k": lambda: session.backend.infer(pixels),
-            "image_to_top5": lambda: bundle_predictor.predict([image_bytes]),
-            "eager_image_to_top5": lambda: eager_predictor.predict([image_bytes]),
-        }
-        return measure_interleaved(functions, seconds)
-
-
-def time_gpu_eager(run: Path, seconds: float, device: str = "cuda") -> Latency:
-    """Time a run in eager PyTorch from pixels to the top k, with an fp16 image encoder and its text already encoded."""
-    stored = Run.open(run)
-    session = load_run(stored, Deployment(), device=device)
-    _image_encoder_of(session).half()
-    pixels = stored.validation().pixels[:1]
-    return measure(lambda: session.backend.infer(pixels), seconds)
-
-
-def time_gpu_plain_onnx(run: Path, seconds: float) -> Latency:
-    """Time a run's bare fp32 image encoder, as torch exports it, in ONNX Runtime's CUDA provider with its defaults."""
-    onnxruntime = load_runtime()
-    encoder, pixels = _load_encoder_and_example(run, torch.float32)
-    with _exported_image_encoder(encoder, pixels) as (graph, images):
-        session = cuda_session(onnxruntime, graph, {})
-        return measure(lambda: session.run(None, {"images": images}), seconds)
-
-
-def time_gpu_plain_engine(run: Path, backend: str, seconds: float) -> Latency:
-    """Time a run's bare image encoder, all in fp16, as a "tensorrt" or "tensorrt-rtx" engine in a CUDA graph.
-
-    The result is the GPU compute time alone, which is what a bundle's is compared with.
-    """
-    trt = TensorRT.load(backend)
-    encoder, pixels = _load_encoder_and_example(run, torch.float16)
-    with _exported_image_encoder(encoder, pixels) as (graph, images):
-        folder = graph.parent
-        plan = build_plan(trt, graph, EngineOptions(max_batch=1), folder / "timings")
-        with closing(Engine(trt, plan, folder / "kernels")) as engine, closing(Cuda(backend)) as cuda:
-            pipeline = Pipeline(cuda, Chain(cuda, [engine], {}, 1))
-            stages = measure_stages(lambda: pipeline.time_stages(images, ["features"]), seconds)
-            pipeline.drain()
-    assert stages is not None
-    return stages["compute"]
-
-
-def _image_encoder_of(run_session: Session) -> ImageEncoder:
-    assert isinstance(run_session.backend, TorchBackend)
-    return run_session.backend.model.tower
-
-
-def _load_encoder_and_example(run: Path, dtype: torch.dtype) -> tuple[ImageEncoder, Array]:
-    """Load a run's image encoder in `dtype`, and one of its validation photos [1, H, W, 3]."""
-    stored = Run.open(run)
-    encoder = Model.load(stored).tower.to(dtype)
-    return encoder, stored.validation().pixels[:1]
-
-
-@contextmanager
-def _exported_image_encoder(encoder: ImageEncoder, pixels: Array) -> Iterator[tuple[Path, Array]]:
-    """Yield a temporary ONNX graph from "images" to "features", and its input for `pixels` [1, H, W, 3]."""
-    images = encoder.normalise(torch.tensor(pixels)).contiguous()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "image_encoder.onnx"
-        _export_onnx(BareImageEncoder(encoder).eval(), images, "images", ["features"], path)
-        yield path, images.numpy()
-
-
-def _export_onnx(module: nn.Module, example: Tensor, input_name: str, output_names: list[str], path: Path) -> None:
+def export_plainly(module: nn.Module, example: Tensor, input_name: str, output_names: list[str], path: Path) -> None:
     """Export `module` with none of this project's graph passes. `example` is a batch of one image."""
     batch_of_two = example.repeat(2, 1, 1, 1)  # torch would take a batch size of 1 to be static
     graph = trace(module, batch_of_two, input_name, output_names)

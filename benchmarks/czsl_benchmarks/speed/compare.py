@@ -25,7 +25,6 @@ from czsl_runtime.selfcheck import query_errors
 from czsl_runtime.session import Session
 from czsl_runtime.timing import SECONDS, Latency, measure_interleaved
 from czsl_train.run import Run
-from czsl_train.trust import trust_run
 
 if TYPE_CHECKING:
     from czsl_benchmarks.speed.baselines import CpuBaselines
@@ -92,7 +91,6 @@ def compare(
     *,
     skip: Sequence[str] = (),
     seconds: float = SECONDS,
-    trust_code: bool = False,
 ) -> Comparison:
     """Time bundles against other ways of running their run, on the CPU at batch 1.
 
@@ -106,7 +104,6 @@ def compare(
         bundles: The folders of bundles that were made from it.
         skip: Names in `BASELINES` to leave out.
         seconds: The minimum duration of each measurement from pixels. The other two take a third of it.
-        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         Each one's latency, speed-up and error. A baseline that fails is listed as unavailable.
@@ -114,8 +111,6 @@ def compare(
     Raises:
         CzslError: If the request is invalid, or a bundle has other labels than the run.
     """
-    if trust_code:
-        trust_run(run)
     _check_request(bundles, skip, seconds)
     require_training()
     from czsl_benchmarks.speed.baselines import CpuBaselines

@@ -14,7 +14,7 @@ from PIL import Image
 
 from czsl_benchmarks.system.jetson import sampling_watts
 from czsl_benchmarks.system.machine import Machine, free_gpu_memory_mb
-from czsl_core.errors import CzslError, require_training
+from czsl_core.errors import CzslError
 from czsl_core.images.decoding import decode
 from czsl_core.isolation import python_command
 from czsl_core.memory import peak_memory_mb
@@ -26,8 +26,6 @@ from czsl_runtime.bundle import Bundle
 from czsl_runtime.predictor import Predictor
 from czsl_runtime.session import Session
 from czsl_runtime.timing import MIN_CALLS, SECONDS, Latency, measure, measure_stages
-from czsl_train.run import Run
-from czsl_train.trust import trust_run
 
 _SYNTHETIC_JPEG_SIZE = (640, 480)
 FRAME_SIZE = (1920, 1080)
@@ -79,7 +77,6 @@ class Benchmark:
         cold_start_seconds: From starting Python to the first prediction, with the engines already built.
         peak_memory_mb: The process's peak resident memory, where the system reports it.
         gpu_memory_mb: How much the device's free memory fell. None on the CPU.
-        comparison: With a run, the result of `baselines.time_against_run`.
         machine: Where it was measured.
     """
 
@@ -95,7 +92,6 @@ class Benchmark:
     cold_start_seconds: float
     peak_memory_mb: float | None
     gpu_memory_mb: float | None
-    comparison: dict[str, Latency] | None
     machine: Machine
 
 
@@ -106,9 +102,7 @@ def bench(
     batch_sizes: Sequence[int] = (1, 8),
     seconds: float = SECONDS,
     image: StrPath | None = None,
-    run: StrPath | None = None,
     engine: EngineOptions | None = None,
-    trust_code: bool = False,
 ) -> Benchmark:
     """Measure a bundle's latency, throughput, cold start and memory.
 
@@ -118,9 +112,7 @@ def bench(
         batch_sizes: The batch sizes to time.
         seconds: The minimum duration of each measurement.
         image: An image file to time from its bytes, in place of a synthetic 640 x 480 JPEG.
-        run: The bundle's run, to compare with its bare image encoder and with eager PyTorch. It needs onnx-cpu.
         engine: Options for the GPU backends.
-        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         The measurements, and the machine that they were taken on.
@@ -128,15 +120,10 @@ def bench(
     Raises:
         CzslError: If the request is invalid, a file cannot be read, or the backend cannot run here.
     """
-    if trust_code:
-        trust_run(run)
     if seconds <= 0 or not batch_sizes or min(batch_sizes) < 1:
         raise CzslError("The seconds and every batch size must be above 0.")
-    if run is not None:
-        require_training()
     engine = engine or EngineOptions()
     stored = Bundle.open(bundle)
-    source = None if run is None else Run.open(run)
     pixels = stored.expected().pixels
     frame = np.asarray(Image.fromarray(pixels[0]).resize(FRAME_SIZE))
     image_bytes, image_size = _image_file(image, pixels[0])
@@ -146,8 +133,6 @@ def bench(
     with closing(Session.of(stored, backend, engine)) as session:
         backend_name = session.backend.name
         on_gpu = backend_name in GPU_BACKENDS
-        if source is not None and on_gpu:
-            raise CzslError("--run compares on the CPU. Add --backend onnx-cpu, or use gpu-check.")
         batches = tuple(_time_batch(session.backend, pixels, size, seconds) for size in batch_sizes)
         conditions = session.backend.conditions()
 
@@ -159,14 +144,8 @@ def bench(
         file_latency = measure(lambda: predictor.predict([image_bytes]), seconds)
         frame_latency = measure(lambda: predictor.predict([frame]), seconds)
 
-        # Read before the baselines load torch.
         peak_memory = peak_memory_mb()
         gpu_memory = _gpu_memory_used_mb(free_gpu_before, engine.device) if on_gpu else None
-        comparison = None
-        if source is not None:
-            from czsl_benchmarks.speed.baselines import time_against_run
-
-            comparison = time_against_run(stored, session, source, image_bytes, seconds)
 
     return Benchmark(
         backend=backend_name,
@@ -181,7 +160,6 @@ def bench(
         cold_start_seconds=_cold_start(stored, backend_name, engine, image_bytes),
         peak_memory_mb=peak_memory,
         gpu_memory_mb=gpu_memory,
-        comparison=comparison,
         machine=Machine.here(engine.device),
     )
 

@@ -18,9 +18,9 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Report a data set's counts, coverage and faults. It reads every photo."""
-    import czsl_benchmarks
+    import czsl
 
-    result = czsl_benchmarks.check(
+    result = czsl.check(
         data, holdout=holdout.value, object_first=object_first, image_root=image_root, bit_depth=bit_depth
     )
     print_result(result, print_data_check, as_json)
@@ -37,9 +37,9 @@ def split(
     as_json: options.Json = False,
 ) -> None:
     """Split a data set into train, val and test, and save the split beside it. train does this if there is none."""
-    import czsl_benchmarks
+    import czsl
 
-    result = czsl_benchmarks.split(
+    result = czsl.split(
         data, holdout=holdout.value, seed=seed, force=force, object_first=object_first, image_root=image_root
     )
     print_result(result, print_data_summary, as_json)

@@ -20,25 +20,30 @@ def verify(
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
     threads: options.Threads = None,
-    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Check a bundle's files and outputs on this machine and, given its run, measure parity."""
-    import czsl_benchmarks
+    import czsl
 
     engine = options.engine(engine_cache, max_batch)
-    result = czsl_benchmarks.verify(
-        bundle, run=run, data=data, split=split, backend=backend, engine=engine, trust_code=trust_code
-    )
+    result = czsl.verify(bundle, run=run, data=data, split=split, backend=backend, engine=engine)
     print_result(result, print_verification, as_json)
     raise typer.Exit(0 if result.passed else 1)
 
 
-def inspect(model: options.Model, as_json: options.Json = False) -> None:
+def inspect(
+    model: options.Model,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Let later commands execute the code of this run's custom method.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
     """Show what a run or a bundle contains."""
-    import czsl_benchmarks
+    import czsl
 
-    print_result(czsl_benchmarks.describe(model), print_model_info, as_json)
+    if trust_code:
+        czsl.trust(model)
+    print_result(czsl.describe(model), print_model_info, as_json)
 
 
 def doctor(
@@ -53,9 +58,9 @@ def doctor(
     as_json: options.Json = False,
 ) -> None:
     """Show what is installed, which backends work, and how to fix the others."""
-    import czsl_benchmarks
+    import czsl
 
     engine = options.engine(engine_cache, max_batch)
-    result = czsl_benchmarks.doctor(bundle, engine=engine, out=out, seconds=seconds, force=force)
+    result = czsl.doctor(bundle, engine=engine, out=out, seconds=seconds, force=force)
     print_result(result, print_doctor_report, as_json)
     raise typer.Exit(0 if any(backend.works for backend in result.backends) else 1)

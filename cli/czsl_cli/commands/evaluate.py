@@ -37,13 +37,12 @@ def evaluate(
     engine_cache: options.EngineCache = None,
     max_batch: options.MaxBatch = 8,
     threads: options.Threads = None,
-    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure accuracy on seen and unseen pairs."""
-    import czsl_benchmarks
+    import czsl
 
-    result = czsl_benchmarks.evaluate(
+    result = czsl.evaluate(
         model,
         data,
         split=split,
@@ -57,7 +56,6 @@ def evaluate(
         backend=backend,
         batch_size=batch_size,
         engine=options.engine(engine_cache, max_batch),
-        trust_code=trust_code,
     )
     if as_json:
         fields = asdict(result)
@@ -81,14 +79,13 @@ def report(
     max_batch: options.MaxBatch = 8,
     force: options.Force = False,
     threads: options.Threads = None,
-    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Write an HTML report on a model's accuracy, mistakes, parity and latency."""
-    import czsl_benchmarks
+    import czsl
 
     engine = options.engine(engine_cache, max_batch)
-    czsl_benchmarks.report(
+    czsl.report(
         model,
         data,
         out,
@@ -98,7 +95,6 @@ def report(
         seconds=seconds,
         engine=engine,
         force=force,
-        trust_code=trust_code,
     )
     if as_json:
         print_json({"report": out})

@@ -74,11 +74,10 @@ def export(
     name: Annotated[str, typer.Option(help="The model's name in Triton.")] = "czsl",
     force: options.Force = False,
     threads: options.Threads = None,
-    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Export a run to an ONNX bundle, and check the bundle against the run."""
-    import czsl_export
+    import czsl
     from czsl_export.serving.targets import Target, target_files
     from czsl_runtime.bundle import BUNDLE_FORMAT
     from czsl_runtime.resizing import FrameSize
@@ -89,7 +88,7 @@ def export(
         backend = "tensorrt"
 
     def write_bundle(folder: Path) -> Path:
-        czsl_export.export(
+        czsl.export(
             run,
             folder,
             world=world.value,
@@ -104,7 +103,6 @@ def export(
             bias=bias,
             recall=options.recalls(recall),
             force=force,
-            trust_code=trust_code,
             frame_size=frame,
         )
         return folder
@@ -129,7 +127,7 @@ def export(
         _refuse_bundle_flags(context, run)
     with tempfile.TemporaryDirectory() as folder:
         bundle = run if is_bundle else write_bundle(Path(folder) / "bundle")
-        files = czsl_export.export_standalone(bundle, out, target, name=name, force=force, frame_size=frame)
+        files = czsl.export_standalone(bundle, out, target, name=name, force=force, frame_size=frame)
     if as_json:
         print_json({"files": files})
     else:
@@ -148,13 +146,12 @@ def relabel(
     recall: options.Recall = None,
     force: options.Force = False,
     threads: options.Threads = None,
-    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Change a bundle's label set, keeping its image encoder and that encoder's engine."""
-    import czsl_export
+    import czsl
 
-    czsl_export.relabel(
+    czsl.relabel(
         bundle,
         run,
         pairs,
@@ -162,7 +159,6 @@ def relabel(
         data=data,
         scorer=scorer.value if scorer else None,
         force=force,
-        trust_code=trust_code,
         unseen_share=unseen_share,
         bias=bias,
         recall=options.recalls(recall),
@@ -180,10 +176,10 @@ def build(
     as_json: options.Json = False,
 ) -> None:
     """Build the bundle's TensorRT engines."""
-    import czsl_runtime
+    import czsl
 
     engine = options.engine(engine_cache, max_batch)
-    result = czsl_runtime.build(bundle, backend, out=out, engine=engine, force=force)
+    result = czsl.build(bundle, backend, out=out, engine=engine, force=force)
     if as_json:
         print_json(result)
         return
@@ -207,10 +203,10 @@ def _refuse_bundle_flags(context: typer.Context, bundle: Path) -> None:
 
 
 def _print_bundle(bundle: Path, as_json: bool) -> None:
-    import czsl_benchmarks
+    import czsl
 
     if as_json:
-        print_json({"bundle": bundle, **czsl_benchmarks.describe(bundle)})
+        print_json({"bundle": bundle, **czsl.describe(bundle)})
     else:
         print(f"Wrote {bundle}.")
-        print_model_info(czsl_benchmarks.describe(bundle))
+        print_model_info(czsl.describe(bundle))

@@ -55,18 +55,17 @@ def optimize(
     max_batch: options.MaxBatch = 8,
     force: options.Force = False,
     threads: options.Threads = None,
-    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest bundle within an accuracy budget, and write it."""
-    import czsl_export
+    import czsl
 
     if keep_tower and student:
         raise CzslError("--keep-tower rules out --student. Give one of them.")
     students = student or None  # None asks for the default student
     if keep_tower:
         students = []
-    result = czsl_export.optimize(
+    result = czsl.optimize(
         run,
         data,
         out,
@@ -89,7 +88,6 @@ def optimize(
         seconds=seconds,
         engine=options.engine(engine_cache, max_batch),
         force=force,
-        trust_code=trust_code,
     )
     print_result(result, print_optimization, as_json)
 
@@ -111,9 +109,9 @@ def pick(
     as_json: options.Json = False,
 ) -> None:
     """Measure optimize's candidates on this device, and write the fastest within the accuracy budget."""
-    import czsl_benchmarks
+    import czsl
 
-    result = czsl_benchmarks.pick(
+    result = czsl.pick(
         candidates,
         data,
         out,

@@ -41,7 +41,6 @@ def predict(
     max_batch: options.MaxBatch = 8,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print a row of CSV for each predicted pair.")] = False,
     threads: options.Threads = None,
-    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Predict the state and the object in each image or frame."""
@@ -56,7 +55,7 @@ def predict(
 
     any_unreadable = False
     copies: Counter[str] = Counter()
-    with _open_predictor(model, backend, options.engine(engine_cache, max_batch), bit_depth, trust_code) as predictor:
+    with _open_predictor(model, backend, options.engine(engine_cache, max_batch), bit_depth) as predictor:
         predictor.restrict(pairs=allowed_pairs, states=state or None, objects=obj or None)
         results = predictor.scan(inputs, top_k, batch_size, every=every, min_confidence=min_confidence)
         with closing(results):
@@ -71,9 +70,7 @@ def predict(
     raise typer.Exit(1 if any_unreadable else 0)
 
 
-def _open_predictor(
-    model: Path, backend: str, engine: "EngineOptions", bit_depth: int | None, trust_code: bool
-) -> "Predictor":
+def _open_predictor(model: Path, backend: str, engine: "EngineOptions", bit_depth: int | None) -> "Predictor":
     """Open a bundle with the runtime alone. The training package is imported only for anything else."""
     from czsl_runtime import Predictor
     from czsl_runtime.bundle import BUNDLE_FORMAT
@@ -81,9 +78,9 @@ def _open_predictor(
     if BUNDLE_FORMAT.matches(model):
         return Predictor(model, backend, engine=engine, bit_depth=bit_depth)
 
-    from czsl_train.inference.load_model import open_predictor
+    from czsl_export.inference.load_model import open_predictor
 
-    return open_predictor(model, backend, engine=engine, bit_depth=bit_depth, trust_code=trust_code)
+    return open_predictor(model, backend, engine=engine, bit_depth=bit_depth)
 
 
 def _silence_opencv() -> None:

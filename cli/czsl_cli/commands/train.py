@@ -59,11 +59,10 @@ def train(
     resume: Resume = False,
     force: options.Force = False,
     threads: options.Threads = None,
-    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Train a model, keeping the epoch that does best on validation. A CSV of pairs alone gives a zero-shot model."""
-    import czsl_train
+    import czsl
     from czsl_train.config import default_config
     from czsl_train.run import Run
 
@@ -82,7 +81,7 @@ def train(
     )
     settings = _resolve_config(base, preset, config, assignments, flags)
     with _log_interruption():
-        best = czsl_train.train(
+        best = czsl.train(
             data,
             out,
             settings,
@@ -92,7 +91,6 @@ def train(
             skip_unreadable=skip_unreadable,
             resume=resume,
             force=force,
-            trust_code=trust_code,
             pairs=pairs,
             background=background,
         )
@@ -115,11 +113,10 @@ def distill(
     resume: Resume = False,
     force: options.Force = False,
     threads: options.Threads = None,
-    trust_code: options.TrustCode = False,
     as_json: options.Json = False,
 ) -> None:
     """Distill a run into a cheaper image encoder, keeping its text embeddings."""
-    import czsl_train
+    import czsl
     from czsl_train.config import parse_assignments
     from czsl_train.run import RUN_FORMAT
 
@@ -131,9 +128,7 @@ def distill(
     settings |= parse_assignments(assignments or [])
     settings |= _given(backbone=backbone, image_size=image_size, epochs=epochs, seed=seed)
     with _log_interruption():
-        last = czsl_train.distill(
-            teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force, trust_code=trust_code
-        )
+        last = czsl.distill(teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force)
     _finish_training(out, data, last, "Last", as_json)
 
 
@@ -159,14 +154,14 @@ def reproduce(
     as_json: options.Json = False,
 ) -> None:
     """Train methods and ablations over seeds, and print their test metrics beside the published ones."""
-    import czsl_benchmarks
+    import czsl
     from czsl_benchmarks.accuracy.reproduce import METHODS
 
     flags = _given(backbone=backbone, word_vectors=word_vectors, photos_per_pair=photos_per_pair, epochs=epochs)
     configs = [
         _resolve_config(None, preset, config, assignments, flags | {"method": name}) for name in method or METHODS
     ]
-    result = czsl_benchmarks.reproduce(
+    result = czsl.reproduce(
         data, out, configs, seeds=seeds, ablate=ablate or (), ablation_seeds=ablation_seeds, preset=preset
     )
     _leave_process_group()

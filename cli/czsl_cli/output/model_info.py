@@ -47,7 +47,7 @@ def print_calibration(bundle: dict[str, Any]) -> None:
 
 def _print_code(code: str) -> None:
     """Print a custom method's source. Control characters are escaped, because they could hide some of it."""
-    print("\nLoading this run executes the following code, once you have trusted it with --trust-code:\n")
+    print("\nLoading this run executes the following code, once you have trusted it with inspect --trust-code:\n")
     for line in code.split("\n"):
         print(printable(line))
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def print_optimization(result: Optimization) -> None:
     """Print each candidate's speed and accuracy, and which was chosen or how to choose on the device."""
-    import czsl_benchmarks
+    import czsl
 
     if result.trials:
         _print_trials(result)
@@ -27,7 +27,7 @@ def print_optimization(result: Optimization) -> None:
         return
 
     print()
-    print_calibration(czsl_benchmarks.describe(result.bundle))
+    print_calibration(czsl.describe(result.bundle))
     chosen = next(trial for trial in result.trials if trial.name == result.chosen)
     print(f"Wrote {result.bundle}: {chosen.name}. The Pareto front is plotted in {result.bundle / 'front.svg'}.")
     if chosen.drop and 100 * chosen.drop.high > result.budget.max_auc_drop:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from czsl_core.errors import require
+from czsl_core.errors import require_opencv
 from czsl_core.images.filters import Interpolation, filter_reach, filter_weights
 from czsl_core.images.pixels import swap_red_and_blue
 from czsl_core.types import Array
@@ -59,7 +59,7 @@ def shrink(image: Array, rows: Axis, columns: Axis, interpolation: Interpolation
     """
     if image.strides[2] < 0:  # OpenCV would copy a view such as frame[..., ::-1]
         return swap_red_and_blue(shrink(image[..., ::-1], rows, columns, interpolation))
-    cv2 = require("cv2", "video")
+    cv2 = require_opencv()
     halvings = _count_halvings(rows.scale, columns.scale)
     used_rows, vertical = _plan(rows, halvings, interpolation)
     used_columns, horizontal = _plan(columns, halvings, interpolation)

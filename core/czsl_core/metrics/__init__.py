@@ -2,7 +2,7 @@
 
 `protocol` computes the standard metrics from scores, and `curve` the trade-off between seen and unseen accuracy
 that they rest on. `intervals` says how far they would move on other photos and pairs, `bootstrap` compares two
-models, and `calibration` measures the calibration of confidences.
+models, and `reliability` measures the calibration of confidences.
 """
 
 from czsl_core.metrics.curve import Curve, OperatingPoint

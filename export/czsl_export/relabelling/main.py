@@ -14,23 +14,21 @@ from czsl_core.vocabulary import Vocabulary, label_key
 from czsl_export.bundle_writer import finish_bundle
 from czsl_export.golden_outputs import expected_outputs
 from czsl_export.graph.scorer import SCORER_VERSION, write_scorer_graphs
-from czsl_export.parity import Photos
+from czsl_export.inference.extend_vocabulary import build_extended_scorer, load_with_vocabulary
+from czsl_export.inference.load_model import open_source
+from czsl_export.inference.torch_backend import TorchBackend
 from czsl_export.quantization.scorer_compression import compress
 from czsl_export.relabelling.label_set import read_label_set
 from czsl_export.relabelling.new_words import calibrate_new_words, warn_of_new_words
 from czsl_export.relabelling.recalibration import Recalibration
 from czsl_export.verify import require_origin
 from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, ENCODER_DATA, FRONT, RESIZER, VALIDATION, Bundle, write_arrays
+from czsl_runtime.calibration import FOLDS, Goal, HeldOut
 from czsl_runtime.manifest import AddedWords, Manifest, Relabelled
-from czsl_runtime.scoring.calibration import Goal
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
-from czsl_runtime.scoring.held_out import FOLDS, HeldOut
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.session import Session
-from czsl_train.inference.extend_vocabulary import build_extended_scorer, load_with_vocabulary
-from czsl_train.inference.load_model import open_source
-from czsl_train.inference.torch_backend import TorchBackend
 from czsl_train.label_text import descriptions_in
 from czsl_train.model import Model
 from czsl_train.run import Run
@@ -132,12 +130,11 @@ def _stored_validation(bundle: Bundle, run: Run, vocabulary: Vocabulary) -> Held
 
 def _encode_validation(bundle: Bundle, run: Run, vocabulary: Vocabulary, data: StrPath) -> HeldOut:
     """Run the bundle on the validation photos of `data`, or with folds on all but its test photos."""
-    folds = run.folds()
-    dataset = load_for_folds(data) if folds else load_dataset(data)
-    split = dataset.split("train") if folds else run.checked(dataset.split("val"), "val")
+    dataset = load_for_folds(data) if run.has_folds else load_dataset(data)
+    split = dataset.split("train") if run.has_folds else run.checked(dataset.split("val"), "val")
     with closing(Session.of(bundle, "onnx-cpu")) as session:
         queries = session.infer_all(split.paths).require_queries()
-    return Photos.of(split, "val", folds).held_out(queries).translated(vocabulary, dataset.vocabulary)
+    return run.held_out(split, queries).translated(vocabulary, dataset.vocabulary)
 
 
 def _write_with_same_encoder(bundle: Bundle, scorer: Scorer, manifest: Manifest, out: Path) -> Manifest:

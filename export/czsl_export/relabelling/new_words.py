@@ -5,7 +5,7 @@ import numpy as np
 from czsl_core.log import log
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary
-from czsl_runtime.scoring.held_out import HeldOut
+from czsl_runtime.calibration import HeldOut
 from czsl_runtime.scoring.scorer import Scorer
 
 # With fewer validation photos of new words, the bias is set on the other photos alone.

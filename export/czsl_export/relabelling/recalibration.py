@@ -5,10 +5,9 @@ from dataclasses import replace
 from czsl_core.log import log
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary, union
-from czsl_runtime.scoring.calibration import Calibration, Goal, calibrate, warn_of_weak_points
-from czsl_runtime.scoring.held_out import HeldOut
+from czsl_export.inference.extend_vocabulary import build_extended_scorer
+from czsl_runtime.calibration import Calibration, Goal, HeldOut, calibrate, warn_of_weak_points
 from czsl_runtime.scoring.scorer import Scorer
-from czsl_train.inference.extend_vocabulary import build_extended_scorer
 from czsl_train.model import Model
 
 _FEW_PHOTOS = 100

@@ -16,15 +16,15 @@ from czsl_core.io.atomic_dir import staged_folder
 from czsl_core.log import log
 from czsl_core.types import Array
 from czsl_export.bundle_writer import BundleWriter, int8_form_for
+from czsl_export.inference.deployment import Deployment, background_of, deployed_scorer, with_background
 from czsl_export.parity import Answers, Photos
 from czsl_export.quantization.scorer_compression import compress
 from czsl_export.search.candidates import BUNDLES, Budget, Candidate
 from czsl_export.search.measure import CandidateMeasurer
 from czsl_export.search.space import EncoderShape, Variant, explore, explore_self, explore_student
+from czsl_runtime.calibration import calibrate
 from czsl_runtime.manifest import Int8Form, Precision
-from czsl_runtime.scoring.calibration import calibrate
 from czsl_runtime.scoring.pair_matrix import ScorerForm
-from czsl_train.inference.deployment import Deployment, background_of, deployed_scorer, with_background
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, Run
 from czsl_train.training.distillation import Teacher, TrainedModel, shares_text
@@ -97,7 +97,7 @@ class Search:
 
         self._dense, self._calibration = deployed_scorer(teacher.run, teacher.model, deployment)
         self._background = background_of(teacher.run, deployment)
-        self._val = Photos.of(teacher.val, "val", teacher.run.folds())
+        self._val = Photos.of(teacher.val, "val", teacher.run)
         self._original = Variant.of(teacher.run.record.config)
         self._photos = [*teacher.val.paths, *teacher.held_out]
         self._original_queries = teacher.queries(self._photos)

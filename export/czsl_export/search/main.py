@@ -10,6 +10,7 @@ from czsl_core.io.atomic_dir import scratch_folder
 from czsl_core.io.locking import exclusive
 from czsl_core.log import log
 from czsl_export.bundle_writer import int8_form_for
+from czsl_export.inference.deployment import Deployment
 from czsl_export.parity import Photos
 from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Budget, Candidates
 from czsl_export.search.generate import Search
@@ -18,7 +19,6 @@ from czsl_export.search.select import Optimization, write_best
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.registry import probe
 from czsl_runtime.bundle import BUNDLE_FORMAT
-from czsl_train.inference.deployment import Deployment
 from czsl_train.training.distillation import Teacher
 
 
@@ -72,7 +72,7 @@ def optimize_run(
                 )
             else:
                 measurer = CandidateMeasurer(
-                    Photos.of(teacher.val, "val", teacher.run.folds()),
+                    Photos.of(teacher.val, "val", teacher.run),
                     budget,
                     backend,
                     engine,

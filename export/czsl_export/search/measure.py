@@ -19,7 +19,7 @@ from czsl_export.search.agreement import expected_drop
 from czsl_export.search.candidates import Budget, Candidate
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.scoring.calibration import Calibration, calibrate
+from czsl_runtime.calibration import Calibration, calibrate
 from czsl_runtime.session import Session
 from czsl_runtime.timing import measure_interleaved
 

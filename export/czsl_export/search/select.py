@@ -17,10 +17,8 @@ from czsl_export.search.measure import CandidateMeasurer, Trial, rows_by_state
 from czsl_export.search.pareto_plot import draw_front
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, FRONT, Bundle
+from czsl_runtime.calibration import HeldOut, warn_of_weak_points
 from czsl_runtime.manifest import Optimized
-from czsl_runtime.scoring.calibration import warn_of_weak_points
-from czsl_runtime.scoring.held_out import HeldOut
-from czsl_train.inference.load_model import load_for_calibration
 
 TIMING_SECONDS = 1.5
 
@@ -160,7 +158,6 @@ def _photos_to_judge_on(data: Path, budget: Budget, reference: Bundle) -> Photos
         budget.check_without_labels()
         return Photos("held-out photos", held_out_photos(find_photos(data), required=True))
     vocabulary = reference.manifest.vocabulary
-    folds = reference.folds()
-    val = load_for_calibration(data, folds).split("val", vocabulary)
+    val = reference.load_data(data).split("val", vocabulary)
     rows_by_state(budget, val.labels, vocabulary)
-    return Photos.of(val, "val", folds)
+    return Photos.of(val, "val", reference)

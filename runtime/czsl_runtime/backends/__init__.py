@@ -10,7 +10,7 @@ To add one:
    `optimize` picks precisions by `int8_form`: see `_FAST_PRECISIONS` in `czsl_export/search/generate.py`.
 3. Add an extra that installs its library to `pyproject.toml`.
 4. Name it in the help of `--backend`, in `czsl_cli/options.py` and the commands `export` and `optimize`.
-5. For a GPU, give it a baseline in `czsl_benchmarks/speed/gpu_check.py`, and a turn in the Makefile's `gpu-check`.
+5. For a GPU, give it a baseline in `benchmarks/scripts/gpu_check.py`, and a turn in the Makefile's `gpu-check`.
    To resize frames and take arrays there, define `preprocess` and `run_resizer` with a `DevicePreprocessor`.
 
 `czsl-export verify BUNDLE --backend NAME` then checks it against the bundle's expected outputs. A GPU backend is also

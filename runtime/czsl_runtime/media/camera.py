@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from czsl_core.errors import CzslError, ImageError
-from czsl_runtime.media.video import Frame, grab_frames, load_opencv
+from czsl_core.errors import CzslError, ImageError, require_opencv
+from czsl_runtime.media.video import Frame, grab_frames
 
 _CAMERA = re.compile(
     r"camera:(?P<number>\d+)"
@@ -29,7 +29,7 @@ def camera_frames(name: str) -> Iterator[Frame]:
 
     A camera is not meant to end, so if it does, the last frame holds an error.
     """
-    cv2 = load_opencv()
+    cv2 = require_opencv()
     shown = redact_credentials(name)
     capture = _open_camera(cv2, name)
     if not capture.isOpened():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from czsl_core.errors import ImageError, require
+from czsl_core.errors import ImageError, require_opencv
 from czsl_core.images.decoding import ImageSource
 from czsl_core.log import log
 
@@ -48,14 +48,9 @@ def is_video(name: str) -> bool:
     return bool(_VIDEO.search(name))
 
 
-def load_opencv() -> Any:
-    """Import `cv2`, or raise a CzslError that says how to install it."""
-    return require("cv2", "video")
-
-
 def video_frames(name: str, every: int) -> Iterator[Frame]:
     """Decode one in `every` frames of a video. A damaged frame or an unreadable file gives a frame with the error."""
-    cv2 = load_opencv()
+    cv2 = require_opencv()
     if not os.access(name, os.R_OK):
         yield Frame(name, ImageError(f"{name} cannot be read: it does not exist, or permission is denied."))
         return

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from czsl_benchmarks import evaluate
+from czsl import evaluate
 from czsl_runtime.bundle import Bundle
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from czsl_benchmarks import evaluate, open_predictor
+from czsl import evaluate, open_predictor
 from czsl_core import CzslError
 from czsl_core.data import load_dataset
 from czsl_core.metrics import evaluate_scores
@@ -79,7 +79,7 @@ def test_labels_are_matched_by_name(stored_bundle, shapes):
 
 
 def test_filtering_is_opt_in_lists_what_it_drops_and_exports(cli, runs, bundles, shapes, config, tmp_path, monkeypatch):
-    monkeypatch.setattr("czsl_train.inference.feasibility._SHARES", np.array([0.5]))
+    monkeypatch.setattr("czsl_runtime.calibration.feasibility._SHARES", np.array([0.5]))
     assert evaluate(bundles(), shapes, world="open").dropped == []
     assert evaluate(runs("resnet"), shapes, world="open", feasible=True).dropped == []  # the data lists every pair
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from czsl_benchmarks import check, evaluate, reproduce
+from czsl import check, evaluate, reproduce
 from czsl_benchmarks.accuracy import reproduce as reproduction
 from czsl_benchmarks.accuracy.reproduction_table import within_noise
 from czsl_core import CzslError

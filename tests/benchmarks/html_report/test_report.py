@@ -7,13 +7,13 @@ from html.parser import HTMLParser
 import numpy as np
 from PIL import Image
 
-from czsl_benchmarks import evaluate, report
+from czsl import evaluate, report
 from czsl_core.data import load_dataset
 from czsl_core.vocabulary import Vocabulary
+from czsl_export.inference.hooks import watching
+from czsl_export.inference.load_model import load
 from czsl_runtime.bundle import Bundle
 from czsl_train import train
-from czsl_train.inference.hooks import watching
-from czsl_train.inference.load_model import load
 from czsl_train.run import Run
 
 

@@ -7,8 +7,9 @@ import os
 import open_clip
 import pytest
 
-from czsl_benchmarks import bench, doctor
-from czsl_benchmarks.speed import baselines, gpu_check, latency
+from benchmarks.scripts import gpu_baselines, gpu_check
+from czsl import bench, doctor
+from czsl_benchmarks.speed import latency
 from czsl_benchmarks.system import jetson
 from czsl_core import CzslError
 from czsl_core.data.synthetic import draw_dataset
@@ -126,14 +127,14 @@ def test_isolation_survives_a_crash_and_passes_errors_on():
         isolated(Predictor, "nowhere")
 
 
-def test_gpu_check_measures_every_backend_and_records_failures(gpu, no_cold_start, cli, tmp_path, monkeypatch):
+def test_gpu_check_measures_every_backend_and_records_failures(gpu, no_cold_start, capsys, tmp_path, monkeypatch):
     monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "tiny", TINY_CLIP)
     monkeypatch.setattr(gpu_check, "draw_dataset", functools.partial(draw_dataset, train=2, held_out=1))
-    monkeypatch.setattr(baselines.time_gpu_eager, "__defaults__", ("cpu",))
+    monkeypatch.setattr(gpu_baselines.time_gpu_eager, "__defaults__", ("cpu",))
     gpu.rtx.corrupt = lambda name, array: array * 2 if name == "queries" else array
-    result = cli("gpu-check", "--out", tmp_path, "--architecture", "tiny", "--seconds", 0.01)
+    status = gpu_check.main(["--out", str(tmp_path), "--architecture", "tiny", "--seconds", "0.01"])
     stored = json.loads((tmp_path / "stand-in-gpu-tiny.json").read_text())
-    assert result.status == 1
+    assert status == 1
     assert list(stored["errors"]) == ["tensorrt-rtx fp32", "tensorrt-rtx fp16", "tensorrt-rtx int8"]
     assert len(stored["baselines"]) == 4
     variants = [(row["backend"], row["precision"], row["compute_over_plain_engine"]) for row in stored["variants"]]
@@ -144,9 +145,9 @@ def test_gpu_check_measures_every_backend_and_records_failures(gpu, no_cold_star
         ("onnx-cuda", "fp16", None),
         ("tensorrt", "int8", 2.25 / 1.25),
     ]
-    assert "1.80, missed" in result.out
+    assert "1.80, missed" in capsys.readouterr().out
 
 
-def test_gpu_check_without_a_gpu_writes_nothing(no_gpu, cli, tmp_path):
-    assert cli("gpu-check", "--out", tmp_path).status == 2
+def test_gpu_check_without_a_gpu_writes_nothing(no_gpu, tmp_path):
+    assert gpu_check.main(["--out", str(tmp_path)]) == 2
     assert list(tmp_path.iterdir()) == []

@@ -1,4 +1,4 @@
-from czsl_benchmarks import bench
+from czsl import bench
 from czsl_runtime.timing import Latency, measure_interleaved
 
 
@@ -13,8 +13,7 @@ def test_interleaved_functions_take_turns():
     assert "".join(calls) == "aabb" * 10
 
 
-def test_a_run_adds_the_baselines(bundles, runs, pictures):
-    result = bench(bundles(), backend="onnx-cpu", batch_sizes=[3], seconds=0.01, image=pictures[0], run=runs("resnet"))
-    assert list(result.comparison) == ["bare_tower", "pixels_to_top_k", "image_to_top5", "eager_image_to_top5"]
+def test_it_times_the_given_photo_and_batch_size(stored_bundle, pictures):
+    result = bench(stored_bundle, backend="onnx-cpu", batch_sizes=[3], seconds=0.01, image=pictures[0])
     assert result.image_size == (128, 128)
     assert [batch.batch_size for batch in result.batches] == [3]

@@ -58,7 +58,7 @@ def test_a_model_without_the_key_keeps_pillows_pixels_and_needs_no_opencv(monkey
     monkeypatch.setitem(sys.modules, "cv2", None)
     expected = Image.fromarray(FRAME).resize((96, 96), Image.Resampling.BICUBIC)
     assert np.array_equal(Preprocessing(96, "squash").load(FRAME), expected)
-    with pytest.raises(CzslError, match=r"cv2 is not installed\. Run: .* pip install"):
+    with pytest.raises(CzslError, match=r"OpenCV cannot be imported.*On a Jetson.*pip install"):
         FAST.load(FRAME)
 
 

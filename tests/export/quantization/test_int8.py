@@ -7,7 +7,7 @@ import torch
 import transformers
 from onnx import numpy_helper
 
-from czsl_benchmarks import verify
+from czsl import verify
 from czsl_core import CzslError
 from czsl_export import export
 from czsl_export.graph.encoder import EncoderGraph

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from czsl_benchmarks import evaluate, verify
+from czsl import evaluate, verify
 from czsl_core import CheckFailed, CzslError
 from czsl_core.io.tensors import save_arrays
 from czsl_export import export

@@ -7,14 +7,14 @@ import json
 import numpy as np
 import pytest
 
-from czsl_benchmarks import evaluate, verify
+from czsl import evaluate, verify
 from czsl_core.data.synthetic import OBJECTS, STATES
 from czsl_core.vocabulary import Vocabulary
 from czsl_export import export_standalone, relabel
 from czsl_export.relabelling.new_words import calibrate_new_words
 from czsl_runtime import Predictor
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.scoring.held_out import HeldOut
+from czsl_runtime.calibration import HeldOut
 from czsl_runtime.scoring.scorer import Fusion, Scorer
 
 TRAINED = Vocabulary(tuple("abcd"), ("hat",))
@@ -83,6 +83,7 @@ def test_a_bundle_keeps_the_bias_of_its_added_words(bundles, runs, shapes, pictu
     with Predictor(bundle.folder, "onnx-cpu") as predictor:
         top_states = [prediction[0].state for prediction in predictor.predict(pictures)]
     assert 0 < top_states.count("wet") < len(pictures) / 2
-    assert evaluate(bundle.folder, shapes, split="val").deployed == bundle.manifest.calibration.validation
+    deployed = evaluate(bundle.folder, shapes, split="val").deployed
+    assert vars(bundle.manifest.calibration.validation).items() <= vars(deployed).items()
     assert verify(bundle.folder, run=run, data=shapes).passed
     assert export_standalone(bundle.folder, tmp_path / "model.onnx")

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from czsl_benchmarks import describe, evaluate, report, verify
+from czsl import describe, evaluate, report, verify
 from czsl_core import CzslError
 from czsl_core.data import load_dataset
 from czsl_core.data.synthetic import OBJECTS, STATES
@@ -57,7 +57,8 @@ def test_the_encoders_engine_is_kept_and_the_rest_is_written_again(cli, bundles,
     val = evaluate(new, shapes, split="val")
     manifest = Bundle.open(new).manifest
     assert val.photos == manifest.relabelled.photos == 30
-    assert val.deployed == manifest.calibration.validation != Bundle.open(old).manifest.calibration.validation
+    assert vars(manifest.calibration.validation).items() <= vars(val.deployed).items()
+    assert manifest.calibration.validation != Bundle.open(old).manifest.calibration.validation
     assert val.calibration_errors.pair == pytest.approx(manifest.calibration.errors.pair, abs=1e-3)
 
 

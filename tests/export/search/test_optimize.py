@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from czsl_benchmarks import compare, evaluate, pick, verify
+from czsl import compare, evaluate, pick, verify
 from czsl_benchmarks.speed.baselines import Whole
 from czsl_core import CzslError
 from czsl_export import optimize, relabel

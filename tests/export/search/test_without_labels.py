@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from czsl_benchmarks import pick, verify
+from czsl import pick, verify
 from czsl_core.data.unlabelled import held_out_photos
 from czsl_core.images.discovery import find_photos
 from czsl_export import optimize, relabel

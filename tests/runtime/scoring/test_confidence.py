@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from czsl_core import CzslError
-from czsl_core.metrics.calibration import calibration_error
+from czsl_core.metrics.reliability import calibration_error
 from czsl_runtime import Predictor
-from czsl_runtime.scoring.calibration import calibrate
+from czsl_runtime.calibration import HeldOut, calibrate
+from czsl_runtime.calibration.confidence import fit_confidence
 from czsl_runtime.scoring.confidence import Confidence, likeliest
-from czsl_runtime.scoring.held_out import HeldOut
 from tests.support.scorers import FUSIONS, random_queries, random_scorer
 
 
@@ -21,7 +21,7 @@ def drawn(truth, count, seed):
 @pytest.mark.parametrize("truth", [Confidence(0.4, 11.0), Confidence(2.0, 5.0, floor=15.0, margin=0.1)])
 def test_the_fit_finds_the_truth_and_is_calibrated_on_other_photos(truth):
     floors = [0.0, 15.0] if truth.floor else []
-    fitted = Confidence.fit(*drawn(truth, 8000, seed=0), floors)
+    fitted = fit_confidence(*drawn(truth, 8000, seed=0), floors)
     scores, hits = drawn(truth, 8000, seed=1)
     assert (fitted.scale, fitted.rest) == pytest.approx((truth.scale, truth.rest), rel=0.06)
     assert fitted.floor == truth.floor
@@ -37,13 +37,13 @@ def test_calibration_error_by_hand():
 def test_few_easy_photos_do_not_give_certainty():
     scores = np.tile([9.0, 1.0, 0.0], (8, 1))
     hits = np.tile([True, False, False], (8, 1))
-    assert 0.85 < Confidence.fit(scores, hits).of(scores)[0, 0] < 0.95
+    assert 0.85 < fit_confidence(scores, hits).of(scores)[0, 0] < 0.95
 
 
 def test_misleading_scores_do_not_reverse_the_ranking():
     scores = np.tile([2.0, 1.0, 0.0], (50, 1))
     hits = np.tile([False, False, True], (50, 1))
-    assert Confidence.fit(scores, hits).of(scores)[0] == pytest.approx([1 / 3] * 3, abs=0.01)
+    assert fit_confidence(scores, hits).of(scores)[0] == pytest.approx([1 / 3] * 3, abs=0.01)
 
 
 def test_low_scores_all_round_give_low_confidence():
@@ -57,8 +57,8 @@ def test_photos_of_no_candidate_get_low_confidence():
     gaps = np.array([0, 4])
     own = random.normal(10, 1, (200, 1)) - gaps
     others = random.normal(6, 1, (5000, 1)) - gaps
-    without = Confidence.fit(own, hits)
-    with_others = Confidence.fit(own, hits, others=others)
+    without = fit_confidence(own, hits)
+    with_others = fit_confidence(own, hits, others=others)
     assert with_others.of(others)[:, 0].mean() < 0.2 < 0.5 < without.of(others)[:, 0].mean()
     assert with_others.of(own)[:, 0].mean() > 0.95
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from czsl_core import CzslError
-from czsl_runtime.scoring.calibration import calibrate
-from czsl_runtime.scoring.held_out import HeldOut
+from czsl_runtime.calibration import HeldOut, calibrate
 from tests.support.scorers import FUSIONS, random_queries, random_scorer
 
 

@@ -11,11 +11,9 @@ import torch
 from czsl_core import CzslError
 from czsl_core.vocabulary import Vocabulary
 from czsl_train import TrainConfig, train
-from czsl_train.cache_dir import cache_root
 from czsl_train.config import unset_settings
-from czsl_train.methods import Features, Labels, Setup
+from czsl_train.methods import Features, Labels
 from czsl_train.methods.registry import find_method
-from czsl_train.methods.zero_shot import ZeroShot
 from czsl_train.presets import PRESETS, preset_settings
 from czsl_train.run import Run
 from tests.support.models import untrained_model
@@ -215,27 +213,6 @@ def test_checkpointed_chunks_give_the_same_gradients_and_keep_less(clip_config):
     chunked_gradients, chunked_size = gradients_and_saved_size(chunk=2)
     torch.testing.assert_close(whole_gradients, chunked_gradients, rtol=1e-3, atol=1e-4)
     assert chunked_size < whole_size / 4
-
-
-def test_a_setup_with_only_the_released_fields_builds_the_same_method(clip_config, empty_cache):
-    method, _ = make(clip_config, method="zero-shot", cache_gb=0)
-    given = method.setup
-    setup = Setup(
-        given.config.updated({"cache_gb": 1}),
-        given.vocabulary,
-        given.task,
-        given.text,
-        given.aligned,
-        given.pooled_width,
-        given.token_width,
-        given.width,
-        given.temperature,
-        False,
-    )
-    pairs = torch.tensor(SEEN)
-    assert setup.phrases == given.phrases
-    assert torch.equal(ZeroShot(setup).pair_vectors(pairs), method.pair_vectors(pairs))
-    assert not list(cache_root().glob("*/*"))  # no checksum identifies its text encoder, so nothing is stored
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -8,12 +8,12 @@ import signal
 import numpy as np
 import pytest
 
-from czsl_benchmarks import evaluate, pick, report, verify
+from czsl import evaluate, pick, report, verify
 from czsl_core import CzslError
 from czsl_core.data import load_for_folds
 from czsl_export import export, optimize, relabel
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.scoring.held_out import HeldOut
+from czsl_runtime.calibration import HeldOut
 from czsl_train import train
 from czsl_train.model import Model
 from czsl_train.run import Run

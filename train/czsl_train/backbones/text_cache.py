@@ -16,7 +16,7 @@ from czsl_core.images.prefetch import batched
 from czsl_core.io.eviction import mark_used
 from czsl_core.io.files import read_checked, write_checked
 from czsl_core.types import Array
-from czsl_train.backbones.base import Backbone, TextEncoder
+from czsl_train.backbones.base import Backbone
 from czsl_train.cache_dir import cache_subfolder, make_room
 from czsl_train.config import TrainConfig
 
@@ -29,18 +29,15 @@ _ROOM_FOR_TEXT = 50_000_000  # bytes, which is about as many prompts as are kept
 
 
 class TextEmbeddings:
-    """Encodes written prompts, and caches them in memory and in the feature cache on disk, up to `cache_gb`.
+    """Encodes written prompts, and caches them in memory and in the feature cache on disk, up to `cache_gb`."""
 
-    If `source` is a text encoder alone, no checksum identifies its weights, so its embeddings stay in memory.
-    """
-
-    def __init__(self, source: Backbone | TextEncoder, config: TrainConfig) -> None:
-        self._encoder = source.text if isinstance(source, Backbone) else source
+    def __init__(self, backbone: Backbone, config: TrainConfig) -> None:
+        self._encoder = backbone.text
         self._in_memory: dict[str, Array] = {}
         self._limit_gb = config.cache_gb
         self._folder: Path | None = None
-        if isinstance(source, Backbone) and config.cache_gb:
-            key = ("text", source.sources[-1].checksum, config.text_layers)
+        if config.cache_gb:
+            key = ("text", backbone.sources[-1].checksum, config.text_layers)
             self._folder = cache_subfolder(repr(key))
 
     def __call__(self, prompts: Sequence[str]) -> Tensor:

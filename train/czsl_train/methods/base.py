@@ -24,7 +24,7 @@ from czsl_train.run import Task
 
 @dataclass(frozen=True)
 class Setup:
-    """Everything that a method is built from. It also has the properties `phrases`, `embeddings` and `uses_offsets`.
+    """Everything that a method is built from. It also has the properties `phrases` and `uses_offsets`.
 
     Attributes:
         config: The settings, with the backbone's and the method's defaults filled in.
@@ -38,7 +38,7 @@ class Setup:
         width: D, the width in which images and text are compared.
         temperature: What cosine similarities are divided by. `queries` applies it.
         distilled: Whether the model is a student whose heads must make up for another image encoder than its teacher's.
-        text_cache: What `embeddings` returns, if its cache is to be shared on disk between runs.
+        embeddings: `embeddings(prompts)` encodes written prompts as unit vectors, each only once and without gradients.
     """
 
     config: TrainConfig
@@ -50,18 +50,13 @@ class Setup:
     token_width: int
     width: int
     temperature: float
-    distilled: bool = False
-    text_cache: TextEmbeddings | None = None
+    distilled: bool
+    embeddings: TextEmbeddings
 
     @cached_property
     def phrases(self) -> Vocabulary:
         """The text to encode for each name in `vocabulary`: its description, or else the name in plain words."""
         return phrases_of(self.vocabulary, self.config)
-
-    @cached_property
-    def embeddings(self) -> TextEmbeddings:
-        """`embeddings(prompts)` encodes written prompts as unit vectors, each only once and without gradients."""
-        return self.text_cache or TextEmbeddings(self.text, self.config)
 
     @property
     def uses_offsets(self) -> bool:

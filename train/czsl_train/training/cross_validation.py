@@ -20,8 +20,7 @@ from czsl_core.formatting import percent
 from czsl_core.log import log
 from czsl_core.metrics import BiasSweep, Metrics
 from czsl_core.types import Array
-from czsl_runtime.scoring.calibration import calibrate
-from czsl_runtime.scoring.held_out import Folds, HeldOut
+from czsl_runtime.calibration import Folds, HeldOut, calibrate
 from czsl_train.backbones import load_backbone
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, SUSPECTS, Epoch, Run, RunRecord, Validation, write_run

@@ -24,7 +24,6 @@ from czsl_core.types import Array, StrPath
 from czsl_train.backbones import load_backbone
 from czsl_train.config import TrainConfig
 from czsl_train.devices import choose_device
-from czsl_train.inference.load_model import load_for_calibration
 from czsl_train.model import IMAGE_ENCODER_PREFIX, Model
 from czsl_train.run import Epoch, Run, RunRecord
 from czsl_train.training.distributed import Distributed
@@ -112,8 +111,8 @@ class Teacher(TrainedModel):
     ) -> None:
         super().__init__(run)
         self.dataset = dataset
-        self.train = run.held_out(dataset, "train") if dataset else _NO_PHOTOS
-        self.val = run.held_out(dataset, "val") if dataset else _NO_PHOTOS
+        self.train = run.split(dataset, "train") if dataset else _NO_PHOTOS
+        self.val = run.split(dataset, "val") if dataset else _NO_PHOTOS
 
         found = _find_unlabelled_photos(unlabelled, dataset)
         self.held_out = held_out_photos(found, required=dataset is None) if hold_out else []
@@ -133,7 +132,7 @@ class Teacher(TrainedModel):
         if is_unlabelled_folder(Path(data)):
             log.info("%s is a plain folder of photos, so no labels are used", data)
             return cls(source, None, [data, *unlabelled], hold_out)
-        dataset = None if lists_only_pairs(Path(data)) else load_for_calibration(data, source.folds())
+        dataset = None if lists_only_pairs(Path(data)) else source.load_data(data)
         return cls(source, dataset, unlabelled, hold_out)
 
     @property

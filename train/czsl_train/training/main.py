@@ -10,9 +10,11 @@ import torch
 from czsl_core.data import load_for_folds, load_for_training
 from czsl_core.data.checks import describe_axes, unreadable_photos
 from czsl_core.data.dataset import Dataset
+from czsl_core.data.possible_pairs import read_possible_pairs
 from czsl_core.data.read_options import ReadOptions
 from czsl_core.data.splitting import Holdout
 from czsl_core.errors import CzslError, ImageError
+from czsl_core.images.background import read_background
 from czsl_core.images.checksum import short_checksums
 from czsl_core.log import log
 from czsl_core.types import Array, StrPath
@@ -22,7 +24,6 @@ from czsl_train.backbones.base import Backbone
 from czsl_train.backbones.text_cache import TextEmbeddings
 from czsl_train.config import TrainConfig, default_config, unset_settings
 from czsl_train.devices import choose_device
-from czsl_train.inference.deployment import read_background, read_possible_pairs
 from czsl_train.label_text import check_descriptions, descriptions_in, phrases_of, with_descriptions
 from czsl_train.methods.base import Method
 from czsl_train.methods.registry import find_method, read_code
@@ -33,7 +34,7 @@ from czsl_train.training.distributed import Distributed
 from czsl_train.training.fit import explain_out_of_memory, fit_model
 from czsl_train.training.losses import SupervisedLoss
 from czsl_train.training.resume import find_previous_run, resumed_method_code, resumed_record
-from czsl_train.trust import trust
+from czsl_train.trust import trust_code
 from czsl_train.word_vectors import word_similarities
 
 _MAX_NAMES_IN_WARNING = 10
@@ -68,7 +69,7 @@ def train_run(
     config = config.updated({})  # checks the types of a config that was made in Python
     method_code = resumed_method_code(config, previous) if previous else read_code(config.method)
     if method_code is not None and previous is None:
-        trust(method_code)  # the user named this file
+        trust_code(method_code)  # the user named this file
     method = find_method(config.method, method_code)
     device = choose_device(config.device, distributed.local_rank)
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from czsl_core.formatting import escape_formula, printable
+from czsl_runtime.calibration import HeldOut
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
-from czsl_runtime.scoring.held_out import HeldOut
 from czsl_runtime.scoring.scorer import Scorer
 
 

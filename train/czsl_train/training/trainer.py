@@ -11,13 +11,12 @@ import torch
 
 from czsl_core.data.dataset import Split
 from czsl_core.errors import CzslError
-from czsl_core.images.checksum import short_checksums
 from czsl_core.images.prefetch import batched
 from czsl_core.log import track
 from czsl_core.metrics import Metrics
 from czsl_core.types import Array
 from czsl_core.vocabulary import union
-from czsl_runtime.scoring.held_out import HeldOut
+from czsl_runtime.calibration import HeldOut
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_train.backbones.base import Features
 from czsl_train.config import TrainConfig
@@ -263,9 +262,8 @@ class Trainer:
         self._loss_totals = defaultdict(float, totals if self._distributed.is_main else {})
 
     def _metrics(self, scorer: Scorer, queries: Array) -> Metrics:
-        folds = self._model.task.folds  # a student of a run with folds is validated on that run's training photos
-        checksums = short_checksums(self._val.paths) if folds else None
-        return HeldOut.of(queries, self._val.labels, folds, checksums).sweep(scorer).metrics()
+        # A student of a run with folds is validated on that run's training photos.
+        return HeldOut.of_photos(self._val, queries, self._model.task.folds).sweep(scorer).metrics()
 
 
 def _count_photos(step: _Step) -> int:

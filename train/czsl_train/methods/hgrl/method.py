@@ -108,18 +108,15 @@ class HGRL(Method):
         def object_loss(query: Tensor, text: Tensor) -> Tensor:
             return config.loss_weight * group_loss(self._scale(query), text, object_groups, labels.object)
 
-        def pair_head() -> Tensor | None:
-            if self.pair is None:
-                return None
+        pair = None
+        if self.pair is not None:
             enhanced_state = self.state.enhance(state, state_groups, labels.state)
             enhanced_object = self.object.enhance(obj, object_groups, labels.object)
-            return self.pair(torch.cat([enhanced_state, enhanced_object], dim=1))  # Eq. 16
+            pair = self.pair(torch.cat([enhanced_state, enhanced_object], dim=1))  # Eq. 16
+        heads = _Heads(pair, state, obj)
 
         losses = {"base": self._pair_loss(embedding, pair_text, labels)}  # Eq. 18
-
         if config.zero_shot_start:
-            heads = _Heads(pair_head(), state, obj)
-
             # The text side learns from the embedding alone.
             unit_embedding = unit(embedding)
             losses["base_state"] = state_loss(unit_embedding, state_text)
@@ -133,18 +130,12 @@ class HGRL(Method):
 
             # The heads learn against that text, without changing it.
             heads = self._add_to_embedding(embedding, heads, 1.0)
-            losses["state"] = state_loss(heads.state, state_text.detach())
-            losses["object"] = object_loss(heads.object, object_text.detach())
-            pair = heads.pair
-            pair_text = pair_text.detach()
-        else:
-            # Gradients are summed in this order. Another order rounds differently, and changes a seed's weights.
-            losses["state"] = state_loss(state, state_text)
-            losses["object"] = object_loss(obj, object_text)
-            pair = pair_head()
+            pair_text, state_text, object_text = pair_text.detach(), state_text.detach(), object_text.detach()
 
-        if pair is not None:
-            losses["pair"] = config.loss_weight * self._pair_loss(pair, pair_text, labels)
+        losses["state"] = state_loss(heads.state, state_text)
+        losses["object"] = object_loss(heads.object, object_text)
+        if heads.pair is not None:
+            losses["pair"] = config.loss_weight * self._pair_loss(heads.pair, pair_text, labels)
         return losses
 
     def queries(self, features: Features) -> Tensor:

@@ -9,7 +9,7 @@ from czsl_core.errors import CzslError
 from czsl_core.metrics.curve import BIAS_MARGIN
 from czsl_core.metrics.protocol import pair_draws
 from czsl_core.types import Array
-from czsl_runtime.scoring.held_out import HeldOut
+from czsl_runtime.calibration.held_out import HeldOut
 from czsl_runtime.scoring.scorer import Scorer
 
 # The margin: the recall must be reached in this share of the bootstrap samples of pairs and photos.

@@ -1,12 +1,11 @@
 import dataclasses
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from czsl_core import CzslError
-from czsl_runtime.scoring.held_out import HeldOut
-from czsl_train.inference.feasibility import feasibility, keep_feasible
+from czsl_runtime.calibration import HeldOut
+from czsl_runtime.calibration.feasibility import feasibility, keep_feasible
 from tests.support.scorers import FUSIONS, random_scorer
 
 
@@ -29,14 +28,14 @@ def test_the_threshold_drops_distractors_and_keeps_what_validation_shows(monkeyp
     table = np.where(scorer.seen, np.inf, np.arange(20)).reshape(4, 5)
     queries = np.eye(20, dtype=np.float32)[[0, 2, 11, 19], None]
     queries[:, 0, [1, 3, 5]] = 2  # the three least feasible pairs win everywhere
-    monkeypatch.setattr("czsl_train.inference.feasibility.feasibility", lambda *_: table)
-    task = SimpleNamespace(state_similarity=None, object_similarity=None)
+    monkeypatch.setattr("czsl_runtime.calibration.feasibility.feasibility", lambda *_: table)
+    similarities = (None, None)
     held_out = HeldOut.of(queries, scorer.pairs[[0, 2, 11, 19]])
-    assert keep_feasible(scorer, task, held_out, scorer.pairs[[3]]).dropped() == [("s0", "o1"), ("s1", "o0")]
-    kept = keep_feasible(scorer, task, held_out, scorer.pairs[:0])
+    assert keep_feasible(scorer, similarities, held_out, scorer.pairs[[3]]).dropped() == [("s0", "o1"), ("s1", "o0")]
+    kept = keep_feasible(scorer, similarities, held_out, scorer.pairs[:0])
     assert kept.dropped() == [("s0", "o1"), ("s0", "o3"), ("s1", "o0")]
     assert kept.seen.sum() == scorer.seen.sum()
     # A photo of a dropped pair counts as wrong.
     assert kept.sweep(queries, scorer.pairs[[0, 2, 11, 1]]).metrics().best_unseen == 0.5
     with pytest.raises(CzslError, match="both seen and unseen"):
-        keep_feasible(scorer, task, HeldOut.of(queries[:2], scorer.pairs[[0, 2]]), scorer.pairs[:0])
+        keep_feasible(scorer, similarities, HeldOut.of(queries[:2], scorer.pairs[[0, 2]]), scorer.pairs[:0])

@@ -8,10 +8,12 @@ import numpy as np
 from czsl_core.errors import CzslError
 from czsl_core.log import log
 from czsl_core.metrics import OperatingPoint
-from czsl_runtime.scoring.confidence import GRAPH_TOP_K, CalibrationErrors, Confidence
-from czsl_runtime.scoring.held_out import HeldOut
-from czsl_runtime.scoring.recall import StateRecall, require_recall
-from czsl_runtime.scoring.rejection import Gate, Rejection
+from czsl_runtime.calibration.confidence import CalibrationErrors, fit_confidence
+from czsl_runtime.calibration.held_out import HeldOut
+from czsl_runtime.calibration.recall import StateRecall, require_recall
+from czsl_runtime.calibration.rejection import gate_below
+from czsl_runtime.scoring.confidence import GRAPH_TOP_K, Confidence
+from czsl_runtime.scoring.rejection import Rejection
 from czsl_runtime.scoring.scorer import Scorer
 
 # Larger than any difference of scores, and small enough for fp32 to keep their order.
@@ -127,7 +129,7 @@ def calibrate(
     poor_fit = None
     if goal.reject_poor_fit and held_out.photo_count >= _MIN_PHOTOS_FOR_REJECTION:
         top_scores, _ = held_out.rank(scorer, 1)
-        poor_fit = Gate.below(top_scores[:, 0])
+        poor_fit = gate_below(top_scores[:, 0])
     if poor_fit or background:
         scorer = replace(scorer, rejection=Rejection(poor_fit, background))
     scorer, errors = _with_confidence(scorer, _mixed(held_out, scorer, goal.unseen_share), others)
@@ -191,6 +193,6 @@ def _with_confidence(scorer: Scorer, held_out: HeldOut, others: HeldOut | None) 
     # In probability space, a pair with no evidence at all scores 0 or the bias.
     floors = () if scorer.fusion.space == "log" else sorted({0.0, scorer.bias})
 
-    scorer = replace(scorer, confidence=Confidence.fit(scores, hits, floors, other_scores))
+    scorer = replace(scorer, confidence=fit_confidence(scores, hits, floors, other_scores))
     confidences = scorer.confidences(scores, held_out.queries)
     return scorer, CalibrationErrors.of(confidences, scorer.pairs[columns], held_out.labels)

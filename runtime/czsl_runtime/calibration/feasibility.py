@@ -7,9 +7,8 @@ import numpy as np
 from czsl_core.errors import CzslError
 from czsl_core.metrics import BiasSweep
 from czsl_core.types import Array
-from czsl_runtime.scoring.held_out import HeldOut
+from czsl_runtime.calibration.held_out import HeldOut
 from czsl_runtime.scoring.scorer import Scorer
-from czsl_train.run import Task
 
 # Thresholds are tried that drop these shares of the unseen pairs.
 _SHARES = np.arange(10) / 10
@@ -28,17 +27,18 @@ def feasibility(seen_pairs: Array, state_similarity: Array, object_similarity: A
     return np.where(is_seen, np.inf, (closest_object + closest_state) / 2)
 
 
-def keep_feasible(scorer: Scorer, task: Task, held_out: HeldOut, protected: Array) -> Scorer:
+def keep_feasible(scorer: Scorer, similarities: tuple[Array, Array], held_out: HeldOut, protected: Array) -> Scorer:
     """Drop the pairs below the feasibility threshold that does best on held-out photos, and record that threshold.
 
-    The `protected` pairs [n, 2] stay whatever their score, as the seen ones do. The threshold is chosen without this
-    protection, or the held-out photos could never lose by a higher one.
+    `similarities` are the cosines that `feasibility` takes. The `protected` pairs [n, 2] stay whatever their score, as
+    the seen ones do. The threshold is chosen without this protection, or the held-out photos could never lose by a
+    higher one.
     """
     if not len(held_out.labels) or held_out.sweep(scorer).metrics().reason:
         raise CzslError("The feasibility threshold is chosen on validation photos of both seen and unseen pairs.")
 
     def scores_of(scorer: Scorer) -> Array:
-        table = feasibility(scorer.pairs[scorer.seen], task.state_similarity, task.object_similarity)
+        table = feasibility(scorer.pairs[scorer.seen], *similarities)
         return table[scorer.pairs[:, 0], scorer.pairs[:, 1]]
 
     # Each fold has seen pairs of its own, and so feasibility scores of its own.

@@ -5,15 +5,15 @@ import dataclasses
 import numpy as np
 
 from czsl_core.types import Array
+from czsl_export.inference.deployment import Deployment, deployed_scorer
+from czsl_export.inference.extend_vocabulary import build_extended_scorer, load_with_vocabulary
 from czsl_runtime.backends.base import Backend, Frames, Outputs
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.scoring.calibration import calibrate
+from czsl_runtime.calibration import calibrate
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.session import Session
 from czsl_train.devices import choose_device
-from czsl_train.inference.deployment import Deployment, deployed_scorer
-from czsl_train.inference.extend_vocabulary import build_extended_scorer, load_with_vocabulary
 from czsl_train.model import Model
 from czsl_train.run import Run
 

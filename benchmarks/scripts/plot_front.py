@@ -1,4 +1,7 @@
-"""Plots accuracy against latency from a result file: `python -m czsl_benchmarks.plot_front RESULT.json OUT.svg`."""
+"""Plots accuracy against latency from a result file.
+
+Usage: python -m benchmarks.scripts.plot_front RESULT.json OUT.svg
+"""
 
 import argparse
 import json

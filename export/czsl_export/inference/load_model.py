@@ -1,25 +1,21 @@
 """Opens a folder that may be a run or a bundle. torch is imported only when a run is loaded for inference."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from czsl_core.data import load_dataset, load_for_folds
-from czsl_core.data.dataset import Dataset, Split
+from czsl_core.data.dataset import Split
 from czsl_core.data.read_options import ReadOptions
 from czsl_core.errors import CzslError, require_training
-from czsl_core.images.checksum import short_checksums
 from czsl_core.log import log
 from czsl_core.types import StrPath
+from czsl_export.inference.deployment import Deployment
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
 from czsl_runtime.predictor import Predictor
-from czsl_runtime.scoring.held_out import Folds
 from czsl_runtime.session import Session
-from czsl_train.inference.deployment import Deployment
 from czsl_train.run import RUN_FORMAT, Run
-from czsl_train.trust import trust_run
 
 
 def open_run_or_bundle(model: StrPath) -> Run | Bundle:
@@ -45,7 +41,7 @@ def load(stored: Run | Bundle, backend: str, engine: EngineOptions | None = None
     if backend != "auto":
         raise CzslError(f"{stored.folder} is a run, which only torch can run. Export it to use {backend}.")
     require_training()
-    from czsl_train.inference.torch_backend import load_run
+    from czsl_export.inference.torch_backend import load_run
 
     return load_run(stored, Deployment(feasible=feasible))
 
@@ -61,25 +57,9 @@ def open_source(run: StrPath, bundle: Bundle) -> Run:
 def load_source(run: Run, bundle: Bundle) -> Session:
     """Load a run in PyTorch with a bundle's pairs, even relabelled ones, as the reference for that bundle."""
     require_training()
-    from czsl_train.inference.torch_backend import load_like, load_relabelled
+    from czsl_export.inference.torch_backend import load_like, load_relabelled
 
     return load_relabelled(run, bundle) if bundle.manifest.relabelled else load_like(run, bundle)
-
-
-def load_for_calibration(data: StrPath, folds: Folds | None) -> Dataset:
-    """Load a data set whose validation photos a model can be calibrated and judged on, once it is made faster.
-
-    If the model's run had `folds`, the photos that they reserve are the validation split.
-    """
-    if folds is None:
-        return load_dataset(data)
-    dataset = load_for_folds(data)
-    photos = dataset.split("train")
-    is_reserved = np.isin(short_checksums(photos.paths), folds.photos[folds.is_reserved])
-    if not is_reserved.any():
-        raise CzslError(f"{data} lacks the photos that the run was cross-validated on. Give the data that it had.")
-    splits = {"train": photos.take(np.flatnonzero(~is_reserved)), "val": photos.take(np.flatnonzero(is_reserved))}
-    return replace(dataset, splits={**dataset.splits, **splits})
 
 
 def labelled_photos(
@@ -91,8 +71,7 @@ def labelled_photos(
     folds, every split but a test split that the data names means all photos that it trained on, unless
     `use_saved_split` is set. `options` add to those that were saved with the data.
     """
-    folds = stored.folds()
-    if folds is None or use_saved_split:
+    if not stored.has_folds or use_saved_split:
         dataset = load_dataset(data, options)
     else:
         dataset = load_for_folds(data, options)
@@ -100,26 +79,24 @@ def labelled_photos(
             split = "train"
 
     if isinstance(stored, Run):
-        photos = stored.held_out(dataset, split)
+        photos = stored.split(dataset, split)
     elif stored.manifest.relabelled:
         photos = dataset.split_within(split, stored.scorer.vocabulary, stored.scorer.pairs)
     else:
         photos = dataset.split(split, stored.scorer.vocabulary)
 
-    if folds is None:
-        return photos
-    checksums = short_checksums(photos.paths)
-    is_left_out = folds.is_memorised(checksums)
+    is_left_out = stored.is_memorised(photos)
     if is_left_out.all():
         raise CzslError("The model learned from these photos and has no out-of-fold scores of them. Give others.")
     if is_left_out.any():
         message = "%d photos are left out, because the model learned from them and has no out-of-fold scores of them."
         log.warning(message, is_left_out.sum())
+        photos = photos.take(np.flatnonzero(~is_left_out))
 
     is_optimized = isinstance(stored, Bundle) and stored.manifest.optimized is not None
-    if is_optimized and folds.includes_any(checksums[~is_left_out]):
+    if is_optimized and stored.is_out_of_fold(photos):
         log.warning("optimize chose this bundle on these photos, which flatters it. Measure it on new photos too.")
-    return photos.take(np.flatnonzero(~is_left_out))
+    return photos
 
 
 def open_predictor(
@@ -128,7 +105,6 @@ def open_predictor(
     *,
     engine: EngineOptions | None = None,
     bit_depth: int | None = None,
-    trust_code: bool = False,
 ) -> Predictor:
     """Open a `Predictor` for a bundle, or for a run in the open world.
 
@@ -137,7 +113,6 @@ def open_predictor(
         backend: A backend's name, or "auto". A run takes only "auto".
         engine: The options of a bundle's TensorRT engine.
         bit_depth: How many bits of a 16-bit image are in use. By default, as in training.
-        trust_code: Whether to trust, from now on, the code of a custom method in a given run.
 
     Returns:
         The predictor.
@@ -145,8 +120,6 @@ def open_predictor(
     Raises:
         CzslError: If the folder cannot be opened, or its model cannot be loaded on that backend.
     """
-    if trust_code:
-        trust_run(model)
     stored = open_run_or_bundle(model)
     session = load(stored, backend, engine)
     return Predictor.from_session(session.with_bit_depth(bit_depth))

@@ -1,6 +1,6 @@
 """Measures the compressed scorers at the size of C-GQA's open world: speed, memory and top-1 agreement.
 
-python -m czsl_export.scorer_scaling RUN DATA GLOVE.txt
+python -m benchmarks.scripts.scorer_scaling RUN DATA GLOVE.txt
 """
 
 import json
@@ -24,7 +24,7 @@ from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary, label_key
 from czsl_runtime.backends.onnx_cpu import CpuScorer
 from czsl_runtime.bundle import MATRICES
-from czsl_runtime.scoring.calibration import calibrate
+from czsl_runtime.calibration import calibrate
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Fusion, Scorer
@@ -47,8 +47,8 @@ def agreement(run_folder: Path, data: Path, words: Path, sizes: tuple[int, int])
     The GloVe file `words` pads the vocabulary to `sizes` states and objects, so the run's method must be able to
     encode new words. The unseen bias and the shortlist's length come from validation.
     """
+    from czsl_export.inference.extend_vocabulary import load_with_vocabulary
     from czsl_export.quantization.scorer_compression import compress
-    from czsl_train.inference.extend_vocabulary import load_with_vocabulary
     from czsl_train.run import Run
     from czsl_train.training.features import FeatureSource
 
@@ -180,7 +180,7 @@ def _pad_vocabulary(vocabulary: Vocabulary, glove_file: Path, sizes: tuple[int, 
 
 if __name__ == "__main__":
     # The child process that measures memory must find its function under the module's real name.
-    from czsl_export import scorer_scaling
+    from . import scorer_scaling
 
     cgqa_sizes = (COUNTS["c-gqa"]["states"], COUNTS["c-gqa"]["objects"])
     run_path, data_path, words_path = map(Path, sys.argv[1:])

@@ -7,9 +7,9 @@ import pytest
 
 from czsl_core import CzslError
 from czsl_core.vocabulary import Vocabulary
-from czsl_runtime.scoring.calibration import Goal, calibrate, warn_of_weak_points
-from czsl_runtime.scoring.held_out import Folds, HeldOut
-from czsl_runtime.scoring.rejection import Background, Rejection
+from czsl_runtime.calibration import Folds, Goal, HeldOut, calibrate, warn_of_weak_points
+from czsl_runtime.calibration.rejection import fit_background
+from czsl_runtime.scoring.rejection import Rejection
 from czsl_runtime.scoring.scorer import Fusion, Scorer
 
 VOCABULARY = Vocabulary(("fresh", "rotten"), tuple("abcdef"))
@@ -93,7 +93,7 @@ def test_poor_fit_and_background_each_reject_what_the_other_misses():
     fits_nothing = relevant.queries - 4
     fits_too_well = relevant.queries + 4
     scorer = dataclasses.replace(
-        SCORER, rejection=Rejection(background=Background.fit(relevant.queries, fits_too_well))
+        SCORER, rejection=Rejection(background=fit_background(relevant.queries, fits_too_well))
     )
     scorer, calibration = calibrate(scorer, relevant, Goal(reject_poor_fit=True))
 
@@ -104,16 +104,16 @@ def test_poor_fit_and_background_each_reject_what_the_other_misses():
     assert rejected(fits_nothing) > 0.9
     assert rejected(fits_too_well) > 0.9
     with pytest.raises(CzslError, match="cannot tell the background"):
-        Background.fit(relevant.queries, photos(seed=1).queries)
+        fit_background(relevant.queries, photos(seed=1).queries)
 
 
 def test_a_background_fitted_on_few_wide_embeddings_spares_new_photos():
     random = np.random.default_rng(0)
     relevant, new, same, other = random.normal(size=(4, 60, 1, 300))
-    background = Background.fit(np.repeat(relevant, 2, axis=0), other + 0.5)
+    background = fit_background(np.repeat(relevant, 2, axis=0), other + 0.5)
     assert (background.gate.of(new[:, 0] @ background.vector) > 0.5).mean() > 0.95
     with pytest.raises(CzslError, match="cannot tell the background"):
-        Background.fit(np.repeat(relevant, 2, axis=0), same)
+        fit_background(np.repeat(relevant, 2, axis=0), same)
 
 
 def test_a_trained_photo_is_scored_as_each_fold_that_held_it_out_did():

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from benchmarks.scripts import scorer_scaling
 from czsl_core import CzslError
 from czsl_core.vocabulary import Vocabulary
-from czsl_export import scorer_scaling
+from czsl_export.inference.extend_vocabulary import load_with_vocabulary
 from czsl_train import train
-from czsl_train.inference.extend_vocabulary import load_with_vocabulary
 from czsl_train.model import Model
 from czsl_train.run import Run
 

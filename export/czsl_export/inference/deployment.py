@@ -6,27 +6,22 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from czsl_core.data.csv_reader import read_pairs
+from czsl_core.data.possible_pairs import read_possible_pairs
 from czsl_core.errors import CzslError
-from czsl_core.formatting import shortened_list
-from czsl_core.images.discovery import find_photos
+from czsl_core.images.background import read_background
 from czsl_core.images.prefetch import batched
-from czsl_core.images.preprocess import Preprocessing
-from czsl_core.log import log, track
+from czsl_core.log import track
 from czsl_core.types import Array, StrPath, World
-from czsl_core.vocabulary import Vocabulary, check_world, union
-from czsl_runtime.scoring.calibration import Calibration, Goal, calibrate
-from czsl_runtime.scoring.held_out import HeldOut
-from czsl_runtime.scoring.rejection import Background, Rejection
+from czsl_core.vocabulary import check_world, union
+from czsl_runtime.calibration import Calibration, Goal, HeldOut, calibrate, keep_feasible
+from czsl_runtime.calibration.rejection import fit_background
+from czsl_runtime.scoring.rejection import Rejection
 from czsl_runtime.scoring.scorer import Scorer
-from czsl_train.inference.feasibility import keep_feasible
 from czsl_train.run import Run
 
 if TYPE_CHECKING:
     from czsl_train.model import Model
 
-# A mean embedding gains little from more, and a run stores them.
-_MAX_BACKGROUND_PHOTOS = 100
 _BATCH = 8
 
 
@@ -65,7 +60,9 @@ def deployed_scorer(run: Run, model: "Model", deployment: Deployment) -> tuple[S
 
     held_out = run.calibration_photos()
     if deployment.feasible:
-        scorer = keep_feasible(scorer, task, held_out, protected=union(task.known_pairs, task.listed_pairs))
+        scorer = keep_feasible(
+            scorer, task.similarities, held_out, protected=union(task.known_pairs, task.listed_pairs)
+        )
 
     background = background_of(run, deployment)
     scorer = with_background(scorer, model, held_out, background)
@@ -97,34 +94,4 @@ def with_background(scorer: Scorer, model: "Model", held_out: HeldOut, backgroun
     queries = []
     for batch in track(batches, "Embedding the background", len(batches)):
         queries.append(model.encode(np.stack([preprocessing.load(image) for image in batch])))
-    return replace(scorer, rejection=Rejection(background=Background.fit(held_out.queries, np.concatenate(queries))))
-
-
-def read_background(folder: Path, preprocessing: Preprocessing) -> Array:
-    """Load a folder's photos of nothing relevant as [n, H, W, 3], or an evenly spaced sample if there are many."""
-    paths = find_photos(folder) if folder.is_dir() else []
-    if not paths:
-        raise CzslError(f"No photos were found in {folder}. Give --background a folder of photos.")
-    if len(paths) > _MAX_BACKGROUND_PHOTOS:
-        log.info("Using %d of the %d background photos", _MAX_BACKGROUND_PHOTOS, len(paths))
-        paths = [paths[index] for index in np.linspace(0, len(paths) - 1, _MAX_BACKGROUND_PHOTOS).astype(int)]
-    return np.stack([preprocessing.load(path) for path in paths])
-
-
-def read_possible_pairs(path: Path, vocabulary: Vocabulary, known_pairs: Array) -> Array:
-    """Read the pairs [C, 2] that can exist from a CSV of `state,object`, which must include `known_pairs` [n, 2]."""
-    listing = read_pairs(path)
-    named_pairs = listing.listed["test"]
-    new_words = Vocabulary.of(named_pairs).beyond(vocabulary)
-    if new_words.states or new_words.objects:
-        names = shortened_list([*new_words.states, *new_words.objects])
-        raise CzslError(f"{path} has words that the data lacks: {names}. Correct them, or add them later with relabel.")
-    if listing.descriptions.states or listing.descriptions.objects:
-        log.warning("The descriptions in %s are not used. Give them with the data, or as settings.", path)
-
-    pairs = union(vocabulary.index(named_pairs))
-    missing = known_pairs[vocabulary.locate(known_pairs, pairs) < 0]
-    if len(missing):
-        names = shortened_list([" ".join(vocabulary.name(pair)) for pair in missing])
-        raise CzslError(f"{path} lacks pairs that the data has: {names}. Add them, or drop them later with relabel.")
-    return pairs
+    return replace(scorer, rejection=Rejection(background=fit_background(held_out.queries, np.concatenate(queries))))

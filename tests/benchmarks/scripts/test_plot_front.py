@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from czsl_benchmarks.plot_front import main
+from benchmarks.scripts.plot_front import main
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -15,6 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import load_file
 
+from czsl_core.data.dataset import Split
+from czsl_core.images.checksum import short_checksums
 from czsl_core.metrics import BiasSweep
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary
@@ -61,14 +63,6 @@ class Folds:
             is_held_out=self.is_held_out & self.is_reserved,
             score_changes=self.score_changes[self.is_reserved[photo_of_row]],
         )
-
-    def includes_any(self, checksums: Array) -> bool:
-        """Tell whether the run trained on any of the photos with these short checksums."""
-        return bool(np.isin(checksums, self.photos).any())
-
-    def is_memorised(self, checksums: Array) -> Array:
-        """Mark the photos that a student learned from, or that every fold had to, such as the only one of a word."""
-        return np.isin(checksums, self.photos[~self.is_held_out.any(axis=0)])
 
     def locate(self, checksums: Array) -> Array:
         """Find the index [n] in `photos` of each of the short `checksums` [n], or -1 if the run did not train on it."""
@@ -129,6 +123,11 @@ class HeldOut:
         fold = np.concatenate([unused, fold])
         change_rows = np.concatenate([unused, change_rows])
         return cls(queries[photos], labels[photos], photos, checksums[photos], fold, change_rows, folds)
+
+    @classmethod
+    def of_photos(cls, photos: Split, queries: Array, folds: Folds | None) -> "HeldOut":
+        """Do what `of` does, for photos on disk. They are read only if there are `folds`."""
+        return cls.of(queries, photos.labels, folds, short_checksums(photos.paths) if folds else None)
 
     @property
     def photo_count(self) -> int:

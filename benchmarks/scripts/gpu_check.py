@@ -1,6 +1,9 @@
 """Trains and exports a model on this machine, then verifies and times every GPU backend and precision."""
 
+import argparse
+import logging
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +12,12 @@ from typing import Any, get_args
 
 from czsl_benchmarks.speed.latency import Benchmark, bench
 from czsl_benchmarks.system.machine import Machine
+from czsl_cli.output import print_table
+from czsl_cli.output.diagnostics import print_machine
 from czsl_core import isolation
 from czsl_core.data.synthetic import draw_dataset
 from czsl_core.errors import CzslError, require_training
+from czsl_core.formatting import percent
 from czsl_core.io.files import write_atomically
 from czsl_core.io.schema import to_json
 from czsl_core.log import log
@@ -23,6 +29,8 @@ from czsl_runtime.manifest import Precision
 from czsl_runtime.timing import Latency
 from czsl_train import TrainConfig, train
 
+_SPEED_UP_GOAL = 3.0
+_OVERHEAD_GOAL = 1.05
 # The baselines' keys in the JSON result. The last takes the backend's name.
 _EAGER = "eager fp16"
 _PLAIN_ONNX = "plain ONNX tower"
@@ -48,7 +56,7 @@ class GpuVariant:
 
 @dataclass(frozen=True)
 class GpuCheck:
-    """The result of `gpu-check`.
+    """The result of the check.
 
     Attributes:
         passed: Whether there were no errors and no failures of parity. A missed speed goal fails nothing.
@@ -107,7 +115,7 @@ class _Measurer:
 
     def time_baselines(self) -> dict[str, Latency]:
         """Time eager PyTorch, and the bare image encoder on each backend."""
-        from czsl_benchmarks.speed import baselines
+        from . import gpu_baselines
 
         latencies = {}
 
@@ -116,12 +124,12 @@ class _Measurer:
             if latency is not None:
                 latencies[label] = latency
 
-        time_baseline(_EAGER, baselines.time_gpu_eager)
+        time_baseline(_EAGER, gpu_baselines.time_gpu_eager)
         for backend in self._backends:
             if backend == "onnx-cuda":
-                time_baseline(_PLAIN_ONNX, baselines.time_gpu_plain_onnx)
+                time_baseline(_PLAIN_ONNX, gpu_baselines.time_gpu_plain_onnx)
             else:
-                time_baseline(_PLAIN_ENGINE.format(backend), baselines.time_gpu_plain_engine, backend)
+                time_baseline(_PLAIN_ENGINE.format(backend), gpu_baselines.time_gpu_plain_engine, backend)
         return latencies
 
     def measure_precision(self, precision: Precision, baselines: dict[str, Latency]) -> list[GpuVariant]:
@@ -178,7 +186,7 @@ def _train_on_synthetic_data(folder: Path, architecture: str) -> tuple[Path, Pat
     """Return the data and the run. Speed does not depend on the weights, so the backbone's are random."""
     import open_clip
 
-    from czsl_train.backbones.random_clip import save_untrained_clip
+    from .random_clip import save_untrained_clip
 
     if architecture not in open_clip.list_models():
         raise CzslError(f"open_clip has no architecture '{architecture}'. Try ViT-B-16-quickgelu.")
@@ -206,3 +214,60 @@ def _save(result: GpuCheck, folder: Path) -> None:
     path = folder / f"{stem}.json"
     write_atomically(path, to_json(result, indent=1).encode())
     log.info("Wrote %s", path)
+
+
+def _print_result(result: GpuCheck) -> None:
+    """Print the GPU baselines, each backend and precision against the speed goals, and what failed."""
+    print_machine(result.machine)
+    header = (
+        f"{result.architecture}, batch 1",
+        "Median ms",
+        "Top-1 agreement (%)",
+        f"Speed-up over eager (goal {_SPEED_UP_GOAL:g})",
+        f"Compute over plain engine (goal {_OVERHEAD_GOAL:g})",
+    )
+    baseline_rows = [[name, f"{latency.median:.2f}", "", "", ""] for name, latency in result.baselines.items()]
+    variant_rows = [_gpu_variant_row(variant) for variant in result.variants]
+    print_table(header, baseline_rows + variant_rows)
+    for heading, reasons in (("Not available", result.unavailable), ("FAILED", result.errors)):
+        for name, reason in reasons.items():
+            print(f"{heading}: {name}. {reason}")
+
+
+def _gpu_variant_row(variant: GpuVariant) -> list[str]:
+    parity = variant.verification.parity
+    speed_up = variant.speed_up_over_eager
+    overhead = variant.compute_over_plain_engine
+    return [
+        f"{variant.backend} {variant.precision}",
+        f"{variant.benchmark.batches[0].latency.median:.2f}",
+        percent(parity.top1_agreement if parity else None),
+        _format_goal(speed_up, met=speed_up >= _SPEED_UP_GOAL) if speed_up else "",
+        _format_goal(overhead, met=overhead <= _OVERHEAD_GOAL) if overhead else "",
+    ]
+
+
+def _format_goal(ratio: float, met: bool) -> str:
+    return f"{ratio:.2f}, {'met' if met else 'missed'}"
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run the check, and return the exit status."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"), help="the folder for the results")
+    parser.add_argument("--architecture", default="ViT-B-16-quickgelu", help="the open_clip ViT to time")
+    parser.add_argument("--seconds", type=float, default=3.0, help="the minimum duration of each measurement")
+    options = parser.parse_args(arguments)
+    try:
+        result = run_gpu_check(options.out, options.architecture, options.seconds)
+    except CzslError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    _print_result(result)
+    return 0 if result.passed else 1
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    log.setLevel(logging.INFO)
+    sys.exit(main())

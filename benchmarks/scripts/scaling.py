@@ -2,7 +2,7 @@
 
 The label sets have the public benchmarks' sizes, and the JPEG has a phone camera's. To print the results as JSON:
 
-    python -m czsl_benchmarks.scaling
+    python -m benchmarks.scripts.scaling
 """
 
 import io
@@ -173,10 +173,11 @@ def _untrained_model(counts: dict[str, int], architecture: str, folder: Path) ->
     import open_clip
 
     from czsl_train.backbones import load_backbone
-    from czsl_train.backbones.random_clip import save_untrained_clip
     from czsl_train.config import TrainConfig
     from czsl_train.model import Model
     from czsl_train.run import RunRecord, Task
+
+    from .random_clip import save_untrained_clip
 
     clip_config = open_clip.get_model_config(architecture)
     vision_config = {**clip_config["vision_cfg"], "layers": 1}  # the image encoder is never run
@@ -227,7 +228,7 @@ def _activation_bytes(model: "Model", pairs: Array) -> int:
 
 if __name__ == "__main__":
     # A function is pickled by its module's name, and the child process cannot import this one as __main__.
-    from czsl_benchmarks import scaling
+    from . import scaling
 
     results = {
         "evaluator_memory": isolated(scaling.evaluator_memory, COUNTS["c-gqa"]),

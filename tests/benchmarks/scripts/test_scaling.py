@@ -2,7 +2,7 @@ import json
 
 import open_clip
 
-from czsl_benchmarks import scaling
+from benchmarks.scripts import scaling
 from tests.support.towers import TINY_CLIP
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from czsl_core.types import Array
+from czsl_export.inference.torch_backend import TorchBackend
 from czsl_runtime.session import Session
-from czsl_train.inference.torch_backend import TorchBackend
 from czsl_train.methods.layers import AttentionPool, Experts
 
 
