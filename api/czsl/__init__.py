@@ -10,6 +10,7 @@ from czsl_core import CheckFailed, CzslError, ImageError
 from czsl_core.data.checks import check, split
 from czsl_core.errors import require_training
 from czsl_core.metrics import Metrics, evaluate_scores
+from czsl_core.options import Budget, Deployment, ReadOptions
 from czsl_export import export, export_standalone, optimize, relabel
 from czsl_export.inference.load_model import open_predictor
 from czsl_export.search.select import pick
@@ -23,8 +24,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Answer",
+    "Budget",
     "CheckFailed",
     "CzslError",
+    "Deployment",
     "EngineOptions",
     "Epoch",
     "Frame",
@@ -32,6 +35,7 @@ __all__ = [
     "Metrics",
     "Prediction",
     "Predictor",
+    "ReadOptions",
     "TrainConfig",
     "bench",
     "build",

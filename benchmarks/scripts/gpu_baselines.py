@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from czsl_benchmarks.speed.baselines import export_plainly
+from czsl_core.options import Deployment, EngineOptions
 from czsl_core.types import Array
-from czsl_export.inference.deployment import Deployment
 from czsl_export.inference.torch_backend import TorchBackend, load_run
 from czsl_runtime.backends.cuda import Cuda
 from czsl_runtime.backends.onnx_cuda_loader import cuda_session, load_runtime
-from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.trt.builder import build_plan
 from czsl_runtime.backends.trt.cuda_graph import Chain
 from czsl_runtime.backends.trt.engine import Engine

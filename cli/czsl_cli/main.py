@@ -6,10 +6,12 @@ import os
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
 
 import typer
 
 from czsl_cli.commands import data, diagnose, evaluate, export, optimize, predict, speed, train
+from czsl_cli.flag_groups import expanded
 from czsl_core.errors import CheckFailed, CzslError, is_out_of_memory
 from czsl_core.formatting import printable
 from czsl_core.log import is_main_process, log
@@ -21,29 +23,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-# In the order that --help lists them.
-for command in (
-    train.demo,
-    data.check,
-    data.split,
-    train.train,
-    train.reproduce,
-    evaluate.evaluate,
-    export.export,
-    optimize.optimize,
-    optimize.pick,
-    train.distill,
-    export.relabel,
-    export.build,
-    predict.predict,
-    evaluate.report,
-    diagnose.verify,
-    speed.bench,
-    speed.compare,
-    diagnose.inspect,
-    diagnose.doctor,
-):
-    app.command()(command)
+_COMMANDS_BY_TASK: dict[str, list[Callable[..., None]]] = {
+    "From photos to predictions": [train.demo, data.check, train.train, export.export, predict.predict],
+    "Measuring accuracy": [evaluate.evaluate, evaluate.report, data.split, train.reproduce],
+    "Making it fast": [optimize.optimize, optimize.pick, train.distill, speed.bench, speed.compare],
+    "Deploying": [diagnose.doctor, export.build, diagnose.verify, export.relabel, diagnose.inspect],
+}
+for task, commands in _COMMANDS_BY_TASK.items():
+    for command in commands:
+        app.command(rich_help_panel=task)(expanded(command))
 
 
 def main(arguments: list[str] | None = None) -> None:

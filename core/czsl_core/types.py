@@ -1,11 +1,14 @@
 """Type aliases that every package uses."""
 
 import os
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from numpy.typing import NDArray
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
-Array = NDArray[Any]
+    Array = NDArray[Any]
+else:
+    Array = Any  # the command line reads this module before it may import numpy
 StrPath = str | os.PathLike[str]
 NamedPair = tuple[str, str]  # (state, object), such as ("sliced", "apple")
 Kind = Literal["state", "object"]

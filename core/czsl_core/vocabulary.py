@@ -139,14 +139,6 @@ def union(*pairs: Array) -> Array:
     return np.unique(np.concatenate(pairs), axis=0)
 
 
-def check_world(world: str, feasible: bool) -> None:
-    """Validate the `--world` and `--feasible` options."""
-    if feasible and world == "closed":
-        raise CzslError("--feasible filters the open world. Add --world open.")
-    if world not in ("closed", "open"):
-        raise CzslError(f"The world must be closed or open, not '{world}'.")
-
-
 def _check_limits(states: list[str], objects: list[str]) -> None:
     if max(len(states), len(objects)) > MAX_NAMES or len(states) * len(objects) > MAX_PAIRS:
         raise CzslError(

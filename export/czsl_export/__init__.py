@@ -1,19 +1,18 @@
 """Exports a run as a bundle, optimizes it, relabels it, and writes it for other runtimes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from czsl_core.errors import require, require_training
 from czsl_core.images.checksum import memoize_photo_checksums
 from czsl_core.io.locking import exclusive
-from czsl_core.types import NamedPair, StrPath, World
-from czsl_export.inference.deployment import Deployment
-from czsl_export.search.candidates import Budget
+from czsl_core.options import Budget, Deployment, Goal, split_options
+from czsl_core.types import NamedPair, StrPath
 from czsl_export.search.select import TIMING_SECONDS, Optimization
 from czsl_export.serving.targets import Target
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.calibration import Goal
 from czsl_runtime.manifest import Manifest, Precision
 from czsl_runtime.resizing import FrameSize
 from czsl_runtime.scoring.pair_matrix import ScorerForm
@@ -25,39 +24,24 @@ def export(
     run: StrPath,
     out: StrPath,
     *,
-    world: World = "open",
     precision: Precision = "fp32",
     scorer: ScorerForm = "dense",
     backend: str = "onnx-cpu",
     data: StrPath | None = None,
-    feasible: bool = False,
     force: bool = False,
-    frame_size: tuple[int, int] | None = None,
-    pairs: StrPath | None = None,
-    background: StrPath | None = None,
-    unseen_share: float | None = None,
-    bias: float | None = None,
-    recall: Mapping[str, float] | None = None,
+    **options: Any,
 ) -> Manifest:
     """Export a run as a bundle, and check the bundle against the run.
 
     Args:
         run: The run's folder.
         out: The bundle's folder.
-        world: Whether the bundle scores every pair ("open") or only the data set's ("closed").
         precision: The image encoder's precision. int8 needs `data`.
         scorer: How the matrix of pair embeddings is stored.
         backend: The backend that an int8 encoder is quantized for, and that an fp32 one is laid out for.
         data: The photos on which activation ranges and parity are measured. By default, those that the run keeps.
-        feasible: Whether to leave implausible pairs out of the open world.
         force: Whether to replace a bundle at `out`.
-        frame_size: A camera's width and height. A GPU then resizes such frames, and arrays on it that are no larger.
-        pairs: A CSV of `state,object`: the pairs that can exist. By default, any that the run was given.
-        background: A folder of photos of nothing relevant, to be rejected. By default, any that the run keeps.
-        unseen_share: The share of the images in use that show a pair with no training photos. It chooses the unseen
-            bias, which by default has the best harmonic mean of seen and unseen accuracy.
-        bias: An unseen bias to use as it is.
-        recall: The share of a state's photos whose top pair must have it, by state.
+        options: The fields of `Deployment`, such as `world`, `background`, `recall` and `frame_size`.
 
     Returns:
         The bundle's manifest.
@@ -70,10 +54,9 @@ def export(
     require("onnxruntime", "cpu")
     from czsl_export.bundle_writer import export_bundle
 
-    frame = None if frame_size is None else FrameSize(*frame_size)
-    deployment = Deployment(world, feasible, pairs, background, Goal(unseen_share, bias, dict(recall or {})))
+    (deployment,) = split_options(options, Deployment)
     with exclusive(Path(out)):
-        return export_bundle(run, out, deployment, precision, scorer, backend, data, force, frame)
+        return export_bundle(run, out, Deployment(**deployment), precision, scorer, backend, data, force)
 
 
 def export_standalone(
@@ -121,9 +104,7 @@ def relabel(
     data: StrPath | None = None,
     scorer: ScorerForm | None = None,
     force: bool = False,
-    unseen_share: float | None = None,
-    bias: float | None = None,
-    recall: Mapping[str, float] | None = None,
+    **options: Any,
 ) -> Manifest:
     """Write a bundle that has the image encoder of another, and a new label set.
 
@@ -136,9 +117,7 @@ def relabel(
             validation queries do.
         scorer: How the matrix of pair embeddings is stored. By default, as in `bundle`.
         force: Whether to replace a bundle at `out`.
-        unseen_share: As in `export`. By default, this and `bias` are as `bundle` was given them.
-        bias: As in `export`.
-        recall: As in `export`. By default, as `bundle` was given it.
+        options: `unseen_share`, `bias` and `recall`, as in `Deployment`. By default, as `bundle` was given them.
 
     Returns:
         The new bundle's manifest.
@@ -151,9 +130,9 @@ def relabel(
     require("onnxruntime", "cpu")
     from czsl_export.relabelling.main import relabel_bundle
 
-    goal = Goal(unseen_share, bias, dict(recall or {}))
+    (goal,) = split_options(options, Goal)
     with exclusive(Path(out)):
-        return relabel_bundle(Bundle.open(bundle), run, pairs, Path(out), data, scorer, goal, force)
+        return relabel_bundle(Bundle.open(bundle), run, pairs, Path(out), data, scorer, Goal(**goal), force)
 
 
 def optimize(
@@ -161,25 +140,15 @@ def optimize(
     data: StrPath,
     out: StrPath,
     *,
-    max_auc_drop: float = 1.0,
-    max_recall_drop: Mapping[str, float] | None = None,
-    confidence: float | None = None,
     backend: str = "onnx-cpu",
     minutes: float = 30.0,
     students: Sequence[str] | None = None,
     unlabelled: Sequence[StrPath] = (),
-    world: World = "open",
-    feasible: bool = False,
     candidates: StrPath | None = None,
     seconds: float = TIMING_SECONDS,
     engine: EngineOptions | None = None,
     force: bool = False,
-    min_agreement: float | None = None,
-    pairs: StrPath | None = None,
-    background: StrPath | None = None,
-    unseen_share: float | None = None,
-    bias: float | None = None,
-    recall: Mapping[str, float] | None = None,
+    **options: Any,
 ) -> Optimization:
     """Search for the fastest bundle whose loss of accuracy on validation is within a budget.
 
@@ -189,26 +158,15 @@ def optimize(
         run: The run's folder.
         data: The data set that it was trained on, or a plain folder of photos without labels.
         out: The folder for the selected bundle.
-        max_auc_drop: The AUC that may be lost in `world`, in points.
-        max_recall_drop: The recall that may be lost, in points, by state.
-        confidence: If given, the AUC budget must hold at this confidence level.
         backend: The backend to optimize for.
         minutes: The time limit of the search.
-        students: Distilled runs or backbones to try too. By default, those of DINOv2-small and `small` that are
-            much smaller than the run's.
+        students: Distilled runs or other backbones to try too.
         unlabelled: Folders of further photos to distil on.
-        world: Whether the bundle scores every pair ("open") or only the data set's ("closed").
-        feasible: Whether to leave implausible pairs out of the open world.
         candidates: A folder in which to keep all candidate bundles.
         seconds: How long each candidate is timed.
         engine: How TensorRT engines are built and cached.
         force: Whether to replace `out` and `candidates`.
-        min_agreement: The least share of held-out photos whose top pair is the run's. Without labels, it is the budget.
-        pairs: As in `export`.
-        background: As in `export`.
-        unseen_share: As in `export`.
-        bias: As in `export`.
-        recall: As in `export`.
+        options: The fields of `Budget`, such as `max_auc_drop`, and those of `Deployment`.
 
     Returns:
         Every candidate's measurements, and which was selected.
@@ -221,8 +179,9 @@ def optimize(
     from czsl_export.search.main import optimize_run
     from czsl_train.training.distillation import Teacher
 
-    budget = Budget(world=world).changed(max_auc_drop, max_recall_drop, confidence, min_agreement)
-    deployment = Deployment(world, feasible, pairs, background, Goal(unseen_share, bias, dict(recall or {})))
+    budget_options, deployment_options = split_options(options, Budget, Deployment)
+    deployment = Deployment(**deployment_options)
+    budget = Budget(world=deployment.world).changed(budget_options)
     with exclusive(Path(out)), memoize_photo_checksums():
         return optimize_run(
             Teacher.open(run, data, unlabelled, hold_out=True),
@@ -230,7 +189,7 @@ def optimize(
             budget,
             backend=backend,
             minutes=minutes,
-            students=students,
+            students=students or (),
             deployment=deployment,
             candidates=None if candidates is None else Path(candidates),
             seconds=seconds,

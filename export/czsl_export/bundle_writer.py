@@ -16,13 +16,14 @@ from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.formatting import portable_name
 from czsl_core.images.decoding import ImageSource
 from czsl_core.log import log
-from czsl_core.types import Array, StrPath, World
+from czsl_core.options import Deployment
+from czsl_core.types import Array, StrPath
 from czsl_export.golden_outputs import expected_outputs, stable_test_images
 from czsl_export.graph.convolutions import convert_to_convolutions
 from czsl_export.graph.encoder import EncoderGraph, encoder_graph
 from czsl_export.graph.resizer import resizer_graph
 from czsl_export.graph.scorer import SCORER_VERSION, write_scorer_graphs
-from czsl_export.inference.deployment import Deployment, deployed_scorer
+from czsl_export.inference.deployment import deployed_scorer
 from czsl_export.inference.torch_backend import TorchBackend
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_export.quantization.fp16 import convert_to_fp16
@@ -56,7 +57,6 @@ def export_bundle(
     backend: str,
     data: StrPath | None,
     force: bool,
-    frame_size: FrameSize | None,
 ) -> Manifest:
     """Carry out `czsl_export.export`, which documents the arguments, the result and the errors."""
     if precision not in get_args(Precision):
@@ -74,7 +74,7 @@ def export_bundle(
 
     model = Model.load(run)
     dense, calibration = deployed_scorer(run, model, deployment)
-    writer = BundleWriter(run, model, dense, calibration, deployment.world, range_photos.images, frame_size)
+    writer = BundleWriter(run, model, dense, calibration, deployment, range_photos.images)
     with BUNDLE_FORMAT.staging(Path(out)) as folder:
         bundle = writer.write(folder, precision, scorer_form, int8_form, parity_photos)
         warn_of_weak_points(bundle.scorer, bundle.manifest.calibration)
@@ -92,7 +92,7 @@ class BundleWriter:
     """Writes any number of bundles of one run, whose encoder it traces once.
 
     `dense` is the uncompressed scorer, to which `calibration` is already applied. Activation ranges for fp16 and int8
-    are measured on `range_photos`. With a `frame_size`, the bundles can resize such frames on a GPU.
+    are measured on `range_photos`.
     """
 
     def __init__(
@@ -101,17 +101,16 @@ class BundleWriter:
         model: Model,
         dense: Scorer,
         calibration: Calibration,
-        world: World,
+        deployment: Deployment,
         range_photos: Sequence[ImageSource],
-        frame_size: FrameSize | None = None,
     ) -> None:
         self._run = run
         self._model = model
         self._dense = dense
         self._calibration = calibration
-        self._world = world
+        self._world = deployment.world
         self._range_photos = range_photos
-        self._frame_size = frame_size
+        self._frame_size = FrameSize(*deployment.frame_size) if deployment.frame_size else None
 
     def write(
         self,

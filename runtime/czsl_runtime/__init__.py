@@ -5,7 +5,7 @@ best scores into named pairs (`results.py`). `bundle.py` reads the exported file
 reference for the scorer graph, and `media/` reads folders, videos and cameras.
 """
 
-from czsl_runtime.backends.options import EngineOptions
+from czsl_core.options import EngineOptions
 from czsl_runtime.backends.trt.prebuild import build
 from czsl_runtime.media.video import Frame
 from czsl_runtime.predictor import Predictor

@@ -14,7 +14,7 @@ from czsl_core.io.folder_format import FolderFormat, Stamp
 from czsl_core.io.tensors import map_arrays, save_arrays
 from czsl_core.types import Array, StrPath
 from czsl_runtime.calibration import FOLDS, Folds, HeldOut, StoredModel
-from czsl_runtime.manifest import Manifest
+from czsl_runtime.manifest import Manifest, upgrade
 from czsl_runtime.scoring.scorer import Scorer
 
 ENCODER = "encoder.onnx"
@@ -38,23 +38,7 @@ BUNDLE_FORMAT = FolderFormat(
     index="manifest.json",
     files=(ENCODER, SCORER, MATRICES, _EXPECTED),
     optional_files=(ENCODER_DATA, CPU_SCORER, RESIZER, FRONT, VALIDATION, FOLDS),
-    added_keys={
-        "added_words": 2,
-        "framing.to_srgb": 2,
-        "framing.bit_depth": 2,
-        "framing.fast_resize": 2,
-        "scorer_version": 2,
-        "frame_size": 2,
-        "parity.open_auc_drop": 2,
-        "optimized.world": 2,
-        "optimized.min_agreement": 2,
-        "listed_pairs": 3,
-        "has_folds": 3,
-        "calibration.goal": 3,
-        "calibration.recalls": 3,
-        "calibration.rejection": 3,
-        "calibration.out_of_fold": 3,
-    },
+    upgrade=upgrade,
 )
 
 

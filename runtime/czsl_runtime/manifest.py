@@ -1,7 +1,7 @@
 """The records of a bundle's manifest.json. Their field names are its keys."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from czsl_core.images.preprocess import Preprocessing
 from czsl_core.metrics.bootstrap import AucDrop
@@ -69,7 +69,7 @@ class Optimized:
         max_auc_drop: The AUC that it was allowed to lose.
         auc_drop: What it lost on validation, or None if there were no labels.
         speed_up: Its speed over that of the run in fp32.
-        world: The world of that AUC. None means the closed one.
+        world: The world of that AUC.
         min_agreement: How often its top pair had to be the run's, if that was part of the budget.
     """
 
@@ -78,7 +78,7 @@ class Optimized:
     max_auc_drop: float
     auc_drop: float | None
     speed_up: float
-    world: World | None = None
+    world: World
     min_agreement: float | None = None
 
 
@@ -134,12 +134,12 @@ class Manifest:
     overflow_layers: tuple[str, ...]
     parity: Parity | None
     vocabulary: Vocabulary
+    scorer_version: int
     int8: Int8 | None = None
     compression: Compression | None = None
     optimized: Optimized | None = None
     relabelled: Relabelled | None = None
     added_words: AddedWords | None = None
-    scorer_version: int | None = None
     frame_size: FrameSize | None = None
     listed_pairs: bool = False
     has_folds: bool = False
@@ -153,3 +153,11 @@ class Manifest:
     def has_own_queries(self) -> bool:
         """Whether the embeddings differ from the run's by enough to need their own bias and confidence calibration."""
         return bool(self.int8 or self.optimized)
+
+
+def upgrade(manifest: dict[str, Any], version: int) -> None:
+    """Bring the contents of an earlier manifest.json up to date. Any version may lack the keys that were unset."""
+    manifest.setdefault("scorer_version", 1)
+    manifest["calibration"].setdefault("goal", {})
+    if manifest.get("optimized"):
+        manifest["optimized"].setdefault("world", "closed")

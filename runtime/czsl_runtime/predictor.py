@@ -17,10 +17,10 @@ from czsl_core.images.boxes import crop_boxes, pixel_edges
 from czsl_core.images.decoding import ImageSource
 from czsl_core.images.pixels import swap_red_and_blue
 from czsl_core.images.prefetch import batched, prefetch_map
+from czsl_core.options import EngineOptions
 from czsl_core.types import Array, NamedPair, StrPath
 from czsl_runtime.backends.base import DevicePixels, Outputs
 from czsl_runtime.backends.device_arrays import DeviceArray, is_array, view_array
-from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.registry import GPU_BACKENDS
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.media.sources import check_sources, frame_groups

@@ -7,8 +7,8 @@ from czsl_core.images.decoding import ImageSource
 from czsl_core.images.prefetch import batched, prefetch_map
 from czsl_core.images.preprocess import Preprocessing
 from czsl_core.log import track
+from czsl_core.options import EngineOptions
 from czsl_runtime.backends.base import Backend, Outputs
-from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.registry import open_backend
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.scoring.scorer import Scorer

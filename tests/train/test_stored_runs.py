@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 
 from czsl_core import CzslError
+from czsl_core.options import Deployment
 from czsl_export import export
-from czsl_export.inference.deployment import Deployment, deployed_scorer
+from czsl_export.inference.deployment import deployed_scorer
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.session import Session
 from czsl_train import TrainConfig, distill, train

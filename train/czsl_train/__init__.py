@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from czsl_core.data.read_options import ReadOptions
 from czsl_core.data.splitting import Holdout
 from czsl_core.errors import require_training
 from czsl_core.images.checksum import memoize_photo_checksums
 from czsl_core.io.locking import exclusive
+from czsl_core.options import ReadOptions
 from czsl_core.types import StrPath
 from czsl_train.config import TrainConfig
 from czsl_train.run import Epoch
@@ -30,13 +30,12 @@ def train(
     config: TrainConfig | None = None,
     *,
     holdout: Holdout | None = None,
-    object_first: bool | None = None,
-    image_root: StrPath | None = None,
     skip_unreadable: bool = False,
     resume: bool = False,
     force: bool = False,
     pairs: StrPath | None = None,
     background: StrPath | None = None,
+    **reading: Any,
 ) -> Epoch:
     """Train a model on a data set and write it as a run.
 
@@ -48,13 +47,12 @@ def train(
         out: The run's folder, which is rewritten after every epoch.
         config: The settings. None means the defaults, or the run's own settings when resuming.
         holdout: What a new split holds out: whole "pairs" (the default) or "photos" of every pair.
-        object_first: Whether folders name the object before the state. By default, as was saved with the data.
-        image_root: The folder of a CSV's photos, if its paths are another machine's.
         skip_unreadable: Whether to leave out the photos that are missing or damaged, instead of stopping.
         resume: Continue the run in `out`, or start one if there is none.
         force: Replace the run in `out`.
         pairs: A CSV of `state,object`: the pairs that can exist, which the model will choose among.
         background: A folder of photos of nothing relevant, which the model will reject.
+        reading: The fields of `ReadOptions`: `object_first` and `image_root`.
 
     Returns:
         The epoch that did best on validation or out of fold, whose weights the run keeps.
@@ -66,7 +64,7 @@ def train(
     require_training()
     from czsl_train.training.main import train_run
 
-    options = ReadOptions.given(data, object_first, image_root)
+    options = ReadOptions.given(data, reading)
     with exclusive(Path(out)), memoize_photo_checksums():
         return train_run(data, Path(out), config, holdout, options, skip_unreadable, resume, force, pairs, background)
 

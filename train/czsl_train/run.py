@@ -10,7 +10,7 @@ resume.safetensors       The latest weights and the optimiser's state, or the fo
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +27,8 @@ from czsl_core.metrics import Metrics
 from czsl_core.types import Array, StrPath
 from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.calibration import FOLDS, Folds, HeldOut, StoredModel
-from czsl_train.config import TrainConfig, unset_settings
+from czsl_train.config import TrainConfig
+from czsl_train.upgrade import upgrade
 
 _WEIGHTS = "weights.safetensors"
 _TASK = "task.safetensors"
@@ -39,23 +40,10 @@ RUN_FORMAT = FolderFormat(
     version=3,
     index="run.json",
     files=(_WEIGHTS, _TASK, _VALIDATION),
+    upgrade=upgrade,
     optional_files=(_RESUME, FOLDS),
     notes=(SUSPECTS,),
 )
-
-# How a run of an earlier format, which lacks these settings, was trained.
-_EARLIER_SETTINGS = {
-    "feature_precision": "fp32",
-    "space_before_words": False,
-    "reject_poor_fit": False,
-    "fast_resize": False,
-    "to_srgb": False,
-    "text_tuning": "soft",
-    "zero_shot_start": False,
-    "tidy_labels": False,
-    "word_dropout": 0.0,
-    "min_epoch_steps": 0,
-}
 
 
 @dataclass(frozen=True)
@@ -244,8 +232,7 @@ class Run(StoredModel):
     def read(cls, folder: Path) -> "Run":
         """Open a run, even if no epoch has finished."""
         record, checksums = RUN_FORMAT.open(folder, RunRecord)
-        config = record.config.updated(unset_settings(record.config, _EARLIER_SETTINGS))
-        return cls(folder, replace(record, config=config), checksums[_WEIGHTS], FOLDS in checksums)
+        return cls(folder, record, checksums[_WEIGHTS], FOLDS in checksums)
 
     def split(self, dataset: Dataset, name: str) -> Split:
         """Take the split "train", "val" or "test" in this run's vocabulary, and warn of leaks as `checked` does."""

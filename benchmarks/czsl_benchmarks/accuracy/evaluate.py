@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from czsl_benchmarks.accuracy.against import Comparison, compare_with
 from czsl_benchmarks.accuracy.deployed import Deployed, DeployedAccuracy, PairScore
 from czsl_benchmarks.accuracy.per_class import OBJECT, STATE, Abstention, ClassScore, Predictions
-from czsl_core.data.read_options import ReadOptions
 from czsl_core.errors import CzslError
 from czsl_core.images.discovery import find_photos
 from czsl_core.metrics import Metrics
 from czsl_core.metrics.intervals import Interval
+from czsl_core.options import ReadOptions
+from czsl_core.options.deployment import check_world
 from czsl_core.types import NamedPair, StrPath, World
-from czsl_core.vocabulary import check_world
 from czsl_export.inference.load_model import labelled_photos, load, open_run_or_bundle
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.base import Outputs
@@ -95,9 +96,8 @@ def evaluate(
     backend: str = "auto",
     batch_size: int = DEFAULT_BATCH,
     engine: EngineOptions | None = None,
-    object_first: bool | None = None,
-    image_root: StrPath | None = None,
     against: StrPath | None = None,
+    **reading: Any,
 ) -> Evaluation:
     """Measure a model's accuracy on seen and unseen pairs.
 
@@ -114,9 +114,8 @@ def evaluate(
         backend: The backend that runs a bundle. A run needs "auto".
         batch_size: Photos per inference call.
         engine: Options for the GPU backends.
-        object_first: Whether folders name the object before the state. By default, as was saved with the data.
-        image_root: The folder of a CSV's photos, if its paths are another machine's.
         against: A run or a bundle to compare with, on the same photos. No error is raised if `model` is worse.
+        reading: The fields of `ReadOptions`: `object_first` and `image_root`.
 
     Returns:
         The protocol's metrics, and the accuracy as deployed.
@@ -130,7 +129,7 @@ def evaluate(
     old = None if against is None else open_run_or_bundle(against)
     # An old model without folds can be judged only on the photos that its split kept from it.
     use_saved_split = old is not None and not old.has_folds
-    photos = labelled_photos(stored, data, split, ReadOptions.given(data, object_first, image_root), use_saved_split)
+    photos = labelled_photos(stored, data, split, ReadOptions.given(data, reading), use_saved_split)
     irrelevant_paths = [] if irrelevant is None else find_photos(Path(irrelevant))
     if irrelevant is not None and not irrelevant_paths:
         raise CzslError(f"No photos were found in {irrelevant}. Give --irrelevant a folder of photos.")

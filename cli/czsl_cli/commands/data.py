@@ -12,17 +12,15 @@ from czsl_cli.output.data import print_data_check, print_data_summary
 def check(
     data: options.Data,
     holdout: Annotated[options.Holdout, typer.Option(help=options.HOLDOUT_HELP)] = options.Holdout.pairs,
-    object_first: options.ObjectFirst = None,
-    image_root: options.ImageRoot = None,
+    *,
+    reading: options.Reading,
     bit_depth: options.BitDepth = None,
     as_json: options.Json = False,
 ) -> None:
     """Report a data set's counts, coverage and faults. It reads every photo."""
     import czsl
 
-    result = czsl.check(
-        data, holdout=holdout.value, object_first=object_first, image_root=image_root, bit_depth=bit_depth
-    )
+    result = czsl.check(data, holdout=holdout.value, bit_depth=bit_depth, **reading)
     print_result(result, print_data_check, as_json)
     raise typer.Exit(1 if result.faults else 0)
 
@@ -30,16 +28,14 @@ def check(
 def split(
     data: options.Data,
     holdout: Annotated[options.Holdout, typer.Option(help=options.HOLDOUT_HELP)] = options.Holdout.pairs,
-    seed: int = 0,
-    object_first: options.ObjectFirst = None,
-    image_root: options.ImageRoot = None,
+    seed: Annotated[int, typer.Option(help="Another seed gives another split.")] = 0,
+    *,
+    reading: options.Reading,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
     """Split a data set into train, val and test, and save the split beside it. train does this if there is none."""
     import czsl
 
-    result = czsl.split(
-        data, holdout=holdout.value, seed=seed, force=force, object_first=object_first, image_root=image_root
-    )
+    result = czsl.split(data, holdout=holdout.value, seed=seed, force=force, **reading)
     print_result(result, print_data_summary, as_json)

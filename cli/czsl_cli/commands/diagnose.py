@@ -9,6 +9,7 @@ from czsl_cli import options
 from czsl_cli.output import print_result
 from czsl_cli.output.diagnostics import print_doctor_report, print_verification
 from czsl_cli.output.model_info import print_model_info
+from czsl_core.options import EngineOptions
 
 
 def verify(
@@ -17,16 +18,15 @@ def verify(
     data: Annotated[Path | None, typer.Option(help="The photos to measure parity on.")] = None,
     split: options.Split = "test",
     backend: options.Backend = "auto",
-    engine_cache: options.EngineCache = None,
-    max_batch: options.MaxBatch = 8,
+    *,
+    engine: options.Engine,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Check a bundle's files and outputs on this machine and, given its run, measure parity."""
     import czsl
 
-    engine = options.engine(engine_cache, max_batch)
-    result = czsl.verify(bundle, run=run, data=data, split=split, backend=backend, engine=engine)
+    result = czsl.verify(bundle, run=run, data=data, split=split, backend=backend, engine=EngineOptions(**engine))
     print_result(result, print_verification, as_json)
     raise typer.Exit(0 if result.passed else 1)
 
@@ -53,14 +53,13 @@ def doctor(
     ] = None,
     seconds: options.Seconds = 3.0,
     force: options.Force = False,
-    engine_cache: options.EngineCache = None,
-    max_batch: options.MaxBatch = 8,
+    *,
+    engine: options.Engine,
     as_json: options.Json = False,
 ) -> None:
     """Show what is installed, which backends work, and how to fix the others."""
     import czsl
 
-    engine = options.engine(engine_cache, max_batch)
-    result = czsl.doctor(bundle, engine=engine, out=out, seconds=seconds, force=force)
+    result = czsl.doctor(bundle, engine=EngineOptions(**engine), out=out, seconds=seconds, force=force)
     print_result(result, print_doctor_report, as_json)
     raise typer.Exit(0 if any(backend.works for backend in result.backends) else 1)

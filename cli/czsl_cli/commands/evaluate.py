@@ -2,13 +2,15 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from czsl_cli import options
+from czsl_cli.flag_groups import Group
 from czsl_cli.output import print_json
 from czsl_cli.output.accuracy import print_evaluation
+from czsl_core.options import Deployment, EngineOptions
 
 
 def evaluate(
@@ -19,7 +21,6 @@ def evaluate(
         options.World,
         typer.Option(help="For the papers' metrics. closed: the training pairs and the split's. open: all pairs."),
     ] = options.World.closed,
-    feasible: options.Feasible = False,
     min_confidence: Annotated[
         list[float] | None, typer.Option(help="A confidence threshold to report on. May be repeated.")
     ] = None,
@@ -30,12 +31,12 @@ def evaluate(
         Path | None,
         typer.Option(metavar="OLD", help="A run or a bundle to compare with. Exit with 1 if MODEL is worse."),
     ] = None,
-    object_first: options.ObjectFirst = None,
-    image_root: options.ImageRoot = None,
+    *,
+    reading: options.Reading,
+    deployment: Annotated[dict[str, Any], Group(Deployment, "Options", only=("feasible",))],
     batch_size: options.BatchSize = 8,
     backend: options.Backend = "auto",
-    engine_cache: options.EngineCache = None,
-    max_batch: options.MaxBatch = 8,
+    engine: options.Engine,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
@@ -47,15 +48,14 @@ def evaluate(
         data,
         split=split,
         world=world.value,
-        feasible=feasible,
         min_confidences=min_confidence or (),
         irrelevant=irrelevant,
         against=against,
-        object_first=object_first,
-        image_root=image_root,
         backend=backend,
         batch_size=batch_size,
-        engine=options.engine(engine_cache, max_batch),
+        engine=EngineOptions(**engine),
+        **deployment,
+        **reading,
     )
     if as_json:
         fields = asdict(result)
@@ -73,10 +73,10 @@ def report(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file to write.")] = Path("report.html"),
     run: Annotated[Path | None, typer.Option(help="A bundle's run, for parity, experts and attention.")] = None,
     split: options.Split = "test",
+    *,
     seconds: options.Seconds = 3.0,
     backend: options.Backend = "auto",
-    engine_cache: options.EngineCache = None,
-    max_batch: options.MaxBatch = 8,
+    engine: options.Engine,
     force: options.Force = False,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -84,7 +84,6 @@ def report(
     """Write an HTML report on a model's accuracy, mistakes, parity and latency."""
     import czsl
 
-    engine = options.engine(engine_cache, max_batch)
     czsl.report(
         model,
         data,
@@ -93,7 +92,7 @@ def report(
         split=split,
         backend=backend,
         seconds=seconds,
-        engine=engine,
+        engine=EngineOptions(**engine),
         force=force,
     )
     if as_json:

@@ -1,33 +1,20 @@
 """The commands that prepare a model for deployment: export, relabel and build."""
 
 import tempfile
-from dataclasses import astuple
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from czsl_cli import options
+from czsl_cli.flag_groups import Group, spelling
 from czsl_cli.output import print_json
 from czsl_cli.output.model_info import print_model_info
 from czsl_core.errors import CzslError
+from czsl_core.options import Deployment, EngineOptions, Goal, flags_of
 
 _SCORER_HELP = "How to store the pair embeddings of a large vocabulary."
-# Flags that decide how a bundle is made, and so cannot apply to one that exists.
-_BUNDLE_FLAGS = (
-    "world",
-    "precision",
-    "scorer",
-    "backend",
-    "data",
-    "feasible",
-    "pairs",
-    "background",
-    "unseen_share",
-    "bias",
-    "recall",
-)
 
 
 class Precision(str, Enum):
@@ -47,31 +34,25 @@ class ScorerForm(str, Enum):
     shortlist = "shortlist"
 
 
+def _target(flag: str, description: str) -> Any:
+    return typer.Option(flag, help=description, rich_help_panel="For another runtime")
+
+
 def export(
     context: typer.Context,
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or a bundle when exporting for another runtime.")],
     out: Annotated[Path, typer.Option(help="The bundle's folder, or the file or folder for another runtime.")],
-    world: options.BundleWorld = options.World.open,
-    precision: Precision = Precision.fp32,
-    scorer: Annotated[ScorerForm, typer.Option(help=_SCORER_HELP)] = ScorerForm.dense,
+    precision: Annotated[Precision, typer.Option(help="The image encoder's. int8 needs --data.")] = Precision.fp32,
     backend: Annotated[str, typer.Option(help="The target of fp32 and int8: onnx-cpu or tensorrt.")] = "onnx-cpu",
     data: Annotated[Path | None, typer.Option(help="Photos for int8 calibration and for measuring parity.")] = None,
-    feasible: options.Feasible = False,
-    pairs: options.Pairs = None,
-    background: options.Background = None,
-    unseen_share: options.UnseenShare = None,
-    bias: options.Bias = None,
-    recall: options.Recall = None,
-    frame_size: Annotated[
-        str | None, typer.Option(metavar="WxH", help="Resize a camera's frames of this size on the GPU.")
-    ] = None,
-    single_file: Annotated[bool, typer.Option("--single-file", help="Write one self-contained ONNX file.")] = False,
-    triton: Annotated[bool, typer.Option("--triton", help="Write a Triton model repository.")] = False,
-    triton_plan: Annotated[
-        bool, typer.Option("--triton-plan", help="The same, for Triton's TensorRT backend.")
-    ] = False,
-    deepstream: Annotated[bool, typer.Option("--deepstream", help="Write a classifier for DeepStream.")] = False,
-    name: Annotated[str, typer.Option(help="The model's name in Triton.")] = "czsl",
+    single_file: Annotated[bool, _target("--single-file", "Write one self-contained ONNX file.")] = False,
+    triton: Annotated[bool, _target("--triton", "Write a Triton model repository.")] = False,
+    triton_plan: Annotated[bool, _target("--triton-plan", "The same, for Triton's TensorRT backend.")] = False,
+    deepstream: Annotated[bool, _target("--deepstream", "Write a classifier for DeepStream.")] = False,
+    name: Annotated[str, _target("--name", "The model's name in Triton.")] = "czsl",
+    *,
+    deployment: options.DeploymentFlags,
+    scorer: Annotated[ScorerForm, typer.Option(help=_SCORER_HELP)] = ScorerForm.dense,
     force: options.Force = False,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -80,9 +61,6 @@ def export(
     import czsl
     from czsl_export.serving.targets import Target, target_files
     from czsl_runtime.bundle import BUNDLE_FORMAT
-    from czsl_runtime.resizing import FrameSize
-
-    frame = None if frame_size is None else astuple(FrameSize.parse(frame_size))
 
     if (deepstream or triton_plan) and precision.value == "fp32":  # these run on TensorRT alone
         backend = "tensorrt"
@@ -91,19 +69,12 @@ def export(
         czsl.export(
             run,
             folder,
-            world=world.value,
             precision=precision.value,
             scorer=scorer.value,
             backend=backend,
             data=data,
-            feasible=feasible,
-            pairs=pairs,
-            background=background,
-            unseen_share=unseen_share,
-            bias=bias,
-            recall=options.recalls(recall),
             force=force,
-            frame_size=frame,
+            **deployment,
         )
         return folder
 
@@ -127,6 +98,7 @@ def export(
         _refuse_bundle_flags(context, run)
     with tempfile.TemporaryDirectory() as folder:
         bundle = run if is_bundle else write_bundle(Path(folder) / "bundle")
+        frame = deployment.get("frame_size")
         files = czsl.export_standalone(bundle, out, target, name=name, force=force, frame_size=frame)
     if as_json:
         print_json({"files": files})
@@ -140,10 +112,9 @@ def relabel(
     pairs: Annotated[Path, typer.Option(metavar="FILE", help="A CSV of state,object: the new set of pairs.")],
     out: options.BundleOut,
     data: Annotated[Path | None, typer.Option(help="Recalibrate on its val photos. Default: the run's.")] = None,
+    *,
+    goal: Annotated[dict[str, Any], Group(Goal, "The operating point, if not the bundle's")],
     scorer: Annotated[ScorerForm | None, typer.Option(help=f"{_SCORER_HELP} Default: as in the bundle.")] = None,
-    unseen_share: options.UnseenShare = None,
-    bias: options.Bias = None,
-    recall: options.Recall = None,
     force: options.Force = False,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -151,18 +122,7 @@ def relabel(
     """Change a bundle's label set, keeping its image encoder and that encoder's engine."""
     import czsl
 
-    czsl.relabel(
-        bundle,
-        run,
-        pairs,
-        out,
-        data=data,
-        scorer=scorer.value if scorer else None,
-        force=force,
-        unseen_share=unseen_share,
-        bias=bias,
-        recall=options.recalls(recall),
-    )
+    czsl.relabel(bundle, run, pairs, out, data=data, scorer=scorer.value if scorer else None, force=force, **goal)
     _print_bundle(out, as_json)
 
 
@@ -170,16 +130,15 @@ def build(
     bundle: options.Bundle,
     backend: Annotated[str, typer.Option(help="tensorrt or tensorrt-rtx. auto takes the one installed.")] = "auto",
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the encoder's engine here.")] = None,
-    engine_cache: options.EngineCache = None,
-    max_batch: options.MaxBatch = 8,
+    *,
+    engine: options.Engine,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
     """Build the bundle's TensorRT engines."""
     import czsl
 
-    engine = options.engine(engine_cache, max_batch)
-    result = czsl.build(bundle, backend, out=out, engine=engine, force=force)
+    result = czsl.build(bundle, backend, out=out, engine=EngineOptions(**engine), force=force)
     if as_json:
         print_json(result)
         return
@@ -194,12 +153,11 @@ def build(
 
 
 def _refuse_bundle_flags(context: typer.Context, bundle: Path) -> None:
-    for flag in _BUNDLE_FLAGS:
+    """Refuse the flags that decide how a bundle is made, since this one exists. Its frame size may still be changed."""
+    for flag in ("precision", "scorer", "backend", "data", *flags_of(Deployment)):
         source = context.get_parameter_source(flag)
-        if source is not None and source.name == "COMMANDLINE":
-            raise CzslError(
-                f"{bundle} is a bundle, so --{flag.replace('_', '-')} is settled. Leave it out, or give the run."
-            )
+        if flag != "frame_size" and source is not None and source.name == "COMMANDLINE":
+            raise CzslError(f"{bundle} is a bundle, so {spelling(flag)} is settled. Leave it out, or give the run.")
 
 
 def _print_bundle(bundle: Path, as_json: bool) -> None:

@@ -12,9 +12,10 @@ import typer
 from czsl_cli import options
 from czsl_core.errors import CzslError, ImageError
 from czsl_core.limits import MAX_COUNT
+from czsl_core.options import EngineOptions
 
 if TYPE_CHECKING:
-    from czsl_runtime import EngineOptions, Predictor
+    from czsl_runtime import Predictor
 
 _INPUTS_HELP = "Images, folders, globs, videos, - for a list on standard input, or camera:0, /dev/video0 or rtsp://..."
 
@@ -34,14 +35,14 @@ def predict(
         int | None, typer.Option(min=1, max=MAX_COUNT, metavar="N", help="Stop after N images or frames.")
     ] = None,
     save: Annotated[Path | None, typer.Option(metavar="DIR", help="Save annotated images here.")] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print a row of CSV for each predicted pair.")] = False,
+    as_json: options.Json = False,
+    *,
     bit_depth: options.BitDepth = None,
     batch_size: options.BatchSize = 8,
     backend: options.Backend = "auto",
-    engine_cache: options.EngineCache = None,
-    max_batch: options.MaxBatch = 8,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print a row of CSV for each predicted pair.")] = False,
+    engine: options.Engine,
     threads: options.Threads = None,
-    as_json: options.Json = False,
 ) -> None:
     """Predict the state and the object in each image or frame."""
     from czsl_cli.output.annotated import prepare_folder, save_annotated
@@ -55,7 +56,7 @@ def predict(
 
     any_unreadable = False
     copies: Counter[str] = Counter()
-    with _open_predictor(model, backend, options.engine(engine_cache, max_batch), bit_depth) as predictor:
+    with _open_predictor(model, backend, EngineOptions(**engine), bit_depth) as predictor:
         predictor.restrict(pairs=allowed_pairs, states=state or None, objects=obj or None)
         results = predictor.scan(inputs, top_k, batch_size, every=every, min_confidence=min_confidence)
         with closing(results):
@@ -70,7 +71,7 @@ def predict(
     raise typer.Exit(1 if any_unreadable else 0)
 
 
-def _open_predictor(model: Path, backend: str, engine: "EngineOptions", bit_depth: int | None) -> "Predictor":
+def _open_predictor(model: Path, backend: str, engine: EngineOptions, bit_depth: int | None) -> "Predictor":
     """Open a bundle with the runtime alone. The training package is imported only for anything else."""
     from czsl_runtime import Predictor
     from czsl_runtime.bundle import BUNDLE_FORMAT

@@ -9,6 +9,7 @@ from czsl_cli import options
 from czsl_cli.output import print_result
 from czsl_cli.output.speed import print_benchmark, print_comparison
 from czsl_core.limits import MAX_COUNT
+from czsl_core.options import EngineOptions
 
 
 def bench(
@@ -19,8 +20,8 @@ def bench(
     seconds: options.Seconds = 3.0,
     image: Annotated[Path | None, typer.Option(help="A photo to time, in place of a synthetic one.")] = None,
     backend: options.Backend = "auto",
-    engine_cache: options.EngineCache = None,
-    max_batch: options.MaxBatch = 8,
+    *,
+    engine: options.Engine,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
@@ -33,7 +34,7 @@ def bench(
         batch_sizes=batch_size or (1, 8),
         seconds=seconds,
         image=image,
-        engine=options.engine(engine_cache, max_batch),
+        engine=EngineOptions(**engine),
     )
     print_result(result, print_benchmark, as_json)
 
@@ -44,6 +45,7 @@ def compare(
     skip: Annotated[
         list[str] | None, typer.Option(metavar="BASELINE", help="A baseline to leave out. May be repeated.")
     ] = None,
+    *,
     seconds: options.Seconds = 3.0,
     threads: options.Threads = None,
     as_json: options.Json = False,

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from czsl_cli import options
+from czsl_cli.flag_groups import Group
 from czsl_cli.output import print_json, print_result
 from czsl_cli.output.accuracy import print_reproduction
 from czsl_cli.output.demo import print_demo
 from czsl_cli.output.training import print_training
-from czsl_core.errors import CzslError, require_training
+from czsl_core.errors import require_training
 from czsl_core.limits import MAX_COUNT
 from czsl_core.log import is_main_process, log
+from czsl_core.options import Deployment
 
 if TYPE_CHECKING:
     from czsl_train import Epoch, TrainConfig
@@ -25,6 +27,8 @@ Backbone = Annotated[str | None, typer.Option(help=f"{_BACKBONES} Default: googl
 Preset = Annotated[str | None, typer.Option(help="A paper's settings: ut-zappos, mit-states or c-gqa.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Settings, which override the preset.")]
 WordVectors = Annotated[str | None, typer.Option(help="A gensim name, a GloVe or word2vec file, or text-tower.")]
+Epochs = Annotated[int | None, typer.Option(help="The most passes over the photos.")]
+Seed = Annotated[int | None, typer.Option(help="The seed of every random choice.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting in docs/settings.md.")
@@ -36,27 +40,26 @@ def train(
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write the run to.")],
     method: Annotated[str | None, typer.Option(help=f"{_METHODS} Default: hgrl, or with no photos zero-shot.")] = None,
     backbone: Backbone = None,
-    preset: Preset = None,
-    config: Config = None,
-    word_vectors: WordVectors = None,
-    holdout: Annotated[options.Holdout | None, typer.Option(help=f"{options.HOLDOUT_HELP} Default: pairs.")] = None,
     folds: Annotated[
         int | None, typer.Option(metavar="K", help="Cross-validate over pairs, then train on everything. Try 5.")
     ] = None,
-    pairs: options.Pairs = None,
-    background: options.Background = None,
-    object_first: options.ObjectFirst = None,
-    image_root: options.ImageRoot = None,
+    epochs: Epochs = None,
+    resume: Resume = False,
+    *,
+    deployment: Annotated[dict[str, Any], Group(Deployment, "What its bundles answer", only=("pairs", "background"))],
+    reading: options.Reading,
+    holdout: Annotated[options.Holdout | None, typer.Option(help=f"{options.HOLDOUT_HELP} Default: pairs.")] = None,
     skip_unreadable: Annotated[
         bool, typer.Option("--skip-unreadable", help="Leave out photos that cannot be read.")
     ] = False,
     bit_depth: options.BitDepth = None,
     resize: Annotated[str | None, typer.Option(help="crop, pad or squash.")] = None,
     image_size: Annotated[int | None, typer.Option(help="The backbone's input size, in pixels.")] = None,
-    epochs: int | None = None,
-    seed: int | None = None,
+    preset: Preset = None,
+    config: Config = None,
     assignments: Assignments = None,
-    resume: Resume = False,
+    word_vectors: WordVectors = None,
+    seed: Seed = None,
     force: options.Force = False,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -86,13 +89,11 @@ def train(
             out,
             settings,
             holdout=holdout.value if holdout else None,
-            object_first=object_first,
-            image_root=image_root,
             skip_unreadable=skip_unreadable,
             resume=resume,
             force=force,
-            pairs=pairs,
-            background=background,
+            **deployment,
+            **reading,
         )
     _finish_training(out, data, best, "Best", as_json, has_folds=bool(settings.folds))
 
@@ -101,16 +102,14 @@ def distill(
     teacher: options.Run,
     data: options.DataOrPhotos,
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write the student's run to.")],
-    backbone: Annotated[str | None, typer.Option(help="The student's backbone. Default: small.")] = None,
-    keep_tower: Annotated[
-        bool, typer.Option("--keep-tower", help="Keep the run's backbone. An image-text model is self-distilled.")
-    ] = False,
+    backbone: Annotated[str | None, typer.Option(help="The student's backbone. Default: the run's.")] = None,
     image_size: Annotated[int | None, typer.Option(help="The student's input size, in pixels.")] = None,
     unlabelled: options.Unlabelled = None,
-    epochs: int | None = None,
-    seed: int | None = None,
-    assignments: Assignments = None,
+    epochs: Epochs = None,
     resume: Resume = False,
+    *,
+    assignments: Assignments = None,
+    seed: Seed = None,
     force: options.Force = False,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -118,14 +117,9 @@ def distill(
     """Distill a run into a cheaper image encoder, keeping its text embeddings."""
     import czsl
     from czsl_train.config import parse_assignments
-    from czsl_train.run import RUN_FORMAT
 
     require_training()
-    if keep_tower and backbone:
-        raise CzslError("--keep-tower rules out --backbone. Give one of them.")
-    is_resuming = resume and RUN_FORMAT.matches(out)
-    settings: dict[str, Any] = {} if is_resuming or keep_tower else {"backbone": "small"}
-    settings |= parse_assignments(assignments or [])
+    settings = parse_assignments(assignments or [])
     settings |= _given(backbone=backbone, image_size=image_size, epochs=epochs, seed=seed)
     with _log_interruption():
         last = czsl.distill(teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force)
@@ -140,15 +134,16 @@ def reproduce(
     ] = None,
     ablate: Annotated[list[str] | None, typer.Option(help="Add the ablations of hgrl or hpl. May be repeated.")] = None,
     seeds: Annotated[int, typer.Option(min=1, max=MAX_COUNT, help="Runs for each method.")] = 3,
-    ablation_seeds: Annotated[int, typer.Option(min=1, max=MAX_COUNT, help="Runs for each ablation.")] = 1,
     backbone: Backbone = None,
     preset: Preset = None,
+    *,
+    ablation_seeds: Annotated[int, typer.Option(min=1, max=MAX_COUNT, help="Runs for each ablation.")] = 1,
     config: Config = None,
     word_vectors: WordVectors = None,
     photos_per_pair: Annotated[
         int | None, typer.Option(metavar="N", help="Train on at most N photos of each pair.")
     ] = None,
-    epochs: int | None = None,
+    epochs: Epochs = None,
     assignments: Assignments = None,
     threads: options.Threads = None,
     as_json: options.Json = False,

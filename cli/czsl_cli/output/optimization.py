@@ -40,7 +40,7 @@ def print_optimization(result: Optimization) -> None:
 def _print_trials(result: Optimization) -> None:
     header = [f"On {result.backend}", "ms", "Speed-up", "MB", "Agreement"]
     if result.trials[0].drop:
-        header += [f"AUC, {result.budget.world or 'closed'}", "AUC drop", "95% interval", "Expected", "Guarded"]
+        header += [f"AUC, {result.budget.world}", "AUC drop", "95% interval", "Expected", "Guarded"]
     header += [f"Recall drop, {state}" for state in result.budget.max_recall_drop]
     header.append("")
     rows = []

@@ -24,10 +24,10 @@ from czsl_core.data.csv_reader import has_image_column, read_csv, read_pairs
 from czsl_core.data.dataset import Dataset, Listing
 from czsl_core.data.folder_reader import read_folders
 from czsl_core.data.metadata_reader import find_metadata, read_metadata
-from czsl_core.data.read_options import ReadOptions
 from czsl_core.data.split_file import SPLIT_FILE_NAME, ensure_split, with_saved_split
 from czsl_core.data.splitting import Holdout
 from czsl_core.errors import CzslError
+from czsl_core.options import ReadOptions
 from czsl_core.types import StrPath
 
 _ROBOFLOW_LABELS = "_classes.csv"

@@ -6,14 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from czsl_core.data import read_listing
 from czsl_core.data.dataset import Dataset, Listing, Photo
 from czsl_core.data.public_benchmarks import COUNTS, identify
-from czsl_core.data.read_options import ReadOptions
 from czsl_core.data.split_file import create_split, find_split_file, with_saved_split
 from czsl_core.data.splitting import Holdout, make_split, near_copies
 from czsl_core.errors import CzslError, ImageError
@@ -23,6 +22,7 @@ from czsl_core.images.discovery import find_originals
 from czsl_core.images.prefetch import prefetch_map
 from czsl_core.images.preprocess import check_bit_depth
 from czsl_core.log import track
+from czsl_core.options import ReadOptions
 from czsl_core.types import StrPath
 from czsl_core.vocabulary import Vocabulary, describe_similar_labels, label_key, pair_key, union
 
@@ -85,18 +85,16 @@ def check(
     data: StrPath,
     *,
     holdout: Holdout = "pairs",
-    object_first: bool | None = None,
-    image_root: StrPath | None = None,
     bit_depth: int | None = None,
+    **reading: Any,
 ) -> DataReport:
     """Check a dataset for faults. It decodes every photo, and writes nothing.
 
     Args:
         data: A CSV file or a folder.
         holdout: What the proposed split holds out, if the data has no split yet.
-        object_first: Whether folders name the object before the state. By default, as was saved with the data.
-        image_root: The folder of a CSV's photos, if its paths are another machine's.
         bit_depth: How many bits of a 16-bit photo are in use.
+        reading: The fields of `ReadOptions`: `object_first` and `image_root`.
 
     Returns:
         The dataset's counts, coverage and faults.
@@ -105,7 +103,7 @@ def check(
         CzslError: The data is missing, or too malformed to be listed.
     """
     check_bit_depth(bit_depth)
-    listing = read_listing(data, ReadOptions.given(data, object_first, image_root))
+    listing = read_listing(data, ReadOptions.given(data, reading))
     split_file = find_split_file(listing)
     faults = [Fault("several labels", message) for message in listing.faulty_rows]
     if not listing.needs_split:
@@ -140,8 +138,7 @@ def split(
     holdout: Holdout = "pairs",
     seed: int = 0,
     force: bool = False,
-    object_first: bool | None = None,
-    image_root: StrPath | None = None,
+    **reading: Any,
 ) -> DataReport:
     """Make the split that training would make, and save it.
 
@@ -150,8 +147,7 @@ def split(
         holdout: `photos` holds out some photos of each pair. `pairs` also holds out whole pairs, as unseen ones.
         seed: Decides what is held out.
         force: Whether to replace a saved split.
-        object_first: Whether folders name the object before the state. By default, as was saved with the data.
-        image_root: The folder of a CSV's photos, if its paths are another machine's.
+        reading: The fields of `ReadOptions`: `object_first` and `image_root`.
 
     Returns:
         The new split's counts and coverage. The photos are not checked for faults.
@@ -159,7 +155,7 @@ def split(
     Raises:
         CzslError: The data is missing, malformed or too small, or it already has a split.
     """
-    options = ReadOptions.given(data, object_first, image_root)
+    options = ReadOptions.given(data, reading)
     listing = read_listing(data, options).without_faults()
     existing = find_split_file(listing)
     if existing and not force:

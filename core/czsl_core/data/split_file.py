@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from czsl_core.data.csv_table import read_columns
 from czsl_core.data.dataset import SPLITS, Listing, Photo
-from czsl_core.data.sidecar import find_sidecar, path_beside, write_sidecar
 from czsl_core.data.splitting import Holdout, extend_split, held_out_pairs, make_split
 from czsl_core.errors import CzslError
 from czsl_core.formatting import escape_formula, printable, unescape_formula
 from czsl_core.images.checksum import photo_checksum
+from czsl_core.io.sidecar import find_sidecar, path_beside, write_sidecar
 from czsl_core.log import log
 
 SPLIT_FILE_NAME = "czsl-split.csv"

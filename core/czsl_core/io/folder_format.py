@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,23 +28,22 @@ class FolderFormat:
     """Describes one kind of folder, such as a run or a bundle, and writes and verifies folders of that kind.
 
     Attributes:
-        version: The newest format version that this release reads.
+        version: The format version that this release writes, and the newest that it reads.
         index: The name of the JSON index file.
+        upgrade: Given a verified record and its version, changes it in place to what this release would have written.
         optional_files: Files that are checksummed if they exist.
         folders: Subfolders whose contents have checksums of their own.
         notes: Files for people. They have no checksum, so they may be edited or deleted.
-        added_keys: Keys of the record that were added after version 1, each with the version that added it.
-            Dots lead to nested keys. A record that sets none is written as version 1, which older releases read.
     """
 
     kind: str
     version: int
     index: str
     files: tuple[str, ...]
+    upgrade: Callable[[dict[str, Any], int], None]
     optional_files: tuple[str, ...] = ()
     folders: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    added_keys: Mapping[str, int] = field(default_factory=dict)
 
     def matches(self, folder: Path) -> bool:
         """Tell whether a folder has this format's index file, without verifying it."""
@@ -90,12 +88,9 @@ class FolderFormat:
 
     def write_index(self, folder: Path, record: Any) -> None:
         """Write the dataclass `record` as the index, with checksums of itself and of the files, which must exist."""
-        body = dataclasses.asdict(record)
-        version = _drop_unset_keys(body, self.added_keys) if self.added_keys else self.version
-
         optional = [name for name in self.optional_files if (folder / name).exists()]
         names = [*self.files, *optional]
-        index = {"format": f"czsl-{self.kind}", "format_version": version, **body}
+        index = {"format": f"czsl-{self.kind}", "format_version": self.version, **dataclasses.asdict(record)}
         index["checksums"] = {name: sha256(folder / name) for name in names}
         index["checksums"][self.index] = _index_checksum(index)
 
@@ -121,6 +116,10 @@ class FolderFormat:
         for name in sorted({*self.files, *checksums}):
             self._verify_file(folder, name, checksums.get(name))
         body = {key: value for key, value in index.items() if key not in _FORMAT_KEYS}
+        try:
+            self.upgrade(body, index["format_version"])
+        except (KeyError, TypeError, AttributeError):
+            raise self._corrupt(path, "lacks a part of its format") from None
         return read_record(cls, body, str(path)), checksums
 
     def stamp(self, folder: Path) -> Stamp:
@@ -174,21 +173,6 @@ class FolderFormat:
 
     def _corrupt(self, path: Path, problem: str) -> CorruptFileError:
         return CorruptFileError(f"{path} {problem}. Copy the {self.kind} again, or rerun the command that wrote it.")
-
-
-def _drop_unset_keys(body: dict[str, Any], added_keys: Mapping[str, int]) -> int:
-    """Remove the later keys that are None, false or empty from a record, and return the version that the rest need."""
-    version = 1
-    for dotted_key, added_in in added_keys.items():
-        *parents, key = dotted_key.split(".")
-        table = functools.reduce(lambda table, parent: table and table[parent], parents, body)
-        if table is None:
-            continue
-        if table[key]:
-            version = max(version, added_in)
-        else:
-            del table[key]
-    return version
 
 
 def _index_checksum(index: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """Builds the scorer that a run is deployed with: its candidate pairs, its operating point and its rejection."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,9 +11,10 @@ from czsl_core.errors import CzslError
 from czsl_core.images.background import read_background
 from czsl_core.images.prefetch import batched
 from czsl_core.log import track
-from czsl_core.types import Array, StrPath, World
-from czsl_core.vocabulary import check_world, union
-from czsl_runtime.calibration import Calibration, Goal, HeldOut, calibrate, keep_feasible
+from czsl_core.options import Deployment
+from czsl_core.types import Array
+from czsl_core.vocabulary import union
+from czsl_runtime.calibration import Calibration, HeldOut, calibrate, keep_feasible
 from czsl_runtime.calibration.rejection import fit_background
 from czsl_runtime.scoring.rejection import Rejection
 from czsl_runtime.scoring.scorer import Scorer
@@ -23,29 +24,6 @@ if TYPE_CHECKING:
     from czsl_train.model import Model
 
 _BATCH = 8
-
-
-@dataclass(frozen=True)
-class Deployment:
-    """What the user asked of a bundle. What is left out comes from the run.
-
-    Attributes:
-        world: "closed" for the pairs of the data set, or "open" for all that can exist.
-        feasible: Whether to drop implausible pairs from the open world.
-        pairs: A CSV of the pairs that can exist.
-        background: A folder of photos of nothing relevant.
-    """
-
-    world: World = "open"
-    feasible: bool = False
-    pairs: StrPath | None = None
-    background: StrPath | None = None
-    goal: Goal = field(default_factory=Goal)
-
-    def __post_init__(self) -> None:
-        check_world(self.world, self.feasible)
-        if self.pairs is not None and (self.world == "closed" or self.feasible):
-            raise CzslError("--pairs says which pairs can exist, so it rules out --world closed and --feasible.")
 
 
 def deployed_scorer(run: Run, model: "Model", deployment: Deployment) -> tuple[Scorer, Calibration]:

@@ -6,11 +6,10 @@ import numpy as np
 
 from czsl_core.data import load_dataset, load_for_folds
 from czsl_core.data.dataset import Split
-from czsl_core.data.read_options import ReadOptions
 from czsl_core.errors import CzslError, require_training
 from czsl_core.log import log
+from czsl_core.options import Deployment, ReadOptions
 from czsl_core.types import StrPath
-from czsl_export.inference.deployment import Deployment
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
 from czsl_runtime.predictor import Predictor

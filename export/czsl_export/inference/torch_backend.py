@@ -4,8 +4,9 @@ import dataclasses
 
 import numpy as np
 
+from czsl_core.options import Deployment
 from czsl_core.types import Array
-from czsl_export.inference.deployment import Deployment, deployed_scorer
+from czsl_export.inference.deployment import deployed_scorer
 from czsl_export.inference.extend_vocabulary import build_extended_scorer, load_with_vocabulary
 from czsl_runtime.backends.base import Backend, Frames, Outputs
 from czsl_runtime.bundle import Bundle

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from czsl_core.data import load_dataset, load_for_folds
 from czsl_core.errors import CzslError
+from czsl_core.options import Goal
 from czsl_core.types import Array, NamedPair, StrPath
 from czsl_core.vocabulary import Vocabulary, label_key
 from czsl_export.bundle_writer import finish_bundle
@@ -23,7 +24,7 @@ from czsl_export.relabelling.new_words import calibrate_new_words, warn_of_new_w
 from czsl_export.relabelling.recalibration import Recalibration
 from czsl_export.verify import require_origin
 from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, ENCODER_DATA, FRONT, RESIZER, VALIDATION, Bundle, write_arrays
-from czsl_runtime.calibration import FOLDS, Goal, HeldOut
+from czsl_runtime.calibration import FOLDS, HeldOut
 from czsl_runtime.manifest import AddedWords, Manifest, Relabelled
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.pair_matrix import ScorerForm
@@ -114,7 +115,7 @@ def _check_origin(bundle: Bundle, run: Run, model: Model) -> None:
 
 def _inherited_goal(bundle: Bundle, vocabulary: Vocabulary, pairs: Array) -> Goal:
     """Take what the bundle's operating point was set for, but for the recall of a state that no pair has now."""
-    goal = bundle.manifest.calibration.goal or Goal()
+    goal = bundle.manifest.calibration.goal
     states = {label_key(vocabulary.states[state]) for state in pairs[:, 0]}
     recall = {state: share for state, share in goal.recall.items() if label_key(state) in states}
     return dataclasses.replace(goal, recall=recall)

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from czsl_core.log import log
+from czsl_core.options import Goal
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary, union
 from czsl_export.inference.extend_vocabulary import build_extended_scorer
-from czsl_runtime.calibration import Calibration, Goal, HeldOut, calibrate, warn_of_weak_points
+from czsl_runtime.calibration import Calibration, HeldOut, calibrate, warn_of_weak_points
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_train.model import Model
 
@@ -51,7 +52,7 @@ class Recalibration:
         self.is_borrowed = goal.bias is None
         with_bias = replace(goal, unseen_share=None, bias=on_all_photos.validation.bias)
         scorer, calibration = calibrate(scorer, self.held_out, with_bias, self._others)
-        calibration = replace(calibration, uncalibrated=None, goal=None if goal == Goal() else goal)
+        calibration = replace(calibration, uncalibrated=None, goal=goal)
         # Only in log space are a pair's scores the same among other candidates.
         if not len(self.held_out.labels) and scorer.fusion.space == "log":
             calibration = replace(calibration, confidence=on_all_photos.confidence, rejection=on_all_photos.rejection)

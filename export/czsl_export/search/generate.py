@@ -14,12 +14,13 @@ from czsl_core.errors import CheckFailed, CzslError
 from czsl_core.formatting import portable_name
 from czsl_core.io.atomic_dir import staged_folder
 from czsl_core.log import log
+from czsl_core.options import Budget, Deployment
 from czsl_core.types import Array
 from czsl_export.bundle_writer import BundleWriter, int8_form_for
-from czsl_export.inference.deployment import Deployment, background_of, deployed_scorer, with_background
+from czsl_export.inference.deployment import background_of, deployed_scorer, with_background
 from czsl_export.parity import Answers, Photos
 from czsl_export.quantization.scorer_compression import compress
-from czsl_export.search.candidates import BUNDLES, Budget, Candidate
+from czsl_export.search.candidates import BUNDLES, Candidate
 from czsl_export.search.measure import CandidateMeasurer
 from czsl_export.search.space import EncoderShape, Variant, explore, explore_self, explore_student
 from czsl_runtime.calibration import calibrate
@@ -38,8 +39,6 @@ _FAST_PRECISIONS: dict[Int8Form | None, tuple[Precision, ...]] = {
 }
 # From this many values, the pair matrix no longer fits a cache, and reading it is worth saving.
 _LARGE_MATRIX = 1 << 22
-# The default students, each with the parameters that the run's image encoder must exceed for it to be worth trying.
-_DEFAULT_STUDENTS = {"facebook/dinov2-small": 30e6, "small": 12e6}
 _STOPPING = "Stopping the search, and choosing among the candidates so far."
 _STOPPED = "The search was stopped."
 
@@ -81,7 +80,7 @@ class Search:
         self._folder = folder / BUNDLES
         self._runs_folder = self._folder / "runs"
         self._backend = backend
-        self._world = deployment.world
+        self._deployment = deployment
         self._budget = budget
         self._deadline = deadline
         self._measurer = measurer
@@ -103,15 +102,15 @@ class Search:
         self._original_queries = teacher.queries(self._photos)
         self._scorer_form = self._choose_scorer_form()
 
-    def run(self, students: Sequence[str] | None) -> None:
+    def run(self, students: Sequence[str]) -> None:
         """Write the run as trained, then any distilled students, and then ever cheaper variants.
 
-        `students` are the folders of distilled runs, or backbones to distil into. None means the default ones.
+        `students` are the folders of distilled runs, or backbones to distil into.
         """
         teacher = self._teacher
         distilled = []
         backbones = []
-        for name in students or ():
+        for name in students:
             if RUN_FORMAT.matches(Path(name)):
                 distilled.append(self._open_student(name))
             else:
@@ -125,16 +124,10 @@ class Search:
             self._write_bundles(variant, f"student {folder.name}", student.run, student.model, queries)
 
         try:
-            students_have_a_chance = True
             if teacher.teaches_itself:
-                students_have_a_chance = explore_self(
-                    self._original, self._last_shape, self._try_variant, self._choose_blocks
-                )
+                explore_self(self._original, self._last_shape, self._try_variant, self._choose_blocks)
             else:
                 explore(self._original, self._last_shape, self._try_variant)
-            if students is None and students_have_a_chance:
-                parameters = sum(parameter.numel() for parameter in teacher.model.tower.parameters())
-                backbones = [name for name, least in _DEFAULT_STUDENTS.items() if parameters > least]
             for backbone in backbones:
                 explore_student(backbone, self._original.image_size, lambda: self._last_shape, self._try_variant)
         except KeyboardInterrupt:  # between two variants
@@ -201,7 +194,9 @@ class Search:
         val = self._val
         if not val.images:
             return True
-        before, after = (each.first(len(val.images)).sweep(val, self._world).metrics().merit for each in (run, variant))
+        before, after = (
+            each.first(len(val.images)).sweep(val, self._budget.world).metrics().merit for each in (run, variant)
+        )
         drop = 100 * (before - after)
         log.info("It loses %.2f points", drop)
         return drop <= self._budget.max_auc_drop
@@ -244,7 +239,7 @@ class Search:
         if run is not self._teacher.run and len(held_out.labels):  # with no labels, the teacher's has to do
             scorer = with_background(scorer, model, held_out, self._background)
             scorer, calibration = calibrate(scorer, held_out, calibration.goal)
-        return BundleWriter(run, model, scorer, calibration, self._world, self._teacher.photos)
+        return BundleWriter(run, model, scorer, calibration, self._deployment, self._teacher.photos)
 
     def _formats(self, int8_form: Int8Form | None) -> list[tuple[Precision, ScorerForm]]:
         """List the precision and scorer form of each bundle of a variant. The first of all is the plain reference."""

@@ -9,10 +9,10 @@ from czsl_core.errors import CzslError
 from czsl_core.io.atomic_dir import scratch_folder
 from czsl_core.io.locking import exclusive
 from czsl_core.log import log
+from czsl_core.options import Budget, Deployment
 from czsl_export.bundle_writer import int8_form_for
-from czsl_export.inference.deployment import Deployment
 from czsl_export.parity import Photos
-from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Budget, Candidates
+from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Candidates
 from czsl_export.search.generate import Search
 from czsl_export.search.measure import CandidateMeasurer, rows_by_state
 from czsl_export.search.select import Optimization, write_best
@@ -29,7 +29,7 @@ def optimize_run(
     *,
     backend: str,
     minutes: float,
-    students: Sequence[str] | None,
+    students: Sequence[str],
     deployment: Deployment,
     candidates: Path | None,
     seconds: float,

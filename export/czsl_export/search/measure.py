@@ -12,11 +12,12 @@ from czsl_core.errors import CzslError
 from czsl_core.log import log
 from czsl_core.metrics import BiasSweep
 from czsl_core.metrics.bootstrap import AucDrop, bootstrap_auc_drops
+from czsl_core.options import Budget
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary, label_key
 from czsl_export.parity import Answers, Photos
 from czsl_export.search.agreement import expected_drop
-from czsl_export.search.candidates import Budget, Candidate
+from czsl_export.search.candidates import Candidate
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.calibration import Calibration, calibrate
@@ -192,7 +193,7 @@ class CandidateMeasurer(ExitStack):
         held_out = self.photos.held_out(queries[:labelled_count])
         scorer, calibration = calibrate(bundle.scorer, held_out, bundle.manifest.calibration.goal)
         predictions = Answers.ranked(self.backend, scorer, queries)
-        sweep = predictions.first(labelled_count).sweep(self.photos, self.budget.world or "closed")
+        sweep = predictions.first(labelled_count).sweep(self.photos, self.budget.world)
         return predictions, calibration, sweep
 
     def _time(self, session: Session) -> tuple[float, float]:
@@ -210,7 +211,7 @@ class CandidateMeasurer(ExitStack):
         return milliseconds, latencies["reference"].median / milliseconds
 
     def _expected_drop(self, reference: Measurement, measurement: Measurement) -> float | None:
-        if reference.sweep is None or self.budget.world is None:
+        if reference.sweep is None or not self.budget.uses_expected_drop:
             return None
         run = reference.predictions
         return expected_drop(run.scorer, reference.sweep.metrics(), run.queries, measurement.predictions.queries)

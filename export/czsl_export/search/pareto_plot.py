@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from czsl_core.options import Budget
 from czsl_core.svg import BLUE, GREEN, GREY, RED, Axis, Plot, Point
-from czsl_export.search.candidates import Budget
 from czsl_export.search.measure import Trial
 
 _WIDTH = 640

@@ -4,15 +4,17 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from czsl_core.data.unlabelled import held_out_photos, is_unlabelled_folder
 from czsl_core.images.discovery import find_photos
 from czsl_core.io.locking import exclusive
+from czsl_core.options import Budget, split_options
 from czsl_core.types import StrPath
 from czsl_export.parity import Photos, measure_parity
-from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Budget, Candidates
+from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Candidates
 from czsl_export.search.measure import CandidateMeasurer, Trial, rows_by_state
 from czsl_export.search.pareto_plot import draw_front
 from czsl_runtime import EngineOptions
@@ -51,14 +53,11 @@ def pick(
     data: StrPath,
     out: StrPath,
     *,
-    max_auc_drop: float | None = None,
-    max_recall_drop: Mapping[str, float] | None = None,
-    confidence: float | None = None,
     backend: str | None = None,
     seconds: float = TIMING_SECONDS,
     engine: EngineOptions | None = None,
     force: bool = False,
-    min_agreement: float | None = None,
+    **options: Any,
 ) -> Optimization:
     """Measure the candidates of `optimize` on this machine, and write the fastest that is within the budget.
 
@@ -68,14 +67,11 @@ def pick(
         candidates: The folder that `optimize` wrote.
         data: The data set, whose validation photos are used, or the plain folder of photos that `optimize` had.
         out: The folder for the selected bundle.
-        max_auc_drop: The AUC that may be lost, in points.
-        max_recall_drop: The recall that may be lost, in points, by state.
-        confidence: If given, the AUC budget must hold at this confidence level.
         backend: The backend to measure on.
         seconds: How long each candidate is timed.
         engine: How TensorRT engines are built and cached.
         force: Whether to replace a bundle at `out`.
-        min_agreement: The least share of held-out photos whose top pair is the run's.
+        options: The fields of `Budget`, such as `max_auc_drop`.
 
     Returns:
         Every candidate's measurements, and which was selected.
@@ -88,7 +84,7 @@ def pick(
         folder = Path(candidates)
         index, _ = CANDIDATES_FORMAT.open(folder, Candidates)
         BUNDLE_FORMAT.check_target(Path(out), force)
-        budget = index.budget.changed(max_auc_drop, max_recall_drop, confidence, min_agreement)
+        budget = index.budget.changed(*split_options(options, Budget))
         bundles = [Bundle.open(folder / BUNDLES / Path(candidate.folder).name) for candidate in index.candidates]
         photos = _photos_to_judge_on(Path(data), budget, bundles[0])
 

@@ -128,30 +128,28 @@ def explore(start: Variant, shape: EncoderShape, try_variant: TryVariant) -> Non
 
 def explore_self(
     start: Variant, shape: EncoderShape, try_variant: TryVariant, choose_blocks: Callable[[int], tuple[int, ...]]
-) -> bool:
+) -> None:
     """Self-distil to ever smaller images, then narrower MLPs, and then fewer blocks, until a step leaves the budget.
 
     `try_variant` must start each variant from the weights of the one before. `choose_blocks` picks a number of blocks
-    that the last one can best do without. The result is whether the budget allowed the smallest image. If not,
-    another backbone has no chance.
+    that the last one can best do without.
     """
     variant = dataclasses.replace(start, is_self_distilled=True)
     for size in shape.smaller_sizes(start.image_size, _SELF_SIZE_SHARES):
         variant = dataclasses.replace(variant, image_size=size)
         if not try_variant(variant):
-            return False
+            return
     if not shape.is_prunable:
-        return True
+        return
 
     if variant.mlp_share > _SELF_MLP_SHARE:
         variant = dataclasses.replace(variant, mlp_share=_SELF_MLP_SHARE)
         if not try_variant(variant):
-            return True
+            return
     more_blocks = math.floor(_SELF_SKIPPED_SHARE * shape.depth) - len(variant.skip_blocks)
     if more_blocks > 0:
         skipped = tuple(sorted(variant.skip_blocks + choose_blocks(more_blocks)))
         try_variant(dataclasses.replace(variant, skip_blocks=skipped))
-    return True
 
 
 def explore_student(

@@ -12,6 +12,7 @@ import numpy as np
 
 from czsl_core.errors import CzslError, first_line
 from czsl_core.log import log
+from czsl_core.options import EngineOptions
 from czsl_core.types import Array
 from czsl_runtime.backends.base import (
     Backend,
@@ -27,7 +28,6 @@ from czsl_runtime.backends.cuda import Cuda
 from czsl_runtime.backends.device_arrays import DeviceArray
 from czsl_runtime.backends.device_preprocessing import DevicePreprocessor, Resizer
 from czsl_runtime.backends.onnx_cuda_loader import PROVIDER, CaptureRefused, cuda_session, load_runtime
-from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.bundle import ENCODER, RESIZER, SCORER, Bundle
 from czsl_runtime.resizing import FrameSize, resizer_inputs
 
@@ -139,7 +139,7 @@ class OnnxCuda(Backend):
         with_graphs = version >= _FIRST_SAFE_GRAPHS
         if not with_graphs:
             log.info("onnx-cuda runs without CUDA graphs, which need onnxruntime-gpu 1.30")
-        if version < _FIRST_WITH_OPSET_19 and bundle.manifest.scorer_version is None:
+        if version < _FIRST_WITH_OPSET_19 and bundle.manifest.scorer_version == 1:
             log.warning("This onnxruntime-gpu may run part of this bundle on the CPU. Export the bundle again.")
         try:
             self._sessions = [self._load(bundle, graph, with_graphs) for graph in (ENCODER, SCORER)]

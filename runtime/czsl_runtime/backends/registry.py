@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from czsl_core.errors import CheckFailed, CzslError, require
 from czsl_core.log import log
+from czsl_core.options import EngineOptions
 from czsl_runtime.backends import onnx_cuda_loader
 from czsl_runtime.backends.base import Backend
 from czsl_runtime.backends.onnx_cpu import OnnxCpu
 from czsl_runtime.backends.onnx_cuda import OnnxCuda
-from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.trt import loader
 from czsl_runtime.backends.trt.backend import TensorRTBackend
 from czsl_runtime.bundle import Bundle

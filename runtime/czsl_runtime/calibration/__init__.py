@@ -6,14 +6,13 @@ run's or a bundle's `held_out`, which hides whether the model had a validation s
 
 from czsl_runtime.calibration.feasibility import keep_feasible
 from czsl_runtime.calibration.held_out import FOLDS, Folds, HeldOut
-from czsl_runtime.calibration.operating_point import Calibration, Goal, calibrate, warn_of_weak_points
+from czsl_runtime.calibration.operating_point import Calibration, calibrate, warn_of_weak_points
 from czsl_runtime.calibration.stored_model import StoredModel
 
 __all__ = [
     "FOLDS",
     "Calibration",
     "Folds",
-    "Goal",
     "HeldOut",
     "StoredModel",
     "calibrate",

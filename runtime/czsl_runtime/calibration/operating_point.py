@@ -8,6 +8,7 @@ import numpy as np
 from czsl_core.errors import CzslError
 from czsl_core.log import log
 from czsl_core.metrics import OperatingPoint
+from czsl_core.options import Goal
 from czsl_runtime.calibration.confidence import CalibrationErrors, fit_confidence
 from czsl_runtime.calibration.held_out import HeldOut
 from czsl_runtime.calibration.recall import StateRecall, require_recall
@@ -16,46 +17,9 @@ from czsl_runtime.scoring.confidence import GRAPH_TOP_K, Confidence
 from czsl_runtime.scoring.rejection import Rejection
 from czsl_runtime.scoring.scorer import Scorer
 
-# Larger than any difference of scores, and small enough for fp32 to keep their order.
-_MAX_BIAS = 1000
 # With fewer photos, the lowest of their top scores would reject too many others.
 _MIN_PHOTOS_FOR_REJECTION = 20
 _FEW_UNSEEN_PAIRS = 4
-
-
-@dataclass(frozen=True)
-class Goal:
-    """What the operating point is set for. By default, it is the best harmonic mean of seen and unseen accuracy.
-
-    Attributes:
-        unseen_share: The share of the images in use that show a pair with no training photos.
-        bias: An unseen bias to use as it is. It rules out `unseen_share`.
-        recall: The recall that is required, by state.
-        reject_poor_fit: Whether a low top score means that an image shows none of the pairs.
-    """
-
-    unseen_share: float | None = None
-    bias: float | None = None
-    recall: dict[str, float] = field(default_factory=dict)
-    reject_poor_fit: bool = False
-
-    def __post_init__(self) -> None:
-        if self.unseen_share is not None and self.bias is not None:
-            raise CzslError("--unseen-share chooses the bias, so it rules out --bias. Give one of them.")
-        if self.unseen_share is not None and not 0 <= self.unseen_share <= 1:
-            raise CzslError(f"The unseen share must be from 0 to 1, such as 0.1, not {self.unseen_share}.")
-        if self.bias is not None and not abs(self.bias) <= _MAX_BIAS:
-            raise CzslError(f"The bias must be from -{_MAX_BIAS} to {_MAX_BIAS}, not {self.bias}.")
-        for state, recall in self.recall.items():
-            if not 0 < recall < 1:
-                raise CzslError(f"The recall of '{state}' must be between 0 and 1, such as 0.95, not {recall}.")
-
-    def changed(self, other: "Goal") -> "Goal":
-        """Override what `other` sets: its share or bias replaces both of these, and its recalls replace all these."""
-        goal = replace(self, recall=other.recall or self.recall)
-        if other.unseen_share is None and other.bias is None:
-            return goal
-        return replace(goal, unseen_share=other.unseen_share, bias=other.bias)
 
 
 @dataclass(frozen=True)
@@ -67,7 +31,7 @@ class Calibration:
         uncalibrated: Why the photos could not choose a bias, or None if they could.
         confidence: The confidence calibration, or None if there were no photos.
         errors: Its remaining calibration errors.
-        goal: What it was set for, or None for the default.
+        goal: What it was set for.
         recalls: The result for each state whose recall was required.
         rejection: What lowers the confidence of irrelevant images, if anything does.
         out_of_fold: Whether the scores came from folds, and not from a validation split.
@@ -77,7 +41,7 @@ class Calibration:
     uncalibrated: str | None
     confidence: Confidence | None = None
     errors: CalibrationErrors | None = None
-    goal: Goal | None = None
+    goal: Goal = field(default_factory=Goal)
     recalls: tuple[StateRecall, ...] = ()
     rejection: Rejection | None = None
     out_of_fold: bool = False
@@ -106,14 +70,13 @@ def calibrate(
     show no candidate, which should get low confidence.
     """
     goal = goal or Goal()
-    stored_goal = None if goal == Goal() else goal
     background = scorer.rejection.background if scorer.rejection else None
     scorer = replace(scorer, bias=goal.bias or 0.0, state_offsets=None, confidence=None, rejection=None)
     if not len(held_out.labels):
         if goal.recall or goal.unseen_share is not None:
             raise CzslError("--recall and --unseen-share are set on held-out photos, and there are none.")
         point = OperatingPoint(scorer.bias, None, None, None)
-        return scorer, Calibration(point, "there are no photos", goal=stored_goal)
+        return scorer, Calibration(point, "there are no photos", goal=goal)
 
     is_seen = held_out.is_seen(scorer)
     if scorer.seen.all() and is_seen.any():  # then the folds' unseen pairs stand for nothing that it will meet
@@ -140,7 +103,7 @@ def calibrate(
         uncalibrated=curve.undefined_because(),
         confidence=scorer.confidence,
         errors=errors,
-        goal=stored_goal,
+        goal=goal,
         recalls=recalls,
         rejection=scorer.rejection,
         out_of_fold=held_out.is_out_of_fold,
@@ -149,8 +112,7 @@ def calibrate(
 
 def warn_of_weak_points(scorer: Scorer, calibration: Calibration) -> None:
     """Log a warning for each part of a calibrated scorer's operating point that the photos could not set well."""
-    bias_was_given = calibration.goal is not None and calibration.goal.bias is not None
-    if calibration.uncalibrated and not bias_was_given and not scorer.seen.all():
+    if calibration.uncalibrated and calibration.goal.bias is None and not scorer.seen.all():
         log.warning("The bias stays at 0, because in validation %s.", calibration.uncalibrated)
     if calibration.rejection is None:
         advice = "Add --background DIR" if calibration.confidence else "Train on some photos, with --background DIR"

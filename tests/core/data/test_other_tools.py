@@ -11,7 +11,7 @@ import pytest
 from czsl_core import CzslError
 from czsl_core.data import load_dataset, load_for_training, read_listing
 from czsl_core.data.checks import check, split
-from czsl_core.data.read_options import ReadOptions
+from czsl_core.options import ReadOptions
 from tests.support.datasets import GRID, assignments, touch, unsplit_csv
 from tests.support.images import scene
 

@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from czsl_core import CzslError
-from czsl_core.data import load_dataset, load_for_training, sidecar, split_file
+from czsl_core.data import load_dataset, load_for_training, split_file
+from czsl_core.io import sidecar
 from tests.support.datasets import GRID, assignments, touch, unsplit_csv
 
 pytestmark = pytest.mark.usefixtures("empty_cache")

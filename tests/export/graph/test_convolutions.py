@@ -2,11 +2,11 @@ import numpy as np
 import onnx
 import pytest
 
+from czsl_core.options import EngineOptions
 from czsl_core.vocabulary import Vocabulary
 from czsl_export.graph import convolutions
 from czsl_export.graph.encoder import encoder_graph
 from czsl_runtime.backends.onnx_cpu import cpu_session
-from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.trt.builder import build_plan
 from czsl_runtime.backends.trt.loader import TensorRT
 from tests.support.cuda_operators import assert_runs_on_every_gpu_runtime

@@ -7,10 +7,11 @@ import pytest
 from czsl_core.data.dataset import Split
 from czsl_core.metrics import BiasSweep
 from czsl_core.metrics.bootstrap import AucDrop
+from czsl_core.options import Budget
 from czsl_core.vocabulary import Vocabulary
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_export.search.agreement import expected_drop
-from czsl_export.search.candidates import Budget, Candidate
+from czsl_export.search.candidates import Candidate
 from czsl_export.search.measure import CandidateMeasurer, Measurement
 from czsl_export.search.pareto_plot import pareto_front
 from czsl_runtime.manifest import Optimized

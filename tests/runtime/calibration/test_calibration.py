@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from czsl_core import CzslError
+from czsl_core.options import Goal
 from czsl_core.vocabulary import Vocabulary
-from czsl_runtime.calibration import Folds, Goal, HeldOut, calibrate, warn_of_weak_points
+from czsl_runtime.calibration import Folds, HeldOut, calibrate, warn_of_weak_points
 from czsl_runtime.calibration.rejection import fit_background
 from czsl_runtime.scoring.rejection import Rejection
 from czsl_runtime.scoring.scorer import Fusion, Scorer

@@ -11,12 +11,12 @@ from czsl_core.data import load_for_folds, load_for_training
 from czsl_core.data.checks import describe_axes, unreadable_photos
 from czsl_core.data.dataset import Dataset
 from czsl_core.data.possible_pairs import read_possible_pairs
-from czsl_core.data.read_options import ReadOptions
 from czsl_core.data.splitting import Holdout
 from czsl_core.errors import CzslError, ImageError
 from czsl_core.images.background import read_background
 from czsl_core.images.checksum import short_checksums
 from czsl_core.log import log
+from czsl_core.options import ReadOptions
 from czsl_core.types import Array, StrPath
 from czsl_core.vocabulary import union
 from czsl_train.backbones import load_backbone

@@ -8,12 +8,12 @@ import numpy as np
 
 from czsl_core.errors import CzslError
 from czsl_core.log import log
+from czsl_core.options import EngineOptions
 from czsl_core.types import Array
 from czsl_runtime.backends.base import Backend, DevicePixels, Frames, Outputs, Stages, split
 from czsl_runtime.backends.cuda import Cuda
 from czsl_runtime.backends.device_arrays import DeviceArray
 from czsl_runtime.backends.device_preprocessing import DevicePreprocessor, Resizer
-from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.trt.cache import EngineCache
 from czsl_runtime.backends.trt.cuda_graph import Chain
 from czsl_runtime.backends.trt.engine import Engine

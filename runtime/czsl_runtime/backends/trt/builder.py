@@ -11,7 +11,7 @@ from typing import Any
 from czsl_core.errors import CzslError
 from czsl_core.io.files import read_checked, write_checked
 from czsl_core.log import log
-from czsl_runtime.backends.options import EngineOptions
+from czsl_core.options import EngineOptions
 from czsl_runtime.backends.trt.loader import TensorRT
 
 _PROGRESS_SECONDS = 10

@@ -14,8 +14,8 @@ from czsl_core.errors import CzslError
 from czsl_core.io.eviction import evict, mark_used
 from czsl_core.io.files import cache_folder, write_atomically
 from czsl_core.log import log
+from czsl_core.options import EngineOptions
 from czsl_runtime.backends.cuda import Gpu, is_jetson
-from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.trt.builder import build_plan
 from czsl_runtime.backends.trt.loader import TensorRT
 from czsl_runtime.bundle import ENCODER, RESIZER, Bundle

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from czsl_core.errors import CzslError
 from czsl_core.io.files import write_atomically
+from czsl_core.options import EngineOptions
 from czsl_core.types import StrPath
 from czsl_runtime.backends.cuda import Cuda
-from czsl_runtime.backends.options import EngineOptions
 from czsl_runtime.backends.registry import check_supported, open_backend
 from czsl_runtime.backends.trt.cache import EngineCache
 from czsl_runtime.backends.trt.loader import TensorRT

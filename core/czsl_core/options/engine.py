@@ -1,9 +1,11 @@
 """The options that a user can give the backends."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from czsl_core.errors import CzslError
-from czsl_core.limits import MAX_THREADS
+from czsl_core.limits import MAX_COUNT, MAX_THREADS
+from czsl_core.options.flags import Flag
 from czsl_core.types import StrPath
 
 _OPTIMIZATION_LEVELS = range(6)
@@ -11,11 +13,9 @@ _OPTIMIZATION_LEVELS = range(6)
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """Options for the backends.
+    """Options for the backends. `cache` and `max_batch` are flags too.
 
     Attributes:
-        cache: The folder of TensorRT engines. By default `$CZSL_ENGINE_CACHE`, or `engines` in the user's cache folder.
-        max_batch: The largest batch that runs at once. Larger ones are split.
         cache_gb: The size of the engine cache. After a build, the least recently used engines beyond it are deleted.
         threads: The CPU threads of `onnx-cpu`, if not the default.
         device: The GPU's index.
@@ -27,8 +27,11 @@ class EngineOptions:
         CzslError: A value is out of range.
     """
 
-    cache: StrPath | None = None
-    max_batch: int = 8
+    cache: Annotated[
+        StrPath | None,
+        Flag("The folder of built engines. Default: $CZSL_ENGINE_CACHE, or the user's cache.", "DIR", "--engine-cache"),
+    ] = None
+    max_batch: Annotated[int, Flag("The largest batch that a GPU runs at once. Larger ones are split.")] = 8
     cache_gb: float = 10.0
     threads: int | None = None
     device: int = 0
@@ -36,8 +39,10 @@ class EngineOptions:
     optimization_level: int | None = None
 
     def __post_init__(self) -> None:
-        if self.max_batch < 1:
-            raise CzslError(f"max_batch must be at least 1, not {self.max_batch}.")
+        if not 1 <= self.max_batch <= MAX_COUNT:
+            raise CzslError(f"max_batch must be at least 1 and at most {MAX_COUNT:,}, not {self.max_batch}.")
+        if not self.cache_gb >= 0:
+            raise CzslError(f"cache_gb must be at least 0, not {self.cache_gb}.")
         if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
             raise CzslError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads}.")
         if self.device < 0:

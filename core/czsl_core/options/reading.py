@@ -3,14 +3,17 @@
 import dataclasses
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any
 
-from czsl_core.data.sidecar import find_sidecar, write_sidecar
 from czsl_core.errors import CzslError
 from czsl_core.io.schema import read_record, to_json
+from czsl_core.io.sidecar import find_sidecar, write_sidecar
 from czsl_core.io.text import read_text
 from czsl_core.log import log
+from czsl_core.options.flags import Flag
 from czsl_core.types import StrPath
 
 _FILE_NAME = "czsl-options.json"
@@ -18,32 +21,33 @@ _FILE_NAME = "czsl-options.json"
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read a dataset. None stands for the saved choice, if there is one.
+    """How to read a dataset. None stands for the saved choice, if there is one."""
 
-    Attributes:
-        object_first: Whether folders are named `object_state` or `object/state`.
-        image_root: The folder of a CSV's photos, if its paths are another machine's. It may be relative to the CSV.
-    """
-
-    object_first: bool | None = None
-    image_root: str | None = None
+    object_first: Annotated[
+        bool | None,
+        Flag("Which name comes first in folders such as Tomato___blight.", spelling="--object-first/--state-first"),
+    ] = None
+    image_root: Annotated[
+        str | None, Flag("The folder of a CSV's photos, if its paths are another machine's.", "DIR")
+    ] = None
 
     @classmethod
-    def given(cls, source: StrPath, object_first: bool | None, image_root: StrPath | None) -> "ReadOptions":
-        """Check a caller's choices. Here `image_root` is relative to the working directory, and not to the CSV."""
+    def given(cls, source: StrPath, keywords: Mapping[str, Any]) -> "ReadOptions":
+        """Check a caller's choices, and make `image_root` relative to the CSV if it lies beside that."""
+        options = cls(**keywords)
         path = Path(source).absolute()
-        if object_first and path.is_file():
+        if options.object_first and path.is_file():
             raise CzslError(f"--object-first is for folders. The header of {source} says which column is which.")
-        if image_root is None:
-            return cls(object_first)
+        if options.image_root is None:
+            return options
         if path.is_dir():
             raise CzslError(f"--image-root is for the paths in a CSV file, and {source} is a folder.")
-        root = Path(image_root).absolute()
+        root = Path(options.image_root).absolute()
         if not root.is_dir():
-            raise CzslError(f"{image_root} is not a folder. Give --image-root the one that holds the photos.")
+            raise CzslError(f"{options.image_root} is not a folder. Give --image-root the one that holds the photos.")
         if root.is_relative_to(path.parent):  # then the data can be moved as a whole
             root = root.relative_to(path.parent)
-        return cls(object_first, os.fspath(root))
+        return dataclasses.replace(options, image_root=os.fspath(root))
 
     def with_saved(self, source: Path) -> "ReadOptions":
         """Complete these options with those that were saved for a dataset. A given choice overrides a saved one."""
