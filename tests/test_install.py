@@ -13,6 +13,17 @@ import pytest
 from tests.support.files import ROOT
 
 SOURCES = ["api", "core", "runtime", "train", "benchmarks", "export", "cli", "pyproject.toml", "README.md", "LICENSE"]
+MAIN_JOB = """
+import sys
+import czsl
+
+assert "torch" not in sys.modules
+data, photo, backbone, text_tower = sys.argv[1:]
+czsl.train(data, "run", czsl.TrainConfig(backbone=backbone, text_tower=text_tower, image_size=32, epochs=1))
+czsl.export("run", "bundle")
+with czsl.Predictor("bundle") as predictor:
+    print(predictor.predict([photo])[0][0].confidence)
+"""
 
 
 def call(*command, cwd):
@@ -44,10 +55,9 @@ def test_an_installed_copy_does_the_main_job(form, shapes, pictures, config, tmp
     (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert call(python, "-c", "import czsl_cli; print(czsl_cli.__file__)", cwd=home).startswith(str(home))
 
-    settings = ("--backbone", config.backbone, "--set", f"text_tower={config.text_tower}", "--image-size", 32)
-    call(program, "train", shapes, "--out", "run", *settings, "--word-vectors", "text-tower", "--epochs", 1, cwd=home)
-    call(program, "export", "run", "--out", "bundle", cwd=home)
+    confidence = call(python, "-c", MAIN_JOB, shapes, pictures[0], config.backbone, config.text_tower, cwd=home)
     call(program, "report", "bundle", shapes, "--seconds", 0.01, cwd=home)
     answer = json.loads(call(program, "predict", "bundle", pictures[0], "--json", cwd=home))
-    assert 0 < answer["predictions"][0]["confidence"] < 1
+    assert 0 < answer["predictions"][0]["confidence"] == pytest.approx(float(confidence), abs=1e-3)
+    assert float(confidence) < 1
     assert "font:" in (home / "report.html").read_text()

@@ -21,8 +21,9 @@ from czsl_train.methods.hgrl import HGRL
 from czsl_train.methods.hgrl.branch import Branch
 from czsl_train.model import Model
 from czsl_train.run import Run
+from czsl_train.training.examples import Examples
 from czsl_train.training.features import FeatureSource
-from czsl_train.training.losses import SupervisedLoss
+from czsl_train.training.losses import Objective
 
 
 @torch.no_grad()
@@ -66,7 +67,7 @@ def gradient_norms(model: Model, source: FeatureSource, train: Split) -> dict[st
     with torch.no_grad():
         batch = Features(*(torch.cat(part) for part in zip(*source.for_evaluation(photos), strict=True)))
     torch.manual_seed(0)
-    losses = SupervisedLoss(model.train(), train).losses(model.standardise(batch), rows)
+    losses = Objective(model.train(), Examples(train)).losses(model.standardise(batch), rows)
     torch.stack(list(losses.values())).sum().backward()
 
     norms = {}

@@ -10,7 +10,7 @@ import pytest
 @pytest.fixture
 def settings(config, tmp_path):
     values = dataclasses.asdict(config) | {"epochs": 1}
-    lines = [f"{key} = {json.dumps(value)}\n" for key, value in values.items() if value is not None]
+    lines = [f"{key} = {json.dumps(value)}\n" for key, value in values.items() if value is not None and key != "losses"]
     (tmp_path / "tiny.toml").write_text("".join(lines))
     return "--config", tmp_path / "tiny.toml"
 

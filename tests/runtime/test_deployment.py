@@ -1,6 +1,5 @@
 """What happens to a bundle and a `Predictor` on a real server: forks, updates, links and limits."""
 
-import dataclasses
 import os
 import shutil
 import subprocess
@@ -90,20 +89,11 @@ def test_impossible_values_are_refused_whatever_the_checksums(confident_bundle, 
         Bundle.open(folder)
 
 
-def test_only_new_preprocessing_needs_format_2(bundle_copy):
-    manifest = Bundle.open(bundle_copy).manifest
-    for change, version in (({}, 1), ({"to_srgb": True}, 2), ({"bit_depth": 12}, 2)):
-        changed = dataclasses.replace(manifest, framing=dataclasses.replace(manifest.framing, **change))
-        BUNDLE_FORMAT.write_index(bundle_copy, changed)
-        text = (bundle_copy / "manifest.json").read_text()
-        assert f'"format_version": {version}' in text
-        assert [key for key in ("to_srgb", "bit_depth") if key in text] == list(change)
-        assert Bundle.open(bundle_copy).manifest == changed
-
-
-def test_a_scorer_graph_that_an_older_runtime_cannot_feed_needs_format_2(bundle_copy):
-    BUNDLE_FORMAT.write_index(bundle_copy, dataclasses.replace(Bundle.open(bundle_copy).manifest, scorer_version=2))
-    assert '"format_version": 2' in (bundle_copy / "manifest.json").read_text()
+@pytest.mark.parametrize("name", ["bundle-format-1", "bundle-format-1-int8", "bundle-format-2", "bundle-format-3"])
+def test_an_earlier_bundle_is_written_again_whole_and_in_the_newest_format(stored_bundle, name, tmp_path):
+    bundle = Bundle.open(stored_bundle.with_name(name))
+    assert bundle.copy_with_manifest(tmp_path, bundle.manifest).manifest == bundle.manifest
+    assert f'"format_version": {BUNDLE_FORMAT.version}' in (tmp_path / "manifest.json").read_text()
 
 
 def test_threads_can_be_set(stored_bundle, monkeypatch):

@@ -35,6 +35,7 @@ def train(
     force: bool = False,
     pairs: StrPath | None = None,
     background: StrPath | None = None,
+    unlabelled: Sequence[StrPath] = (),
     **reading: Any,
 ) -> Epoch:
     """Train a model on a data set and write it as a run.
@@ -52,6 +53,7 @@ def train(
         force: Replace the run in `out`.
         pairs: A CSV of `state,object`: the pairs that can exist, which the model will choose among.
         background: A folder of photos of nothing relevant, which the model will reject.
+        unlabelled: Folders of further photos, for the setting `losses` to use without labels.
         reading: The fields of `ReadOptions`: `object_first` and `image_root`.
 
     Returns:
@@ -66,7 +68,9 @@ def train(
 
     options = ReadOptions.given(data, reading)
     with exclusive(Path(out)), memoize_photo_checksums():
-        return train_run(data, Path(out), config, holdout, options, skip_unreadable, resume, force, pairs, background)
+        return train_run(
+            data, Path(out), config, holdout, options, skip_unreadable, resume, force, pairs, background, unlabelled
+        )
 
 
 def distill(
@@ -79,7 +83,7 @@ def distill(
     resume: bool = False,
     force: bool = False,
 ) -> Epoch:
-    """Distill a run into a student that has a cheaper image encoder and the same text embeddings.
+    """Distill a run into a student that has a cheaper image encoder and, by default, the same text embeddings.
 
     An image-text model that keeps its backbone is self-distilled: its own encoder learns the full one's embeddings.
 
@@ -93,10 +97,10 @@ def distill(
         force: Replace the run in `out`.
 
     Returns:
-        The last epoch, whose weights the run keeps.
+        The epoch whose weights the run keeps, which by default is the last.
 
     Raises:
-        CzslError: If the teacher, the data or `out` cannot be used, or if `settings` change the text embeddings.
+        CzslError: If the teacher, the data or `out` cannot be used, or if the text embeddings do not fit `settings`.
         KeyboardInterrupt: After Ctrl-C or SIGTERM. The message says what was saved.
     """
     require_training()

@@ -1,10 +1,10 @@
 """The training settings, and how they are read from TOML files and the command line."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from czsl_core.data.csv_reader import lists_only_pairs
 from czsl_core.errors import CzslError
@@ -16,53 +16,20 @@ from czsl_core.types import StrPath
 from czsl_train.presets import preset_settings
 
 _MAX_FOLDS = 100
-# The settings whose range is checked.
-_POSITIVE = (
-    "text_layers",
-    "token_grid",
-    "width",
-    "temperature",
-    "epochs",
-    "patience",
-    "photos_per_pair",
-    "batch_size",
-    "learning_rate",
-    "state_groups",
-    "object_groups",
-    "experts_per_image",
-    "attention_heads",
-    "image_size",
-    "accumulate",
-    "adapt_learning_rate",
-    "lora_rank",
-    "text_chunk",
-    "blocks",
-    "head_width",
-    "text_learning_rate",
-    "mlp_share",
-)
-_NOT_NEGATIVE = (
-    "seed",
-    "depth_balance",
-    "weight_decay",
-    "loss_weight",
-    "cache_gb",
-    "keep_photos",
-    "adapt_layers",
-    "min_epoch_steps",
-    "head_weight",
-)
-_FRACTIONS = (
-    "mlp_share",
-    "dropout",
-    "word_dropout",
-    "zeta",
-    "graph_density",
-    "pair_zeta",
-    "mix_share",
-    "enhance_share",
-    "alpha",
-)
+Adaptation = Literal["none", "lora", "unfreeze", "lora-all"]
+
+
+class _Range(NamedTuple):
+    """What a setting must be, in words and as a test."""
+
+    words: str
+    holds: Callable[[float], bool]
+
+
+T = TypeVar("T")
+Positive = Annotated[T, _Range("above 0", lambda value: value > 0)]
+NotNegative = Annotated[T, _Range("0 or more", lambda value: value >= 0)]
+Fraction = Annotated[T, _Range("from 0 to 1", lambda value: 0 <= value <= 1)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,26 +46,27 @@ class TrainConfig:
     method: str = "hgrl"
     backbone: str = "google/siglip-base-patch16-224"
     text_tower: str | None = None
-    text_layers: int | None = None
-    image_size: int | None = None
+    text_layers: Positive[int | None] = None
+    image_size: Positive[int | None] = None
     resize: Resize | None = None
     fast_decode: bool = True
     fast_resize: bool | None = None
     to_srgb: bool | None = None
     bit_depth: int | None = None
-    blocks: int | None = None
+    blocks: Positive[int | None] = None
     merge_before: tuple[int, ...] = ()
     skip_blocks: tuple[int, ...] = ()
-    mlp_share: float = 1.0
+    mlp_share: Fraction[Positive[float]] = 1.0
     layers: tuple[int, ...] | None = None
-    token_grid: int | None = None
-    depth_balance: float = 1.0
-    width: int | None = None
-    temperature: float | None = None
+    token_grid: Positive[int | None] = None
+    depth_balance: NotNegative[float] = 1.0
+    width: Positive[int | None] = None
+    temperature: Positive[float | None] = None
     word_vectors: str | None = None
 
     # Text
     text_tuning: Literal["soft", "residual"] | None = None
+    freeze_text: bool = False
     zero_shot_start: bool | None = None
     tidy_labels: bool | None = None
     space_before_words: bool | None = None
@@ -106,63 +74,66 @@ class TrainConfig:
     object_descriptions: dict[str, str] = field(default_factory=dict, hash=False)
 
     # Optimisation
-    epochs: int = 10
-    patience: int | None = None
-    photos_per_pair: int | None = None
-    min_epoch_steps: int | None = None
-    batch_size: int = 64
-    accumulate: int = 1
-    learning_rate: float | None = None
-    text_learning_rate: float | None = None
+    losses: dict[str, float] = field(default_factory=lambda: {"labels": 1.0}, hash=False)
+    mixup: bool = False
+    keep: Literal["best", "last"] = "best"
+    epochs: Positive[int] = 10
+    patience: Positive[int | None] = None
+    photos_per_pair: Positive[int | None] = None
+    min_epoch_steps: NotNegative[int | None] = None
+    batch_size: Positive[int] = 64
+    accumulate: Positive[int] = 1
+    learning_rate: Positive[float | None] = None
+    text_learning_rate: Positive[float | None] = None
     schedule: Literal["constant", "cosine"] = "cosine"
-    weight_decay: float = 0.0
-    dropout: float = 0.3
-    word_dropout: float | None = None
-    seed: int = 0
+    weight_decay: NotNegative[float] = 0.0
+    dropout: Fraction[float] = 0.3
+    word_dropout: Fraction[float | None] = None
+    seed: NotNegative[int] = 0
     folds: int | None = None
     reject_poor_fit: bool | None = None
 
     # Fine-tuning the image encoder
     augment: bool = False
-    adapt: Literal["none", "lora", "unfreeze", "self"] = "none"
-    adapt_layers: int = 2
-    adapt_learning_rate: float = 1e-4
-    lora_rank: int = 8
+    adapt: Adaptation = "none"
+    adapt_layers: NotNegative[int] = 2
+    adapt_learning_rate: Positive[float] = 1e-4
+    lora_rank: Positive[int] = 8
 
     # HGRL
     gavr: bool = True
     word_graph: bool = True
     dgp: bool = True
     gape: bool = True
-    state_groups: int = 3
-    object_groups: int = 3
-    experts_per_image: int = 2
-    attention_heads: int = 4
+    state_groups: Positive[int] = 3
+    object_groups: Positive[int] = 3
+    experts_per_image: Positive[int] = 2
+    attention_heads: Positive[int] = 4
     residual_attention: bool = False
     swap_words: bool = True
-    head_width: int = 64
-    head_weight: float | None = None
-    loss_weight: float = 1.0
-    zeta: float | None = None
-    graph_density: float = 0.05
-    pair_zeta: float = 0.5
+    head_width: Positive[int] = 64
+    head_weight: NotNegative[float | None] = None
+    loss_weight: NotNegative[float] = 1.0
+    zeta: Fraction[float | None] = None
+    graph_density: Fraction[float] = 0.05
+    pair_zeta: Fraction[float] = 0.5
     mixing: Literal["compatible", "printed"] = "compatible"
-    mix_share: float = 1.0
-    enhance_share: float = 1.0
+    mix_share: Fraction[float] = 1.0
+    enhance_share: Fraction[float] = 1.0
     fusion: Literal["probability", "log"] = "log"
 
     # HPL
     prompts: tuple[Literal["state", "object", "pair"], ...] = ("state", "object", "pair")
-    alpha: float | None = None
+    alpha: Fraction[float | None] = None
     thing_word: str = "thing"
     the_word: str = "the"
 
     # Resources
     device: str = "auto"
     feature_precision: Literal["auto", "fp32"] | None = None
-    cache_gb: float = 20.0
-    text_chunk: int = 1024
-    keep_photos: int = 32
+    cache_gb: NotNegative[float] = 20.0
+    text_chunk: Positive[int] = 1024
+    keep_photos: NotNegative[int] = 32
 
     def __post_init__(self) -> None:
         if not self.prompts:
@@ -171,16 +142,15 @@ class TrainConfig:
             raise CzslError(f"The setting image_size is {self.image_size}, and the limit is {MAX_IMAGE_SIZE}.")
         if self.folds is not None and not 2 <= self.folds <= _MAX_FOLDS:
             raise CzslError(f"The setting folds must be from 2 to {_MAX_FOLDS}, such as 5, not {self.folds}.")
+        if self.patience and self.keep == "last":
+            raise CzslError("patience counts the epochs since the best one, so it rules out keep = last.")
         check_bit_depth(self.bit_depth)
-        for name, value in vars(self).items():
-            if value is None:
-                continue
-            if name in _POSITIVE and value <= 0:
-                raise CzslError(f"The setting {name} must be above 0, not {value}.")
-            if name in _NOT_NEGATIVE and value < 0:
-                raise CzslError(f"The setting {name} must be 0 or more, not {value}.")
-            if name in _FRACTIONS and not 0 <= value <= 1:
-                raise CzslError(f"The setting {name} must be from 0 to 1, not {value}.")
+        for name, limit in _RANGES:
+            value = getattr(self, name)
+            if value is not None and not limit.holds(value):
+                raise CzslError(f"The setting {name} must be {limit.words}, not {value}.")
+        if not self.losses or not all(weight > 0 for weight in self.losses.values()):
+            raise CzslError("The setting losses must give at least one loss, and each a weight above 0.")
 
     @classmethod
     def from_preset(cls, name: str, method: str = "hgrl") -> "TrainConfig":
@@ -212,6 +182,11 @@ class TrainConfig:
             CzslError: If a name is unknown, or a value has the wrong type or is out of range.
         """
         return read_record(TrainConfig, {**dataclasses.asdict(self), **settings}, source)
+
+
+_RANGES = [
+    (each.name, limit) for each in dataclasses.fields(TrainConfig) for limit in getattr(each.type, "__metadata__", ())
+]
 
 
 def default_config(data: StrPath) -> TrainConfig:

@@ -1,6 +1,7 @@
 """The model: a backbone's image encoder, feature standardisation, and a method's heads and text embeddings."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,10 +11,11 @@ from czsl_core.errors import CzslError, first_line
 from czsl_core.log import log_time_estimate, track
 from czsl_core.types import Array, World
 from czsl_runtime.scoring.scorer import Scorer
+from czsl_train.adaptation.finetuning import adapt, merge
+from czsl_train.adaptation.pruning import prune
+from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.backbones import load_backbone
 from czsl_train.backbones.base import Backbone, Features
-from czsl_train.backbones.finetuning import adapt, merge
-from czsl_train.backbones.pruning import prune
 from czsl_train.backbones.text_cache import TextEmbeddings
 from czsl_train.methods.base import Setup
 from czsl_train.methods.registry import find_method
@@ -58,6 +60,7 @@ class Model(nn.Module):
     Called on pixels, it is the encoder that gets exported. `build_scorer` gives the other half of a bundle.
 
     Attributes:
+        record: That of its run, when the model was built.
         tower: The backbone's image encoder. The text encoder is not a submodule, so it is in no state dict.
         example: The features of one black image, on the CPU, which give the shapes of all features.
     """
@@ -67,6 +70,7 @@ class Model(nn.Module):
         config = record.config
         assert config.width and config.temperature, "load_backbone fills these in"
         self.backbone = backbone
+        self.record = record
         self.vocabulary = record.vocabulary
         self.task = task
         self.tower = backbone.vision
@@ -87,17 +91,12 @@ class Model(nn.Module):
             token_width=token_width,
             width=config.width,
             temperature=config.temperature,
-            distilled=record.teacher is not None and config.adapt != "self",
+            distilled=record.has_new_heads,
             embeddings=TextEmbeddings(backbone, config),
         )
         method_class = find_method(config.method, record.method_code)
         self.method = method_class(setup)
 
-        if config.adapt == "self" and not (record.teacher and backbone.aligned):
-            raise CzslError(
-                "adapt = self is for distilling an image-text model into its own image encoder. "
-                "Use distill --keep-tower without the setting blocks, or set adapt to lora or unfreeze."
-            )
         if config.adapt != "none" and not self.method.trains and not record.teacher:
             raise CzslError(
                 f"{config.method} trains nothing, so it cannot fine-tune the image encoder. Remove the setting adapt."
@@ -113,6 +112,12 @@ class Model(nn.Module):
         with torch.random.fork_rng(devices=[]):  # initialising the heads must not use up the caller's random numbers
             model = cls(backbone, run.record, run.task())
         return model.for_inference(run.weights())
+
+    def pretrained(self, encoder: EncoderSpec) -> "Model":
+        """Build an untrained model like this one, on the CPU, with another form of the same backbone."""
+        backbone, config = load_backbone(self.record.config.updated(vars(encoder)), self.backbone.sources)
+        with torch.random.fork_rng(devices=[]):
+            return Model(backbone, replace(self.record, config=config), self.task).eval()
 
     def for_inference(self, weights: Mapping[str, Array]) -> "Model":
         """Load trained weights, and fold away what only training needs. The model cannot be trained afterwards."""
@@ -206,6 +211,11 @@ class Model(nn.Module):
             return set()
         gradients = torch.autograd.grad(total, list(parameters.values()), allow_unused=True)
         return {name for name, gradient in zip(parameters, gradients, strict=True) if gradient is not None}
+
+    def freeze_text(self) -> None:
+        """Stop training whatever the text embeddings depend on."""
+        for name in self.text_parameters():
+            self.method.get_parameter(name).requires_grad_(False)
 
     def weights(self) -> dict[str, Array]:
         """Copy the weights that a run stores: the state dict without the frozen parts of the backbone."""

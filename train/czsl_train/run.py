@@ -18,6 +18,7 @@ from safetensors.numpy import load_file
 
 from czsl_core.data.dataset import Dataset, Split
 from czsl_core.errors import CzslError
+from czsl_core.formatting import percent
 from czsl_core.images.checksum import short_checksums
 from czsl_core.images.preprocess import Preprocessing
 from czsl_core.io.folder_format import FolderFormat
@@ -37,7 +38,7 @@ _RESUME = "resume.safetensors"
 SUSPECTS = "suspects.csv"
 RUN_FORMAT = FolderFormat(
     kind="run",
-    version=3,
+    version=4,
     index="run.json",
     files=(_WEIGHTS, _TASK, _VALIDATION),
     upgrade=upgrade,
@@ -112,6 +113,12 @@ class Epoch:
             return self.exact_auc
         return self.pair_accuracy or 0.0
 
+    def describe(self) -> str:
+        """Name that metric, with its value."""
+        if self.pair_accuracy is None:
+            return "skipped for lack of labels"
+        return f"accuracy {percent(self.merit)}" if self.auc is None else f"AUC {percent(self.auc)}"
+
 
 @dataclass(frozen=True)
 class RunRecord:
@@ -123,6 +130,7 @@ class RunRecord:
         method_code: The source of a method from the user's own file, so that the run stands alone.
         data_fingerprint: Identifies the data set, so that training resumes only on the same one.
         teacher: Identifies the run and the unlabelled photos that a student was distilled from.
+        has_new_heads: Whether it is a student whose heads must make up for another encoder than its teacher's.
         untrained: Epoch 0, if the zero-shot model was validated before training.
     """
 
@@ -134,13 +142,13 @@ class RunRecord:
     data_fingerprint: str
     history: tuple[Epoch, ...]
     teacher: str | None = None
+    has_new_heads: bool = False
     untrained: Epoch | None = None
 
     @property
     def best(self) -> Epoch:
         """The epoch whose weights the run keeps."""
-        # A student keeps its last epoch, so that validation stays an unbiased measure of what distillation cost.
-        if self.teacher:
+        if self.config.keep == "last":
             return self.history[-1]
         epochs = self.history if self.untrained is None else (self.untrained, *self.history)
         return max(epochs, key=lambda epoch: epoch.merit)
@@ -151,6 +159,13 @@ class RunRecord:
         patience = self.config.patience
         has_stalled = bool(patience and self.history and len(self.history) - self.best.epoch >= patience)
         return has_stalled or len(self.history) >= self.config.epochs
+
+    def sample_photos(self, split: Split) -> Array:
+        """Preprocess the few photos [n, H, W, 3] that the run keeps for export."""
+        order = np.random.default_rng(0).permutation(len(split.paths))
+        chosen = [split.paths[index] for index in order[: self.config.keep_photos]]
+        pixels = np.array([self.framing.load(path) for path in chosen], dtype=np.uint8)
+        return pixels.reshape(-1, self.framing.size, self.framing.size, 3)  # four axes even with no photos
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -55,6 +55,7 @@ def train(
     bit_depth: options.BitDepth = None,
     resize: Annotated[str | None, typer.Option(help="crop, pad or squash.")] = None,
     image_size: Annotated[int | None, typer.Option(help="The backbone's input size, in pixels.")] = None,
+    unlabelled: options.Unlabelled = None,
     preset: Preset = None,
     config: Config = None,
     assignments: Assignments = None,
@@ -92,10 +93,11 @@ def train(
             skip_unreadable=skip_unreadable,
             resume=resume,
             force=force,
+            unlabelled=unlabelled or (),
             **deployment,
             **reading,
         )
-    _finish_training(out, data, best, "Best", as_json, has_folds=bool(settings.folds))
+    _finish_training(out, data, best, as_json)
 
 
 def distill(
@@ -123,7 +125,7 @@ def distill(
     settings |= _given(backbone=backbone, image_size=image_size, epochs=epochs, seed=seed)
     with _log_interruption():
         last = czsl.distill(teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force)
-    _finish_training(out, data, last, "Last", as_json)
+    _finish_training(out, data, last, as_json)
 
 
 def reproduce(
@@ -225,9 +227,7 @@ def _leave_process_group() -> None:
     leave()
 
 
-def _finish_training(
-    run: Path, data: Path, kept: "Epoch", which: Literal["Best", "Last"], as_json: bool, has_folds: bool = False
-) -> None:
+def _finish_training(run: Path, data: Path, kept: "Epoch", as_json: bool) -> None:
     """End distributed training, and print the result from the main process."""
     _leave_process_group()
     if not is_main_process():
@@ -235,4 +235,7 @@ def _finish_training(
     if as_json:
         print_json({"run": run, "best": kept})
     else:
-        print_training(run, data, kept, which, has_folds)
+        from czsl_train.run import Run
+
+        config = Run.read(run).record.config
+        print_training(run, data, kept, config.keep.capitalize(), bool(config.folds))

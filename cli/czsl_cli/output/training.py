@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from czsl_core.formatting import percent
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from czsl_train import Epoch
 
 
-def print_training(run: Path, data: Path, kept: Epoch, which: Literal["Best", "Last"], has_folds: bool = False) -> None:
+def print_training(run: Path, data: Path, kept: Epoch, which: str, has_folds: bool = False) -> None:
     """Print a run's validation metrics, which are out of fold if it `has_folds`, and the commands to run next.
 
     `kept` is the epoch whose weights the run has, and `which` says how it was chosen.

@@ -1,13 +1,16 @@
-"""Photos without labels: recognises a folder of them, and sets some aside to judge a model on."""
+"""Photos without labels: finds them, and sets some aside to judge a model on."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
 from czsl_core.data.benchmark_reader import PAIR_LISTS
+from czsl_core.data.dataset import Dataset
 from czsl_core.data.metadata_reader import METADATA_NAMES
 from czsl_core.errors import CzslError
 from czsl_core.images.checksum import photo_checksum
-from czsl_core.images.discovery import is_photo
+from czsl_core.images.discovery import find_photos, is_photo
+from czsl_core.types import StrPath
 
 _HOLD_OUT_ONE_IN = 5
 _MAX_HELD_OUT = 500
@@ -18,6 +21,24 @@ def is_unlabelled_folder(path: Path) -> bool:
     if not path.is_dir() or any((path / name).exists() for name in (*METADATA_NAMES, PAIR_LISTS)):
         return False
     return any(is_photo(file.name) for file in path.iterdir())
+
+
+def find_unlabelled_photos(folders: Sequence[StrPath], dataset: Dataset | None) -> list[Path]:
+    """List the photos in `folders` but for the data set's and their copies, so that no held-out photo is trained on."""
+    splits = dataset.splits.values() if dataset and folders else ()
+    labelled = {photo_checksum(path) for split in splits for path in split.paths if path.is_file()}
+    photos = []
+    for folder in folders:
+        found = [path for path in find_photos(Path(folder)) if photo_checksum(path) not in labelled]
+        if not found:
+            raise CzslError(f"{folder} holds no images besides the data set's. Give --unlabelled a folder of others.")
+        photos.extend(found)
+    return photos
+
+
+def fingerprint(source: str, photos: Sequence[Path]) -> str:
+    """Identify a run or a data set together with the unlabelled photos that are added to it."""
+    return hashlib.sha256(repr((source, [path.name for path in photos])).encode()).hexdigest()
 
 
 def held_out_photos(photos: Sequence[Path], required: bool) -> list[Path]:

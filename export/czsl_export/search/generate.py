@@ -1,6 +1,7 @@
 """Makes ever cheaper candidates from a run, until they leave the budget or time runs out."""
 
 import dataclasses
+import itertools
 import shutil
 import time
 from collections.abc import Sequence
@@ -22,14 +23,16 @@ from czsl_export.parity import Answers, Photos
 from czsl_export.quantization.scorer_compression import compress
 from czsl_export.search.candidates import BUNDLES, Candidate
 from czsl_export.search.measure import CandidateMeasurer
-from czsl_export.search.space import EncoderShape, Variant, explore, explore_self, explore_student
+from czsl_export.search.space import EncoderShape, explore, explore_self, explore_student
 from czsl_runtime.calibration import calibrate
 from czsl_runtime.manifest import Int8Form, Precision
 from czsl_runtime.scoring.pair_matrix import ScorerForm
+from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, Run
-from czsl_train.training.distillation import Teacher, TrainedModel, shares_text
-from czsl_train.training.self_distillation import least_needed_blocks
+from czsl_train.training.distillation import Teacher, shares_text
+from czsl_train.training.trained_model import TrainedModel
+from czsl_train.training.warm_start import least_needed_blocks
 
 # The precisions that a backend is fast in, by its kind of int8.
 _FAST_PRECISIONS: dict[Int8Form | None, tuple[Precision, ...]] = {
@@ -39,6 +42,7 @@ _FAST_PRECISIONS: dict[Int8Form | None, tuple[Precision, ...]] = {
 }
 # From this many values, the pair matrix no longer fits a cache, and reading it is worth saving.
 _LARGE_MATRIX = 1 << 22
+_MAX_TOKEN_GRID = 4
 _STOPPING = "Stopping the search, and choosing among the candidates so far."
 _STOPPED = "The search was stopped."
 
@@ -47,7 +51,7 @@ _STOPPED = "The search was stopped."
 class _WrittenBundle:
     name: str
     folder: str
-    variant: Variant
+    variant: EncoderSpec
     precision: Precision
 
     def is_milder_than(self, other: "_WrittenBundle") -> bool:
@@ -79,6 +83,7 @@ class Search:
         self._teacher = teacher
         self._folder = folder / BUNDLES
         self._runs_folder = self._folder / "runs"
+        self._run_numbers = itertools.count()
         self._backend = backend
         self._deployment = deployment
         self._budget = budget
@@ -97,7 +102,7 @@ class Search:
         self._dense, self._calibration = deployed_scorer(teacher.run, teacher.model, deployment)
         self._background = background_of(teacher.run, deployment)
         self._val = Photos.of(teacher.val, "val", teacher.run)
-        self._original = Variant.of(teacher.run.record.config)
+        self._original = EncoderSpec.of(teacher.run.record.config)
         self._photos = [*teacher.val.paths, *teacher.held_out]
         self._original_queries = teacher.queries(self._photos)
         self._scorer_form = self._choose_scorer_form()
@@ -120,7 +125,7 @@ class Search:
         for student in distilled:
             folder = student.run.folder.resolve()
             queries = student.queries(self._photos)
-            variant = Variant(str(folder), student.run.record.framing.size)
+            variant = EncoderSpec(str(folder), student.run.record.framing.size)
             self._write_bundles(variant, f"student {folder.name}", student.run, student.model, queries)
 
         try:
@@ -129,7 +134,7 @@ class Search:
             else:
                 explore(self._original, self._last_shape, self._try_variant)
             for backbone in backbones:
-                explore_student(backbone, self._original.image_size, lambda: self._last_shape, self._try_variant)
+                explore_student(backbone, teacher.run.record.framing.size, lambda: self._last_shape, self._try_variant)
         except KeyboardInterrupt:  # between two variants
             log.warning(_STOPPING)
         finally:
@@ -139,7 +144,7 @@ class Search:
         """List the bundles written so far, the reference first."""
         return tuple(self._as_candidate(written) for written in self._written)
 
-    def _try_variant(self, variant: Variant) -> bool | None:
+    def _try_variant(self, variant: EncoderSpec) -> bool | None:
         """Train the variant, write its bundles, and tell whether it keeps to the budget in fp32."""
         start = time.monotonic()
         name = variant.name
@@ -170,17 +175,20 @@ class Search:
         self._last_shape = EncoderShape.of(student.model)
         return self._is_within_budget(name, queries)
 
-    def _train(self, variant: Variant) -> TrainedModel:
-        folder = self._runs_folder / str(len(self._written))
-        config = self._teacher.student_config(variant.settings())
+    def _train(self, variant: EncoderSpec) -> TrainedModel:
+        folder = self._runs_folder / str(next(self._run_numbers))
+        config = self._teacher.student_config(vars(variant))
+        is_self_distilled = self._teacher.lends_heads_to(config)
+        if not is_self_distilled:
+            config = config.updated({"token_grid": _MAX_TOKEN_GRID})
         self._teacher.teach(folder, config, parent=self._parent)
         run = Run.open(folder)
-        if variant.is_self_distilled:
+        if is_self_distilled:
             self._parent = run
         return TrainedModel(run)
 
     def _choose_blocks(self, count: int) -> tuple[int, ...]:
-        return least_needed_blocks(Model.load(self._parent), self._teacher.photos, count)
+        return least_needed_blocks(Model.load(self._parent), self._teacher.examples.paths, count)
 
     def _is_within_budget(self, name: str, queries: Array) -> bool:
         """Judge the queries of the held-out photos roughly, only to tell whether a cheaper variant is worth trying."""
@@ -204,10 +212,12 @@ class Search:
     def _open_student(self, folder: str) -> TrainedModel:
         student = TrainedModel(Run.open(folder))
         if not shares_text(student.model, self._teacher.model):
-            raise CzslError(f"{folder} was not distilled from {self._teacher.run.folder}. Make it with distill.")
+            raise CzslError(
+                f"{folder} was not distilled from {self._teacher.run.folder} with a frozen text side. Use distill."
+            )
         return student
 
-    def _write_bundles(self, variant: Variant, name: str, run: Run, model: Model, queries: Array) -> None:
+    def _write_bundles(self, variant: EncoderSpec, name: str, run: Run, model: Model, queries: Array) -> None:
         """Write and measure a variant's bundle in each precision that the backend is fast in."""
         writer = self._bundle_writer(run, model)
         int8_form = int8_form_for(self._backend)
@@ -239,7 +249,7 @@ class Search:
         if run is not self._teacher.run and len(held_out.labels):  # with no labels, the teacher's has to do
             scorer = with_background(scorer, model, held_out, self._background)
             scorer, calibration = calibrate(scorer, held_out, calibration.goal)
-        return BundleWriter(run, model, scorer, calibration, self._deployment, self._teacher.photos)
+        return BundleWriter(run, model, scorer, calibration, self._deployment, self._teacher.examples.paths)
 
     def _formats(self, int8_form: Int8Form | None) -> list[tuple[Precision, ScorerForm]]:
         """List the precision and scorer form of each bundle of a variant. The first of all is the plain reference."""

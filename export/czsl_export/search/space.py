@@ -4,11 +4,10 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from czsl_train.backbones.pruning import is_prunable
+from czsl_train.adaptation.pruning import is_prunable
+from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.backbones.token_merging import token_count
-from czsl_train.config import TrainConfig
 from czsl_train.model import Model
 
 # Image sizes to try, as shares of the original's side, and the share to try first.
@@ -20,68 +19,10 @@ _SIZE_STEP = 16
 _DEPTH_SHARES = (0.75, 0.66, 0.58, 0.5)
 _STUDENT_SIZE = 128
 _STUDENT_SIZE_SHARES = (0.875, 0.75, 0.66, 0.5)
-_MAX_TOKEN_GRID = 4
 # The steps of self-distillation: image sizes first, which lose least for what they save, and then pruning.
 _SELF_SIZE_SHARES = (0.72, 0.57, 0.43)
 _SELF_MLP_SHARE = 0.5
 _SELF_SKIPPED_SHARE = 0.25
-
-
-@dataclass(frozen=True)
-class Variant:
-    """One configuration of the image encoder, mostly in fields of `TrainConfig`.
-
-    Attributes:
-        blocks: How many blocks are kept, or None for all.
-        is_self_distilled: Whether the encoder itself is trained, and keeps the run's heads.
-    """
-
-    backbone: str
-    image_size: int
-    blocks: int | None = None
-    merge_before: tuple[int, ...] = ()
-    skip_blocks: tuple[int, ...] = ()
-    mlp_share: float = 1.0
-    is_self_distilled: bool = False
-
-    @classmethod
-    def of(cls, config: TrainConfig) -> "Variant":
-        """Describe a run's image encoder by its settings."""
-        assert config.image_size is not None, "a run records it"
-        pruning = (config.skip_blocks, config.mlp_share)
-        return cls(config.backbone, config.image_size, config.blocks, config.merge_before, *pruning)
-
-    @property
-    def name(self) -> str:
-        """A short description, such as "98 px, depth 9"."""
-        parts = [f"{self.image_size} px"]
-        if self.blocks:
-            parts.append(f"depth {self.blocks}")
-        if self.merge_before:
-            parts.append("merged tokens")
-        if self.mlp_share < 1:
-            parts.append(f"{self.mlp_share:.0%} MLP")
-        if self.skip_blocks:
-            parts.append(f"{len(self.skip_blocks)} of the blocks skipped")
-        return ", ".join(parts)
-
-    def settings(self) -> dict[str, Any]:
-        """Translate the variant into fields of `TrainConfig`."""
-        settings = dataclasses.asdict(self)
-        if not settings.pop("is_self_distilled"):
-            settings["token_grid"] = _MAX_TOKEN_GRID
-        return settings
-
-    def is_milder_than(self, other: "Variant") -> bool:
-        """Tell whether this variant is reduced no further than another, in any respect."""
-        return (
-            self.backbone == other.backbone
-            and self.image_size >= other.image_size
-            and (self.blocks or math.inf) >= (other.blocks or math.inf)
-            and set(self.merge_before) <= set(other.merge_before)
-            and set(self.skip_blocks) <= set(other.skip_blocks)
-            and self.mlp_share >= other.mlp_share
-        )
 
 
 @dataclass(frozen=True)
@@ -114,10 +55,10 @@ class EncoderShape:
 
 
 # Tries a variant, and tells whether it keeps to the budget. None means that it could not be tried.
-TryVariant = Callable[[Variant], bool | None]
+TryVariant = Callable[[EncoderSpec], bool | None]
 
 
-def explore(start: Variant, shape: EncoderShape, try_variant: TryVariant) -> None:
+def explore(start: EncoderSpec, shape: EncoderShape, try_variant: TryVariant) -> None:
     """Fit new heads to a smaller image and then to fewer blocks, each for as long as that keeps to the budget.
 
     Resolution comes first because it saves the most. Blocks are dropped from the smallest size within the budget.
@@ -127,14 +68,15 @@ def explore(start: Variant, shape: EncoderShape, try_variant: TryVariant) -> Non
 
 
 def explore_self(
-    start: Variant, shape: EncoderShape, try_variant: TryVariant, choose_blocks: Callable[[int], tuple[int, ...]]
+    start: EncoderSpec, shape: EncoderShape, try_variant: TryVariant, choose_blocks: Callable[[int], tuple[int, ...]]
 ) -> None:
     """Self-distil to ever smaller images, then narrower MLPs, and then fewer blocks, until a step leaves the budget.
 
     `try_variant` must start each variant from the weights of the one before. `choose_blocks` picks a number of blocks
     that the last one can best do without.
     """
-    variant = dataclasses.replace(start, is_self_distilled=True)
+    assert start.image_size, "a run records it"
+    variant = dataclasses.replace(start, adapt="lora-all")
     for size in shape.smaller_sizes(start.image_size, _SELF_SIZE_SHARES):
         variant = dataclasses.replace(variant, image_size=size)
         if not try_variant(variant):
@@ -159,7 +101,8 @@ def explore_student(
 
     `max_size` is the teacher's image size. `last_shape` gives the shape of the encoder that was last tried.
     """
-    whole = Variant(backbone, min(_STUDENT_SIZE, max_size))
+    size = min(_STUDENT_SIZE, max_size)
+    whole = EncoderSpec(backbone, size)
     is_whole_within = try_variant(whole)
     if is_whole_within is None:
         return
@@ -173,12 +116,13 @@ def explore_student(
         best = shallower
     elif not is_whole_within:
         return
-    sizes = shape.smaller_sizes(best.image_size, _STUDENT_SIZE_SHARES)
-    _try_in_order([dataclasses.replace(best, image_size=size) for size in sizes], try_variant)
+    sizes = shape.smaller_sizes(size, _STUDENT_SIZE_SHARES)
+    _try_in_order([dataclasses.replace(best, image_size=smaller) for smaller in sizes], try_variant)
 
 
-def _bisect_image_sizes(start: Variant, shape: EncoderShape, try_variant: TryVariant) -> Variant:
+def _bisect_image_sizes(start: EncoderSpec, shape: EncoderShape, try_variant: TryVariant) -> EncoderSpec:
     """Find the smallest image size within the budget. It bisects, since each size costs a pass over all photos."""
+    assert start.image_size, "a run records it"
     sizes = shape.smaller_sizes(start.image_size, _SIZE_SHARES)
     first_size = _FIRST_SIZE_SHARE * start.image_size
     middle = min(range(len(sizes)), key=lambda index: abs(sizes[index] - first_size), default=0)
@@ -195,7 +139,7 @@ def _bisect_image_sizes(start: Variant, shape: EncoderShape, try_variant: TryVar
     return best
 
 
-def _shallower_variants(variant: Variant, shape: EncoderShape) -> list[Variant]:
+def _shallower_variants(variant: EncoderSpec, shape: EncoderShape) -> list[EncoderSpec]:
     """List the variants with fewer blocks, deepest first. Only a ViT loses more than its last one."""
     depths = {shape.depth - 1}
     if shape.patch:
@@ -204,7 +148,7 @@ def _shallower_variants(variant: Variant, shape: EncoderShape) -> list[Variant]:
     return [dataclasses.replace(variant, blocks=depth) for depth in sorted(valid, reverse=True)]
 
 
-def _try_in_order(variants: list[Variant], try_variant: TryVariant) -> None:
+def _try_in_order(variants: list[EncoderSpec], try_variant: TryVariant) -> None:
     """Try variants until one leaves the budget."""
     for variant in variants:
         if not try_variant(variant):

@@ -73,7 +73,7 @@ def test_a_bundle_keeps_the_bias_of_its_added_words(bundles, runs, shapes, pictu
         return json.loads((tmp_path / "b" / "manifest.json").read_text())
 
     plain = relabelled_manifest(STATES)
-    assert "added_words" not in plain
+    assert plain["added_words"] is None
     added = relabelled_manifest([*STATES, "wet"])
     assert added["format_version"] == plain["format_version"] == 3
     assert added["added_words"]["object_bias"] == 0

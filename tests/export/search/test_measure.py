@@ -1,3 +1,4 @@
+import dataclasses
 from types import SimpleNamespace
 from unittest import mock
 
@@ -22,6 +23,7 @@ VOCABULARY = Vocabulary(("fresh", "rotten"), ("apple", "pear"))
 PAIRS = VOCABULARY.all_pairs()
 TRUTH = np.arange(400) % 4
 PHOTOS = Photos("", (), Split((), PAIRS[TRUTH], PAIRS))
+MEASURED_ONLY = {"world": "closed", "uses_expected_drop": False}
 
 
 def sweep_and_top_pairs(wrong, seen=(True, False, True, False)):
@@ -34,11 +36,11 @@ def sweep_and_top_pairs(wrong, seen=(True, False, True, False)):
 
 
 def optimized(auc_drop=0.0, **more):
-    return SimpleNamespace(optimized=Optimized("", "", 0.01, auc_drop, 1.0, **more))
+    return SimpleNamespace(optimized=Optimized("", "", 0.01, auc_drop, 1.0, **{"world": "closed", **more}))
 
 
 def trials_of(folder, budget, **candidates):
-    measurer = CandidateMeasurer(PHOTOS, budget, "onnx-cpu", None, 1)
+    measurer = CandidateMeasurer(PHOTOS, dataclasses.replace(budget, **MEASURED_ONLY), "onnx-cpu", None, 1)
     bundle = SimpleNamespace(folder=folder, scorer=SimpleNamespace(vocabulary=VOCABULARY))
     for speed, (name, wrong) in enumerate(candidates.items(), start=1):
         sweep, top = sweep_and_top_pairs(wrong)
@@ -104,7 +106,7 @@ def test_an_optimized_bundle_fails_only_where_the_photos_rule_out_its_budget(see
 
 
 def test_the_reference_qualifies_even_if_another_candidate_counts_as_milder(tmp_path):
-    measurer = CandidateMeasurer(PHOTOS, Budget(0), "onnx-cpu", None, 1)
+    measurer = CandidateMeasurer(PHOTOS, Budget(0, **MEASURED_ONLY), "onnx-cpu", None, 1)
     bundle = SimpleNamespace(folder=tmp_path, scorer=SimpleNamespace(vocabulary=VOCABULARY))
     for name, wrong, milder in (("dense", [], ("lossy",)), ("lossy", range(8), ("dense",))):
         sweep, top = sweep_and_top_pairs(wrong)

@@ -13,7 +13,7 @@ from czsl import compare, evaluate, pick, verify
 from czsl_benchmarks.speed.baselines import Whole
 from czsl_core import CzslError
 from czsl_export import optimize, relabel
-from czsl_export.search.space import EncoderShape, Variant, explore, explore_self, explore_student
+from czsl_export.search.space import EncoderShape, EncoderSpec, explore, explore_self, explore_student
 from czsl_runtime import build
 from czsl_runtime.bundle import Bundle
 from czsl_train import distill
@@ -28,7 +28,7 @@ def explored(shape, passes):
         tried.append(variant.name)
         return passes(variant)
 
-    explore(Variant("backbone", 224), shape, try_variant)
+    explore(EncoderSpec("backbone", 224), shape, try_variant)
     return tried
 
 
@@ -37,8 +37,8 @@ def test_a_vit_shrinks_and_then_drops_blocks_until_each_fails():
     assert tried == ["98 px", "84 px", "98 px, depth 9", "98 px, depth 8"]
 
 
-@pytest.mark.parametrize(("passing", "tried_count", "students_follow"), [(0, 1, False), (3, 4, True), (5, 5, True)])
-def test_self_distillation_shrinks_and_then_prunes_until_a_step_fails(passing, tried_count, students_follow):
+@pytest.mark.parametrize(("passing", "tried_count"), [(0, 1), (3, 4), (5, 5)])
+def test_self_distillation_shrinks_and_then_prunes_until_a_step_fails(passing, tried_count):
     steps = ["160 px", "128 px", "96 px", "96 px, 50% MLP", "96 px, 50% MLP, 3 of the blocks skipped"]
     tried = []
 
@@ -47,7 +47,7 @@ def test_self_distillation_shrinks_and_then_prunes_until_a_step_fails(passing, t
         return len(tried) <= passing
 
     shape = EncoderShape(12, 16, is_prunable=True)
-    assert explore_self(Variant("a", 224), shape, try_variant, lambda count: tuple(range(count))) == students_follow
+    explore_self(EncoderSpec("a", 224), shape, try_variant, lambda count: tuple(range(count)))
     assert tried == steps[:tried_count]
 
 
@@ -76,15 +76,15 @@ def test_a_student_is_tried_whole_and_without_its_last_stage_and_then_smaller(pa
 
 
 def test_milder_means_no_less_of_any_work():
-    small = Variant("a", 98)
-    shallow = Variant("a", 112, blocks=9)
+    small = EncoderSpec("a", 98)
+    shallow = EncoderSpec("a", 112, blocks=9)
     assert not small.is_milder_than(shallow)
     assert not shallow.is_milder_than(small)
-    assert shallow.is_milder_than(Variant("a", 98, 9, (3,)))
-    assert small.is_milder_than(Variant("a", 98, skip_blocks=(3,), mlp_share=0.5))
-    assert not Variant("a", 224, mlp_share=0.5).is_milder_than(small)
-    assert not Variant("a", 224, skip_blocks=(3,)).is_milder_than(small)
-    assert not Variant("b", 224).is_milder_than(small)
+    assert shallow.is_milder_than(EncoderSpec("a", 98, 9, (3,)))
+    assert small.is_milder_than(EncoderSpec("a", 98, skip_blocks=(3,), mlp_share=0.5))
+    assert not EncoderSpec("a", 224, mlp_share=0.5).is_milder_than(small)
+    assert not EncoderSpec("a", 224, skip_blocks=(3,)).is_milder_than(small)
+    assert not EncoderSpec("b", 224).is_milder_than(small)
 
 
 @pytest.fixture(scope="module")
@@ -93,9 +93,17 @@ def searched(runs, shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("search")
     with pytest.MonkeyPatch.context() as patch:
         backbone = Run.open(runs("clip")).record.config.backbone
-        only = Variant(backbone, image_size=24, blocks=1, merge_before=(0,))
+        only = EncoderSpec(backbone, image_size=24, blocks=1, merge_before=(0,))
         patch.setattr("czsl_export.search.generate.explore_self", lambda _, __, try_variant, ___: try_variant(only))
-        return optimize(runs("clip"), shapes, folder / "b", max_auc_drop=100, candidates=folder / "all", seconds=0.05)
+        return optimize(
+            runs("clip"),
+            shapes,
+            folder / "b",
+            max_auc_drop=100,
+            candidates=folder / "all",
+            seconds=0.05,
+            frame_size=(160, 120),
+        )
 
 
 def test_the_fastest_candidate_is_written_with_its_measured_loss(searched, runs, shapes):
@@ -109,6 +117,7 @@ def test_the_fastest_candidate_is_written_with_its_measured_loss(searched, runs,
     fastest = max(searched.trials, key=lambda trial: trial.speed_up)
     manifest = Bundle.open(searched.bundle).manifest
     assert searched.chosen == fastest.name == manifest.optimized.candidate
+    assert manifest.frame_size.shape == (120, 160, 3)
     optimized = evaluate(searched.bundle, shapes, split="val", world="open")
     original = evaluate(runs("clip"), shapes, split="val", world="open")
     auc_drop = original.metrics.exact_auc - optimized.metrics.exact_auc
@@ -188,7 +197,7 @@ def test_a_target_that_cannot_run_here_gets_candidates_to_pick_from(runs, shapes
         (["--confidence", "90"], "from 0.5 to 0.99"),
         (["--min-agreement", "95"], "a share above 0"),
         (["--backend", "auto"], "no backend 'auto'"),
-        (["--keep-tower", "--student", "small"], "one of them"),
+        (["--frame-size", "1080p"], "such as 1920x1080"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_work(runs, shapes, tmp_path, cli, flags, message):

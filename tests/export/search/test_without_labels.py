@@ -68,7 +68,7 @@ def test_pick_judges_on_the_same_photos(searched, photos, tmp_path):
 
 def test_no_student_learns_from_the_photos_that_judge_it(zero_shot, photos):
     teacher = Teacher.open(zero_shot, zero_shot.parent / "pairs.csv", [photos], hold_out=True)
-    assert sorted([*teacher.photos, *teacher.held_out]) == find_photos(photos)
+    assert sorted([*teacher.examples.paths, *teacher.held_out]) == find_photos(photos)
     assert 0.1 < len(teacher.held_out) / len(find_photos(photos)) < 0.3
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import math
 import shutil
 import signal
 
@@ -17,8 +18,9 @@ from czsl_runtime.calibration import HeldOut
 from czsl_train import train
 from czsl_train.model import Model
 from czsl_train.run import Run
-from czsl_train.training.cross_validation import CrossValidation
-from czsl_train.training.distillation import Teacher, TrainedModel
+from czsl_train.training.distillation import Teacher
+from czsl_train.training.trained_model import TrainedModel
+from czsl_train.training.trainer import Trainer
 
 MISLABELLED = "red_circle_val_0"
 
@@ -101,7 +103,7 @@ def test_relabel_sets_the_same_goal_again_with_new_words(run, bundle, tmp_path):
 def test_optimize_and_pick_judge_on_photos_that_no_student_learns_from(run, data, tmp_path, monkeypatch, caplog):
     teacher = Teacher.open(run.folder, data, ())
     assert len(teacher.val.paths) == run.folds().is_reserved.sum()
-    assert not set(teacher.val.paths) & set(teacher.photos)
+    assert not set(teacher.val.paths) & set(teacher.examples.paths)
 
     def one_smaller(original, shape, try_variant):
         try_variant(dataclasses.replace(original, image_size=48))
@@ -109,7 +111,7 @@ def test_optimize_and_pick_judge_on_photos_that_no_student_learns_from(run, data
     monkeypatch.setattr("czsl_export.search.generate.explore", one_smaller)
     arguments = {"max_auc_drop": 100, "seconds": 0.01}
     candidates = tmp_path / "candidates"
-    found = optimize(run.folder, data, tmp_path / "a", students=[], candidates=candidates, bias=0.5, **arguments)
+    found = optimize(run.folder, data, tmp_path / "a", candidates=candidates, bias=0.5, **arguments)
     picked = pick(candidates, data, tmp_path / "b", **arguments)
     assert len(found.trials) == 4
     assert found.trials[0].auc == pytest.approx(picked.trials[0].auc, abs=0.02)
@@ -135,21 +137,30 @@ def test_a_student_keeps_the_out_of_fold_scores_of_the_reserved_photos(run):
     np.testing.assert_array_equal(kept.rank(scorer, 3)[0], expected)
 
 
-def test_a_stopped_run_resumes_after_its_last_fold(run, data, folds_config, tmp_path, monkeypatch):
-    score_trials = CrossValidation._score_trials
+@pytest.mark.parametrize(("steps", "where"), [(2, "fold 1"), (25, "fold 3"), (-1, "the final model")])
+def test_a_stopped_run_resumes_where_it_stopped(run, data, folds_config, tmp_path, monkeypatch, steps, where):
+    step = Trainer._step
+    taken = []
 
-    def interrupt_the_second(self, model, trainer, fold):
-        if fold == 1:
+    def counting_step(self):
+        step(self)
+        taken.append(self._paths == self._val.paths)
+        if len(taken) == steps or (steps < 0 and sum(taken) == 1):
             signal.raise_signal(signal.SIGTERM)
-        return score_trials(self, model, trainer, fold)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="holds 1 of the folds"):
-        patch.setattr(CrossValidation, "_score_trials", interrupt_the_second)
+    monkeypatch.setattr(Trainer, "_step", counting_step)
+    with pytest.raises(KeyboardInterrupt, match=f"Stopped in {where}, and saved"):
         train(data, tmp_path / "run", folds_config)
     with pytest.raises(CzslError, match="before its final model"):
         Run.open(tmp_path / "run")
     train(data, tmp_path / "run", resume=True)
-    assert Run.open(tmp_path / "run").weights_checksum == run.weights_checksum
+    resumed = Run.open(tmp_path / "run")
+    assert resumed.weights_checksum == run.weights_checksum
+    np.testing.assert_array_equal(resumed.folds().score_changes, run.folds().score_changes)
+    # No step was taken twice.
+    assert sum(taken) == run.record.best.epoch * math.ceil(len(run.folds().photos) / folds_config.batch_size)
+    fold_steps = np.ceil((~run.folds().is_held_out).sum(axis=1) / folds_config.batch_size).sum()
+    assert len(taken) - sum(taken) == folds_config.epochs * fold_steps
 
 
 def test_the_heads_weight_is_chosen_out_of_fold_and_a_named_test_split_stays_out(shapes, clip_config, tmp_path):

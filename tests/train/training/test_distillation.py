@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from czsl_core import CzslError
 from czsl_core.data import load_dataset
@@ -64,10 +65,10 @@ def test_unlabelled_photos_are_learned_from_but_never_the_data_sets_own(runs, sh
     (tmp_path / "more").mkdir()
     for picture in pictures[:5]:
         shutil.copy(picture, tmp_path / "more")
-    targets = Teacher(Run.open(runs("resnet")), load_dataset(shapes), [tmp_path / "more"]).targets
-    assert len(targets.paths) == 77
-    assert len(targets.queries) == 77
-    assert (targets.labels < 0).all(axis=1).sum() == 5
+        Image.open(picture).rotate(90).save(tmp_path / "more" / f"turned-{picture.name}")
+    examples = Teacher(Run.open(runs("resnet")), load_dataset(shapes), [tmp_path / "more"]).examples
+    assert len(examples.paths) == 77
+    assert [path.name.startswith("turned") for path in examples.unlabelled] == [True] * 5
 
     distill(runs("resnet"), shapes, tmp_path / "with", {"epochs": 1}, unlabelled=[tmp_path / "more"])
     distill(runs("resnet"), shapes, tmp_path / "without", {"epochs": 1})

@@ -17,9 +17,9 @@ SPY = """
 import os, numpy, signal
 from czsl_train.training.trainer import Trainer
 validate = Trainer.validate
-def spy(self, tune):
+def spy(self):
     numpy.savez(f"weights-{os.environ['RANK']}", **self._model.weights())
-    return validate(self, tune)
+    return validate(self)
 Trainer.validate = spy
 step = Trainer._step
 def stopping_step(self):
@@ -39,7 +39,7 @@ LAUNCHERS = {
 def launch(launcher, folder, config, *arguments):
     settings = []
     for name, value in dataclasses.asdict(config).items():
-        if value is not None:
+        if value is not None and not isinstance(value, dict):
             settings.append(f"--set={name}={json.dumps(value)}")
     with socket.create_server(("127.0.0.1", 0)) as server:
         _, free_port = server.getsockname()

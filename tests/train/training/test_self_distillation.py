@@ -7,11 +7,12 @@ import torch
 from czsl_core import CzslError
 from czsl_runtime.selfcheck import query_errors
 from czsl_train import distill, train
-from czsl_train.backbones.pruning import mlp_layers
+from czsl_train.adaptation.positions import nearest_positions
+from czsl_train.adaptation.pruning import mlp_layers
 from czsl_train.model import Model
 from czsl_train.run import Run
 from czsl_train.training import fit
-from czsl_train.training.self_distillation import least_needed_blocks, nearest_positions
+from czsl_train.training.warm_start import least_needed_blocks
 from tests.support.image_text import save_open_clip, save_transformers
 
 QUICK = {"min_epoch_steps": 0}
@@ -59,7 +60,7 @@ def test_a_cheaper_encoder_learns_the_full_ones_queries(clip_config, shapes, tmp
 def test_the_kept_channels_stand_in_for_the_pruned_ones(runs, shapes, tmp_path, monkeypatch):
     settings = {**UNTRAINED, "mlp_share": 0.5}
     distill(runs("clip"), shapes, tmp_path / "fitted", settings)
-    monkeypatch.setattr("czsl_train.training.self_distillation._prune_channels", lambda *_: None)
+    monkeypatch.setattr("czsl_train.training.warm_start._prune_channels", lambda *_: None)
     distill(runs("clip"), shapes, tmp_path / "cut", settings)
     assert error(tmp_path / "fitted", runs("clip")) < 0.3 * error(tmp_path / "cut", runs("clip"))
     layers = mlp_layers(Model.load(Run.open(tmp_path / "fitted")).tower)
@@ -87,15 +88,15 @@ def test_it_needs_no_labels_and_resumes_exactly(runs, pictures, tmp_path, cli, m
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(fit, "_log_epoch", lambda *_: 1 / 0)
         distill(runs("clip"), photos, tmp_path / "broken", settings)
-    done = cli("distill", runs("clip"), photos, "--out", tmp_path / "broken", "--keep-tower", "--resume")
+    done = cli("distill", runs("clip"), photos, "--out", tmp_path / "broken", "--resume")
     assert "no labelled photos" in done.out
     assert Run.open(tmp_path / "broken").weights_checksum == Run.open(tmp_path / "whole").weights_checksum
 
 
-def test_what_cannot_be_self_distilled_or_pruned_is_refused(runs, clip_config, shapes, tmp_path):
-    with pytest.raises(CzslError, match="is for distilling"):
-        train(shapes, tmp_path / "run", clip_config.updated({"adapt": "self"}))
-    with pytest.raises(CzslError, match="only by distill"):
+def test_what_cannot_be_pruned_is_refused(runs, clip_config, shapes, tmp_path):
+    with pytest.raises(CzslError, match="Set adapt to lora-all"):
+        train(shapes, tmp_path / "run", clip_config.updated({"mlp_share": 0.5}))
+    with pytest.raises(CzslError, match="Only a plain ViT"):
         distill(runs("resnet"), shapes, tmp_path / "run", {"mlp_share": 0.5})
     with pytest.raises(CzslError, match="some of the blocks from 0 to 1"):
         distill(runs("clip"), shapes, tmp_path / "run", {"skip_blocks": [0, 1]})

@@ -49,8 +49,8 @@ def test_the_best_epoch_is_kept_with_its_own_queries(shapes, config, tmp_path, m
     merits = iter([0.1, 0.5, 0.2])
     queries = []
 
-    def validate(self, tune):
-        found, metrics = original(self, tune)
+    def validate(self):
+        found, metrics = original(self)
         queries.append(found)
         return found, dataclasses.replace(metrics, exact_auc=next(merits))
 
@@ -69,8 +69,8 @@ def test_training_stops_when_validation_has_stalled(shapes, config, tmp_path, mo
     original = Trainer.validate
     merits = iter([0.1, 0.05, 0.5, 0.2, 0.5])
 
-    def validate(self, tune):
-        queries, metrics = original(self, tune)
+    def validate(self):
+        queries, metrics = original(self)
         return queries, dataclasses.replace(metrics, exact_auc=next(merits))
 
     monkeypatch.setattr(Trainer, "validate", validate)

@@ -88,6 +88,8 @@ class HuggingFaceText(TextEncoder):
 
 def load_hugging_face_vision(config: TrainConfig, files: ModelFiles) -> tuple[ImageEncoder, int]:
     """Load a vision model as an image encoder, and return it with its image size."""
+    if config.skip_blocks:  # its list of hidden states would lose their places
+        raise CzslError("A vision model from transformers cannot skip blocks. Remove the setting skip_blocks.")
     preprocessing = read_preprocessing(files.source.name, files.folder)
     network = load_pretrained(files)
     if network.main_input_name != "pixel_values":

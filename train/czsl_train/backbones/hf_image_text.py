@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from czsl_core.images.preprocess import Interpolation, Preprocessing
+from czsl_train.adaptation.positions import nearest_positions
 from czsl_train.backbones.base import Backbone, ImageEncoder, kept_depth
 from czsl_train.backbones.hf import load_pretrained, quiet
 from czsl_train.backbones.hub import ModelFiles
@@ -167,7 +168,7 @@ def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
     depth = kept_depth(config.blocks, full_depth)
     layers = image_text_layers(config, full_depth)
     del vit.encoder.layers[depth:]
-    if config.adapt == "self" and config.image_size:
+    if config.adapt == "lora-all" and config.image_size:
         _resize_position_table(vit, config.image_size)
 
     vision: ImageEncoder
@@ -195,8 +196,8 @@ def _resize_position_table(vit: Any, size: int) -> None:
     embeddings = vit.embeddings
     prefix_length = embeddings.num_positions - embeddings.num_patches
     count = prefix_length + (size // embeddings.patch_size) ** 2
-    # A student's start or its run fills the table.
-    embeddings.position_embedding = nn.Embedding.from_pretrained(torch.zeros(count, embeddings.embed_dim))
+    table = nearest_positions(embeddings.position_embedding.weight.detach(), count)
+    embeddings.position_embedding = nn.Embedding.from_pretrained(table)
     embeddings.position_ids = torch.arange(count)[None]
     embeddings.image_size = size
     vit.config.image_size = size

@@ -1,20 +1,21 @@
 """Trains with folds: their out-of-fold scores choose the epochs, and then the final model trains on every photo.
 
-Shapes: E epochs, T trials of the method's tuning, n photos that a fold holds out, and C = S x O pairs.
+Shapes: T trials of the method's tuning, n photos that a fold holds out, and C = S x O pairs.
 """
 
 import dataclasses
-import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from czsl_core.data.dataset import Dataset, Split
-from czsl_core.data.folds import plan_folds
+from czsl_core.data.folds import FoldPlan
 from czsl_core.errors import CzslError
 from czsl_core.formatting import percent
 from czsl_core.log import log
@@ -25,16 +26,15 @@ from czsl_train.backbones import load_backbone
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, SUSPECTS, Epoch, Run, RunRecord, Validation, write_run
 from czsl_train.training.distributed import Distributed
-from czsl_train.training.fit import format_metric, sample_photos
-from czsl_train.training.losses import SupervisedLoss
-from czsl_train.training.signals import Interrupted, deferred_signals
+from czsl_train.training.examples import Examples
+from czsl_train.training.signals import Interrupted
 from czsl_train.training.suspects import find_suspects, suspects_csv
 from czsl_train.training.trainer import Trainer
 
 # Photos times pairs. Each is scored twice in every epoch and trial, and this many keep those scores within a few GB.
 _MAX_SCORES = 1 << 23
-# What a fold leaves behind, by name: `scores` [E, T, n, C], `seconds` [E], and each `loss/NAME` [E].
-_FoldResult = dict[str, Array]
+# What a stage has after each epoch so far, by name: its `seconds`, and in a fold `scores` [T, n, C] and `loss/NAME`.
+_Progress = defaultdict[str, list[Any]]
 
 
 def check_size(dataset: Dataset) -> None:
@@ -51,95 +51,97 @@ def check_size(dataset: Dataset) -> None:
 class CrossValidation:
     """Trains the folds and the final model. Every process does so, and the main one writes.
 
-    `model` is the final model, with its initial weights and on the CPU, and `record` has no epochs yet. All photos of
-    `dataset` but its test split are in its training split. The finished folds of `previous` are kept.
+    `model` is the final model, with its initial weights and on the CPU. Each fold trains a copy from scratch, so
+    that no weight of it has seen a photo that it holds out. The K folds are the stages from 0, and the final model
+    is stage K.
     """
 
     def __init__(
         self,
         folder: Path,
         model: Model,
-        record: RunRecord,
-        dataset: Dataset,
+        examples: Examples,
+        plan: FoldPlan,
         previous: Run | None,
         distributed: Distributed,
-        device: torch.device,
     ) -> None:
-        assert record.config.folds
         self._folder = folder
         self._model = model
-        self._record = record
-        self._photos = dataset.splits["train"]
+        self._record = model.record
+        self._examples = examples
+        self._photos = examples.labelled
+        self._plan = plan
         self._distributed = distributed
-        self._device = device
-        self._plan = plan_folds(dataset, record.config.folds, record.config.seed)
-        self._first_epoch = 0 if record.config.zero_shot_start else 1
+        config = self._record.config
+        self._first_epoch = 0 if config.zero_shot_start and config.keep == "best" else 1
         self._replaces_old_run = distributed.broadcast(previous is None and RUN_FORMAT.matches(folder))
-        self._results = self._restore(previous.resume_state()) if previous else []
+
+        self._results: list[_Progress] = [defaultdict(list) for _ in plan.is_held_out]
+        self._stages: list[_Progress] = [*self._results, defaultdict(list)]
+        # What the trainer of the stage that was last saved continues from.
+        self._checkpoints = defaultdict[int, dict[str, Array]](dict)
+        if previous:
+            self._restore(previous.resume_state())
 
     def run(self) -> Epoch:
-        """Train the missing folds and the final model, write the run, and return the best epoch out of fold."""
-        for fold in range(len(self._results), len(self._plan.is_held_out)):
-            self._results.append(self._train_fold(fold))
-            self._save_checkpoint()
+        """Train what is missing of the folds and the final model, write the run, and return the epoch that is kept."""
+        for fold in range(len(self._results)):
+            if self._remaining_epochs(fold, self._record.config.epochs):
+                self._train_fold(fold)
 
         metrics = self._pooled_metrics()
-        self._record = self._record_with_epochs(metrics)
-        best = self._record.best
+        record = self._record_with_epochs(metrics)
+        best = record.best
         if metrics[best.epoch][0].reason:
             log.warning("No pair can be held out while its words stay in training, so unseen accuracy is unknown.")
-        log.info("Out of fold, epoch %d does best: %s", best.epoch, format_metric(best))
+        log.info("Out of fold, the %s epoch is %d: %s", record.config.keep, best.epoch, best.describe())
 
         trainer = self._train_final_model(best.epoch, metrics)
         queries = trainer.validation_queries()
         if self._distributed.is_main:
-            self._write(queries, best.epoch, _best_trial(metrics[best.epoch]))
+            self._write(record, queries, _best_trial(metrics[best.epoch]))
         self._distributed.barrier()
         return best
 
-    def _train_fold(self, fold: int) -> _FoldResult:
+    def _train_fold(self, fold: int) -> None:
         train, held_out = self._splits(fold)
         unseen_count = len(self._photos.pairs) - len(train.pairs)
-        title = f"Fold {fold + 1}/{len(self._plan.is_held_out)}"
+        title = f"Fold {fold + 1}/{len(self._results)}"
         log.info(
             "%s: %d photos of %d pairs, with %d pairs unseen", title, len(train.paths), len(train.pairs), unseen_count
         )
         model = self._fold_model(train)
-        trainer = self._trainer(model, train, held_out)
+        examples = dataclasses.replace(self._examples, labelled=train)
+        trainer = Trainer(model, examples, held_out, self._distributed, self._checkpoints.pop(fold, None))
+        result = self._results[fold]
 
-        scores = []
-        losses = []
-        seconds = []
-        with deferred_signals() as stop:
-            for number in range(self._first_epoch, self._record.config.epochs + 1):
-                start = time.perf_counter()
-                if number:
-                    losses.append(self._train_epoch(trainer, number, stop))
-                scores.append(self._score_trials(model, trainer, fold))
-                seconds.append(time.perf_counter() - start)
+        def score(number: int, losses: dict[str, float]) -> None:
+            result["scores"].append(self._score_trials(model, trainer, fold))
+            if len(result["scores"][-1]) != len(result["scores"][0]):
+                raise CzslError("With folds, a method's tune must try the same values each time. Leave --folds out.")
+            for name, value in losses.items():
+                result[f"loss/{name}"].append(value)
+
+        self._run_stage(fold, trainer, self._record.config.epochs, score)
         model.place(torch.device("cpu"))  # the next model may share its backbone, and is built there
-        log.info("%s took %.0f s", title, sum(seconds))
-
-        if len({len(trials) for trials in scores}) > 1:
-            raise CzslError("With folds, a method's tune must try the same values each time. Leave --folds out.")
-        by_loss = {f"loss/{name}": np.array([epoch[name] for epoch in losses]) for name in losses[0]}
-        return {"scores": np.stack(scores), "seconds": np.array(seconds), **by_loss}
+        log.info("%s took %.0f s", title, sum(result["seconds"]))
 
     def _train_final_model(self, epochs: int, metrics: Mapping[int, Sequence[Metrics]]) -> Trainer:
         """Train on the folds' schedule, and stop where they did best."""
         model = self._model
+        stage = len(self._results)
         log.info(
             "Training the final model on all %d photos of %d pairs", len(self._photos.paths), len(self._photos.pairs)
         )
-        trainer = self._trainer(model, self._photos, self._photos)
+        trainer = Trainer(model, self._examples, self._photos, self._distributed, self._checkpoints.pop(stage, None))
         model.method.announce()
-        with deferred_signals() as stop:
-            for number in range(self._first_epoch, epochs + 1):
-                if number:
-                    self._train_epoch(trainer, number, stop)
-                # It has no validation photos, so each trial is told what it scored out of fold.
-                merits = iter([trial.merit for trial in metrics[number]])
-                model.eval().method.tune(merits.__next__)
+
+        def tune(number: int, losses: dict[str, float]) -> None:
+            # It has no validation photos, so each trial is told what it scored out of fold.
+            merits = iter([trial.merit for trial in metrics[number]])
+            model.eval().method.tune(merits.__next__)
+
+        self._run_stage(stage, trainer, epochs, tune)
         return trainer
 
     def _fold_model(self, train: Split) -> Model:
@@ -150,23 +152,30 @@ class CrossValidation:
         torch.manual_seed(config.seed)
         return Model(backbone, self._record, dataclasses.replace(self._model.task, seen_pairs=train.pairs))
 
-    def _trainer(self, model: Model, train: Split, val: Split) -> Trainer:
-        model.place(self._device)
-        trainer = Trainer(model, self._record.config, SupervisedLoss(model, train), val, self._distributed)
-        trainer.fit_standardisers()
-        return trainer
+    def _remaining_epochs(self, stage: int, last: int) -> range:
+        return range(self._first_epoch + len(self._stages[stage]["seconds"]), last + 1)
 
-    def _train_epoch(self, trainer: Trainer, number: int, stop: threading.Event) -> dict[str, float]:
-        losses = trainer.train_epoch(number, stop)
-        if losses is not None:
-            return losses
+    def _run_stage(
+        self, stage: int, trainer: Trainer, last: int, finish_epoch: Callable[[int, dict[str, float]], None]
+    ) -> None:
+        """Train a stage up to the epoch `last`, and save it after each fold, or each epoch that runs the encoder."""
+        config = self._record.config
+        is_cached = config.adapt == "none" and not config.augment
+
+        def after_epoch(number: int, losses: dict[str, float], start: float) -> None:
+            finish_epoch(number, losses)
+            self._stages[stage]["seconds"].append(time.perf_counter() - start)
+            if not is_cached or (number == last and stage < len(self._results)):
+                self._save_checkpoint(stage, trainer)
+
+        if trainer.run(self._remaining_epochs(stage, last), after_epoch):
+            return
         if self._replaces_old_run:
             raise Interrupted(f"Stopped before the final model, so {self._folder} still holds the run that it had.")
-        if not self._results:
-            raise Interrupted("Stopped in the first fold, so no run was written.")
-        raise Interrupted(
-            f"Stopped, and {self._folder} holds {len(self._results)} of the folds. Add --resume to continue."
-        )
+        self._save_checkpoint(stage, trainer)
+        self._distributed.barrier()
+        where = f"fold {stage + 1}" if stage < len(self._results) else "the final model"
+        raise Interrupted(f"Stopped in {where}, and saved {self._folder}. Add --resume to continue.")
 
     def _score_trials(self, model: Model, trainer: Trainer, fold: int) -> Array:
         """Score a fold's held-out photos [T, n, C] at each value that the method's tuning tries."""
@@ -208,10 +217,10 @@ class CrossValidation:
 
     def _pooled_metrics(self) -> dict[int, list[Metrics]]:
         """Evaluate all folds together, by epoch and trial."""
-        epoch_count, trial_count = self._results[0]["scores"].shape[:2]
+        scores = self._results[0]["scores"]
         metrics: dict[int, list[Metrics]] = {}
-        for position, trial in np.ndindex(epoch_count, trial_count):
-            sweeps = [self._sweep(fold, result["scores"][position, trial]) for fold, result in enumerate(self._results)]
+        for position, trial in np.ndindex(len(scores), len(scores[0])):
+            sweeps = [self._sweep(fold, result["scores"][position][trial]) for fold, result in enumerate(self._results)]
             metrics.setdefault(self._first_epoch + position, []).append(BiasSweep.joined(sweeps).metrics())
         return metrics
 
@@ -229,9 +238,9 @@ class CrossValidation:
         untrained = epochs.pop(0, None)
         return dataclasses.replace(self._record, history=tuple(epochs.values()), untrained=untrained)
 
-    def _write(self, queries: Array, epoch: int, trial: int) -> None:
+    def _write(self, record: RunRecord, queries: Array, trial: int) -> None:
         model = self._model
-        folds = self._folds(queries, epoch, trial)
+        folds = self._folds(queries, record.best.epoch, trial)
         held_out = HeldOut.of(queries, self._photos.labels, folds, folds.photos)
         scorer, calibration = calibrate(model.build_scorer(model.candidates("open")), held_out)
         accuracies = {"seen": calibration.validation.seen, "unseen": calibration.validation.unseen}
@@ -242,9 +251,9 @@ class CrossValidation:
         suspects = find_suspects(scorer, held_out, self._photos.paths)
         message = "%s lists the %d photos that the folds got wrong. Check the labels of the first ones"
         log.info(message, self._folder / SUSPECTS, len(suspects))
-        validation = Validation(queries, self._photos.labels, sample_photos(self._photos, self._record), folds.photos)
+        validation = Validation(queries, self._photos.labels, record.sample_photos(self._photos), folds.photos)
         task = dataclasses.replace(model.task, folds=folds)
-        write_run(self._folder, self._record, model.weights(), task, validation, {}, suspects_csv(suspects))
+        write_run(self._folder, record, model.weights(), task, validation, {}, suspects_csv(suspects))
 
     def _folds(self, queries: Array, epoch: int, trial: int) -> Folds:
         """Compare the folds' scores with those that the final model gives its `queries` of the same photos."""
@@ -256,7 +265,7 @@ class CrossValidation:
         for fold, result in enumerate(self._results):
             train, _ = self._splits(fold)
             is_seen[fold, train.pairs[:, 0], train.pairs[:, 1]] = True
-            fold_scores = result["scores"][epoch - self._first_epoch, trial]
+            fold_scores = result["scores"][epoch - self._first_epoch][trial]
             changes.append(fold_scores - final_scores[self._plan.is_held_out[fold]])
         return Folds(
             vocabulary=vocabulary,
@@ -267,25 +276,26 @@ class CrossValidation:
             score_changes=np.concatenate(changes).astype(np.float16).reshape(-1, *shape),
         )
 
-    def _save_checkpoint(self) -> None:
-        """Save the finished folds, unless that would replace an old run by one that has no model yet."""
+    def _save_checkpoint(self, stage: int, trainer: Trainer) -> None:
+        """Save every stage's progress, unless that would replace an old run by one that has no model yet."""
         if self._replaces_old_run or not self._distributed.is_main:
             return
         state = {"is_held_out": self._plan.is_held_out}
-        for fold, result in enumerate(self._results):
-            state |= {f"{fold}/{name}": value for name, value in result.items()}
+        for index, progress in enumerate(self._stages):
+            state |= {f"{index}/{name}": np.array(values) for name, values in progress.items()}
+        state |= {f"trainer/{stage}/{name}": value for name, value in trainer.state().items()}
         nothing = np.empty(0, np.float32)
         write_run(self._folder, self._record, {}, self._model.task, Validation(nothing, nothing, nothing), state)
 
-    def _restore(self, state: Mapping[str, Array]) -> list[_FoldResult]:
+    def _restore(self, state: Mapping[str, Array]) -> None:
         if not np.array_equal(state["is_held_out"], self._plan.is_held_out):
             raise CzslError(f"{self._folder} was started with other groups of photos. Resume it with those.")
-        results: dict[int, _FoldResult] = {}
         for key, value in state.items():
-            fold, _, name = key.partition("/")
-            if name:
-                results.setdefault(int(fold), {})[name] = value
-        return [results[fold] for fold in sorted(results)]
+            match key.split("/"):
+                case ["trainer", stage, *name]:
+                    self._checkpoints[int(stage)]["/".join(name)] = value
+                case [stage, *name] if name:
+                    self._stages[int(stage)]["/".join(name)] = list(value)
 
 
 def _best_trial(trials: Sequence[Metrics]) -> int:

@@ -1,13 +1,11 @@
 """Knowledge distillation: trains a cheaper image encoder to reproduce a run's queries.
 
-The student keeps its teacher's text embeddings, so one scorer serves both.
+By default the student keeps its teacher's text embeddings, so one scorer serves both.
 """
 
 import dataclasses
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +14,31 @@ import torch
 
 from czsl_core.data.csv_reader import lists_only_pairs
 from czsl_core.data.dataset import Dataset, Split
-from czsl_core.data.unlabelled import held_out_photos, is_unlabelled_folder
+from czsl_core.data.unlabelled import find_unlabelled_photos, fingerprint, held_out_photos, is_unlabelled_folder
 from czsl_core.errors import CzslError
-from czsl_core.images.discovery import find_photos
 from czsl_core.log import log
-from czsl_core.types import Array, StrPath
+from czsl_core.types import StrPath
+from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.backbones import load_backbone
 from czsl_train.config import TrainConfig
 from czsl_train.devices import choose_device
 from czsl_train.model import IMAGE_ENCODER_PREFIX, Model
-from czsl_train.run import Epoch, Run, RunRecord
+from czsl_train.run import Epoch, Run
 from czsl_train.training.distributed import Distributed
-from czsl_train.training.features import FeatureSource
-from czsl_train.training.fit import fit_model
-from czsl_train.training.losses import UNLABELLED, DistillationLoss, SelfDistillationLoss, TeacherTargets
+from czsl_train.training.examples import Examples
+from czsl_train.training.fit import fit
+from czsl_train.training.losses import check_losses
 from czsl_train.training.resume import find_previous_run, resumed_record
-from czsl_train.training.self_distillation import start_from
+from czsl_train.training.trained_model import TrainedModel
+from czsl_train.training.warm_start import prune_pretrained, start_from
 
 # Whatever the teacher was trained with, a student learns like this unless told otherwise.
 _STUDENT_DEFAULTS: dict[str, Any] = {
+    "losses": {"labels": 1.0, "scores": 1.0, "queries": 1.0},
+    "mixup": True,
+    "freeze_text": True,
+    "keep": "last",  # so that validation stays an unbiased measure of what distillation cost
+    "folds": None,
     "epochs": 10,
     "patience": None,
     "batch_size": 64,
@@ -47,7 +51,9 @@ _STUDENT_DEFAULTS: dict[str, Any] = {
 }
 # An image-text model that learns from itself starts close, and each step runs its whole encoder.
 _SELF_DEFAULTS: dict[str, Any] = {
-    "adapt": "self",
+    "adapt": "lora-all",
+    "losses": {"scores": 0.1, "queries": 1.0},
+    "mixup": False,
     "adapt_learning_rate": 7e-4,
     "lora_rank": 16,
     "epochs": 1,
@@ -55,43 +61,9 @@ _SELF_DEFAULTS: dict[str, Any] = {
     "min_epoch_steps": 120,
     "dropout": 0.0,
 }
-# The teacher's values of these settings mean nothing for another backbone.
-_NEW_BACKBONE_DEFAULTS: dict[str, Any] = {
-    "image_size": None,
-    "blocks": None,
-    "merge_before": (),
-    "layers": None,
-    "adapt": "none",
-    "skip_blocks": (),
-    "mlp_share": 1.0,
-}
 # How many pairs' text embeddings are compared to tell whether two models share them.
 _COMPARED_PAIRS = 8
 _NO_PHOTOS = Split(paths=(), labels=np.empty((0, 2), np.int64), pairs=np.empty((0, 2), np.int64))
-
-
-class TrainedModel:
-    """A run, whose model is loaded when it is first needed."""
-
-    def __init__(self, run: Run) -> None:
-        self.run = run
-
-    @cached_property
-    def model(self) -> Model:
-        """The run's model, on the CPU."""
-        return Model.load(self.run)
-
-    def queries(self, photos: Sequence[Path]) -> Array:
-        """Embed photos as queries [N, Q, D], on a GPU if there is one and the run was not set to the CPU."""
-        model = self.model
-        config = self.run.record.config
-        device_name = "cpu" if config.device == "cpu" else "auto"
-        model.place(choose_device(device_name, Distributed.from_environment().local_rank))
-        features = FeatureSource(model, config)
-        features.prepare((), photos)
-        queries = features.queries(photos)
-        model.place(torch.device("cpu"))  # leaves the GPU's memory to the student
-        return queries
 
 
 class Teacher(TrainedModel):
@@ -100,9 +72,9 @@ class Teacher(TrainedModel):
     `dataset` has training and validation splits, or is None if there are only the folders of `unlabelled` photos.
 
     Attributes:
-        train: The training split, in the run's vocabulary, as is `val`.
+        val: The validation split, in the run's vocabulary.
         held_out: The unlabelled photos that `hold_out` keeps from the students, to judge them on.
-        photos: All that students learn from, the labelled ones first.
+        examples: All that students learn from.
         fingerprint: Identifies the run's weights and the unlabelled photos. A student's record stores it.
     """
 
@@ -111,19 +83,16 @@ class Teacher(TrainedModel):
     ) -> None:
         super().__init__(run)
         self.dataset = dataset
-        self.train = run.split(dataset, "train") if dataset else _NO_PHOTOS
+        train = run.split(dataset, "train") if dataset else _NO_PHOTOS
         self.val = run.split(dataset, "val") if dataset else _NO_PHOTOS
 
-        found = _find_unlabelled_photos(unlabelled, dataset)
+        found = find_unlabelled_photos(unlabelled, dataset)
         self.held_out = held_out_photos(found, required=dataset is None) if hold_out else []
         excluded = set(self.held_out)
-        self._unlabelled = [path for path in found if path not in excluded]
-        self.photos = (*self.train.paths, *self._unlabelled)
-        if not self.photos:
+        self.examples = Examples(train, [path for path in found if path not in excluded], self)
+        if not self.examples.paths:
             raise CzslError("There are no photos to distill on. Give a folder of them as DATA, or as --unlabelled.")
-        names = [path.name for path in self._unlabelled]
-        identity = repr((run.weights_checksum, names))
-        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+        self.fingerprint = fingerprint(run.weights_checksum, self.examples.unlabelled)
 
     @classmethod
     def open(cls, run: StrPath, data: StrPath, unlabelled: Sequence[StrPath], hold_out: bool = False) -> "Teacher":
@@ -139,16 +108,13 @@ class Teacher(TrainedModel):
     def teaches_itself(self) -> bool:
         """Whether a student of the same backbone is self-distilled, instead of getting new heads."""
         config = self.run.record.config
-        return config.adapt in ("none", "self") and self.model.backbone.aligned
+        return config.adapt == "lora-all" or (config.adapt == "none" and self.model.backbone.aligned)
 
-    @cached_property
-    def targets(self) -> TeacherTargets:
-        """The teacher's queries for the training photos and the unlabelled ones."""
-        paths = self.photos
-        log.info("Computing teacher targets for %d photos, %d of them unlabelled", len(paths), len(self._unlabelled))
-        no_labels = np.full((len(self._unlabelled), 2), UNLABELLED)
-        labels = np.concatenate([self.train.labels, no_labels])
-        return TeacherTargets(paths, self.queries(paths), labels)
+    def lends_heads_to(self, config: TrainConfig) -> bool:
+        """Tell whether a student is self-distilled: only its encoder differs, and learns to feed the same heads."""
+        own = self.run.record.config
+        is_same_encoder = (config.backbone, config.blocks) == (own.backbone, own.blocks)
+        return is_same_encoder and config.adapt == "lora-all" and self.teaches_itself
 
     def student_config(self, settings: Mapping[str, Any]) -> TrainConfig:
         """Derive a student's config from the teacher's and from the `settings` in which it differs."""
@@ -156,34 +122,55 @@ class Teacher(TrainedModel):
         defaults = dict(_STUDENT_DEFAULTS)
         blocks = settings.get("blocks")
         if settings.get("backbone", config.backbone) != config.backbone:
-            defaults |= _NEW_BACKBONE_DEFAULTS
-            defaults["text_tower"] = config.text_tower or config.backbone
-        elif blocks is None and settings.get("adapt", "self") == "self" and self.teaches_itself:
+            defaults |= vars(EncoderSpec(config.backbone))
+            defaults |= {"layers": None, "text_tower": config.text_tower or config.backbone}
+        elif blocks is None and settings.get("adapt", "lora-all") == "lora-all" and self.teaches_itself:
             defaults |= _SELF_DEFAULTS
+            if config.adapt == "lora-all":  # the student continues its updates
+                defaults["lora_rank"] = config.lora_rank
         elif isinstance(blocks, int) and config.layers and 0 < blocks <= config.layers[-1]:
             defaults["layers"] = _rescale_layers(config.layers, blocks)
         return config.updated(defaults).updated(settings)
 
     def teach(self, out: Path, config: TrainConfig, previous: Run | None = None, parent: Run | None = None) -> Epoch:
-        """Train a student whose `config` came from `student_config`, write it as a run, and return its last epoch.
+        """Train a student whose `config` came from `student_config`, write it as a run, and return the kept epoch.
 
         `previous` is its unfinished run, to be continued. `parent` is an earlier student, whose weights a
         self-distilled one starts from in place of the teacher's.
         """
+        self._check(config)
         distributed = Distributed.from_environment()
-        device = choose_device(config.device, distributed.local_rank)
-        distributed.init_process_group(device)
+        distributed.init_process_group(choose_device(config.device, distributed.local_rank))
         with distributed.main_process_first():
-            student, record = self._build_student(config, previous)
-            is_self_distilled = config.adapt == "self"
-            if is_self_distilled and not previous:
-                start_from(student, parent or self.run, self.photos)
-            targets = self.targets
-        make_objective = partial(SelfDistillationLoss if is_self_distilled else DistillationLoss, student, targets)
-        return fit_model(out, student, record, make_objective, self.val, previous, distributed, device)
+            student = self._build_student(config, previous)
+            if previous is None:
+                self._start(student, parent or self.run)
+        return fit(out, student, self.examples, self.val, previous)
 
-    def _build_student(self, config: TrainConfig, previous: Run | None) -> tuple[Model, RunRecord]:
-        """Build the student with all that it can take from the teacher, and the record of its run."""
+    def _check(self, config: TrainConfig) -> None:
+        check_losses(config, has_teacher=True, has_unlabelled=bool(self.examples.unlabelled))
+        if config.folds:
+            raise CzslError(
+                "The teacher may have learned from the photos that a fold holds out, so a student takes no folds. "
+                "Distill a run that has folds, or use train with the loss embedding."
+            )
+        if self.run.has_folds and not config.freeze_text:
+            raise CzslError("A student is calibrated on its teacher's folds, so it must keep freeze_text = true.")
+        if config.keep == "best" and not self.val.paths:
+            raise CzslError("Without labelled photos no epoch is the best. Remove the setting keep.")
+
+    def _start(self, student: Model, parent: Run) -> None:
+        """Give a new student's image encoder the best weights that are at hand."""
+        config, own = student.record.config, self.run.record.config
+        if not student.record.has_new_heads:
+            start_from(student, parent, self.examples.paths)
+        elif (config.backbone, config.mlp_share) == (own.backbone, own.mlp_share):
+            _copy_finetuned_weights(student, self.run)
+        else:
+            prune_pretrained(student, self.examples.paths)
+
+    def _build_student(self, config: TrainConfig, previous: Run | None) -> Model:
+        """Build the student, with the teacher's text embeddings."""
         pinned_weights = (previous or self.run).record.towers
         backbone, config = load_backbone(config, pinned_weights)
         record = dataclasses.replace(
@@ -194,6 +181,7 @@ class Teacher(TrainedModel):
             data_fingerprint=self.dataset.fingerprint() if self.dataset else self.fingerprint,
             history=(),
             teacher=self.fingerprint,
+            has_new_heads=previous.record.has_new_heads if previous else not self.lends_heads_to(config),
             untrained=None,
         )
         if previous:
@@ -206,9 +194,7 @@ class Teacher(TrainedModel):
         student = Model(backbone, record, task)
         is_same_backbone = config.backbone == self.run.record.config.backbone
         _copy_method_weights(student, self.model, is_same_backbone)
-        if is_same_backbone:
-            _copy_finetuned_weights(student, self.run)
-        return student, record
+        return student
 
 
 def distill_run(
@@ -238,21 +224,6 @@ def shares_text(student: Model, teacher: Model) -> bool:
     return True
 
 
-def _find_unlabelled_photos(folders: Sequence[StrPath], dataset: Dataset | None) -> list[Path]:
-    """List the photos in `folders` without the data set's own, so that no validation or test photo is trained on."""
-    if not folders:
-        return []
-    splits = dataset.splits.values() if dataset else ()
-    labelled = {path.resolve() for split in splits for path in split.paths}
-    photos = []
-    for folder in folders:
-        found = [path for path in find_photos(Path(folder)) if path.resolve() not in labelled]
-        if not found:
-            raise CzslError(f"{folder} holds no images besides the data set's. Give --unlabelled a folder of others.")
-        photos.extend(found)
-    return photos
-
-
 def _rescale_layers(layers: Sequence[int], blocks: int) -> list[int]:
     """Move the layers that the heads read to the same relative depths in an image encoder of only `blocks` blocks."""
     old_blocks = layers[-1] + 1
@@ -264,7 +235,7 @@ def _rescale_layers(layers: Sequence[int], blocks: int) -> list[int]:
 
 
 def _copy_method_weights(student: Model, teacher: Model, is_same_backbone: bool) -> None:
-    """Copy and freeze what the text embeddings depend on. On the same backbone, the heads are copied too."""
+    """Copy what the text embeddings depend on. On the same backbone, the heads are copied too."""
     student_state = student.method.state_dict()
     teacher_state = teacher.method.state_dict()
     text_names = teacher.text_parameters()
@@ -276,8 +247,6 @@ def _copy_method_weights(student: Model, teacher: Model, is_same_backbone: bool)
         copied_names &= text_names | buffer_names
     student.method.load_state_dict({name: teacher_state[name] for name in copied_names}, strict=False)
 
-    for name, parameter in student.method.named_parameters():
-        parameter.requires_grad_(name not in text_names)
     if not shares_text(student.eval(), teacher):
         raise CzslError(
             "This student cannot keep its teacher's text matrices. Leave the settings of the method and the text "

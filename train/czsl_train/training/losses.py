@@ -1,82 +1,32 @@
-"""What training minimises: a method's own supervised losses, or a distillation loss against a teacher."""
+"""What training minimises: a weighted sum of terms, which the setting `losses` names.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple, Protocol
+To add a term, subclass `Term` and list it in `_TERMS`.
+"""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from czsl_core.data.dataset import Split
+from czsl_core.errors import CzslError
 from czsl_core.types import Array
 from czsl_core.vocabulary import union
+from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.backbones.base import Features
+from czsl_train.config import TrainConfig
 from czsl_train.methods.base import Labels
 from czsl_train.methods.layers import logits
 from czsl_train.model import Model
+from czsl_train.training.examples import Batch, Examples
+from czsl_train.training.features import FeatureSource
 
-UNLABELLED = -1
-
+_UNLABELLED = -1
 _DISTILLATION_TEMPERATURE = 2.0
-# Against the queries' own loss, which alone keeps new words valid.
-_SELF_SCORE_WEIGHT = 0.1
-_MIXUP_PROBABILITY = 0.75
-# Under a half, so that a photo keeps its own label.
-_MAX_MIXUP_WEIGHT = 0.4
 # A larger open world is sampled. The loss on the queries themselves takes care of the other pairs.
 _MAX_UNSEEN_PAIRS = 2048
-
-
-class Objective(Protocol):
-    """The training photos, and the loss on a batch of them.
-
-    Attributes:
-        paths: The photos that an epoch goes through.
-    """
-
-    paths: Sequence[Path]
-
-    def losses(self, features: Features, rows: list[int]) -> dict[str, Tensor]:
-        """Compute the losses of one batch.
-
-        Args:
-            features: The batch's standardised image features.
-            rows: The index in `paths` of each of its photos.
-
-        Returns:
-            Scalar terms by name, already weighted. Training minimises their sum.
-        """
-
-
-class SupervisedLoss:
-    """The `Objective` of ordinary training, which leaves the losses to the method. The model must be on its device."""
-
-    def __init__(self, model: Model, train: Split) -> None:
-        self.paths: Sequence[Path] = train.paths
-        self._method = model.method
-        self._labels = _label_indices(model, train.labels)
-
-    def losses(self, features: Features, rows: list[int]) -> dict[str, Tensor]:
-        """Compute the method's own losses."""
-        return self._method.losses(features, _batch_labels(self._labels, rows))
-
-
-@dataclass(frozen=True, eq=False)
-class TeacherTargets:
-    """What a student is trained to reproduce.
-
-    Attributes:
-        paths: N photos.
-        queries: [N, Q, D] the teacher's embeddings of them.
-        labels: [N, 2] their state and object indices, or `UNLABELLED` twice.
-    """
-
-    paths: Sequence[Path]
-    queries: Array
-    labels: Array
 
 
 class _Logits(NamedTuple):
@@ -86,76 +36,187 @@ class _Logits(NamedTuple):
     primitives: list[Tensor]
 
 
-class DistillationLoss:
-    """The `Objective` of distillation, for a student that is on its device and has its teacher's text embeddings.
+class _TextSide:
+    """Scores queries against a model's text embeddings: those of its seen pairs first, and then of some others.
 
-    It needs only queries and text embeddings that are computed once, so it suits every method, and no step runs the
-    text encoder.
+    Embeddings that are `fixed` are computed once, so that no step runs the text encoder.
     """
 
-    def __init__(self, student: Model, targets: TeacherTargets) -> None:
-        self.paths = targets.paths
-        self._method = student.method
-        self._teacher_queries = torch.from_numpy(targets.queries).to(student.device)
-        self._labels = _label_indices(student, targets.labels)
+    def __init__(self, model: Model, device: torch.device, fixed: bool) -> None:
+        self._method = model.method
+        pairs = np.concatenate([model.task.seen_pairs, _sample_unseen_pairs(model)])
+        self._pairs = torch.from_numpy(pairs).long().to(device)
+        self._fixed = None
+        if fixed:
+            matrices = model.eval().build_scorer(pairs).matrices
+            if not any(matrix.any() for matrix in matrices.values()):
+                raise CzslError(
+                    "This method's text side starts at zero, so it must train. Remove the setting freeze_text."
+                )
+            self._fixed = {name: torch.from_numpy(matrix).to(device) for name, matrix in matrices.items()}
 
-        # The seen pairs come first, so that a photo's pair label is also its column in the logits.
-        seen_pairs = student.task.seen_pairs
-        self._seen_count = len(seen_pairs)
-        pairs = np.concatenate([seen_pairs, _sample_unseen_pairs(student)])
-        scorer = student.eval().build_scorer(pairs)
-        self._matrices = {name: torch.from_numpy(matrix).to(student.device) for name, matrix in scorer.matrices.items()}
-
-    def losses(self, features: Features, rows: list[int]) -> dict[str, Tensor]:
-        """Compute the cross-entropy on the labels, and the distances from the teacher's scores and queries."""
-        pooled, tokens, teacher_queries = _mixup([features.pooled, features.tokens, self._teacher_queries[rows]])
-        student_queries = self._method.queries(Features(pooled, tokens)).float()
-        student_logits = self._logits(student_queries)
-        teacher_logits = self._logits(teacher_queries)
-        return {
-            "labels": self._label_loss(student_logits, _batch_labels(self._labels, rows)),
-            "scores": _score_loss(student_logits, teacher_logits),
-            "queries": _query_loss(student_queries, teacher_queries),
-        }
-
-    def _logits(self, queries: Tensor) -> _Logits:
+    def logits(self, queries: Tensor) -> _Logits:
         """Score queries [B, Q, D], of which the pair queries come first and the state's and the object's last."""
         fusion = self._method.fusion
-        pairs = [logits(queries[:, index], self._matrices["pairs"]) for index in range(fusion.pair_queries)]
+        matrices = self._fixed or self._current_matrices()
+        pairs = [logits(queries[:, index], matrices["pairs"]) for index in range(fusion.pair_queries)]
         if not fusion.primitives:
             return _Logits(pairs, primitives=[])
-        states = _primitive_logits(queries[:, -2], self._matrices["states"])
-        objects = _primitive_logits(queries[:, -1], self._matrices["objects"])
+        states = _primitive_logits(queries[:, -2], matrices["states"])
+        objects = _primitive_logits(queries[:, -1], matrices["objects"])
         return _Logits(pairs, primitives=[states, objects])
 
-    def _label_loss(self, student: _Logits, labels: Labels) -> Tensor:
-        """Sum the cross-entropies over seen pairs, states and objects. An unlabelled photo counts as 0 in the mean."""
-        tasks = []
-        if self._seen_count:
-            for pair_logits in student.pairs:
-                tasks.append((pair_logits[:, : self._seen_count], labels.pair))
-        if student.primitives:
-            state_logits, object_logits = student.primitives
-            tasks.append((state_logits, labels.state))
-            tasks.append((object_logits, labels.object))
+    def _current_matrices(self) -> dict[str, Tensor]:
+        matrices = {}
+        if self._method.fusion.pair_queries:
+            matrices["pairs"] = self._method.pair_vectors(self._pairs)
+        if self._method.fusion.primitives:
+            matrices["states"], matrices["objects"] = self._method.primitive_vectors()
+        return matrices
 
+
+class Term(ABC):
+    """One term of the loss, for a model that is on its device. Its constructor computes any targets.
+
+    Attributes:
+        needs_teacher: Whether it reads `examples.teacher`.
+    """
+
+    needs_teacher: ClassVar[bool] = False
+
+    def __init__(self, model: Model, examples: Examples, text: _TextSide) -> None:
+        self.model = model
+        self.text = text
+
+    @abstractmethod
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        """Compute its parts for a batch, as scalars by name. Each is a mean over all the batch's photos."""
+
+
+class _Labels(Term):
+    """The method's own losses, or cross-entropies against a teacher's text side. An unlabelled photo counts as 0."""
+
+    def __init__(self, model: Model, examples: Examples, text: _TextSide) -> None:
+        super().__init__(model, examples, text)
+        self._has_teachers_text = examples.teacher is not None and model.record.config.freeze_text
+        labels = examples.labelled.labels
+        # A state, an object and a row of the seen pairs. A student's photo of any other pair is unlabelled.
+        self._indices = np.full((len(examples.paths), 3), _UNLABELLED)
+        self._indices[: len(labels)] = np.column_stack([labels, model.vocabulary.locate(labels, model.task.seen_pairs)])
+        self._indices[self._indices[:, 2] < 0] = _UNLABELLED
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        indices = self._indices[batch.rows]
+        if self._has_teachers_text:
+            return {"labels": self._cross_entropy(self.text.logits(batch.queries), self._labels(indices))}
+        rows = np.flatnonzero(indices[:, 2] != _UNLABELLED).tolist()
+        if not rows:
+            return {}
+        share = len(rows) / len(indices)
+        features = batch.features if share == 1 else Features(batch.features.pooled[rows], batch.features.tokens[rows])
+        losses = self.model.method.losses(features, self._labels(indices[rows]))
+        return {name: share * loss for name, loss in losses.items()}
+
+    def _labels(self, indices: Array) -> Labels:
+        return Labels(*torch.from_numpy(indices).long().to(self.model.device).T)
+
+    def _cross_entropy(self, scores: _Logits, labels: Labels) -> Tensor:
+        seen_count = len(self.model.task.seen_pairs)
+        tasks = [(pair_logits[:, :seen_count], labels.pair) for pair_logits in scores.pairs if seen_count]
+        tasks += zip(scores.primitives, (labels.state, labels.object), strict=False)
         total = torch.zeros((), device=labels.pair.device)
         for task_logits, target in tasks:
-            total = total + functional.cross_entropy(task_logits, target, ignore_index=UNLABELLED, reduction="sum")
+            total = total + functional.cross_entropy(task_logits, target, ignore_index=_UNLABELLED, reduction="sum")
         return total / len(labels.pair)
 
 
-class SelfDistillationLoss(DistillationLoss):
-    """The `Objective` of an image encoder that learns the embeddings of its own larger self. It reads no labels."""
+class _Scores(Term):
+    """The KL divergences from the teacher's softened predictions (Hinton et al., 2015)."""
+
+    needs_teacher = True
+
+    def __init__(self, model: Model, examples: Examples, text: _TextSide) -> None:
+        super().__init__(model, examples, text)
+        assert examples.teacher
+        self._queries = examples.teacher.queries(examples.paths)
+        shares_text = model.record.config.freeze_text
+        self._teacher_text = text if shares_text else _TextSide(examples.teacher.model, model.device, fixed=True)
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        student = self.text.logits(batch.queries)
+        teacher = self._teacher_text.logits(batch.targets(self._queries))
+        divergences = []
+        for own, target in zip(student.pairs + student.primitives, teacher.pairs + teacher.primitives, strict=True):
+            log_probabilities = (own / _DISTILLATION_TEMPERATURE).log_softmax(dim=1)
+            probabilities = (target / _DISTILLATION_TEMPERATURE).softmax(dim=1)
+            divergences.append(functional.kl_div(log_probabilities, probabilities, reduction="batchmean"))
+        return {"scores": _DISTILLATION_TEMPERATURE**2 * torch.stack(divergences).sum()}
+
+
+class _Queries(Term):
+    """The distance from the teacher's queries, which keeps new words valid."""
+
+    needs_teacher = True
+
+    def __init__(self, model: Model, examples: Examples, text: _TextSide) -> None:
+        super().__init__(model, examples, text)
+        assert examples.teacher
+        self._queries = examples.teacher.queries(examples.paths)
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        return {"queries": _relative_errors(batch.queries, batch.targets(self._queries)).sum(dim=1).mean()}
+
+
+class _Embedding(Term):
+    """The distance from the embedding of the whole, frozen backbone: a teacher that has seen no label."""
+
+    def __init__(self, model: Model, examples: Examples, text: _TextSide) -> None:
+        super().__init__(model, examples, text)
+        teacher = model.pretrained(EncoderSpec(model.record.config.backbone))
+        if teacher.example.pooled.shape != model.example.pooled.shape:
+            raise CzslError("With so few blocks, the loss embedding has nothing to compare. Remove one of the two.")
+        teacher.place(model.device)
+        features = FeatureSource(teacher, teacher.record.config)
+        features.prepare((), examples.paths)
+        self._embeddings = np.concatenate([each.pooled.cpu() for each in features.for_evaluation(examples.paths)])
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        targets = self.model.pooled_standardiser(batch.targets(self._embeddings))
+        return {"embedding": _relative_errors(batch.features.pooled, targets).mean()}
+
+
+_TERMS: dict[str, type[Term]] = {"labels": _Labels, "scores": _Scores, "queries": _Queries, "embedding": _Embedding}
+
+
+class Objective:
+    """The loss of a model that is on its device. Building it runs any teacher on the photos, which can take long."""
+
+    def __init__(self, model: Model, examples: Examples) -> None:
+        config = model.record.config
+        text = _TextSide(model, model.device, fixed=config.freeze_text)
+        self._model = model
+        self._terms = [(weight, _TERMS[name](model, examples, text)) for name, weight in config.losses.items()]
 
     def losses(self, features: Features, rows: list[int]) -> dict[str, Tensor]:
-        """Compute the distances from the teacher's scores and queries."""
-        teacher_queries = self._teacher_queries[rows]
-        student_queries = self._method.queries(features).float()
-        return {
-            "scores": _SELF_SCORE_WEIGHT * _score_loss(self._logits(student_queries), self._logits(teacher_queries)),
-            "queries": _query_loss(student_queries, teacher_queries),
-        }
+        """Compute the weighted losses, by name, of the standardised features of the photos at `rows`."""
+        batch = Batch(self._model, features, rows)
+        return {name: weight * loss for weight, term in self._terms for name, loss in term(batch).items()}
+
+
+def check_losses(config: TrainConfig, has_teacher: bool, has_unlabelled: bool) -> None:
+    """Refuse losses that do not exist, that cannot be computed, or that would leave photos unused."""
+    for name in config.losses:
+        if name not in _TERMS:
+            raise CzslError(f"There is no loss '{name}'. Use {', '.join(_TERMS)}.")
+        if _TERMS[name].needs_teacher and not has_teacher:
+            raise CzslError(f"The loss {name} needs a run to learn from. Use distill, or the loss embedding.")
+    if "embedding" in config.losses and config.adapt == "none":
+        raise CzslError("The loss embedding trains the image encoder, which is frozen. Set adapt to lora-all.")
+    if has_unlabelled and config.losses.keys() == {"labels"}:
+        raise CzslError(
+            "The loss labels learns nothing from unlabelled photos. Add another, as in "
+            "--set adapt=lora-all --set 'losses={labels=1, embedding=1}'."
+        )
 
 
 def _sample_unseen_pairs(model: Model) -> Array:
@@ -166,60 +227,12 @@ def _sample_unseen_pairs(model: Model) -> Array:
     return union(shuffled[:_MAX_UNSEEN_PAIRS])
 
 
-def _mixup(tensors: list[Tensor]) -> list[Tensor]:
-    """Move most photos part of the way to another of the batch, so that the student also learns between them.
-
-    All tensors [B, ...] are mixed with the same partners and weights.
-    """
-    count = len(tensors[0])
-    device = tensors[0].device
-    partners = torch.randperm(count, device=device)
-    weights = _MAX_MIXUP_WEIGHT * torch.rand(count, device=device)
-    is_mixed = torch.rand(count, device=device) < _MIXUP_PROBABILITY
-    weights = torch.where(is_mixed, weights, 0.0)
-
-    mixed = []
-    for tensor in tensors:
-        broadcast_shape = [count] + [1] * (tensor.ndim - 1)
-        mixed.append(tensor.lerp(tensor[partners], weights.to(tensor.dtype).view(broadcast_shape)))
-    return mixed
-
-
 def _primitive_logits(queries: Tensor, embeddings: Tensor) -> Tensor:
     """Score queries [B, D] against the embeddings [N, groups, D] of states or objects, and pool groups to [B, N]."""
     flat_logits = logits(queries, embeddings.flatten(0, 1))
     return flat_logits.unflatten(1, embeddings.shape[:2]).logsumexp(dim=2)
 
 
-def _score_loss(student: _Logits, teacher: _Logits) -> Tensor:
-    """Sum the KL divergences between softened predictions (Hinton et al., 2015)."""
-    divergences = []
-    both = zip(student.pairs + student.primitives, teacher.pairs + teacher.primitives, strict=True)
-    for student_logits, teacher_logits in both:
-        log_probabilities = (student_logits / _DISTILLATION_TEMPERATURE).log_softmax(dim=1)
-        targets = (teacher_logits / _DISTILLATION_TEMPERATURE).softmax(dim=1)
-        divergence = functional.kl_div(log_probabilities, targets, reduction="batchmean")
-        divergences.append(_DISTILLATION_TEMPERATURE**2 * divergence)
-    return torch.stack(divergences).sum()
-
-
-def _query_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """Take the relative squared error of queries [B, Q, D], summed over Q and averaged over B."""
-    squared_errors = (student - teacher).square().sum(dim=2)
-    squared_norms = teacher.square().sum(dim=2)
-    return (squared_errors / squared_norms).sum(dim=1).mean()
-
-
-def _label_indices(model: Model, labels: Array) -> Tensor:
-    """Add to labels [N, 2] each pair's row among the seen pairs. A photo of any other pair becomes unlabelled."""
-    pair_rows = model.vocabulary.locate(labels, model.task.seen_pairs)
-    is_unlabelled = (labels[:, 0] == UNLABELLED) | (pair_rows < 0)
-    indices = np.column_stack([labels, pair_rows])
-    indices[is_unlabelled] = UNLABELLED
-    return torch.from_numpy(indices).long().to(model.device)
-
-
-def _batch_labels(indices: Tensor, rows: list[int]) -> Labels:
-    """Take one batch from the result [N, 3] of `_label_indices`."""
-    states, objects, pairs = indices[rows].T
-    return Labels(states, objects, pairs)
+def _relative_errors(vectors: Tensor, targets: Tensor) -> Tensor:
+    """Divide the squared distance between vectors [..., D] by the targets' squared length."""
+    return (vectors - targets).square().sum(dim=-1) / targets.square().sum(dim=-1)

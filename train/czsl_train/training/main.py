@@ -1,7 +1,7 @@
-"""Sets up supervised training: settles the config, loads the data, builds the model, and hands it to `fit`."""
+"""Sets up `train`: settles the config, loads the data, builds the model, and hands it to `fit`."""
 
 import dataclasses
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +9,11 @@ import torch
 
 from czsl_core.data import load_for_folds, load_for_training
 from czsl_core.data.checks import describe_axes, unreadable_photos
-from czsl_core.data.dataset import Dataset
+from czsl_core.data.dataset import Dataset, Split
+from czsl_core.data.folds import FoldPlan, plan_folds
 from czsl_core.data.possible_pairs import read_possible_pairs
 from czsl_core.data.splitting import Holdout
+from czsl_core.data.unlabelled import find_unlabelled_photos, fingerprint
 from czsl_core.errors import CzslError, ImageError
 from czsl_core.images.background import read_background
 from czsl_core.images.checksum import short_checksums
@@ -29,10 +31,11 @@ from czsl_train.methods.base import Method
 from czsl_train.methods.registry import find_method, read_code
 from czsl_train.model import Model
 from czsl_train.run import Epoch, Run, RunRecord, Task
-from czsl_train.training.cross_validation import CrossValidation, check_size
+from czsl_train.training.cross_validation import check_size
 from czsl_train.training.distributed import Distributed
-from czsl_train.training.fit import explain_out_of_memory, fit_model
-from czsl_train.training.losses import SupervisedLoss
+from czsl_train.training.examples import Examples
+from czsl_train.training.fit import fit
+from czsl_train.training.losses import check_losses
 from czsl_train.training.resume import find_previous_run, resumed_method_code, resumed_record
 from czsl_train.trust import trust_code
 from czsl_train.word_vectors import word_similarities
@@ -53,6 +56,7 @@ def train_run(
     force: bool = False,
     pairs: StrPath | None = None,
     background: StrPath | None = None,
+    unlabelled: Sequence[StrPath] = (),
     calibrates: bool = True,
 ) -> Epoch:
     """Train a model and write it as a run. This is the body of `czsl_train.train`, which describes the arguments.
@@ -72,6 +76,8 @@ def train_run(
         trust_code(method_code)  # the user named this file
     method = find_method(config.method, method_code)
     device = choose_device(config.device, distributed.local_rank)
+    if previous is None:
+        check_losses(config, has_teacher=False, has_unlabelled=bool(unlabelled))
 
     # The data, which is checked before anything is downloaded.
     if config.folds:
@@ -82,10 +88,13 @@ def train_run(
     else:
         dataset = load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains, options=options)
     log.info("%s", describe_axes(dataset.vocabulary))
+    more_photos = find_unlabelled_photos(unlabelled, dataset)
     if config.photos_per_pair:
         dataset = dataset.capped(config.photos_per_pair)
     if skip_unreadable:
-        dataset = _without_unreadable(dataset, config.bit_depth)
+        unreadable = _find_unreadable(dataset, more_photos, config.bit_depth)
+        dataset = dataset.without(unreadable) if unreadable else dataset
+        more_photos = [path for path in more_photos if path not in unreadable]
     config = with_descriptions(config, dataset.descriptions)
     check_descriptions(dataset.vocabulary, descriptions_in(config))
     if method.trains:
@@ -97,34 +106,31 @@ def train_run(
     # The model.
     distributed.init_process_group(device)
     with distributed.main_process_first():
-        model, record = _build_model(dataset, config, method, method_code, previous)
+        model = _build_model(dataset, more_photos, config, method, method_code, previous)
     # Neither affects what is learned, so a resumed run may be given others.
     if listed_pairs is not None:
         model.task = dataclasses.replace(model.task, listed_pairs=listed_pairs)
     if background is not None:
-        model.task = dataclasses.replace(model.task, background=read_background(Path(background), record.framing))
+        model.task = dataclasses.replace(model.task, background=read_background(Path(background), model.record.framing))
 
-    # The epochs. A method that trains nothing has no loss, and can do without validation photos.
-    make_objective = partial(SupervisedLoss, model, dataset.splits["train"]) if method.trains else None
-    val = dataset.split("val") if dataset.splits["val"].paths else dataset.splits["val"]
-    if not (method.trains or calibrates):
-        val = val.take(np.arange(0))
+    # The epochs. A method that trains nothing can do without validation photos.
+    held_out: Split | FoldPlan = dataset.splits["val"].take(np.arange(0))
+    if config.folds:
+        held_out = plan_folds(dataset, config.folds, config.seed)
+    elif dataset.splits["val"].paths and (method.trains or calibrates):
+        held_out = dataset.split("val")
     try:
-        if config.folds and not record.finished:
-            with explain_out_of_memory(device):
-                return CrossValidation(folder, model, record, dataset, previous, distributed, device).run()
-        return fit_model(folder, model, record, make_objective, val, previous, distributed, device)
+        return fit(folder, model, Examples(dataset.splits["train"], more_photos), held_out, previous)
     except ImageError as error:
         raise ImageError(f"{error} To train without such photos, add --skip-unreadable.") from error
 
 
-def _without_unreadable(dataset: Dataset, bit_depth: int | None) -> Dataset:
-    faults = unreadable_photos([*dataset.splits["train"].paths, *dataset.splits["val"].paths], bit_depth)
-    if not faults:
-        return dataset
-    first_fault = next(iter(faults.values()))
-    log.warning("Leaving out %d photos, which czsl-export check lists. The first: %s", len(faults), first_fault.message)
-    return dataset.without(faults)
+def _find_unreadable(dataset: Dataset, unlabelled: Sequence[Path], bit_depth: int | None) -> set[Path]:
+    faults = unreadable_photos([*dataset.splits["train"].paths, *dataset.splits["val"].paths, *unlabelled], bit_depth)
+    if faults:
+        first = next(iter(faults.values()))
+        log.warning("Leaving out %d photos, which czsl-export check lists. The first: %s", len(faults), first.message)
+    return set(faults)
 
 
 def _check_folds(config: TrainConfig, method: type[Method], holdout: Holdout | None) -> None:
@@ -164,8 +170,13 @@ def _check_training_data(dataset: Dataset, has_folds: bool) -> None:
 
 
 def _build_model(
-    dataset: Dataset, config: TrainConfig, method: type[Method], method_code: str | None, previous: Run | None
-) -> tuple[Model, RunRecord]:
+    dataset: Dataset,
+    unlabelled: Sequence[Path],
+    config: TrainConfig,
+    method: type[Method],
+    method_code: str | None,
+    previous: Run | None,
+) -> Model:
     """Build the model with its initial weights, and the record of its run."""
     backbone, config = _load_backbone_and_defaults(config, method, previous)
     record = RunRecord(
@@ -174,7 +185,7 @@ def _build_model(
         framing=backbone.preprocessing,
         towers=backbone.sources,
         method_code=method_code,
-        data_fingerprint=dataset.fingerprint(),
+        data_fingerprint=fingerprint(dataset.fingerprint(), unlabelled) if unlabelled else dataset.fingerprint(),
         history=(),
     )
     if previous:
@@ -183,7 +194,7 @@ def _build_model(
     else:
         task = _build_task(dataset, config, method, backbone)
     torch.manual_seed(config.seed)
-    return Model(backbone, record, task), record
+    return Model(backbone, record, task)
 
 
 def _load_backbone_and_defaults(

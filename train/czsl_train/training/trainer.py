@@ -1,9 +1,10 @@
-"""Runs one epoch: its batches, backward passes and optimiser steps, and the validation that follows."""
+"""The one loop over epochs, for runs, folds and students: batches, backward passes, optimiser steps, validation."""
 
 import math
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +21,14 @@ from czsl_runtime.calibration import HeldOut
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_train.backbones.base import Features
 from czsl_train.config import TrainConfig
-from czsl_train.devices import autocast_dtype, mixed_precision
+from czsl_train.devices import autocast_dtype, choose_device, mixed_precision
 from czsl_train.model import Model
 from czsl_train.training.distributed import Distributed
+from czsl_train.training.examples import Examples
 from czsl_train.training.features import FeatureSource
 from czsl_train.training.losses import Objective
+from czsl_train.training.signals import deferred_signals
+from czsl_train.training.warm_start import prune_pretrained
 
 # How many training photos the standardisers are fitted on, at most.
 _STATISTICS_PHOTOS = 1024
@@ -41,6 +45,8 @@ class _Batch(NamedTuple):
 
 # The batches of all processes whose gradients add up to one optimiser step.
 _Step = list[_Batch]
+# Takes an epoch's number, the mean of each of its losses, and the `time.perf_counter()` at which it began.
+AfterEpoch = Callable[[int, dict[str, float], float], None]
 
 
 class Trainer:
@@ -50,26 +56,41 @@ class Trainer:
     seed, the epoch and the batch. So resuming is exact, and two processes compute what one would with twice the
     accumulation.
 
-    Every process must call the same methods in the same order, apart from `state` and `restore`, which do not
-    communicate. Constructing a trainer fills the feature cache, which can take long. The model must already be on its
-    device, and `config` must have all defaults filled in.
+    Every process must call the same methods in the same order, apart from `state`, which does not
+    communicate. A trainer is built from a new model on the CPU, and continues from `checkpoint` if it is given one.
+    Building it fills the feature cache and runs any teacher, which can take long.
     """
 
     def __init__(
-        self, model: Model, config: TrainConfig, objective: Objective, val: Split, distributed: Distributed
+        self,
+        model: Model,
+        examples: Examples,
+        val: Split,
+        distributed: Distributed,
+        checkpoint: Mapping[str, Array] | None = None,
     ) -> None:
+        config = model.record.config
         self._model = model
         self._config = config
-        self._objective = objective
+        self._paths = examples.paths
         self._val = val
         self._distributed = distributed
 
+        if not checkpoint and not examples.teacher:  # which starts its students itself
+            prune_pretrained(model, self._paths)
+        model.place(choose_device(config.device, distributed.local_rank))
+        if config.freeze_text:
+            model.freeze_text()
+        with distributed.main_process_first():
+            self._objective = Objective(model, examples)
         self._features = FeatureSource(model, config)
-        self._features.prepare(objective.paths, val.paths, distributed)
+        self._features.prepare(self._paths, val.paths, distributed)
         distributed.barrier()
 
         groups = _parameter_groups(model, config)
         self._parameters = [parameter for group in groups for parameter in group]
+        if config.freeze_text and not self._parameters and not examples.teacher:
+            raise CzslError(f"With freeze_text, {config.method} has nothing to train. Remove it, or set adapt.")
         self._optimiser = torch.optim.Adam(
             [{"params": group} for group in groups], weight_decay=config.weight_decay, fused=True
         )
@@ -79,16 +100,21 @@ class Trainer:
         # Progress within the current epoch. The totals are this process's part of each loss's mean.
         self._steps_done = 0
         self._loss_totals = defaultdict[str, float](float)
+        if checkpoint:
+            self._restore(checkpoint)
+        else:
+            self._fit_standardisers()
 
-    @torch.no_grad()
-    def fit_standardisers(self) -> None:
-        """Fit the model's standardisers on a sample of the training photos, and give all processes the same weights."""
-        if self._config.adapt != "self":  # which keeps its teacher's, along with the heads
-            paths = self._objective.paths
-            order = np.random.default_rng(0).permutation(len(paths))
-            sample = [paths[index] for index in order[:_STATISTICS_PHOTOS]]
-            self._model.fit_standardisers(self._features.for_evaluation(sample))
-        self._model.set_weights(self._distributed.broadcast(self._model.weights()))
+    def run(self, numbers: Iterable[int], after_epoch: AfterEpoch) -> bool:
+        """Train the epochs with these `numbers`, of which 0 trains nothing. Return False if a signal asked to stop."""
+        with deferred_signals() as stop:
+            for number in numbers:
+                start = time.perf_counter()
+                losses = self.train_epoch(number, stop) if number else {}
+                if losses is None:
+                    return False
+                after_epoch(number, losses, start)
+            return not any(self._distributed.all_gather(stop.is_set()))
 
     def train_epoch(self, epoch: int, stop: threading.Event) -> dict[str, float] | None:
         """Train one epoch, counted from 1, or the rest of an interrupted one, and return the mean of each loss.
@@ -122,15 +148,16 @@ class Trainer:
         self._loss_totals = defaultdict(float)
         return mean_losses
 
-    def validate(self, tune: bool) -> tuple[Array, Metrics | None]:
+    def validate(self) -> tuple[Array, Metrics | None]:
         """Return the validation photos' queries [N, Q, D] and closed-world metrics, which are None if N is 0.
 
-        With `tune`, the method first chooses its hyperparameters on these photos.
+        If the best epoch is to be kept, the method first chooses its hyperparameters on these photos.
         """
         if not self._val.paths:
             return self._features.queries(()), None
         model = self._model.eval()
         candidates = union(model.task.seen_pairs, self._val.pairs)
+        tune = self._config.keep == "best" and (model.method.tunes_queries or not self._config.freeze_text)
         # Each trial of the tuning recomputes only the side that is being tuned: the image side or the text side.
         if model.method.tunes_queries:
             scorer = model.build_scorer(candidates)
@@ -163,7 +190,7 @@ class Trainer:
                 state[f"adam/{index}/{name}"] = value.cpu().numpy()
         return state
 
-    def restore(self, state: Mapping[str, Array]) -> None:
+    def _restore(self, state: Mapping[str, Array]) -> None:
         """Continue exactly from what `state` returned, which may have been with another number of processes."""
         weights = {}
         moments = defaultdict[int, dict[str, torch.Tensor]](dict)
@@ -180,10 +207,20 @@ class Trainer:
         self._model.set_weights(weights)
         self._optimiser.load_state_dict({**self._optimiser.state_dict(), "state": moments})
 
+    @torch.no_grad()
+    def _fit_standardisers(self) -> None:
+        """Fit the model's standardisers on a sample of the training photos, and give all processes the same weights."""
+        record = self._model.record
+        if record.teacher is None or record.has_new_heads:  # a teacher's heads come with its standardisers
+            order = np.random.default_rng(0).permutation(len(self._paths))
+            sample = [self._paths[index] for index in order[:_STATISTICS_PHOTOS]]
+            self._model.fit_standardisers(self._features.for_evaluation(sample))
+        self._model.set_weights(self._distributed.broadcast(self._model.weights()))
+
     def _plan_steps(self, epoch: int) -> list[_Step]:
         """Shuffle the photos into the epoch's steps. A small data set is repeated, towards `min_epoch_steps`."""
         config = self._config
-        photo_count = len(self._objective.paths)
+        photo_count = len(self._paths)
         batches_per_step = config.accumulate * self._distributed.world_size
         random = np.random.default_rng([config.seed, epoch])
         steps: list[_Step] = []
@@ -208,7 +245,7 @@ class Trainer:
         seeds = []
         for step in steps:
             for batch in self._own_batches(step):
-                photos.append([self._objective.paths[row] for row in batch.rows])
+                photos.append([self._paths[row] for row in batch.rows])
                 seeds.append(batch.seeds)
         return self._features.for_training(photos, seeds)
 
@@ -218,10 +255,14 @@ class Trainer:
         batch = next(features)
         with mixed_precision(model.device):
             losses = self._objective.losses(model.standardise(batch), rows)
+        if not losses:  # none of these photos has a label that the model knows
+            return {}
         terms = torch.stack(list(losses.values()))
         values = dict(zip(losses, terms.tolist(), strict=True))
-        _check_finite(values, epoch)
+        _check_finite(values, epoch, bool(self._config.folds))
         if self._parameters:  # a student may have only its standardisers to fit
+            if not terms.requires_grad:
+                raise CzslError(f"No weight that trains affects {' or '.join(losses)}. Change the setting losses.")
             self._scaler.scale(weight * terms.sum()).backward()
         return values
 
@@ -254,7 +295,8 @@ class Trainer:
     def _sum_loss_totals(self) -> dict[str, float]:
         """Add up each loss over all processes."""
         by_process = self._distributed.all_gather(self._loss_totals)
-        return {name: sum(totals[name] for totals in by_process) for name in by_process[0]}
+        names = dict.fromkeys(name for totals in by_process for name in totals)
+        return {name: sum(totals[name] for totals in by_process) for name in names}
 
     def _move_loss_totals_to_main_process(self) -> None:
         """Prepare for a checkpoint within an epoch, which only the main process writes."""
@@ -270,10 +312,11 @@ def _count_photos(step: _Step) -> int:
     return sum(len(batch.rows) for batch in step)
 
 
-def _check_finite(losses: Mapping[str, float], epoch: int) -> None:
+def _check_finite(losses: Mapping[str, float], epoch: int, has_folds: bool) -> None:
     for name, value in losses.items():
         if not math.isfinite(value):
-            kept = f"The run keeps its best epoch up to {epoch - 1}." if epoch > 1 else "No run was written."
+            kept = f"The run keeps what it had after epoch {epoch - 1}." if epoch > 1 else "No run was written."
+            kept = "No final model was trained." if has_folds else kept
             raise CzslError(f"The {name} loss became {value} in epoch {epoch}. {kept} Lower learning_rate.")
 
 

@@ -8,6 +8,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from czsl_core.errors import CzslError
+from czsl_train.adaptation.positions import is_position_embedding
 from czsl_train.backbones.base import ImageEncoder
 from czsl_train.config import TrainConfig
 
@@ -55,7 +56,7 @@ def adapt(encoder: ImageEncoder, config: TrainConfig) -> None:
     """Make part of the image encoder trainable, in place, as the setting `adapt` says."""
     if config.adapt == "none":
         return
-    if config.adapt == "self":
+    if config.adapt == "lora-all":
         _adapt_every_layer(encoder, config.lora_rank)
         return
     blocks = encoder.blocks()
@@ -83,11 +84,6 @@ def merge(encoder: ImageEncoder) -> None:
         if isinstance(module, LowRankLinear):
             encoder.set_submodule(name, module.merged())
     encoder.requires_grad_(False)
-
-
-def is_position_embedding(name: str, weight: Tensor) -> bool:
-    """Recognise a ViT's table of position embeddings [..., N, C], as transformers, open_clip or timm names it."""
-    return weight.ndim > 1 and name.endswith(("position_embedding.weight", "positional_embedding", "pos_embed"))
 
 
 def _adapt_every_layer(encoder: ImageEncoder, rank: int) -> None:

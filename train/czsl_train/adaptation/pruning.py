@@ -1,6 +1,6 @@
 """Gives a ViT the shape of a pruned one, with fewer blocks and narrower MLPs.
 
-Which channels stay is decided when a student starts, in `training.self_distillation`, and its run stores their weights.
+Which channels stay is decided when training starts, in `training.warm_start`, and the run stores their weights.
 """
 
 from typing import Any
@@ -26,11 +26,10 @@ def prune(encoder: ImageEncoder, config: TrainConfig) -> None:
     """Skip blocks and narrow the MLPs, in place. A narrowed MLP keeps its first channels until weights are loaded."""
     if not config.skip_blocks and config.mlp_share == 1:
         return
-    if config.adapt != "self" or not is_prunable(encoder):
-        raise CzslError(
-            "Only an image-text model's plain ViT can be pruned, and only by distill --keep-tower. "
-            "Remove the settings skip_blocks and mlp_share."
-        )
+    if not is_prunable(encoder):
+        raise CzslError("Only a plain ViT can be pruned. Remove the settings skip_blocks and mlp_share.")
+    if config.adapt != "lora-all":
+        raise CzslError("A pruned image encoder must be trained in every layer. Set adapt to lora-all.")
     blocks = encoder.blocks()
     if not set(config.skip_blocks) < set(range(len(blocks))):
         raise CzslError(

@@ -1,11 +1,8 @@
-"""Prepares a smaller or pruned copy of an image-text model's own encoder, to learn the full one's embeddings.
+"""Gives a smaller or pruned image encoder the weights that bring it closest to the one that it comes from."""
 
-The copy stays in the text encoder's space, so the teacher's heads, its text embeddings and new words all stay valid.
-"""
-
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +12,10 @@ from torch import Tensor, nn
 from czsl_core.errors import CzslError
 from czsl_core.images.prefetch import batched
 from czsl_core.log import log
-from czsl_train.backbones.finetuning import LowRankLinear, is_position_embedding
-from czsl_train.backbones.pruning import mlp_layers
+from czsl_train.adaptation.finetuning import LowRankLinear
+from czsl_train.adaptation.positions import is_position_embedding, nearest_positions
+from czsl_train.adaptation.pruning import mlp_layers
+from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.model import Model
 from czsl_train.run import Run
 
@@ -30,14 +29,16 @@ _RIDGE = 0.1
 
 @torch.no_grad()
 def start_from(student: Model, parent: Run, photos: Sequence[Path]) -> None:
-    """Give a new student, whose `adapt` is "self", the weights that bring it closest to a larger model.
+    """Start a self-distilled student, heads and all, from `parent`: its teacher, or an earlier student of that.
 
-    `parent` is the teacher or an earlier student of it. The training `photos` show which MLP channels matter.
+    The training `photos` show which MLP channels matter.
     """
-    config = student.method.setup.config
+    config = student.record.config
     parent_config = parent.record.config
     if config.mlp_share > parent_config.mlp_share or set(parent_config.skip_blocks) - set(config.skip_blocks):
         raise CzslError(f"{parent.folder} is pruned further than this student. Distill the run that it came from.")
+    if parent_config.adapt == "lora-all" and config.lora_rank != parent_config.lora_rank:
+        raise CzslError(f"The student continues the LoRA of {parent.folder}. Remove the setting lora_rank.")
 
     parent_model = Model.load(parent)
     # The stored weights have the low-rank updates apart, and the loaded model has what is not stored.
@@ -56,17 +57,12 @@ def start_from(student: Model, parent: Run, photos: Sequence[Path]) -> None:
         _prune_channels(student, parent_model, photos)
 
 
-def nearest_positions(table: Tensor, count: int) -> Tensor:
-    """Resize position embeddings [..., N, C] to [..., count, C] by taking each patch's nearest.
-
-    SigLIP's do not interpolate. The rows are any prefix, such as a class token's, which is kept, and a square grid.
-    """
-    old_side = math.isqrt(table.shape[-2])
-    prefix_length = table.shape[-2] - old_side**2
-    side = math.isqrt(count - prefix_length)
-    nearest = ((torch.arange(side) + 0.5) * old_side / side).long()
-    patch_rows = prefix_length + (nearest[:, None] * old_side + nearest).flatten()
-    return table[..., torch.cat([torch.arange(prefix_length), patch_rows]), :]
+@torch.no_grad()
+def prune_pretrained(model: Model, photos: Sequence[Path]) -> None:
+    """Choose which of the pretrained MLPs' channels a new model keeps, if it is pruned, by its training `photos`."""
+    spec = EncoderSpec.of(model.record.config)
+    if spec.mlp_share < 1:
+        _prune_channels(model, model.pretrained(replace(spec, mlp_share=1.0)), photos)
 
 
 @torch.no_grad()
