@@ -43,7 +43,7 @@ def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or a bundle when exporting for another runtime.")],
     out: Annotated[Path, typer.Option(help="The bundle's folder, or the file or folder for another runtime.")],
     precision: Annotated[Precision, typer.Option(help="The image encoder's. int8 needs --data.")] = Precision.fp32,
-    backend: Annotated[str, typer.Option(help="The target of fp32 and int8: onnx-cpu or tensorrt.")] = "onnx-cpu",
+    backend: Annotated[str, typer.Option(help="The backend that fp32 and int8 are made for.")] = "onnx-cpu",
     data: Annotated[Path | None, typer.Option(help="Photos for int8 calibration and for measuring parity.")] = None,
     single_file: Annotated[bool, _target("--single-file", "Write one self-contained ONNX file.")] = False,
     triton: Annotated[bool, _target("--triton", "Write a Triton model repository.")] = False,
