@@ -5,7 +5,12 @@ from tests.support.towers import save_bert, save_resnet
 
 
 def tiny_config(folder):
+    """HGRL with all of its parts, so that the tests reach those that the defaults leave out."""
     return TrainConfig(
+        gavr=True,
+        word_graph=True,
+        dgp=True,
+        enhance_share=1.0,
         backbone=str(save_resnet(folder / "resnet")),
         text_tower=str(save_bert(folder / "bert")),
         word_vectors="text-tower",

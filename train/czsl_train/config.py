@@ -101,9 +101,9 @@ class TrainConfig:
     lora_rank: Positive[int] = 8
 
     # HGRL
-    gavr: bool = True
-    word_graph: bool = True
-    dgp: bool = True
+    gavr: bool = False
+    word_graph: bool = False
+    dgp: bool = False
     gape: bool = True
     state_groups: Positive[int] = 3
     object_groups: Positive[int] = 3
@@ -119,7 +119,7 @@ class TrainConfig:
     pair_zeta: Fraction[float] = 0.5
     mixing: Literal["compatible", "printed"] = "compatible"
     mix_share: Fraction[float] = 1.0
-    enhance_share: Fraction[float] = 1.0
+    enhance_share: Fraction[float] = 0.0
     fusion: Literal["probability", "log"] = "log"
 
     # HPL

@@ -50,6 +50,11 @@ ABLATIONS: dict[str, dict[str, dict[str, Any]]] = {
         "random-words": {"the_word": "random", "thing_word": "random"},
     },
 }
+# What the ablations start from, since the defaults leave some parts out.
+_ALL_PARTS: dict[str, dict[str, Any]] = {
+    "hgrl": {"gavr": True, "word_graph": True, "dgp": True, "gape": True},
+    "hpl": {"prompts": ("state", "object", "pair")},
+}
 _RESULTS = "results.json"
 
 # One run's test metrics, by world and then by metric.
@@ -157,12 +162,17 @@ def _plan_experiments(
         method = config.method.rpartition(":")[2]  # a user's own method is written FILE.py:Class
         method_seeds = 1 if method == "zero-shot" else seeds
         reference = experiments[0].name if experiments else None
-        changes = _changes(config, preset)
-        experiments.append(_Experiment(method, config, method_seeds, reference, changes))
-        if method in ablate:
-            for ablation, settings in ABLATIONS[method].items():
-                name = f"{method}-{ablation}"
-                experiments.append(_Experiment(name, config.updated(settings), ablation_seeds, method, changes))
+        experiments.append(_Experiment(method, config, method_seeds, reference, _changes(config, preset)))
+        if method not in ablate:
+            continue
+        whole = config.updated(_ALL_PARTS[method])
+        changes = _changes(whole, preset)
+        if whole != config:
+            experiments.append(_Experiment(f"{method}-all-parts", whole, seeds, method, changes))
+        ablated = experiments[-1].name
+        for ablation, settings in ABLATIONS[method].items():
+            name = f"{method}-{ablation}"
+            experiments.append(_Experiment(name, whole.updated(settings), ablation_seeds, ablated, changes))
     return experiments
 
 

@@ -50,6 +50,14 @@ def test_a_table_resumes_where_it_stopped(shapes, config, tmp_path, monkeypatch)
         reproduce(shapes, tmp_path, [configs[0].updated({"dropout": 0.1})])
 
 
+def test_ablations_start_from_all_parts_even_if_the_settings_leave_some_out(shapes, config, tmp_path):
+    table = reproduce(shapes, tmp_path, [config.updated({"gavr": False, "epochs": 1})], seeds=1, ablate=["hgrl"])
+    references = {row.name: row.compared_with for row in table.rows}
+    assert (references["hgrl-all-parts"], references["hgrl-no-dgp"]) == ("hgrl", "hgrl-all-parts")
+    routed = {name for name in references if Run.open(tmp_path / f"{name}-seed0").record.config.gavr}
+    assert routed == references.keys() - {"hgrl", "hgrl-no-gavr"}
+
+
 def test_a_public_benchmark_gets_its_published_row(cli, shapes, clip_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(reproduction, "identify", lambda _: "ut-zappos")
     monkeypatch.setitem(public_benchmarks.COUNTS, "ut-zappos", check(shapes).counts)
