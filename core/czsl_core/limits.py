@@ -1,8 +1,10 @@
 """The largest inputs that are accepted. Each limit is checked before the work that it would make slow."""
 
 MAX_PIXELS = 120_000_000  # in one image
+MAX_IMAGE_SIDE = 65_535  # of a photo, as in JPEG
 MAX_IMAGE_BYTES = 500_000_000
 MAX_TEXT_BYTES = 200_000_000  # a CSV, a pair list, a settings file or a manifest
+MAX_ROWS = 2_100_000  # lines of a CSV, which is room for every pair and word
 MAX_NAMES = 10_000  # states, and likewise objects
 MAX_NAME_LENGTH = 200  # characters
 MAX_PAIRS = 2_000_000  # states times objects

@@ -151,15 +151,3 @@ def _check_limits(states: list[str], objects: list[str]) -> None:
     longest = max(states + objects, key=len, default="")
     if len(longest) > MAX_NAME_LENGTH:
         raise CzslError(f"The label '{longest[:40]}...' is over {MAX_NAME_LENGTH} characters long. Shorten it.")
-
-
-def describe_similar_labels(vocabulary: Vocabulary) -> list[str]:
-    """Describe each set of labels that differ only in underscores, outer punctuation or Unicode variants."""
-    sentences = []
-    for names in (vocabulary.states, vocabulary.objects):
-        spellings: dict[str, list[str]] = {}
-        for name in names:
-            key = label_key(unicodedata.normalize("NFKC", name).replace("_", " ").strip(".,;"))
-            spellings.setdefault(key, []).append(repr(name))
-        sentences += [f"{' and '.join(alike)} count as different labels." for alike in spellings.values() if alike[1:]]
-    return sentences

@@ -66,6 +66,22 @@ def test_a_csv_without_a_split_is_trained_and_tested_on_different_photos(cli, sh
     assert "was trained on" in cli("evaluate", tmp_path / "run", tmp_path / "mine.csv").err
 
 
+@pytest.mark.parametrize("other", ["blue,square,train", "red,square,test"])
+def test_a_photo_listed_again_with_another_label_or_split_is_refused(cli, shapes, settings, tmp_path, other):
+    header, *rows = shapes.read_text().splitlines()
+    rows = [f"{shapes.parent}/{row}" for row in [*rows, f"pictures/red_square_train_0.jpg,{other}"]]
+    (tmp_path / "twice.csv").write_text("\n".join([header, *rows]))
+    result = cli("train", tmp_path / "twice.csv", "--out", tmp_path / "run", *settings)
+    assert result.status == 2
+    assert "red_square_train_0.jpg is listed again" in result.err
+
+
+def test_deeply_nested_settings_are_refused(cli, shapes, tmp_path):
+    (tmp_path / "deep.toml").write_text("layers = " + "[" * 100_000)
+    result = cli("train", shapes, "--out", tmp_path / "run", "--config", tmp_path / "deep.toml")
+    assert (result.status, len(result.err.splitlines())) == (2, 1)
+
+
 def test_an_unreadable_photo_stops_training_by_name(cli, pictures, settings, tmp_path):
     data = make_class_folders(tmp_path / "data", pictures, ["red_hat", "red_shoe"])
     for number in range(6):

@@ -209,6 +209,8 @@ def read_settings(path: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise CzslError(f"{path} is not valid TOML: {error}.") from error
+    except RecursionError:
+        raise CzslError(f"{path} is nested too deeply to be a file of settings.") from None
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -225,7 +227,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             raise CzslError(f"A setting is written key=value, not '{assignment}'.")
         try:
             value = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+        except (tomllib.TOMLDecodeError, RecursionError):
             value = text
         name = key.strip().replace("-", "_")
         settings[name] = value

@@ -37,7 +37,7 @@ def print_data_summary(result: DataReport) -> None:
 
 def print_data_check(result: DataReport) -> None:
     """Print a data set's summary, and then the first few faults of each kind."""
-    from czsl_core.data.dataset import MISSING_PHOTO_ADVICE
+    from czsl_core.data.missing import MISSING_PHOTO_ADVICE
 
     print_data_summary(result)
     if not result.faults:

@@ -23,14 +23,14 @@ from czsl_core.data.benchmark_reader import PAIR_LISTS, read_benchmark
 from czsl_core.data.csv_reader import has_image_column, read_csv, read_pairs
 from czsl_core.data.dataset import Dataset, Listing
 from czsl_core.data.folder_reader import read_folders
-from czsl_core.data.metadata_reader import find_metadata, read_metadata
+from czsl_core.data.metadata_reader import find_metadata, has_labels, read_metadata
+from czsl_core.data.other_layouts import read_mvtec, refuse_other_layouts
 from czsl_core.data.split_file import SPLIT_FILE_NAME, ensure_split, with_saved_split
 from czsl_core.data.splitting import Holdout
 from czsl_core.errors import CzslError
+from czsl_core.images.discovery import subfolders
 from czsl_core.options import ReadOptions
 from czsl_core.types import StrPath
-
-_ROBOFLOW_LABELS = "_classes.csv"
 
 
 def load_dataset(source: StrPath, options: ReadOptions | None = None) -> Dataset:
@@ -79,24 +79,29 @@ def read_listing(source: StrPath, options: ReadOptions | None = None) -> Listing
     path = Path(source)
     if not path.exists():
         raise CzslError(f"{path} does not exist. Give a CSV file or a folder of photos.")
-    options = (options or ReadOptions()).with_saved(path)
+    given = options or ReadOptions()
+    options = given.with_saved(path)
     if path.is_file():
         return read_csv(path, options.image_root)
-    if (path / PAIR_LISTS).is_dir():
-        return read_benchmark(path)
+    if listing := _read_stated_labels(path):
+        if given.object_first:
+            raise CzslError(f"{path} says itself which names are states. Leave out --object-first.")
+        return listing
     try:
-        return read_folders(path, bool(options.object_first))
+        return read_folders(path, options.object_first)
     except CzslError as error:
-        if find_metadata(path):
-            return read_metadata(path)
-        raise CzslError(_explain_unlabelled_folder(path, error)) from None
+        refuse_other_layouts(path)
+        tables = sorted(file for file in path.glob("*.csv") if not file.name.endswith(SPLIT_FILE_NAME))
+        raise CzslError(f"{error} Did you mean {tables[0]}?" if tables else str(error)) from None
 
 
-def _explain_unlabelled_folder(folder: Path, error: CzslError) -> str:
-    if any(folder.glob(_ROBOFLOW_LABELS)) or any(folder.glob(f"*/{_ROBOFLOW_LABELS}")):
-        return (
-            f"{folder} is Roboflow's multi-label format, whose {_ROBOFLOW_LABELS} does not say which classes are "
-            "states. Make a CSV with the columns image, state, object and split from it, and give that."
-        )
-    csv_files = sorted(file for file in folder.glob("*.csv") if not file.name.endswith(SPLIT_FILE_NAME))
-    return f"{error} Did you mean {csv_files[0]}?" if csv_files else str(error)
+def _read_stated_labels(folder: Path) -> Listing | None:
+    """Read a folder whose files or layout state its labels. Only if none do are the names of its folders labels."""
+    if (folder / PAIR_LISTS).is_dir():
+        return read_benchmark(folder)
+    # Unzipping often adds a level.
+    inner = subfolders(folder)
+    for root in (folder, *inner) if len(inner) == 1 else (folder,):
+        if any(map(has_labels, find_metadata(root))):
+            return replace(read_metadata(root), source=folder)
+    return read_mvtec(folder)

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from czsl_core.data import read_listing
-from czsl_core.data.dataset import Dataset, Listing, Photo
+from czsl_core.data.dataset import Dataset, Fault, Listing, Photo
+from czsl_core.data.label_checks import describe_similar_labels, stray_labels
+from czsl_core.data.missing import describe_missing
 from czsl_core.data.public_benchmarks import COUNTS, identify
 from czsl_core.data.split_file import create_split, find_split_file, with_saved_split
 from czsl_core.data.splitting import Holdout, make_split, near_copies
@@ -24,7 +26,7 @@ from czsl_core.images.preprocess import check_bit_depth
 from czsl_core.log import track
 from czsl_core.options import ReadOptions
 from czsl_core.types import StrPath
-from czsl_core.vocabulary import Vocabulary, describe_similar_labels, label_key, pair_key, union
+from czsl_core.vocabulary import Vocabulary, label_key, pair_key, union
 
 T = TypeVar("T")
 
@@ -44,19 +46,6 @@ class Coverage:
     states: tuple[str, ...]
     objects: tuple[str, ...]
     photos: dict[str, list[list[int]]]
-
-
-@dataclass(frozen=True)
-class Fault:
-    """One problem in a dataset.
-
-    Attributes:
-        kind: Its category, such as "missing photo".
-        message: A sentence that identifies the photo or the label.
-    """
-
-    kind: str
-    message: str
 
 
 @dataclass(frozen=True)
@@ -105,7 +94,7 @@ def check(
     check_bit_depth(bit_depth)
     listing = read_listing(data, ReadOptions.given(data, reading))
     split_file = find_split_file(listing)
-    faults = [Fault("several labels", message) for message in listing.faulty_rows]
+    faults = list(listing.faults)
     if not listing.needs_split:
         split_origin = "given"
     elif split_file:
@@ -223,7 +212,7 @@ def _coverage(dataset: Dataset) -> Coverage:
 
 def _try_decoding(path: Path, bit_depth: int | None) -> Fault | None:
     if not os.path.lexists(path):
-        return Fault("missing photo", f"{path} does not exist.")
+        return Fault("missing photo", describe_missing(path))
     try:
         decode(path, least_side=1, bit_depth=bit_depth)  # the smallest size is the fastest, and reads the whole file
     except ImageError as error:
@@ -275,9 +264,14 @@ def _pairs_without_photos(listing: Listing, dataset: Dataset) -> Iterator[Fault]
 
 
 def _suspect_labels(dataset: Dataset) -> Iterator[Fault]:
-    """Find labels that are probably two spellings of one, and labels that training never sees."""
-    for message in describe_similar_labels(dataset.vocabulary):
-        yield Fault("labels alike", message)
+    """Find labels that are probably mistakes, and labels that training never sees."""
+    vocabulary = dataset.vocabulary
+    if not identify(dataset):  # whose labels are not the user's to mend
+        yield from (Fault("labels alike", message) for message in describe_similar_labels(vocabulary))
+        yield from stray_labels([vocabulary.name(pair) for part in dataset.splits.values() for pair in part.labels])
+    if len(vocabulary.states) == 1 < len(vocabulary.objects):
+        message = f"Every photo has the state '{vocabulary.states[0]}'. If that is a folder around the data, give it."
+        yield Fault("only one state", message)
     for kind, name in dataset.untrained_names():
         yield Fault("never in training", f"No training photo has the {kind} '{name}'.")
 

@@ -1,21 +1,24 @@
 """Reads a dataset from a CSV of labelled photos (`image,state,object`), or from a CSV of pairs (`state,object`)."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from czsl_core.data.csv_table import DELIMITERS, empty_cell_error, find_header, read_columns
 from czsl_core.data.dataset import SPLITS, Listing, Photo, split_name
+from czsl_core.data.label_checks import cell_fault, describe_similar_labels
+from czsl_core.data.missing import MISSING_PHOTO_ADVICE, describe_missing
 from czsl_core.errors import CzslError
 from czsl_core.images.discovery import is_photo
 from czsl_core.io.text import read_text
 from czsl_core.log import log
-from czsl_core.vocabulary import Descriptions, Vocabulary, describe_similar_labels, label_key, pair_key
+from czsl_core.vocabulary import Descriptions, Vocabulary, label_key, pair_key
 
-# How labelling tools write several choices in one cell: as a JSON or Python list, or a table that holds one.
-_SEVERAL_LABELS = re.compile(r"""[\[{]\s*["'{].*[\]}]""", re.DOTALL)
 # How many paths are tried to see where they lie under an image root.
 _SAMPLED_PATHS = 100
+# With more rows than this, a sample tells whether the photos are there at all.
+_MANY_ROWS = 20_000
 
 
 def read_csv(path: Path, image_root: str | None = None) -> Listing:
@@ -28,20 +31,23 @@ def read_csv(path: Path, image_root: str | None = None) -> Listing:
     photos: dict[tuple[object, ...], Photo] = {}
     lines_without_split = []
     repeats = 0
-    faulty_rows = []
+    faults = []
     rows = list(read_columns(path, ("image", "state", "object"), optional=("split", "group")))
     images = [cells[0].replace("\\", "/") for _, cells in rows]
-    paths = [folder / image for image in images] if image_root is None else _under_root(images, folder / image_root)
-    for (line, cells), image_path in zip(rows, paths, strict=True):
+    locate = folder.joinpath if image_root is None else _under_root(images, folder / image_root)
+    if len(images) > _MANY_ROWS and not any(locate(image).is_file() for image in _sample(images)):
+        first = describe_missing(locate(images[0]))
+        raise CzslError(f"{path}: a sample of its {len(images):,} photos found none. {first} {MISSING_PHOTO_ADVICE}")
+    for (line, cells), image in zip(rows, images, strict=True):
         _, state, obj, split, group = cells
-        if several := [label for label in (state, obj) if _SEVERAL_LABELS.fullmatch(label)]:
-            faulty_rows.append(f"{path}, line {line} has {several[0]} for a label. Give it one state and one object.")
+        if fault := cell_fault(f"{path}, line {line}", (state, obj)):
+            faults.append(fault)
             continue
         if not split:
             lines_without_split.append(line)
         elif not split_name(split):
             raise CzslError(f"{path}, line {line}: the split is '{split}'. Use one of {', '.join(SPLITS)}.")
-        photo = Photo(image_path, (state, obj), split_name(split), group or None)
+        photo = Photo(locate(image), (state, obj), split_name(split), group or None)
         key = (photo.path, pair_key(photo.pair), photo.split, label_key(group))
         if key in photos:
             repeats += 1
@@ -50,10 +56,10 @@ def read_csv(path: Path, image_root: str | None = None) -> Listing:
     if lines_without_split and any(photo.split for photo in photos.values()):
         raise CzslError(f"{path}, line {lines_without_split[0]}: the split is empty. Give every row a split, or none.")
     if not photos:
-        raise CzslError(faulty_rows[0] if faulty_rows else f"{path} lists no photos.")
+        raise CzslError(faults[0].message if faults else f"{path} lists no photos.")
     if repeats:
         log.info("%s: %d rows repeat others, and are read once", path, repeats)
-    return Listing(path, tuple(photos.values()), faulty_rows=tuple(faulty_rows))
+    return Listing(path, tuple(photos.values()), faults=tuple(faults))
 
 
 def read_pairs(path: Path) -> Listing:
@@ -68,6 +74,8 @@ def read_pairs(path: Path) -> Listing:
     for line, cells in read_columns(path, ("state", "object"), optional=("description",), may_be_empty=True):
         state, obj, description = cells
         word = state or obj
+        if fault := cell_fault(f"{path}, line {line}", (state, obj)):
+            raise CzslError(fault.message)
         if state and obj:
             pairs.append((state, obj))
             if description:
@@ -107,13 +115,16 @@ def lists_only_pairs(path: Path) -> bool:
     return not any(is_photo(cell.strip(' "')) for cell in cells)
 
 
-def _under_root(images: list[str], root: Path) -> list[Path]:
-    """Find another machine's paths or URLs under a folder, by dropping as many leading parts as finds the most.
+def _sample(images: list[str]) -> list[str]:
+    return images[:: len(images) // _SAMPLED_PATHS + 1]
+
+
+def _under_root(images: list[str], root: Path) -> Callable[[str], Path]:
+    """Work out how to find another machine's paths or URLs under a folder: by dropping some of their leading parts.
 
     All drop the same number, so that a missing photo is never taken for another of the same name.
     """
-    all_parts = [_path_parts(image) for image in images]
-    sample = all_parts[:: len(all_parts) // _SAMPLED_PATHS + 1]
+    sample = [_path_parts(image) for image in _sample(images)]
 
     def located(parts: tuple[str, ...], dropped: int) -> Path:
         return root.joinpath(*(parts[dropped:] or parts[-1:]))
@@ -122,7 +133,7 @@ def _under_root(images: list[str], root: Path) -> list[Path]:
         return sum(located(parts, dropped).is_file() for parts in sample)
 
     best = max(range(max(map(len, sample), default=0) + 1), key=count_found)
-    return [located(parts, best) for parts in all_parts]
+    return lambda image: located(_path_parts(image), best)
 
 
 def _path_parts(image: str) -> tuple[str, ...]:

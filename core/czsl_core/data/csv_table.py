@@ -14,6 +14,7 @@ from typing import NamedTuple
 from czsl_core.errors import CzslError
 from czsl_core.images.discovery import is_photo
 from czsl_core.io.text import read_text
+from czsl_core.limits import MAX_ROWS
 from czsl_core.vocabulary import label_key
 
 DELIMITERS = ",;\t|"
@@ -65,6 +66,8 @@ def read_columns(
     An optional column that the file lacks reads as empty. `may_be_empty` allows empty cells in the required ones.
     """
     text = read_text(path)
+    if (lines := text.count("\n")) > MAX_ROWS:
+        raise CzslError(f"{path} has {lines:,} lines, and the limit is {MAX_ROWS:,}.")
     header = find_header(path, text, columns)
     positions = {column: _find_column(path, header, column) for column in (*columns, *optional)}
     # A description is free text, and may run over several lines.

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,20 +12,33 @@ from pathlib import Path
 
 import numpy as np
 
+from czsl_core.data.missing import MISSING_PHOTO_ADVICE, describe_missing
 from czsl_core.errors import CzslError
 from czsl_core.log import log
 from czsl_core.types import Array, NamedPair
 from czsl_core.vocabulary import Descriptions, Vocabulary, label_key, union
 
 SPLITS = ("train", "val", "test")
-MISSING_PHOTO_ADVICE = "Restore them, or if a CSV has another machine's paths, give their folder as --image-root."
-_SPLIT_ALIASES = {"training": "train", "validation": "val", "valid": "val", "testing": "test"}
+_SPLIT_NAME = re.compile(r"(train|val|test)(?:ing|id|idation)?(?:[ _-]?(?:set|data|split|images|photos))?")
 
 
 def split_name(text: str) -> str | None:
-    """Convert a cell or a folder's name, such as "Validation", to one of `SPLITS`, or to None if it names no split."""
-    name = label_key(text)
-    return name if name in SPLITS else _SPLIT_ALIASES.get(name)
+    """Convert a cell or a folder's name, such as "Validation" or "test_set", to one of `SPLITS`, or else to None."""
+    match = _SPLIT_NAME.fullmatch(label_key(text))
+    return match[1] if match else None
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One problem in a dataset.
+
+    Attributes:
+        kind: Its category, such as "missing photo".
+        message: A sentence that identifies the photo or the label.
+    """
+
+    kind: str
+    message: str
 
 
 @dataclass(frozen=True)
@@ -49,14 +63,14 @@ class Listing:
     Attributes:
         listed: Each split's pairs, if the source lists them separately from the photos.
         empty_folders: Label folders that contain no photos, for `check` to report.
-        faulty_rows: Why each row that has no usable label was left out. `check` reports them, and all else stops.
+        faults: Why some labels cannot be trusted, or were left out. `check` reports them, and all else stops.
     """
 
     source: Path
     photos: tuple[Photo, ...]
     listed: Mapping[str, Sequence[NamedPair]] = field(default_factory=dict)
     empty_folders: tuple[Path, ...] = ()
-    faulty_rows: tuple[str, ...] = ()
+    faults: tuple[Fault, ...] = ()
     descriptions: Descriptions = field(default_factory=Descriptions)
 
     @property
@@ -67,9 +81,10 @@ class Listing:
         return has_training_photos and "val" not in splits and not self.listed
 
     def without_faults(self) -> "Listing":
-        """Insist that no row was left out, and return this listing."""
-        if self.faulty_rows:
-            raise CzslError(f"{self.faulty_rows[0]} czsl-export check lists all {len(self.faulty_rows)} such rows.")
+        """Insist that the labels can be trusted, and return this listing."""
+        if self.faults:
+            others = f" czsl-export check lists all {len(self.faults)} such faults." if self.faults[1:] else ""
+            raise CzslError(self.faults[0].message + others)
         return self
 
 
@@ -155,8 +170,8 @@ class Dataset:
         missing = [path for path in split.paths if not path.is_file()]
         if missing:
             raise CzslError(
-                f"{self.source}: {len(missing)} of the {len(split.paths)} {name} photos do not exist, "
-                f"starting with {missing[0]}. {MISSING_PHOTO_ADVICE}"
+                f"{self.source}: {len(missing)} of the {len(split.paths)} {name} photos do not exist. "
+                f"{describe_missing(missing[0])} {MISSING_PHOTO_ADVICE}"
             )
         if vocabulary is None:
             return split

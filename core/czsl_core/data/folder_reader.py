@@ -1,89 +1,126 @@
-"""Reads photos in folders named `state_object` or `state/object`, optionally under train, val and test folders."""
+"""Reads photos in folders named `state_object` or `state/object`, optionally inside or around the splits' folders."""
 
+import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from czsl_core.data.dataset import Listing, Photo, split_name
+from czsl_core.data.dataset import Fault, Listing, Photo, split_name
+from czsl_core.data.label_checks import looks_swapped
 from czsl_core.errors import CzslError
-from czsl_core.images.discovery import find_photos, is_hidden, is_photo, warn_of_skipped_files
+from czsl_core.images.discovery import find_photos, is_photo, subfolders, warn_of_skipped_files
 from czsl_core.log import log
 from czsl_core.types import NamedPair
+from czsl_core.vocabulary import label_key, pair_key
 
 _LAYOUT_ADVICE = "Put each photo in a folder named state_object, or in state/object."
 _WORD_SEPARATOR = re.compile(r"[_\s]+")
+# As in PlantVillage, which names the object first.
+_OBJECT_FIRST_SEPARATOR = "___"
+# What labelling tools and file managers call a folder that nobody has sorted yet.
+_NO_LABEL = re.compile(r"(no[ _-]label|unlabell?ed|unsorted|(new|untitled) folder)( ?\(?\d+\)?)?")
+_NEVER_A_STATE = re.compile(r"(data(set)?|image|photo|picture|archive|export)s?")
+# Room for a state, an object, a split and what unzipping adds. It also ends a loop of links.
+_MAX_DEPTH = 6
 
 
-def read_folders(root: Path, object_first: bool = False) -> Listing:
-    """Read a dataset whose labels are the names of its folders."""
-    photos: list[Photo] = []
-    empty_folders = []
-    last_nested = None
-    has_flat_folders = False
-    for split_folder, split in _split_folders(root).items():
-        for folder, is_nested in _label_folders(split_folder):
-            paths = _photos_directly_in(folder)
-            if not paths:
-                empty_folders.append(folder)
-                continue
-            if is_nested:
-                pair = (folder.parent.name, folder.name)
-            else:
-                pair = _parse_folder_name(folder)
-                has_flat_folders = True
-            if object_first:
-                pair = (pair[1], pair[0])
-            if is_nested:
-                last_nested = (folder, *pair)
-            photos.extend(Photo(path, pair, split) for path in paths)
-    if not photos:
+@dataclass(frozen=True)
+class _Leaf:
+    """A folder with no photos in subfolders, and those of the names on its path that are not yet accounted for."""
+
+    folder: Path
+    names: tuple[str, ...]
+    photos: list[Path]
+    split: str | None = None
+
+
+def read_folders(root: Path, object_first: bool | None = None) -> Listing:
+    """Read a dataset whose labels are the names of its folders. With no `object_first`, a doubtful order is a fault."""
+    leaves = list(_leaves(root.absolute(), ()))
+    filled = [leaf for leaf in leaves if leaf.photos]
+    if not filled:
         raise CzslError(f"{root} holds no photos. {_LAYOUT_ADVICE}")
-    if last_nested and has_flat_folders:  # its subfolders may be days or items, and not objects
-        log.warning("Only some folders are nested. %s is read as the state '%s' and the object '%s'.", *last_nested)
+    photos = _unwrapped_photos(filled, object_first)
     warn_of_skipped_files(root)
-    return Listing(root, tuple(photos), empty_folders=tuple(empty_folders))
+
+    faults = []
+    if object_first is None and looks_swapped({photo.pair for photo in photos}):
+        state, obj = photos[0].pair
+        message = f"{photos[0].path.parent} is read as the state '{state}' and the object '{obj}', which looks swapped."
+        faults.append(Fault("order of names", f"{message} Say which with --object-first or --state-first."))
+    # An empty folder beside the splits is no pair.
+    has_splits_on_top = split_name(filled[0].names[0]) is not None
+    empty = [leaf.folder for leaf in leaves if not leaf.photos and (leaf.names[1:] or not has_splits_on_top)]
+    return Listing(root, tuple(photos), empty_folders=tuple(empty), faults=tuple(faults))
 
 
-def _split_folders(root: Path) -> dict[Path, str | None]:
-    """Map each split's folder to its split. If there are none, map the root to None."""
-    splits = {folder: split_name(folder.name) for folder in _subfolders(root.absolute())}
-    split_like = [folder.name.casefold() for folder, split in splits.items() if split]
-    others = [folder for folder, split in splits.items() if not split]
-    is_state_called_valid = split_like == ["valid"] and any(map(find_photos, others))
-    if not split_like or is_state_called_valid:
-        return {root.absolute(): None}
-    _refuse_unlabelled_photos(root)
-    for folder, split in splits.items():
-        if not split and find_photos(folder):
-            raise CzslError(f"{folder} is beside the split folders. Move it into train, val or test.")
-    return {folder: split for folder, split in splits.items() if split}
-
-
-def _label_folders(parent: Path) -> Iterator[tuple[Path, bool]]:
-    """Yield each pair's folder, and whether it is nested as `state/object`."""
-    _refuse_unlabelled_photos(parent)
-    for outer in _subfolders(parent):
-        inner_folders = _subfolders(outer)
-        if any(find_photos(inner) for inner in inner_folders):
-            _refuse_unlabelled_photos(outer)
-            for inner in inner_folders:
-                yield inner, True
+def _leaves(parent: Path, names: tuple[str, ...]) -> Iterator[_Leaf]:
+    loose = sorted(path for path in parent.iterdir() if is_photo(path.name) and path.is_file())
+    if loose:
+        raise CzslError(f"{loose[0]} is in no pair's folder. {_LAYOUT_ADVICE}")
+    for folder in subfolders(parent):
+        photos = find_photos(folder)
+        if _NO_LABEL.fullmatch(label_key(folder.name)):
+            log.info("%s names no label, so its %d photos are left out", folder, len(photos))
+        elif all(photo.parent == folder for photo in photos) or len(names) == _MAX_DEPTH:
+            yield _Leaf(folder, (*names, folder.name), photos)
         else:
-            yield outer, False
+            yield from _leaves(folder, (*names, folder.name))
 
 
-def _photos_directly_in(folder: Path) -> list[Path]:
-    """List a label folder's photos, and refuse any in its subfolders."""
-    paths = find_photos(folder)
-    for path in paths:
-        if path.parent != folder:
-            raise CzslError(f"{path} is nested too deep. {_LAYOUT_ADVICE}")
-    return paths
+def _unwrapped_photos(leaves: Sequence[_Leaf], object_first: bool | None) -> list[Photo]:
+    """Label the photos, looking through one folder around them all if what is inside is a dataset by itself."""
+    top_names = {leaf.names[0] for leaf in leaves}
+    if len(top_names) == 1 and not split_name(*top_names) and all(leaf.names[1:] for leaf in leaves):
+        inside = [replace(leaf, names=leaf.names[1:]) for leaf in leaves]
+        if _NEVER_A_STATE.fullmatch(label_key(*top_names)):
+            return _unwrapped_photos(inside, object_first)
+        with contextlib.suppress(CzslError):  # then that folder is a state
+            photos = _unwrapped_photos(inside, object_first)
+            pairs = {pair_key(photo.pair) for photo in photos}
+            states, objects = (set(words) for words in zip(*pairs, strict=True))
+            if 1 < min(len(states), len(objects)) < len(pairs):
+                return photos
+
+    leaves = _with_splits(leaves)
+    pairs_by_folder = {leaf.folder: _pair(leaf, object_first) for leaf in leaves}
+    _check_nesting(leaves, pairs_by_folder)
+    return [Photo(path, pairs_by_folder[leaf.folder], leaf.split) for leaf in leaves for path in leaf.photos]
 
 
-def _parse_folder_name(folder: Path) -> NamedPair:
+def _with_splits(leaves: Sequence[_Leaf]) -> Sequence[_Leaf]:
+    """Take each folder's split from the first of its names or from the last, if the splits are named there."""
+    on_top = {label_key(leaf.names[0]) for leaf in leaves if split_name(leaf.names[0])}
+    beside = [leaf for leaf in leaves if not split_name(leaf.names[0])]
+    if not beside:
+        return [replace(leaf, names=leaf.names[1:], split=split_name(leaf.names[0])) for leaf in leaves]
+    if on_top - {"valid"}:  # which may be a state
+        raise CzslError(f"{beside[0].folder} is beside the split folders. Move it into train, val or test.")
+    inside = {split_name(leaf.names[-1]) for leaf in leaves}
+    is_railway = inside == {"train"} and not all(_WORD_SEPARATOR.search(" ".join(leaf.names[:-1])) for leaf in leaves)
+    if None in inside or is_railway:
+        return leaves
+    return [replace(leaf, names=leaf.names[:-1], split=split_name(leaf.names[-1])) for leaf in leaves]
+
+
+def _pair(leaf: _Leaf, object_first: bool | None) -> NamedPair:
+    match leaf.names:
+        case [first, second]:
+            pass
+        case [name]:
+            first, second = _split_in_two(name, leaf.folder)
+            if object_first is None:
+                object_first = _OBJECT_FIRST_SEPARATOR in name
+        case _:
+            problem = "is nested too deep" if leaf.names else "is in no pair's folder"
+            raise CzslError(f"{leaf.photos[0]} {problem}. {_LAYOUT_ADVICE}")
+    return (second, first) if object_first else (first, second)
+
+
+def _split_in_two(name: str, folder: Path) -> NamedPair:
     """Split a name at its double underscore, or between its only two words."""
-    name = folder.name.strip()
+    name = name.strip()
     parts = name.split("__") if "__" in name else _WORD_SEPARATOR.split(name)
     parts = [part.strip("_ ") for part in parts]
     if len(parts) == 2 and all(parts):
@@ -91,21 +128,23 @@ def _parse_folder_name(folder: Path) -> NamedPair:
 
     words = [word for word in _WORD_SEPARATOR.split(name) if word]
     if len(words) < 3:
-        raise CzslError(f"The name of {folder} is not a state and an object. {_LAYOUT_ADVICE}")
+        raise CzslError(f"In {folder}, {name} is not a state and an object. {_LAYOUT_ADVICE}")
     middle = len(words) // 2  # only a guess, for the example in the message
     state = "_".join(words[:middle])
     obj = "_".join(words[middle:])
     raise CzslError(
-        f"The name of {folder} does not say where the state ends. Mark that with two underscores, "
+        f"In {folder}, {name} does not say where the state ends. Mark that with two underscores, "
         f"as in {state}__{obj}, or nest the folders, as in {state}/{obj}."
     )
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_hidden(path.name) and path.is_dir())
-
-
-def _refuse_unlabelled_photos(folder: Path) -> None:
-    unlabelled = sorted(path for path in folder.iterdir() if is_photo(path.name) and path.is_file())
-    if unlabelled:
-        raise CzslError(f"{unlabelled[0]} is in no pair's folder. {_LAYOUT_ADVICE}")
+def _check_nesting(leaves: Sequence[_Leaf], pairs: dict[Path, NamedPair]) -> None:
+    """Refuse a nested folder among flat ones that shares no word with them, since it may be a day or an item."""
+    flat_words = {word for leaf in leaves if len(leaf.names) == 1 for word in pair_key(pairs[leaf.folder])}
+    for leaf in leaves:
+        state, obj = pairs[leaf.folder]
+        if flat_words and flat_words.isdisjoint(pair_key((state, obj))):
+            raise CzslError(
+                f"Only some folders are nested, so {leaf.folder} may not be the state '{state}' and the object "
+                f"'{obj}'. If it is, name it {'__'.join(leaf.names)}. If not, move its photos up."
+            )

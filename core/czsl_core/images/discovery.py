@@ -28,6 +28,13 @@ def find_photos(folder: Path) -> list[Path]:
     return sorted(path for path in _visible_files(folder) if is_photo(path.name))
 
 
+def subfolders(folder: Path) -> list[Path]:
+    """List the folders directly in a folder that `find_photos` would enter, in sorted order."""
+    return sorted(
+        path for path in folder.iterdir() if not is_hidden(path.name) and path.is_dir() and not is_annotated(path)
+    )
+
+
 def warn_of_skipped_files(folder: Path) -> None:
     """Warn of the files that `find_photos` passes over, other than hidden ones and those that this project saves."""
     skipped = [path for path in _visible_files(folder) if not is_photo(path.name) and "czsl-" not in path.name]

@@ -56,7 +56,7 @@ class ReadOptions:
             return self
         try:
             saved = read_record(ReadOptions, json.loads(read_text(path)), str(path))
-        except json.JSONDecodeError as error:
+        except (json.JSONDecodeError, RecursionError) as error:
             raise CzslError(f"{path} is not valid JSON. Delete it, and give its options again.") from error
         given = {name: value for name, value in vars(self).items() if value is not None}
         return dataclasses.replace(saved, **given)

@@ -29,6 +29,9 @@ def test_every_kind_of_fault_is_found_and_named(data, cli):
         ("photo in two splits", "red_ring_test_0.jpg"),
         ("group in two splits", "Monday"),
         ("labels alike", "'red' and 'Red.'"),
+        ("word with one photo", "state 'Red.'"),
+        ("word with one photo", "object 'oval'"),
+        ("pair apart", "state 'Red.' or the object 'oval'"),
         ("never in training", "state 'Red.'"),
         ("never in training", "object 'oval'"),
     ]
@@ -39,7 +42,7 @@ def test_every_kind_of_fault_is_found_and_named(data, cli):
         assert name in fault.message
     result = cli("check", data)
     assert result.status == 1
-    assert result.out.count("Fault, ") == 8
+    assert result.out.count("Fault, ") == len(expected)
 
 
 def test_the_grid_shows_what_trains_and_what_is_held_out(data, cli):

@@ -20,7 +20,7 @@ def pairs_of(data):
     return {photo.pair for photo in read_listing(data).photos}
 
 
-@pytest.mark.parametrize("layout", ["{1}___{0}", "{1}/{0}", "train/{1}___{0}"])
+@pytest.mark.parametrize("layout", ["{1}__{0}", "{1}/{0}", "train/{1}__{0}"])
 def test_object_first_is_kept_with_the_data(tmp_path, layout):
     data = touch(tmp_path / "data", *(f"{layout.format(*pair)}/{n}.jpg" for pair in GRID for n in range(4)))
     assert "red" in check(data, object_first=True).coverage.states
@@ -85,6 +85,53 @@ def test_hugging_faces_metadata_is_read(tmp_path, file_name):
 def test_roboflows_multi_label_format_is_named(tmp_path):
     with pytest.raises(CzslError, match=r"Roboflow.*columns image, state, object"):
         load_dataset(touch(tmp_path, "train/a.jpg", "train/_classes.csv"))
+
+
+@pytest.mark.parametrize("above", ["", "unzipped/"])
+def test_metadata_with_labels_wins_over_the_names_of_folders(tmp_path, above):
+    touch(tmp_path, f"{above}2023_01/a.jpg", f"{above}2024_01/b.jpg")
+    metadata = tmp_path / above / "metadata.csv"
+    metadata.write_text("file_name,state,object\n2023_01/a.jpg,red,hat\n2024_01/b.jpg,blue,hat\n")
+    assert pairs_of(tmp_path) == {("red", "hat"), ("blue", "hat")}
+    with pytest.raises(CzslError, match="Leave out --object-first"):
+        check(tmp_path, object_first=True)
+    metadata.write_text("file_name,state\n2023_01/a.jpg,red\n")
+    with pytest.raises(CzslError, match="no column named object"):
+        pairs_of(tmp_path)
+
+
+def test_metadata_without_labels_leaves_them_to_the_folders(tmp_path):
+    touch(tmp_path, "red_hat/a.jpg")
+    (tmp_path / "metadata.csv").write_text("file_name,text\nred_hat/a.jpg,a hat\n")
+    assert pairs_of(tmp_path) == {("red", "hat")}
+
+
+def test_an_unknown_split_in_json_lines_is_refused(tmp_path):
+    row = {"file_name": "a.jpg", "state": "red", "object": "hat", "split": "holdout"}
+    (tmp_path / "metadata.jsonl").write_text(json.dumps(row))
+    with pytest.raises(CzslError, match="the split is 'holdout'"):
+        load_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("YOLO", ["images/train/a.jpg", "images/val/b.jpg", "labels/train/a.txt"]),
+        ("YOLO", ["unzipped/train/images/a.jpg", "unzipped/train/labels/a.txt"]),
+        ("COCO", ["images/train2017/a.jpg", "annotations/instances_train2017.json"]),
+        ("COCO", ["train/a.jpg", "train/_annotations.coco.json"]),
+    ],
+)
+def test_a_detectors_layout_is_named(tmp_path, name, files):
+    with pytest.raises(CzslError, match=f"{name}'s format"):
+        load_dataset(touch(tmp_path, *files))
+
+
+@pytest.mark.parametrize("given", ["", "bottle"])
+def test_mvtec_is_read_without_its_masks(tmp_path, given):
+    touch(tmp_path / "bottle", "train/good/a.png", "test/broken_large/b.png", "ground_truth/broken_large/b_mask.png")
+    expected = {"a.png": ("good", "bottle", "train"), "b.png": ("broken_large", "bottle", "test")}
+    assert assignments(load_dataset(tmp_path / given)) == expected
 
 
 def test_mit_states_is_found_as_downloaded(tmp_path):

@@ -1,6 +1,7 @@
 """Sets up `train`: settles the config, loads the data, builds the model, and hands it to `fit`."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -147,7 +148,7 @@ def _all_pairs(dataset: Dataset) -> Array:
 
 
 def _check_training_data(dataset: Dataset, has_folds: bool) -> None:
-    """Refuse missing photos, and warn of the faults that show without reading any."""
+    """Refuse or warn of the faults that show without reading any photo."""
     train = dataset.split("train")  # raises if the split is empty or a file is missing
     if not has_folds:
         unseen_count = int((dataset.vocabulary.locate(dataset.split("val").pairs, train.pairs) < 0).sum())
@@ -163,10 +164,13 @@ def _check_training_data(dataset: Dataset, has_folds: bool) -> None:
         names = ", ".join(untrained[:_MAX_NAMES_IN_WARNING])
         log.warning("No training photo has %s, so little can be learned of it.", names)
 
-    paths = [path for split in dataset.splits.values() for path in split.paths]
-    repeats = len(paths) - len(set(paths))
-    if repeats:
-        log.warning("%d photos are listed again with another label or split. czsl-export check lists them.", repeats)
+    listings = Counter(path for split in dataset.splits.values() for path in split.paths)
+    repeated = sorted(path for path, count in listings.items() if count > 1)
+    if repeated:
+        raise CzslError(
+            f"{repeated[0]} is listed again with another label, split or group. Keep one of its rows. "
+            f"{len(repeated)} photos are, and czsl-export check lists those whose labels or splits differ."
+        )
 
 
 def _build_model(
