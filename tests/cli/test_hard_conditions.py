@@ -11,7 +11,6 @@ import pytest
 from PIL import Image
 
 from czsl_core import ImageError
-from czsl_core.images import pixels
 from czsl_core.io.locking import exclusive
 from czsl_export import export, export_standalone, optimize
 from czsl_export.search import generate
@@ -175,6 +174,7 @@ def test_the_bit_depth_and_the_colour_handling_stay_with_the_model(cli, shapes, 
     old_bundle = ROOT / "tests/fixtures/bundle-format-1"
     assert Bundle.open(old_bundle).manifest.framing.load(wide)[0, 0, 0] == 193
     assert Run.open(ROOT / "tests/fixtures/run-format-1").record.config.to_srgb is False
-    pixels._has_warned_of_depth.clear()
-    assert "--bit-depth" not in cli("predict", old_bundle, tmp_path / "deep.png", "--bit-depth", 12).err
-    assert "--bit-depth" in cli("predict", old_bundle, tmp_path / "deep.png").err
+    assert cli("predict", old_bundle, tmp_path / "deep.png", "--bit-depth", 12).status == 0
+    refused = cli("predict", old_bundle, tmp_path / "deep.png", "--json")
+    assert refused.status == 1
+    assert "--bit-depth" in refused.json["error"]

@@ -139,11 +139,12 @@ def _split_in_two(name: str, folder: Path) -> NamedPair:
 
 
 def _check_nesting(leaves: Sequence[_Leaf], pairs: dict[Path, NamedPair]) -> None:
-    """Refuse a nested folder among flat ones that shares no word with them, since it may be a day or an item."""
+    """Refuse a nested folder that shares no word with the flat ones, since it may be a pair's day or item."""
     flat_words = {word for leaf in leaves if len(leaf.names) == 1 for word in pair_key(pairs[leaf.folder])}
     for leaf in leaves:
         state, obj = pairs[leaf.folder]
-        if flat_words and flat_words.isdisjoint(pair_key((state, obj))):
+        may_be_pair = _WORD_SEPARATOR.search(leaf.names[0]) is not None
+        if may_be_pair and flat_words and flat_words.isdisjoint(pair_key((state, obj))):
             raise CzslError(
                 f"Only some folders are nested, so {leaf.folder} may not be the state '{state}' and the object "
                 f"'{obj}'. If it is, name it {'__'.join(leaf.names)}. If not, move its photos up."

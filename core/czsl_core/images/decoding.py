@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import stat
 from collections.abc import Iterator
@@ -10,19 +11,32 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageSequence, UnidentifiedImageError
 
 from czsl_core.errors import CzslError, ImageError, first_line, require
 from czsl_core.images.discovery import is_photo
 from czsl_core.images.pixels import FULL_DEPTH, stated_bit_depth, to_8_bits, to_upright_rgb
-from czsl_core.limits import MAX_IMAGE_BYTES, MAX_PIXELS
+from czsl_core.limits import MAX_IMAGE_BYTES, MAX_IMAGE_SIDE, MAX_PIXELS
 from czsl_core.types import Array
 
 _HEIF_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftyphevx", b"ftypmif1")
-# "N" is the machine's own order, which is little-endian wherever ONNX Runtime runs.
-_OTHER_BYTE_ORDER = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B", "RGB;16N": "RGB;16B"}
+# Pillow's raw modes for 16-bit colour, and those that read the other byte of each value. "N" is the machine's own
+# order, which is little-endian wherever ONNX Runtime runs. Grey with alpha has no other order, but has four bytes.
+_LOW_BYTE_MODES = {
+    f"{channels};16{order}": f"{channels};16{other}"
+    for channels in ("RGB", "RGBA", "RGBX")
+    for order, other in ("BL", "LB", "NB")
+} | {"LA;16B": "RGBA"}
+# Further frames of other formats, such as a phone's JPEG or HEIC, are depth maps and previews.
+_ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
+_MAX_TIFF_PAGES = 64  # the levels of a pyramid, and thumbnails
+_TIFF_SUBFILE_TYPE = 254  # nonzero in its lowest and third bits for a thumbnail and a mask
+_TIFF_BITS_PER_SAMPLE = 258
+_TIFF_PLANES = 284
+_TIFF_SAMPLE_FORMAT = 339
 _BRAND_BYTES = 40
 _UNNAMED = "The image"
+_SEVERAL_FRAMES = "it has several frames, and an answer is for one. Save each as a file of its own"
 
 
 @dataclass(frozen=True)
@@ -61,10 +75,15 @@ def decode(
     if file.data[4:12] in _HEIF_SIGNATURES and not is_avif:
         _register_heif(file.name)
     with _as_image_error(file.name), Image.open(io.BytesIO(file.data)) as image:
+        if image.format == "TIFF":
+            _seek_picture(image)
+            _check_tiff_samples(image)
+        elif image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False):
+            raise ValueError(_SEVERAL_FRAMES)
         _check_pixel_count(file.name, image.width, image.height)
         if least_side:
             image.draft(None, (least_side, least_side))
-        if image.mode == "RGB" and any(map(_is_16_bit, image.tile)):
+        if any(_raw_mode(tile) in _LOW_BYTE_MODES for tile in image.tile):
             _load_16_bit_colour(image, file, bit_depth)
         image.load()
         return to_upright_rgb(image, to_srgb, bit_depth)
@@ -131,6 +150,8 @@ def _check_pixel_count(name: str, width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         limit = f"{MAX_PIXELS / 1e6:.0f} megapixels"
         raise ImageError(f"{name} is {width} x {height}, which is over the limit of {limit}. Scale it down.")
+    if max(width, height) > MAX_IMAGE_SIDE:
+        raise ImageError(f"{name} is {width} x {height}, and the limit for a side is {MAX_IMAGE_SIDE:,}. Crop it.")
 
 
 def _register_heif(name: str) -> None:
@@ -140,23 +161,56 @@ def _register_heif(name: str) -> None:
         raise ImageError(f"{name} is a HEIC image, and {error}") from error
 
 
-def _is_16_bit(tile: Any) -> bool:
-    """Tell whether one of Pillow's tiles, whose last item holds its raw mode, has 16 bits for each colour."""
-    return "RGB;16" in str(tile[-1])
+def _seek_picture(image: Any) -> None:
+    """Go to a TIFF's one picture, past any thumbnails and smaller copies of it."""
+    pages = []
+    for page in itertools.islice(ImageSequence.Iterator(image), _MAX_TIFF_PAGES):
+        is_picture = not image.tag_v2.get(_TIFF_SUBFILE_TYPE, 0) & 0b101
+        pages.append((is_picture, page.width * page.height))
+    _, area = best = max(pages)
+    # Not every program marks its thumbnails, but none has half of the picture's pixels.
+    if sum(page > (best[0], area / 2) for page in pages) > 1:
+        raise ValueError(_SEVERAL_FRAMES)
+    image.seek(pages.index(best))
+
+
+def _check_tiff_samples(image: Any) -> None:
+    """Refuse the samples that Pillow misreads without an error."""
+    tags = image.tag_v2
+    bits = max(tags.get(_TIFF_BITS_PER_SAMPLE, (1,)))
+    if set(tags.get(_TIFF_SAMPLE_FORMAT, (1,))) != {1} or bits > FULL_DEPTH:
+        raise ValueError("its pixels are signed, floating-point or of 32 bits. Convert it to 8 or 16 unsigned bits")
+    if bits > 8 and len(image.getbands()) > 1:
+        if tags.get(_TIFF_PLANES, 1) != 1:
+            raise ValueError("its 16-bit colours are in separate planes. Save it interleaved, or as PNG")
+        if not all(_raw_mode(tile) in _LOW_BYTE_MODES for tile in image.tile):
+            raise ValueError("its 16-bit colours are CMYK or premultiplied. Save it as RGB")
+
+
+def _raw_mode(tile: Any) -> str:
+    """Read the raw mode of one of Pillow's tiles, which is its last item or the first of that."""
+    arguments = tile[-1]
+    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
 
 
 def _load_16_bit_colour(image: Image.Image, file: ImageFile, bit_depth: int | None) -> None:
-    """Load 16-bit RGB at its true depth. Pillow keeps only each value's high byte, so it is made to read both."""
+    """Load 16-bit colour at its true depth. Pillow keeps only each value's high byte, so it is made to read both."""
+    is_grey = _raw_mode(image.tile[0]) == "LA;16B"
     with Image.open(io.BytesIO(file.data)) as swapped:
-        swapped.tile = [_with_other_byte_order(tile) for tile in swapped.tile]
-        low_bytes = np.asarray(swapped)
+        swapped.seek(image.tell())
+        swapped.tile = [_reading_low_bytes(tile) for tile in swapped.tile]
+        low_bytes = np.asarray(swapped)[..., [1, 1, 1, 3] if is_grey else slice(None)]
     samples = np.asarray(image).astype(np.uint16) << 8 | low_bytes
-    image.paste(Image.fromarray(to_8_bits(samples, stated_bit_depth(image) or bit_depth)))
+    depth = stated_bit_depth(image) or bit_depth
+    planes = [to_8_bits(samples[..., :3], depth)]
+    if image.mode == "RGBA":  # an opaque alpha is often 65,535 whatever the colours' depth
+        alpha = samples[..., 3:]
+        planes.append(to_8_bits(alpha, depth if depth and not alpha.max() >> depth else FULL_DEPTH))
+    image.paste(Image.fromarray(np.concatenate(planes, axis=2)))
 
 
-def _with_other_byte_order(tile: Any) -> Any:
+def _reading_low_bytes(tile: Any) -> Any:
     *head, arguments = tile
-    raw_mode, *others = (arguments,) if isinstance(arguments, str) else arguments
-    swapped = _OTHER_BYTE_ORDER[raw_mode]
-    fields = (*head, swapped if isinstance(arguments, str) else (swapped, *others))
+    raw_mode = _LOW_BYTE_MODES[_raw_mode(tile)]
+    fields = (*head, raw_mode if isinstance(arguments, str) else (raw_mode, *arguments[1:]))
     return fields if type(tile) is tuple else tile._make(fields)  # a named tuple in later releases of Pillow

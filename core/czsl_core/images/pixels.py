@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import threading
 
 import numpy as np
 from PIL import Image, ImageCms
@@ -24,14 +23,14 @@ _TRANSPOSE_BY_ORIENTATION = {
     8: Image.Transpose.ROTATE_90,
 }
 _TIFF_BITS_PER_SAMPLE = 258
+_TIFF_PHOTOMETRIC = 262
+_WHITE_IS_ZERO = 0
 _TIFF_MAX_SAMPLE_VALUE = 281
 # A 16-bit image with no value above 14 bits is more likely a camera's raw range than a dark picture.
 _SUSPECT_DEPTH = 14
 # Most files that have a profile have one of the many of sRGB, which differ by about this many levels of 255.
 _SAME_COLOUR = 2
 _PROBE_COLOURS = 512
-
-_has_warned_of_depth = threading.Event()
 
 
 def to_upright_rgb(image: Image.Image, to_srgb: bool, bit_depth: int | None) -> Image.Image:
@@ -47,8 +46,12 @@ def to_upright_rgb(image: Image.Image, to_srgb: bool, bit_depth: int | None) -> 
 
     converted = image
     if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, leaving the image white
-        samples = np.asarray(image).clip(0, 2**FULL_DEPTH - 1)
-        converted = Image.fromarray(to_8_bits(samples, stated_bit_depth(image) or bit_depth))
+        samples = np.asarray(image)
+        if samples.min() < 0 or samples.max() >> FULL_DEPTH:
+            raise ValueError("its pixels are negative or beyond 16 bits. Convert it to 8 or 16 unsigned bits")
+        grey = to_8_bits(samples, stated_bit_depth(image) or bit_depth)
+        is_inverted = getattr(image, "tag_v2", {}).get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO  # Pillow heeds it in 8 bits
+        converted = Image.fromarray(~grey if is_inverted else grey)
     if converted.mode in ("RGBA", "LA", "PA") or "transparency" in converted.info:
         background = Image.new("RGBA", converted.size, "white")
         opaque_mode = "L" if converted.mode in ("L", "LA") else "RGB"
@@ -81,19 +84,17 @@ def stated_bit_depth(image: Image.Image) -> int | None:
 
 
 def to_8_bits(samples: Array, bit_depth: int | None) -> Array:
-    """Keep the top 8 of the `bit_depth` bits that 16-bit samples use. None takes all 16, and warns once if in doubt.
+    """Keep the top 8 of the `bit_depth` bits that 16-bit samples use. None takes all 16, and refuses if in doubt.
 
     An image is never stretched by its own maximum, which would change with its content.
     """
     used_bits = int(samples.max()).bit_length()
     if bit_depth is None:
         bit_depth = FULL_DEPTH
-        if 0 < used_bits <= _SUSPECT_DEPTH and not _has_warned_of_depth.is_set():
-            _has_warned_of_depth.set()
-            log.warning(
-                "A 16-bit image uses only %d bits, so it is read as very dark. "
-                "If its camera has fewer than 16, give their number with --bit-depth.",
-                used_bits,
+        if 0 < used_bits <= _SUSPECT_DEPTH:
+            raise ValueError(
+                f"it uses only {used_bits} of its 16 bits. Give its camera's number of bits as --bit-depth, "
+                "or 16 if it is just dark"
             )
     if used_bits > bit_depth:
         raise ValueError(f"it has values of {used_bits} bits, and its bit depth is given as {bit_depth}")

@@ -44,7 +44,8 @@ class Preprocessing:
         interpolation: The resampling filter.
         fast_decode: Whether to decode a large JPEG at a half, a quarter or an eighth of its size.
         to_srgb: Whether to apply an image's colour profile. Models that were stored without this key do not.
-        bit_depth: How many bits of a 16-bit image are in use, unless its file says. None takes all 16.
+        bit_depth: How many bits of a 16-bit image are in use, unless its file says. None takes all 16, and
+            refuses an image that may have fewer.
         fast_resize: Whether an image whose sides both shrink at least twofold is resized to nearly Pillow's pixels with
             vector instructions, which needs OpenCV. Models that were stored without this key use Pillow alone.
     """

@@ -3,6 +3,7 @@
 import io
 import struct
 import sys
+import zlib
 
 import cv2
 import numpy as np
@@ -11,18 +12,12 @@ import pytest
 from PIL import Image, ImageCms, ImageOps
 
 from czsl_core import ImageError
-from czsl_core.images import pixels as pixels_module
 from czsl_core.images.decoding import decode
 from czsl_core.images.preprocess import Preprocessing
 from tests.support.images import display_p3_png, encoded
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8)
 GREY = PICTURE[..., 0]
-
-
-@pytest.fixture(autouse=True)
-def _no_warning_yet():
-    pixels_module._has_warned_of_depth.clear()
 
 
 def deep_file(picture, bits, suffix):
@@ -41,13 +36,73 @@ def test_a_given_bit_depth_restores_the_picture(picture, bits, suffix, caplog):
 
 
 @pytest.mark.parametrize("picture", [GREY, PICTURE], ids=["grey", "colour"])
-def test_without_a_depth_nothing_is_stretched_and_one_warning_names_the_flag(picture, caplog):
+def test_without_a_depth_a_file_that_may_have_fewer_bits_is_refused(picture):
     preprocessing = Preprocessing(8, "squash")
-    preprocessing.load(deep_file(picture, 16, ".png"))
-    assert not caplog.text
+    assert np.array_equal(preprocessing.load(deep_file(picture, 16, ".png")), np.asarray(decode(picture)))
     for _ in range(2):
-        assert np.array_equal(preprocessing.load(deep_file(picture, 12, ".png")), np.asarray(decode(picture >> 4)))
-    assert caplog.text.count("--bit-depth") == 1
+        with pytest.raises(ImageError, match=r"only 12 of its 16 bits.*--bit-depth"):
+            preprocessing.load(deep_file(picture, 12, ".png"))
+    dark = Preprocessing(8, "squash", bit_depth=16).load(deep_file(picture, 12, ".png"))
+    assert np.array_equal(dark, np.asarray(decode(picture >> 4)))
+
+
+@pytest.mark.parametrize("opaque", [4095, 65535])
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+def test_a_given_depth_applies_beside_an_alpha_channel(opaque, suffix):
+    samples = np.dstack([PICTURE[..., ::-1].astype(np.uint16) << 4, np.full((8, 8), opaque, np.uint16)])
+    assert np.array_equal(decode(cv2.imencode(suffix, samples)[1].tobytes(), bit_depth=12), PICTURE)
+
+
+def test_a_given_depth_applies_to_grey_with_alpha():
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    samples = np.dstack([GREY.astype(np.uint16) << 4, np.full((8, 8), 65535)]).astype(">u2")
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 8, 8, 16, 4, 0, 0, 0))
+    rows = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row.tobytes() for row in samples)))
+    file = b"\x89PNG\r\n\x1a\n" + header + rows + chunk(b"IEND", b"")
+    assert np.array_equal(decode(file, bit_depth=12), decode(GREY))
+
+
+def with_tag(tiff, tag, old, new):
+    """Change a TIFF's tag of one short."""
+    before, after = (struct.pack("<HHIH", tag, 3, 1, value) for value in (old, new))
+    assert before in tiff
+    return tiff.replace(before, after)
+
+
+def test_a_16_bit_tiff_whose_zero_is_white_is_inverted():
+    file = with_tag(encoded(Image.fromarray(~(GREY.astype(np.uint16) << 8)), "TIFF"), 262, 1, 0)
+    assert np.array_equal(decode(file), decode(GREY))
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        (cv2.imencode(".tif", GREY.astype(np.int16))[1].tobytes(), "signed"),
+        (encoded(Image.fromarray(GREY.astype(np.int32)), "TIFF"), "32 bits"),
+        (with_tag(deep_file(PICTURE, 16, ".tif"), 284, 1, 2), "separate planes"),
+        (Image.fromarray(GREY.astype(np.int32) << 20), "beyond 16 bits"),
+        (encoded(Image.new("1", (70_000, 1)), "PNG"), "limit for a side"),
+    ],
+    ids=range(5),
+)
+def test_what_would_be_misread_is_refused(file, cause):
+    with pytest.raises(ImageError, match=cause):
+        decode(file)
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "GIF", "PNG", "WEBP"])
+def test_a_file_of_several_frames_is_refused(kind):
+    file = encoded(Image.fromarray(PICTURE), kind, save_all=True, append_images=[Image.fromarray(~PICTURE)])
+    with pytest.raises(ImageError, match="several frames"):
+        decode(file)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_tiffs_thumbnail_is_passed_over(order):
+    first, second = [Image.fromarray(PICTURE[::2, ::2]), Image.fromarray(PICTURE)][::order]
+    assert np.array_equal(decode(encoded(first, "TIFF", save_all=True, append_images=[second])), PICTURE)
 
 
 def test_a_tiffs_own_depth_is_used():

@@ -98,7 +98,7 @@ def test_lossless_formats_give_their_pixels_and_damage_gives_an_error(kind):
 
 def test_transparency_in_a_palette_is_white_and_float_pixels_are_refused():
     assert decode(saved(Image.new("P", (4, 4)), transparency=0)).getpixel((1, 1)) == (255, 255, 255)
-    with pytest.raises(ImageError, match="no known range"):
+    with pytest.raises(ImageError, match="floating-point"):
         decode(saved(Image.new("F", (4, 4), 0.5), "TIFF"))
 
 
