@@ -1,6 +1,6 @@
 """Measures how closely a bundle agrees with its run on real photos, and checks that against limits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -160,19 +160,41 @@ def _check_budget(parity: Parity, optimized: Optimized) -> list[Check]:
         low, high = wilson_interval(parity.top1_agreement, parity.photos)
         least = optimized.min_agreement
         measured = f"{100 * parity.top1_agreement:.1f}% agree ({100 * low:.1f} to {100 * high:.1f})"
-        checks.append(_verdict("agreement", high < least, low >= least, f"{measured}, budget {100 * least:g}"))
+        is_within = parity.top1_agreement >= least
+        checks.append(_verdict("agreement", is_within, low >= least, f"{measured}, budget {100 * least:g}"))
     if optimized.auc_drop is None:  # it was chosen without labels, so it had no budget of AUC
         return checks
 
-    drop = parity.open_auc_drop if optimized.world == "open" else parity.auc_drop
+    # A relabelled bundle may have no open world any more.
+    drop = (optimized.world == "open" and parity.open_auc_drop) or parity.auc_drop
     if drop is None:
         return [*checks, Check("budget", True, "inconclusive: add --data, to measure the loss", conclusive=False)]
     budget = optimized.max_auc_drop
     loss = f"{100 * drop.value:.2f} points lost ({100 * drop.low:.2f} to {100 * drop.high:.2f})"
-    return [*checks, _verdict("budget", drop.low > budget, drop.high <= budget, f"{loss}, budget {100 * budget:g}")]
+    detail = f"{loss}, budget {100 * budget:g}"
+    return [*checks, _verdict("budget", drop.value <= budget, drop.high <= budget, detail)]
 
 
-def _verdict(name: str, is_over: bool, is_within: bool, detail: str) -> Check:
-    """Other photos may miss or meet a budget by chance, so a verdict needs the whole interval on one side of it."""
-    verdict = "over budget" if is_over else "within budget" if is_within else "inconclusive"
-    return Check(name, not is_over, f"{verdict}: {detail}", is_over or is_within)
+def check_recalls(answers: Answers, photos: Photos, required: Mapping[str, float]) -> list[Check]:
+    """Check each state's required recall, as deployed, on those of the labelled photos that show it."""
+    rows = photos.held_out(answers.queries).as_deployed(answers.scorer)
+    _, columns = rows.rank(answers.scorer, 1)
+    checks = []
+    for name, least in required.items():
+        state = answers.scorer.vocabulary.find("state", name)
+        is_recalled = answers.scorer.pairs[columns[rows.labels[:, 0] == state, 0], 0] == state
+        if not len(is_recalled):
+            checks.append(Check(f"recall of {name}", True, "inconclusive: no photo shows it", conclusive=False))
+            continue
+        recall = float(is_recalled.mean())
+        low, high = wilson_interval(recall, len(is_recalled))
+        detail = f"{100 * recall:.1f}% recalled ({100 * low:.1f} to {100 * high:.1f}), required {100 * least:g}"
+        checks.append(_verdict(f"recall of {name}", recall >= least, low >= least, detail))
+    return checks
+
+
+def _verdict(name: str, is_within: bool, is_surely_within: bool, detail: str) -> Check:
+    """Judge by what was measured. A pass is inconclusive while its interval reaches past the limit."""
+    if not is_within:
+        return Check(name, False, f"over budget: {detail}")
+    return Check(name, True, f"{'within budget' if is_surely_within else 'inconclusive'}: {detail}", is_surely_within)

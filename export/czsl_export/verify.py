@@ -10,8 +10,8 @@ from czsl_core.data.unlabelled import is_unlabelled_folder
 from czsl_core.errors import CorruptFileError, CzslError
 from czsl_core.images.discovery import find_photos
 from czsl_core.types import StrPath
-from czsl_export.inference.load_model import labelled_photos, load_source, open_source
-from czsl_export.parity import Answers, Photos, check_parity, measure_parity
+from czsl_export.inference.load_model import evaluation_data, labelled_photos, load_source, open_source
+from czsl_export.parity import Answers, Photos, check_parity, check_recalls, measure_parity
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.manifest import Parity
@@ -86,8 +86,11 @@ def verify(
             checks.append(_check_text_embeddings(reference.scorer, stored.scorer))
             if all(check.passed for check in checks):
                 expected = Answers.of(reference, photos)
-                parity = measure_parity(expected, Answers.of(session, photos), photos, stored.manifest.world)
+                answers = Answers.of(session, photos)
+                parity = measure_parity(expected, answers, photos, stored.manifest.world)
                 checks += check_parity(parity, stored.manifest)
+                if photos.split is not None:
+                    checks += check_recalls(answers, photos, stored.manifest.calibration.goal.recall)
     passed = all(check.passed for check in checks)
     return Verification(passed, session.backend.name, tuple(checks), parity)
 
@@ -107,7 +110,7 @@ def _open_run_and_photos(folder: StrPath, bundle: Bundle, data: StrPath | None, 
     if data is not None and is_unlabelled_folder(Path(data)):
         return run, Photos("unlabelled photos", find_photos(Path(data)))
     if data is not None:
-        labelled = run.checked(labelled_photos(bundle, data, split), split)
+        labelled = run.checked(labelled_photos(bundle, *evaluation_data(bundle, data, split)), split)
         return run, Photos.of(labelled, split, bundle)
     photos = Photos.kept_in(run)
     if not photos.images:

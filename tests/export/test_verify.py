@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from czsl import verify
+from czsl import export, verify
 from czsl_export.parity import check_parity
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.manifest import Parity
@@ -45,3 +45,14 @@ def test_the_limits_of_parity(precision, differing, auc, expected, stored_bundle
     manifest = dataclasses.replace(Bundle.open(stored_bundle).manifest, precision=precision)
     parity = Parity("onnx-cpu", 2000, "test photos", 1 - differing / 2000, 0.0, 0.4, auc, abs(auc - 0.4))
     assert failed(check_parity(parity, manifest)) == expected
+
+
+def test_a_required_recall_is_checked_on_the_given_photos(runs, shapes, tmp_path):
+    export(runs("resnet"), tmp_path / "bundle", recall={"red": 0.9})
+    assert not failed(verify(tmp_path / "bundle", run=runs("resnet"), data=shapes, split="val").checks)
+
+    header, *rows = shapes.read_text().splitlines()
+    swapped = [f"{shapes.parent}/{row}".replace(",red,", ",x,").replace(",blue,", ",red,") for row in rows]
+    (tmp_path / "other.csv").write_text("\n".join([header, *swapped]).replace(",x,", ",blue,"))
+    result = verify(tmp_path / "bundle", run=runs("resnet"), data=tmp_path / "other.csv", split="val")
+    assert failed(result.checks) == ["recall of red"]

@@ -1,37 +1,67 @@
 """Compares a model with the one that it is to replace, photo by photo."""
 
-from contextlib import closing
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from czsl_benchmarks.accuracy.per_class import Predictions
+from czsl_benchmarks.accuracy.per_class import OBJECT, STATE, Predictions
+from czsl_core.data.dataset import Dataset
 from czsl_core.errors import CzslError
-from czsl_core.metrics.intervals import sign_test
-from czsl_core.types import NamedPair
-from czsl_core.vocabulary import union
-from czsl_export.inference.load_model import load
-from czsl_runtime import EngineOptions
+from czsl_core.metrics.intervals import sign_test, wilson_interval
+from czsl_core.types import Array, NamedPair
+from czsl_core.vocabulary import label_key, pair_key
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.scoring.scorer import Scorer
+from czsl_runtime.session import Session
 from czsl_train.run import Run
 
-# Two models that are equally good still differ on some photos. One fails the other this often.
+# Two models that are equally good still differ on some photos. One fails the other this often by its accuracy,
 _SIGNIFICANCE = 0.05
+# and at most this often by the recall of any of its states and objects.
+_CLASS_SIGNIFICANCE = 0.01
 
 
 @dataclass(frozen=True)
 class WorsePhoto:
-    """A photo that the old model gets right, and what the new one predicts in place of its `label`."""
+    """A photo that the old model gets right, and what the new one predicts, or None if it lacks the `label`."""
 
     image: Path
     label: NamedPair
-    predicted: NamedPair
+    predicted: NamedPair | None
+
+
+@dataclass(frozen=True)
+class ClassComparison:
+    """The recall of one state or object in both models.
+
+    Attributes:
+        kind: "state" or "object".
+        name: Its name.
+        photos: How many of the compared photos show it.
+        recall: The share of them whose top pair has it, in the new model.
+        old_recall: The same in the old model.
+        possible_loss: The largest loss of recall that these photos cannot rule out.
+        required: The recall that either model was exported for, if any.
+        is_worse: Whether it fell by more than chance explains, or is under `required`.
+    """
+
+    kind: str
+    name: str
+    photos: int
+    recall: float
+    old_recall: float
+    possible_loss: float
+    required: float | None
+    is_worse: bool
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Two models as deployed, on the photos whose label both can predict.
+    """Two models as deployed, on the photos whose label the old one can predict.
 
     Attributes:
         photos: How many those are.
@@ -40,9 +70,11 @@ class Comparison:
         better: How many only the new model gets right.
         worse: Those that only the old one gets right.
         p_value: The probability of so many more getting worse than better, if the two were equally good.
-        is_worse: Whether that is under 5%.
+        is_worse: Whether that is under 5%, or one of `classes` is worse.
         lacking_pairs: The labels that the old model cannot predict.
         lacking_photos: How many photos have one of those, and were not compared.
+        possible_loss: The largest loss of accuracy that these photos cannot rule out.
+        classes: The comparison of each state and each object.
     """
 
     photos: int
@@ -54,42 +86,105 @@ class Comparison:
     is_worse: bool
     lacking_pairs: list[NamedPair]
     lacking_photos: int
+    possible_loss: float
+    classes: list[ClassComparison]
 
 
-def compare_with(
-    new: Predictions, old: Run | Bundle, split: str, backend: str, batch_size: int, engine: EngineOptions | None
-) -> Comparison:
-    """Run an old model, which may lack some of the labels, on the photos that a new one has predicted.
+class _Answer(NamedTuple):
+    """A photo's label and a model's top pair for it, which is None if the model lacks that label."""
 
-    `backend` applies only if `old` is a bundle.
-    """
-    vocabulary = new.scorer.vocabulary
-    with closing(load(old, backend if isinstance(old, Bundle) else "auto", engine)) as session:
-        old_labels = session.scorer.vocabulary.translated(new.photos.labels, vocabulary)
-        is_lacking = session.scorer.vocabulary.locate(old_labels, session.scorer.pairs) < 0
-        rows = np.flatnonzero(~is_lacking & ~old.is_memorised(new.photos))
-        if not len(rows):
-            raise CzslError(f"{old.folder} can predict none of these photos' labels, so there is nothing to compare.")
-        photos = replace(new.photos, labels=old_labels).take(rows)
-        if isinstance(old, Run):
-            old.checked(photos, split)
-        was_correct = Predictions.collect(old, session, photos, batch_size).correct
+    label: NamedPair
+    predicted: NamedPair | None
 
-    is_correct = new.correct[rows]
-    worse = [
-        WorsePhoto(new.photos.paths[row], vocabulary.name(new.photos.labels[row]), vocabulary.name(new.top_pairs[row]))
-        for row in rows[was_correct & ~is_correct]
-    ]
-    better = int((is_correct & ~was_correct).sum())
-    p_value = sign_test(losses=len(worse), gains=better)
+    def is_right(self, side: int | slice = slice(None)) -> bool:
+        return self.predicted is not None and pair_key(self.predicted)[side] == pair_key(self.label)[side]
+
+
+class _Change(NamedTuple):
+    """How the share of right answers differs between two models on the same photos."""
+
+    share: float
+    old_share: float
+    gains: int
+    p_value: float
+    possible_loss: float
+
+    @classmethod
+    def of(cls, answers: Sequence[tuple[_Answer, _Answer]], side: int | slice = slice(None)) -> "_Change":
+        is_right, was_right = np.array([[answer.is_right(side) for answer in both] for both in answers]).T
+        gains, losses = int((is_right & ~was_right).sum()), int((was_right & ~is_right).sum())
+        _, most_lost = wilson_interval(losses / len(answers), len(answers))
+        least_gained, _ = wilson_interval(gains / len(answers), len(answers))
+        possible_loss = max(most_lost - least_gained, 0.0)
+        return cls(float(is_right.mean()), float(was_right.mean()), gains, sign_test(losses, gains), possible_loss)
+
+
+def predict_with_old(
+    old: Run | Bundle, session: Session, new: Predictions, dataset: Dataset, split: str, batch_size: int
+) -> Predictions:
+    """Run an old model on those photos of a split that it can be judged on, and that the new one predicted or lacks."""
+    photos = dataset.split(split)
+
+    def labels_for(scorer: Scorer) -> tuple[Array, Array]:
+        labels = scorer.vocabulary.translated(photos.labels, dataset.vocabulary)
+        return labels, scorer.vocabulary.locate(labels, scorer.pairs) >= 0
+
+    labels, old_has_label = labels_for(session.scorer)
+    _, new_has_label = labels_for(new.scorer)
+    predicted = set(new.photos.paths)
+    is_judged = np.array([path in predicted for path in photos.paths]) | ~new_has_label
+    rows = np.flatnonzero(is_judged & old_has_label & ~old.is_memorised(photos))
+    if not len(rows):
+        raise CzslError(f"{old.folder} can predict none of these photos' labels, so there is nothing to compare.")
+    photos = replace(photos, labels=labels).take(rows)
+    if isinstance(old, Run):
+        old.checked(photos, split)
+    return Predictions.collect(old, session, photos, batch_size)
+
+
+def compare(new: Predictions, old: Predictions, required_recalls: Mapping[str, float]) -> Comparison:
+    """Compare on the old model's photos. One whose label the new model lacks counts as its mistake."""
+    new_answers = _answers(new)
+    by_photo = {path: (new_answers.get(path, _Answer(was.label, None)), was) for path, was in _answers(old).items()}
+    answers = list(by_photo.values())
+    change = _Change.of(answers)
+    worse = [WorsePhoto(path, *now) for path, (now, was) in by_photo.items() if was.is_right() and not now.is_right()]
+    classes = _compare_classes(answers, {label_key(state): share for state, share in required_recalls.items()})
+
+    old_pairs = {pair_key(old.scorer.vocabulary.name(pair)) for pair in old.scorer.pairs}
+    lacking = [answer.label for answer in new_answers.values() if pair_key(answer.label) not in old_pairs]
     return Comparison(
-        photos=len(rows),
-        accuracy=float(is_correct.mean()),
-        old_accuracy=float(was_correct.mean()),
-        better=better,
+        photos=len(answers),
+        accuracy=change.share,
+        old_accuracy=change.old_share,
+        better=change.gains,
         worse=worse,
-        p_value=p_value,
-        is_worse=p_value < _SIGNIFICANCE,
-        lacking_pairs=[vocabulary.name(pair) for pair in union(new.photos.labels[is_lacking])],
-        lacking_photos=int(is_lacking.sum()),
+        p_value=change.p_value,
+        is_worse=change.p_value < _SIGNIFICANCE or any(each.is_worse for each in classes),
+        lacking_pairs=sorted(set(lacking)),
+        lacking_photos=len(lacking),
+        possible_loss=change.possible_loss,
+        classes=classes,
     )
+
+
+def _answers(predictions: Predictions) -> dict[Path, _Answer]:
+    name = predictions.scorer.vocabulary.name
+    rows = zip(predictions.photos.paths, predictions.photos.labels, predictions.top_pairs, strict=True)
+    return {path: _Answer(name(label), name(top)) for path, label, top in rows}
+
+
+def _compare_classes(answers: Sequence[tuple[_Answer, _Answer]], recalls: Mapping[str, float]) -> list[ClassComparison]:
+    by_class = defaultdict(list)
+    for now, was in answers:
+        for side in (STATE, OBJECT):
+            by_class[side, was.label[side]].append((now, was))
+    classes = []
+    for (side, name), own in sorted(by_class.items()):
+        change = _Change.of(own, side)
+        required = recalls.get(label_key(name)) if side == STATE else None
+        is_worse = change.p_value < _CLASS_SIGNIFICANCE / len(by_class) or change.share < (required or 0)
+        kind = "state" if side == STATE else "object"
+        figures = (len(own), change.share, change.old_share, change.possible_loss)
+        classes.append(ClassComparison(kind, name, *figures, required, is_worse))
+    return classes

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from czsl_benchmarks.accuracy.against import Comparison, compare_with
+from czsl_benchmarks.accuracy.against import Comparison, compare, predict_with_old
 from czsl_benchmarks.accuracy.deployed import Deployed, DeployedAccuracy, PairScore
 from czsl_benchmarks.accuracy.per_class import OBJECT, STATE, Abstention, ClassScore, Predictions
 from czsl_core.errors import CzslError
@@ -16,7 +16,7 @@ from czsl_core.metrics.intervals import Interval
 from czsl_core.options import ReadOptions
 from czsl_core.options.deployment import check_world
 from czsl_core.types import NamedPair, StrPath, World
-from czsl_export.inference.load_model import labelled_photos, load, open_run_or_bundle
+from czsl_export.inference.load_model import evaluation_data, labelled_photos, load, open_run_or_bundle
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.base import Outputs
 from czsl_runtime.bundle import Bundle
@@ -24,6 +24,7 @@ from czsl_runtime.calibration.confidence import CalibrationErrors
 from czsl_runtime.results import check_min_confidence
 from czsl_runtime.scoring.scorer import protocol_scorer
 from czsl_runtime.session import DEFAULT_BATCH
+from czsl_train.run import Run
 
 _DEFAULT_MIN_CONFIDENCES = (0.3, 0.5, 0.7, 0.9)
 
@@ -129,7 +130,8 @@ def evaluate(
     old = None if against is None else open_run_or_bundle(against)
     # An old model without folds can be judged only on the photos that its split kept from it.
     use_saved_split = old is not None and not old.has_folds
-    photos = labelled_photos(stored, data, split, ReadOptions.given(data, reading), use_saved_split)
+    dataset, part = evaluation_data(stored, data, split, ReadOptions.given(data, reading), use_saved_split)
+    photos = labelled_photos(stored, dataset, part)
     irrelevant_paths = [] if irrelevant is None else find_photos(Path(irrelevant))
     if irrelevant is not None and not irrelevant_paths:
         raise CzslError(f"No photos were found in {irrelevant}. Give --irrelevant a folder of photos.")
@@ -145,7 +147,14 @@ def evaluate(
     evaluation = evaluate_predictions(predictions, split, world, min_confidences, irrelevant_outputs)
     if old is None:
         return evaluation
-    return replace(evaluation, against=compare_with(predictions, old, split, backend, batch_size, engine))
+    with closing(load(old, backend if isinstance(old, Bundle) else "auto", engine)) as session:
+        earlier = predict_with_old(old, session, predictions, dataset, part, batch_size)
+    required = _required_recalls(old) | _required_recalls(stored)
+    return replace(evaluation, against=compare(predictions, earlier, required))
+
+
+def _required_recalls(model: Run | Bundle) -> dict[str, float]:
+    return dict(model.manifest.calibration.goal.recall) if isinstance(model, Bundle) else {}
 
 
 def evaluate_predictions(

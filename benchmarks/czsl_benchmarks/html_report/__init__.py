@@ -18,7 +18,14 @@ from czsl_core.io.files import write_atomically
 from czsl_core.io.locking import exclusive
 from czsl_core.log import log
 from czsl_core.types import Array, StrPath
-from czsl_export.inference.load_model import labelled_photos, load, load_source, open_run_or_bundle, open_source
+from czsl_export.inference.load_model import (
+    evaluation_data,
+    labelled_photos,
+    load,
+    load_source,
+    open_run_or_bundle,
+    open_source,
+)
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_export.verify import require_origin
 from czsl_runtime import EngineOptions
@@ -91,7 +98,7 @@ def report(
     with exclusive(target):
         stored = open_run_or_bundle(model)
         _check_request(target, stored, run, seconds, force)
-        photos = labelled_photos(stored, data, split)
+        photos = labelled_photos(stored, *evaluation_data(stored, data, split))
         if isinstance(stored, Run):
             measured = _measure_run(stored, photos, backend)
         else:

@@ -111,15 +111,26 @@ def _print_comparison(comparison: Comparison) -> None:
     if comparison.lacking_photos:
         print(f"{comparison.lacking_photos} more have labels that it lacks, {format_pairs(comparison.lacking_pairs)}")
     if comparison.worse:
-        rows = [(photo.image, " ".join(photo.label), " ".join(photo.predicted)) for photo in comparison.worse]
+        rows = [
+            (each.image, " ".join(each.label), " ".join(each.predicted or ["lacks it"])) for each in comparison.worse
+        ]
         print_table(("Got worse", "Label", "Predicted"), rows)
+    if fallen := [each for each in comparison.classes if each.is_worse]:
+        recalls = [(each.name, *map(percent, (each.recall, each.old_recall, each.required))) for each in fallen]
+        print_table(("Recall too low", "New", "Old", "Required"), recalls)
 
     verdict = "is no worse"
     if comparison.is_worse:
-        verdict = f"is worse, by more than chance explains (p = {comparison.p_value:.2g})"
+        verdict = "is worse" if fallen else f"is worse, by more than chance explains (p = {comparison.p_value:.2g})"
     elif len(comparison.worse) > comparison.better:
         verdict = f"is behind, by no more than chance explains (p = {comparison.p_value:.2g})"
     print(f"{comparison.better} got better and {len(comparison.worse)} worse. The new model {verdict}.")
+    if not comparison.is_worse:
+        rarest = max(comparison.classes, key=lambda each: each.possible_loss)
+        print(
+            f"These photos cannot rule out a loss of {percent(comparison.possible_loss)} points of accuracy, "
+            f"or of {percent(rarest.possible_loss)} in the recall of '{rarest.name}'."
+        )
 
 
 def _print_top_k(result: Evaluation) -> None:

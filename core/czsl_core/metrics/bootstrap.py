@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from czsl_core.metrics.curve import Curve
+from czsl_core.metrics.intervals import widening
 from czsl_core.metrics.protocol import BiasSweep
 from czsl_core.types import Array
 
@@ -39,7 +40,10 @@ class AucDrop:
 
 
 def bootstrap_auc_drops(reference: BiasSweep, other: BiasSweep) -> Array:
-    """Measure the drop that `AucDrop` defines on each bootstrap sample. The sweeps have the same images in order."""
+    """Measure the drop that `AucDrop` defines on each bootstrap sample. The sweeps have the same images in order.
+
+    The samples are spread out around their mean, as Student's t requires for few unseen pairs.
+    """
     is_seen, reference_thresholds = reference.thresholds()
     _, other_thresholds = other.thresholds()
     drops = []
@@ -47,7 +51,8 @@ def bootstrap_auc_drops(reference: BiasSweep, other: BiasSweep) -> Array:
         reference_merit = _merit(is_seen[rows], reference_thresholds[rows])
         other_merit = _merit(is_seen[rows], other_thresholds[rows])
         drops.append(reference_merit - other_merit)
-    return np.array(drops)
+    mean = np.mean(drops)
+    return np.clip(mean + widening(reference.unseen_pair_count()) * (drops - mean), -1, 1)
 
 
 def _merit(is_seen: Array, thresholds: Array) -> float:

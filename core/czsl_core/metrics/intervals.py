@@ -11,6 +11,7 @@ Interval = tuple[float, float]
 _Z_95 = 1.96
 # Student's t at 97.5% is close to this polynomial in 1 / degrees of freedom (its Cornish-Fisher expansion).
 _T_95_COEFFICIENTS = (_Z_95, 2.37, 2.82, 2.56, 1.59)
+_T_95_EXACT = {1: 12.706, 2: 4.303}  # where it is not
 
 
 def wilson_interval(share: float, count: float, z: float = _Z_95) -> Interval:
@@ -37,9 +38,21 @@ def interval_over_pairs(value: float, samples: Array, photos: int, pairs: int) -
     effective_photos = float(photos)
     if 0 < value < 1 and variance > 0:
         effective_photos = min(value * (1 - value) / variance, photos)
-    t = float(np.polynomial.polynomial.polyval(1 / (pairs - 1), _T_95_COEFFICIENTS))
     # The figure on other pairs is as noisy as this one, which doubles the variance of their difference.
-    return wilson_interval(value, effective_photos / 2, t)
+    return wilson_interval(value, effective_photos / 2, student_t(pairs - 1))
+
+
+def student_t(degrees: int) -> float:
+    """Give the half-width of a 95% interval in standard errors, where those have `degrees` degrees of freedom."""
+    return _T_95_EXACT.get(degrees) or float(np.polynomial.polynomial.polyval(1 / degrees, _T_95_COEFFICIENTS))
+
+
+def widening(pairs: int) -> float:
+    """Give the factor by which a bootstrap over so many unseen pairs is too narrow. One pair counts as two."""
+    if not pairs:
+        return 1.0
+    degrees = max(pairs - 1, 1)
+    return math.sqrt(1 + 1 / degrees) * student_t(degrees) / _Z_95
 
 
 def sign_test(losses: int, gains: int) -> float:

@@ -185,6 +185,11 @@ class BiasSweep:
         is_correct = np.where(is_seen, thresholds > bias, thresholds < bias)
         return self._summary().labels, is_seen, is_correct
 
+    def unseen_pair_count(self) -> int:
+        """Count the unseen pairs that the images so far show."""
+        summary = self._summary()
+        return len(np.unique(summary.labels[~summary.is_seen], axis=0))
+
     def pair_draws(self) -> Iterator[Array]:
         """Yield the image indices of each bootstrap sample of the images so far, as `pair_draws` does."""
         summary = self._summary()

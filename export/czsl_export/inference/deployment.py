@@ -44,10 +44,9 @@ def deployed_scorer(run: Run, model: "Model", deployment: Deployment) -> tuple[S
 
     background = background_of(run, deployment)
     scorer = with_background(scorer, model, held_out, background)
-    is_wanted = bool(run.record.config.reject_poor_fit) or (len(background) > 0 and model.method.setup.aligned)
     # A softmax says only how a pair compares with the others, and a pair's logit how well it fits.
     has_logits = scorer.fusion.space == "log" and scorer.fusion.pair_queries > 0
-    goal = replace(deployment.goal, reject_poor_fit=is_wanted and has_logits)
+    goal = replace(deployment.goal, reject_poor_fit=bool(run.record.config.reject_poor_fit) and has_logits)
     return calibrate(scorer, held_out, goal)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from czsl_core.data import load_dataset, load_for_folds
-from czsl_core.data.dataset import Split
+from czsl_core.data.dataset import Dataset, Split
 from czsl_core.errors import CzslError, require_training
 from czsl_core.log import log
 from czsl_core.options import Deployment, ReadOptions
@@ -61,22 +61,26 @@ def load_source(run: Run, bundle: Bundle) -> Session:
     return load_relabelled(run, bundle) if bundle.manifest.relabelled else load_like(run, bundle)
 
 
-def labelled_photos(
+def evaluation_data(
     stored: Run | Bundle, data: StrPath, split: str, options: ReadOptions | None = None, use_saved_split: bool = False
-) -> Split:
-    """Load the split "train", "val" or "test" to evaluate a run or a bundle on, in the model's vocabulary.
+) -> tuple[Dataset, str]:
+    """Load a data set to evaluate a run or a bundle on, and name its split that stands for "train", "val" or "test".
 
-    A relabelled bundle leaves pairs out on purpose, so the photos of those pairs are left out too. For a model with
-    folds, every split but a test split that the data names means all photos that it trained on, unless
+    For a model with folds, every split but a test split that the data names means all photos that it trained on, unless
     `use_saved_split` is set. `options` add to those that were saved with the data.
     """
     if not stored.has_folds or use_saved_split:
-        dataset = load_dataset(data, options)
-    else:
-        dataset = load_for_folds(data, options)
-        if split == "val" or (split == "test" and not dataset.splits["test"].paths):
-            split = "train"
+        return load_dataset(data, options), split
+    dataset = load_for_folds(data, options)
+    is_trained_on = split == "val" or (split == "test" and not dataset.splits["test"].paths)
+    return dataset, "train" if is_trained_on else split
 
+
+def labelled_photos(stored: Run | Bundle, dataset: Dataset, split: str) -> Split:
+    """Take the photos of what `evaluation_data` gave that a run or a bundle can be judged on, in its vocabulary.
+
+    A relabelled bundle leaves pairs out on purpose, so the photos of those pairs are left out too.
+    """
     if isinstance(stored, Run):
         photos = stored.split(dataset, split)
     elif stored.manifest.relabelled:

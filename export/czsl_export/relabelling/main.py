@@ -9,6 +9,7 @@ from pathlib import Path
 
 from czsl_core.data import load_dataset, load_for_folds
 from czsl_core.errors import CzslError
+from czsl_core.log import log
 from czsl_core.options import Goal
 from czsl_core.types import Array, NamedPair, StrPath
 from czsl_core.vocabulary import Vocabulary, label_key
@@ -114,10 +115,18 @@ def _check_origin(bundle: Bundle, run: Run, model: Model) -> None:
 
 
 def _inherited_goal(bundle: Bundle, vocabulary: Vocabulary, pairs: Array) -> Goal:
-    """Take what the bundle's operating point was set for, but for the recall of a state that no pair has now."""
+    """Take what the bundle's operating point was set for, but for the recall of a state that was dropped."""
     goal = bundle.manifest.calibration.goal
     states = {label_key(vocabulary.states[state]) for state in pairs[:, 0]}
     recall = {state: share for state, share in goal.recall.items() if label_key(state) in states}
+    new_states = vocabulary.beyond(bundle.manifest.vocabulary).states
+    for state in goal.recall.keys() - recall.keys():
+        if new_states:
+            raise CzslError(
+                f"The bundle guarantees the recall of '{state}', which the pairs lack, and '{new_states[0]}' is new. "
+                "If that is a misspelling, correct it. If not, drop the one state first, and then add the other."
+            )
+        log.info("No pair has the state '%s' now, so its recall is no longer required", state)
     return dataclasses.replace(goal, recall=recall)
 
 
@@ -135,7 +144,7 @@ def _encode_validation(bundle: Bundle, run: Run, vocabulary: Vocabulary, data: S
     split = dataset.split("train") if run.has_folds else run.checked(dataset.split("val"), "val")
     with closing(Session.of(bundle, "onnx-cpu")) as session:
         queries = session.infer_all(split.paths).require_queries()
-    return run.held_out(split, queries).translated(vocabulary, dataset.vocabulary)
+    return bundle.held_out(split, queries).translated(vocabulary, dataset.vocabulary)
 
 
 def _write_with_same_encoder(bundle: Bundle, scorer: Scorer, manifest: Manifest, out: Path) -> Manifest:

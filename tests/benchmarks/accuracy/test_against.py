@@ -1,8 +1,12 @@
 import dataclasses
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from czsl import evaluate
+from czsl_benchmarks.accuracy.against import compare
+from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.bundle import Bundle
 
 
@@ -42,3 +46,37 @@ def test_labels_that_the_old_model_lacks_are_counted_and_not_compared(stored_bun
     assert 0 < comparison.lacking_photos == result.photos - comparison.photos
     assert not set(comparison.lacking_pairs) & {scorer.vocabulary.name(pair) for pair in scorer.pairs}
     assert "6 unseen pairs are too few" in " ".join(result.caveats)
+
+
+def test_photos_that_only_the_old_model_can_name_count_as_worse(cli, stored_bundle, shapes):
+    narrow = stored_bundle.with_name("bundle-format-1-relabelled")
+    result = cli("evaluate", narrow, shapes, "--split", "train", "--against", stored_bundle, "--json")
+    against = result.json["against"]
+    assert against["photos"] == evaluate(stored_bundle, shapes, split="train").photos > result.json["photos"]
+    assert any(photo["predicted"] is None for photo in against["worse"])
+    assert "lacks it" in cli("evaluate", narrow, shapes, "--split", "train", "--against", stored_bundle).out
+
+
+def graded(unripe_missed, ripe_missed):
+    """Predictions for 300 photos of unripe fruit and 300 of ripe, of which the first of each kind are wrong."""
+    labels = np.repeat([[1, 0], [0, 0]], 300, axis=0)
+    top = labels.copy()
+    top[:unripe_missed, 0] = 0
+    top[300 : 300 + ripe_missed, 0] = 1
+    vocabulary = Vocabulary(("ripe", "unripe"), ("mango",))
+    scorer = SimpleNamespace(vocabulary=vocabulary, pairs=vocabulary.all_pairs())
+    return SimpleNamespace(scorer=scorer, photos=SimpleNamespace(paths=range(600), labels=labels), top_pairs=top)
+
+
+def test_a_states_lost_recall_fails_though_the_accuracy_holds():
+    comparison = compare(graded(39, 0), graded(9, 30), {})
+    assert (comparison.accuracy, comparison.is_worse) == (comparison.old_accuracy, True)
+    (fallen,) = [each for each in comparison.classes if each.is_worse]
+    assert (fallen.name, fallen.old_recall, fallen.recall) == ("unripe", 0.97, 0.87)
+
+
+def test_a_required_recall_must_hold_and_a_pass_says_what_it_could_miss():
+    assert compare(graded(16, 0), graded(14, 0), {"Unripe": 0.95}).is_worse
+    comparison = compare(graded(16, 0), graded(14, 0), {})
+    assert not comparison.is_worse
+    assert 2 / 600 < comparison.possible_loss < 0.02

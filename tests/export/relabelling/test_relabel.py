@@ -159,3 +159,12 @@ def test_a_probe_takes_other_pairs_but_no_new_words(config, shapes, tmp_path):
         relabel(tmp_path / "b", tmp_path / "run", [("wet", "star")], tmp_path / "wet")
     with pytest.raises(CzslError, match="--force"):
         relabel(tmp_path / "b", tmp_path / "run", SOME, tmp_path / "b")
+
+
+def test_a_misspelt_state_does_not_drop_its_required_recall(runs, tmp_path):
+    export(runs("resnet"), tmp_path / "strict", recall={"red": 0.9})
+    misspelt = [("redd" if state == "red" else state, obj) for state, obj in EVERY]
+    with pytest.raises(CzslError, match="recall of 'red'"):
+        relabel(tmp_path / "strict", runs("resnet"), misspelt, tmp_path / "b")
+    relabel(tmp_path / "strict", runs("resnet"), [pair for pair in EVERY if pair[0] != "red"], tmp_path / "b")
+    assert not Bundle.open(tmp_path / "b").manifest.calibration.recalls

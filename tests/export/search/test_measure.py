@@ -35,6 +35,17 @@ def sweep_and_top_pairs(wrong, seen=(True, False, True, False)):
     return sweep, PAIRS[top]
 
 
+def sweep_of_many_pairs(wrong):
+    """Like `sweep_and_top_pairs`, with enough unseen pairs for a narrow interval: the odd ones of 40."""
+    pairs = np.indices((2, 20)).reshape(2, -1).T
+    truth = np.arange(400) % 40
+    top = truth.copy()
+    top[wrong] ^= 2
+    sweep = BiasSweep(pairs, np.arange(40) % 2 == 0)
+    sweep.add(np.eye(40)[top], truth)
+    return sweep
+
+
 def optimized(auc_drop=0.0, **more):
     return SimpleNamespace(optimized=Optimized("", "", 0.01, auc_drop, 1.0, **{"world": "closed", **more}))
 
@@ -76,12 +87,12 @@ def test_a_states_recall_is_bounded_though_the_auc_holds(tmp_path):
 
 
 def test_pairing_cancels_the_mistakes_that_two_models_share():
-    reference, _ = sweep_and_top_pairs(range(80))
-    shared = AucDrop.between(reference, sweep_and_top_pairs(range(84))[0])
-    apart = AucDrop.between(reference, sweep_and_top_pairs(range(80, 164))[0])
+    reference = sweep_of_many_pairs(range(80))
+    shared = AucDrop.between(reference, sweep_of_many_pairs(range(88)))
+    apart = AucDrop.between(reference, sweep_of_many_pairs(range(80, 168)))
     assert shared.value == pytest.approx(apart.value)
     assert 0 <= shared.low < shared.value < shared.high
-    assert apart.high - apart.low > 4 * (shared.high - shared.low)
+    assert apart.high - apart.low > 3 * (shared.high - shared.low)
 
 
 def test_without_unseen_photos_the_drop_is_in_accuracy():
@@ -91,8 +102,8 @@ def test_without_unseen_photos_the_drop_is_in_accuracy():
 
 
 @pytest.mark.parametrize("seen", [[True] * 4, [True, False, True, False]])
-@pytest.mark.parametrize(("wrong", "passes"), [(6, True), (40, False)])
-def test_an_optimized_bundle_fails_only_where_the_photos_rule_out_its_budget(seen, wrong, passes):
+@pytest.mark.parametrize(("wrong", "passes"), [(1, True), (6, False)])
+def test_an_optimized_bundle_fails_where_its_measured_loss_is_over_budget(seen, wrong, passes):
     def answers(rows):
         sweep, top = sweep_and_top_pairs(rows, seen)
         answers = mock.Mock(wraps=Answers("", None, None, top), backend="", queries=np.ones((400, 1, 2)), top=top)
@@ -101,7 +112,7 @@ def test_an_optimized_bundle_fails_only_where_the_photos_rule_out_its_budget(see
 
     parity = measure_parity(answers([]), answers(range(wrong)), PHOTOS, "closed")
     (check,) = check_parity(parity, optimized())
-    assert parity.auc_drop.value > 0.01
+    assert parity.auc_drop.low < 0.01
     assert check.passed == passes
 
 
@@ -119,7 +130,8 @@ def test_the_reference_qualifies_even_if_another_candidate_counts_as_milder(tmp_
     ("interval", "verdict", "passed"),
     [
         ((-0.005, 0.009), "within budget", True),
-        ((0.005, 0.07), "inconclusive", True),
+        ((-0.05, 0.06), "inconclusive", True),
+        ((-0.005, 0.07), "over budget", False),
         ((0.011, 0.07), "over budget", False),
         (None, "inconclusive", True),
     ],
@@ -135,6 +147,8 @@ def test_a_budget_is_verified_in_the_world_that_it_was_set_in():
     parity = SimpleNamespace(auc_drop=AucDrop(0, 0, 0), open_auc_drop=AucDrop(0.05, 0.03, 0.07))
     assert check_parity(parity, optimized())[0].passed
     assert not check_parity(parity, optimized(world="open"))[0].passed
+    relabelled = SimpleNamespace(auc_drop=AucDrop(0.05, 0.03, 0.07), open_auc_drop=None)
+    assert not check_parity(relabelled, optimized(world="open"))[0].passed
 
 
 @pytest.mark.parametrize(
@@ -154,11 +168,11 @@ def test_a_candidate_that_agrees_too_rarely_is_refused_though_its_auc_holds(tmp_
 
 
 def test_a_loss_on_one_unseen_pair_is_less_certain_than_one_on_all():
-    reference, _ = sweep_and_top_pairs([])
-    on_both = AucDrop.between(reference, sweep_and_top_pairs(range(1, 80, 2))[0])
-    on_one = AucDrop.between(reference, sweep_and_top_pairs(range(1, 160, 4))[0])
-    assert on_one.value == pytest.approx(on_both.value)
-    assert on_one.high - on_one.low > 3 * (on_both.high - on_both.low)
+    reference = sweep_of_many_pairs([])
+    spread = AucDrop.between(reference, sweep_of_many_pairs(range(1, 20, 2)))
+    on_one = AucDrop.between(reference, sweep_of_many_pairs(range(1, 400, 40)))
+    assert on_one.value == pytest.approx(spread.value)
+    assert on_one.high - on_one.low > 1.5 * (spread.high - spread.low)
 
 
 def test_the_expected_drop_needs_no_labels_and_is_less_noisy_than_the_measured_one():
