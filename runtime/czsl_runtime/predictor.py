@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -302,6 +302,9 @@ class Predictor:
         """Free the backend's resources. Closing twice is harmless."""
         if not self._is_inherited_gpu():
             self._session.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise CzslError("A Predictor cannot be pickled or copied. Send the bundle's path, and open it in each process.")
 
     def __enter__(self) -> "Predictor":
         return self

@@ -1,6 +1,7 @@
 """What happens to a bundle and a `Predictor` on a real server: forks, updates, links and limits."""
 
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,11 @@ for closes in (True, False):
 def test_a_forked_child_predicts_and_ends(stored_bundle, pictures):
     done = subprocess.run([sys.executable, "-c", FORKING_SERVER, stored_bundle, pictures[0]], capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_pickling_says_what_to_send_instead(stored_bundle):
+    with Predictor(stored_bundle, "onnx-cpu") as predictor, pytest.raises(CzslError, match="bundle's path"):
+        pickle.dumps(predictor)
 
 
 def test_a_forked_child_is_told_to_open_its_own_gpu_backend(gpu, stored_bundle, pictures):

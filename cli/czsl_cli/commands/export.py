@@ -62,7 +62,7 @@ def export(
     from czsl_export.serving.targets import Target, target_files
     from czsl_runtime.bundle import BUNDLE_FORMAT
 
-    if (deepstream or triton_plan) and precision.value == "fp32":  # these run on TensorRT alone
+    if deepstream or triton_plan:  # these run on TensorRT alone
         backend = "tensorrt"
 
     def write_bundle(folder: Path) -> Path:

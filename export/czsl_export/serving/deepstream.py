@@ -3,7 +3,6 @@
 import onnx
 
 from czsl_core.errors import CzslError
-from czsl_core.log import log
 from czsl_export.serving.trtexec import build_command
 from czsl_runtime.bundle import Bundle
 
@@ -43,7 +42,7 @@ def deepstream_files(model: onnx.ModelProto, bundle: Bundle, engine: str) -> lis
 
     preprocessing = bundle.manifest.framing
     if preprocessing.resize == "crop":
-        log.warning("This model sees the centre of an image, and nvinfer squashes all of it. Give it square boxes.")
+        raise CzslError("This model sees only an image's centre, and nvinfer cannot crop. Train with --resize squash.")
     config = _CONFIG.format(
         build_command=build_command(model, "model.onnx", engine, _MAX_BATCH),
         engine=engine,

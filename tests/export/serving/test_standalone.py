@@ -149,6 +149,19 @@ def test_every_node_has_a_name_of_its_own_as_onnxruntime_1_19_needs(confident_bu
     assert len(set(names)) == len(names)
 
 
+def test_a_triton_plan_in_int8_is_quantized_for_tensorrt(cli, runs, shapes, tmp_path):
+    result = cli("export", runs("resnet"), "--out", tmp_path, "--triton-plan", "--precision", "int8", "--data", shapes)
+    assert result.status == 0, result.err
+    (model,) = tmp_path.rglob("*.onnx")
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load(model).graph.node}
+
+
+def test_deepstream_refuses_a_model_that_crops(bundles, tmp_path):
+    with pytest.raises(CzslError, match="--resize squash"):
+        export_standalone(bundles("clip"), tmp_path / "out", "deepstream")
+    assert not (tmp_path / "out").exists()
+
+
 def test_deepstream_gets_float_nchw_and_a_probability_for_each_label(confident_bundle, pictures, tmp_path):
     export_standalone(confident_bundle, tmp_path, "deepstream")
     predictions, pixels = predictions_and_pixels(confident_bundle, pictures)

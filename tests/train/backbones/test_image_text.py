@@ -155,6 +155,15 @@ def test_what_is_not_supported_is_refused_before_its_weights_download(hub, file,
     assert downloaded == []
 
 
+def test_files_that_automodel_left_out_of_the_cache_are_fetched(hub):
+    served, _ = hub
+    save_transformers(served / "owner/siglip", "siglip")
+    for name in ("config.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download("owner/siglip", name, revision=None)
+    backbone, _ = load_backbone(TrainConfig(backbone="owner/siglip"))
+    assert backbone.aligned
+
+
 def test_one_repository_can_serve_both_libraries(hub, clip_folder, monkeypatch):
     served, downloaded = hub
     repo = "timm/vit_base_patch16_clip_224.openai"

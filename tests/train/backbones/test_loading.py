@@ -77,7 +77,7 @@ def test_a_tag_that_needs_quick_gelu_gets_it(clip_folder, clips, offline_hub, mo
 
 
 def test_a_failed_download_names_the_alternatives(offline_hub):
-    with pytest.raises(CzslError, match=r"could not be downloaded.*--backbone small"):
+    with pytest.raises(CzslError, match=r"could not be downloaded.*local folder"):
         load_backbone(TrainConfig())
 
 

@@ -1,6 +1,7 @@
 """Finds a pretrained model's files: in a folder, in the Hugging Face cache, or else on the hub."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,15 @@ CONFIG = "config.json"
 _WEIGHTS = {
     CLIP_CONFIG: ("open_clip_model.safetensors", "open_clip_pytorch_model.bin"),
     CONFIG: ("model.safetensors", "pytorch_model.bin"),
+}
+# By a key of transformers' config: the files of which the model needs one.
+_TOKENIZER = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
+_IMAGE_PROCESSOR = ("preprocessor_config.json", "processor_config.json")
+_PREPROCESSING_FILES = {
+    "text_config": _TOKENIZER,
+    "vocab_size": _TOKENIZER,
+    "vision_config": _IMAGE_PROCESSOR,
+    "num_channels": _IMAGE_PROCESSOR,
 }
 # How long the hub may take to list a repository.
 _ANSWER_SECONDS = 8
@@ -105,7 +115,7 @@ def _find_weights(config: Path) -> Path | None:
 
 
 def _find_cached(repo: str, revision: str | None, config_names: Sequence[str]) -> Path | None:
-    """Find a snapshot in the Hugging Face cache that has both a config file and its weights."""
+    """Find a snapshot in the Hugging Face cache that has a config file, its weights and what prepares its input."""
     with _explain_hub_errors(repo, revision):
         for name in config_names:
             cached = huggingface_hub.try_to_load_from_cache(repo, name, revision=revision)
@@ -113,9 +123,21 @@ def _find_cached(repo: str, revision: str | None, config_names: Sequence[str]) -
                 continue
             snapshot = Path(cached).parent
             config = _first_file(snapshot, config_names)
-            if config and _find_weights(config):
+            if config and _find_weights(config) and _has_preprocessing(config):
                 return snapshot
     return None
+
+
+def _has_preprocessing(config: Path) -> bool:
+    """Tell whether a model has its tokenizer and image processor, which transformers' `AutoModel` does not download."""
+    if config.name != CONFIG:
+        return True
+    try:
+        keys = json.loads(config.read_bytes())
+    except ValueError as error:
+        raise CzslError(f"{config} is damaged. Delete it, and it is downloaded again.") from error
+    needed = [names for key, names in _PREPROCESSING_FILES.items() if key in keys]
+    return all(_first_file(config.parent, names) for names in needed)
 
 
 def _download(repo: str, revision: str | None, config_names: Sequence[str], check: Callable[[Path], None]) -> Path:
@@ -135,7 +157,7 @@ def _download(repo: str, revision: str | None, config_names: Sequence[str], chec
                 huggingface_hub.hf_hub_download(repo, file, revision=commit)
     check(config)
 
-    # The weights come last, so that having them means having everything.
+    # The weights come last, so that an interrupted download is continued.
     weights_name = next((name for name in _WEIGHTS[config_name] if name in files), None)
     if weights_name:
         with _explain_hub_errors(repo, revision):
@@ -158,5 +180,5 @@ def _explain_hub_errors(repo: str, revision: str | None) -> Iterator[None]:
         if revision:
             advice = "This run needs it: connect to the network, or copy it into the Hugging Face cache."
         else:
-            advice = "Check the name and the network, give a local folder instead, or use --backbone small."
+            advice = "Check the name and the network, or give a local folder instead."
         raise CzslError(f"{repo} could not be downloaded: {first_line(error)}. {advice}") from error
