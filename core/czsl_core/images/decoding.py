@@ -193,7 +193,7 @@ def _raw_mode(tile: Any) -> str:
     return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
 
 
-def _load_16_bit_colour(image: Image.Image, file: ImageFile, bit_depth: int | None) -> None:
+def _load_16_bit_colour(image: Any, file: ImageFile, bit_depth: int | None) -> None:
     """Load 16-bit colour at its true depth. Pillow keeps only each value's high byte, so it is made to read both."""
     is_grey = _raw_mode(image.tile[0]) == "LA;16B"
     with Image.open(io.BytesIO(file.data)) as swapped:

@@ -52,7 +52,7 @@ def bootstrap_auc_drops(reference: BiasSweep, other: BiasSweep) -> Array:
         other_merit = _merit(is_seen[rows], other_thresholds[rows])
         drops.append(reference_merit - other_merit)
     mean = np.mean(drops)
-    return np.clip(mean + widening(reference.unseen_pair_count()) * (drops - mean), -1, 1)
+    return np.clip(mean + widening(reference.unseen_pair_count()) * (np.array(drops) - mean), -1, 1)
 
 
 def _merit(is_seen: Array, thresholds: Array) -> float:
