@@ -34,6 +34,7 @@ def test_train_export_verify_predict_and_bench(cli, shapes, config, tmp_path):
     stored = Run.open(run).record.config
     assert (stored.epochs, stored.seed, stored.dropout) == (2, 4, 0)
     assert "already finished" in cli("train", shapes, "--out", run, "--resume").err
+    assert "Give them to export" in cli("train", shapes, "--out", run, "--resume", "--background", tmp_path).err
     assert "--force" in cli("train", shapes, "--out", run, *flags).err
 
     assert cli("export", run, "--out", bundle, "--data", shapes, "--json").json["parity"]["photos"] == 36

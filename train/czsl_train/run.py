@@ -9,6 +9,8 @@ suspects.csv             The photos whose labels look wrong, likewise
 resume.safetensors       The latest weights and the optimiser's state, or the folds so far, until training has finished
 """
 
+import itertools
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -306,7 +308,8 @@ def write_run(
 ) -> None:
     """Write a run, atomically replacing the one that is there.
 
-    `resume_state` is left out once the run has finished. `suspects` is the text of suspects.csv.
+    `resume_state` is left out once the run has finished. `suspects` is the text of suspects.csv. An earlier one
+    may have been edited, so it is kept under a numbered name.
     """
     task_arrays = {name: value for name, value in vars(task).items() if name != "folds"}
     files = {_WEIGHTS: weights, _TASK: task_arrays, _VALIDATION: vars(validation)}
@@ -317,6 +320,9 @@ def write_run(
     with RUN_FORMAT.staging(folder) as staging:
         for name, arrays in files.items():
             save_arrays(staging / name, arrays)
+        if (folder / SUSPECTS).is_file():
+            numbered = (SUSPECTS.replace(".", f"-{number}.") for number in itertools.count(1))
+            shutil.copy2(folder / SUSPECTS, staging / next(name for name in numbered if not (folder / name).exists()))
         if suspects is not None:
             (staging / SUSPECTS).write_text(suspects, encoding="utf-8")
         RUN_FORMAT.write_index(staging, record)

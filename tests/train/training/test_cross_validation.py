@@ -17,7 +17,7 @@ from czsl_runtime.bundle import Bundle
 from czsl_runtime.calibration import HeldOut
 from czsl_train import train
 from czsl_train.model import Model
-from czsl_train.run import Run
+from czsl_train.run import Run, write_run
 from czsl_train.training.distillation import Teacher
 from czsl_train.training.trained_model import TrainedModel
 from czsl_train.training.trainer import Trainer
@@ -77,6 +77,9 @@ def test_the_wrong_label_is_a_suspect_and_the_list_may_be_edited(run, tmp_path):
     copy = shutil.copytree(run.folder, tmp_path / "run")
     (copy / "suspects.csv").write_text("checked")
     assert Run.open(copy).has_folds
+    for _ in range(2):
+        write_run(copy, run.record, run.weights(), run.task(), run.validation(), {}, "new")
+    assert [file.read_text() for file in sorted(copy.glob("suspects*"))] == ["checked", "new", "new"]
 
 
 def test_a_bundle_keeps_the_operating_point_and_is_not_flattered_by_its_training_photos(run, bundle, data, tmp_path):

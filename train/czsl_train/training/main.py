@@ -68,6 +68,9 @@ def train_run(
     options = options or ReadOptions()
     previous = find_previous_run(folder, resume, force)
 
+    if previous and previous.record.finished and (pairs or background):
+        raise CzslError(f"{folder} has finished, so it cannot take --pairs or --background. Give them to export.")
+
     # The settings and the method.
     if config is None:
         config = previous.record.config if previous else default_config(data)
