@@ -89,8 +89,9 @@ def verify(
                 answers = Answers.of(session, photos)
                 parity = measure_parity(expected, answers, photos, stored.manifest.world)
                 checks += check_parity(parity, stored.manifest)
-                if photos.split is not None:
-                    checks += check_recalls(answers, photos, stored.manifest.calibration.goal.recall)
+                required_recalls = stored.manifest.calibration.goal.recall
+                if required_recalls and photos.split is not None:
+                    checks += check_recalls(answers, photos, required_recalls)
     passed = all(check.passed for check in checks)
     return Verification(passed, session.backend.name, tuple(checks), parity)
 

@@ -15,7 +15,7 @@ from PIL import Image, ImageSequence, UnidentifiedImageError
 
 from czsl_core.errors import CzslError, ImageError, first_line, require
 from czsl_core.images.discovery import is_photo
-from czsl_core.images.pixels import FULL_DEPTH, stated_bit_depth, to_8_bits, to_upright_rgb
+from czsl_core.images.pixels import FULL_DEPTH, TIFF_BITS_PER_SAMPLE, stated_bit_depth, to_8_bits, to_upright_rgb
 from czsl_core.limits import MAX_IMAGE_BYTES, MAX_IMAGE_SIDE, MAX_PIXELS
 from czsl_core.types import Array
 
@@ -31,7 +31,6 @@ _LOW_BYTE_MODES = {
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
 _MAX_TIFF_PAGES = 64  # the levels of a pyramid, and thumbnails
 _TIFF_SUBFILE_TYPE = 254  # nonzero in its lowest and third bits for a thumbnail and a mask
-_TIFF_BITS_PER_SAMPLE = 258
 _TIFF_PLANES = 284
 _TIFF_SAMPLE_FORMAT = 339
 _BRAND_BYTES = 40
@@ -177,7 +176,7 @@ def _seek_picture(image: Any) -> None:
 def _check_tiff_samples(image: Any) -> None:
     """Refuse the samples that Pillow misreads without an error."""
     tags = image.tag_v2
-    bits = max(tags.get(_TIFF_BITS_PER_SAMPLE, (1,)))
+    bits = max(tags.get(TIFF_BITS_PER_SAMPLE, (1,)))
     if set(tags.get(_TIFF_SAMPLE_FORMAT, (1,))) != {1} or bits > FULL_DEPTH:
         raise ValueError("its pixels are signed, floating-point or of 32 bits. Convert it to 8 or 16 unsigned bits")
     if bits > 8 and len(image.getbands()) > 1:

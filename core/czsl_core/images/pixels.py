@@ -11,6 +11,7 @@ from czsl_core.log import log
 from czsl_core.types import Array
 
 FULL_DEPTH = 16
+TIFF_BITS_PER_SAMPLE = 258
 
 _EXIF_ORIENTATION = 0x0112
 _TRANSPOSE_BY_ORIENTATION = {
@@ -22,7 +23,6 @@ _TRANSPOSE_BY_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_TIFF_BITS_PER_SAMPLE = 258
 _TIFF_PHOTOMETRIC = 262
 _WHITE_IS_ZERO = 0
 _TIFF_MAX_SAMPLE_VALUE = 281
@@ -75,7 +75,7 @@ def stated_bit_depth(image: Image.Image) -> int | None:
     Other formats than TIFF define their values as full range.
     """
     tags = getattr(image, "tag_v2", {})
-    stored = max(tags.get(_TIFF_BITS_PER_SAMPLE, (FULL_DEPTH,)))
+    stored = max(tags.get(TIFF_BITS_PER_SAMPLE, (FULL_DEPTH,)))
     largest_value = max(tags.get(_TIFF_MAX_SAMPLE_VALUE, (0,)))
     # Some programs write a picture's brightest value there, which is no depth.
     is_range = largest_value & (largest_value + 1) == 0
