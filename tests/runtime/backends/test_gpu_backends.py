@@ -74,6 +74,38 @@ def test_a_frame_gives_the_cpus_answers_from_the_host_and_from_the_gpu(backend, 
         assert_agree(predictor.predict([frame]), expected[:1])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", REAL, indirect=True)
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_frame_is_read_only_once_its_busy_stream_has_written_it(backend, framed_bundle, frames, library):
+    torch, xp = pytest.importorskip("torch"), pytest.importorskip(library)
+    with Predictor(framed_bundle, "onnx-cpu") as predictor:
+        expected = scores(predictor.predict(frames, top_k=36))
+    sources = torch.from_numpy(np.stack(frames)).cuda()
+    surface = torch.zeros(120, 192, 3, dtype=torch.uint8, device="cuda")[:, :160]
+    view = xp.from_dlpack(surface)
+    stream = torch.cuda.Stream()
+    same_stream = torch.cuda.stream(stream) if xp is torch else xp.cuda.Stream.from_external(stream)
+
+    with Predictor(framed_bundle, backend) as predictor, torch.cuda.stream(stream), same_stream:
+        for source, all_scores in zip(sources, expected, strict=True):
+            torch.cuda._sleep(50_000_000)
+            surface.copy_(source)
+            assert_agree(predictor.predict([view]), [all_scores])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", REAL, indirect=True)
+def test_a_detector_may_synchronize_the_gpu_meanwhile(backend, stored_bundle, pictures, expected):
+    torch = pytest.importorskip("torch")
+    with Predictor(stored_bundle, backend) as predictor, ThreadPoolExecutor(1) as pool:
+        work = pool.submit(lambda: [predictor.predict(pictures[:size]) for size in range(1, 9)])
+        while not work.done():
+            torch.cuda.synchronize()
+        for results in work.result():
+            assert_agree(results, expected[: len(results)])
+
+
 def test_threads_share_one_predictor(backend, stored_bundle, pictures, expected):
     def work(seed):
         order = np.random.default_rng(seed).permutation(len(pictures))
