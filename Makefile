@@ -5,7 +5,7 @@ OLDEST_PYTHON ?= python3.10
 GPU_EXTRAS ?= gpu,tensorrt,tensorrt-rtx
 FAST_TESTS := tests/core tests/runtime tests/test_docs.py tests/test_layout.py
 
-.PHONY: demo test test-fast test-oldest lint gpu-check
+.PHONY: demo test test-fast test-oldest lint gpu-check ptx
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/czsl-export demo --force
@@ -56,3 +56,8 @@ $(VENV)-gpu/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -e '.[train,$(GPU_EXTRAS)]' hypothesis pytest
 	touch $@
+
+ptx:
+	$(PYTHON) -m venv $(VENV)-ptx
+	$(VENV)-ptx/bin/python -m pip install 'cuda-bindings==12.9.*' 'nvidia-cuda-nvrtc-cu12==12.0.*'
+	$(VENV)-ptx/bin/python benchmarks/scripts/compile_kernel.py

@@ -15,9 +15,8 @@ import pytest
 from czsl_core.data import load_dataset
 from czsl_core.data.synthetic import draw_dataset
 from czsl_core.images.decoding import decode
-from czsl_runtime.bundle import RESIZER, Bundle
+from czsl_runtime.bundle import Bundle
 from czsl_runtime.calibration import HeldOut, calibrate
-from czsl_runtime.resizing import FrameSize
 from czsl_runtime.session import Session
 from tests.support.files import ROOT
 
@@ -72,19 +71,8 @@ def confident_bundle(stored_bundle, shapes, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def framed_bundle(stored_bundle, tmp_path_factory):
-    """The stored bundle with a stored resizer for 160 x 120, so that neither torch nor onnx is needed."""
-    folder = tmp_path_factory.mktemp("framed")
-    shutil.copyfile(ROOT / "tests" / "fixtures" / "resizer-160x120-to-64.onnx", folder / RESIZER)
-    bundle = Bundle.open(stored_bundle)
-    return bundle.copy_with_manifest(
-        folder, dataclasses.replace(bundle.manifest, frame_size=FrameSize(160, 120))
-    ).folder
-
-
-@pytest.fixture(scope="session")
 def frames(pictures):
-    """Arrays of `framed_bundle`'s frame size."""
+    """Arrays, as a small camera's."""
     return [np.asarray(decode(path).resize((160, 120))) for path in pictures[:11]]
 
 
@@ -180,6 +168,7 @@ def gpu(monkeypatch, empty_cache):
     from czsl_core import isolation
     from tests.support import fake_onnxruntime_gpu
     from tests.support.fake_cuda import FakeCuda
+    from tests.support.fake_driver import FakeDriver
     from tests.support.fake_tensorrt import fake_tensorrt
 
     cuda, states = FakeCuda(), []
@@ -190,6 +179,7 @@ def gpu(monkeypatch, empty_cache):
         return states[-1]
 
     monkeypatch.setitem(sys.modules, "cuda.bindings.runtime", cuda)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", FakeDriver(cuda))
     monkeypatch.setattr(isolation, "isolated", lambda function, *args, **kwargs: function(*args, **kwargs))
     yield SimpleNamespace(
         cuda=cuda,

@@ -9,18 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from czsl_benchmarks.speed.baselines import export_plainly
+from czsl_benchmarks.system.bare_encoder import time_engine
 from czsl_core.options import Deployment, EngineOptions
 from czsl_core.types import Array
 from czsl_export.inference.torch_backend import TorchBackend, load_run
 from czsl_runtime.backends.cuda import Cuda
 from czsl_runtime.backends.onnx_cuda_loader import cuda_session, load_runtime
 from czsl_runtime.backends.trt.builder import build_plan
-from czsl_runtime.backends.trt.cuda_graph import Chain
 from czsl_runtime.backends.trt.engine import Engine
 from czsl_runtime.backends.trt.loader import TensorRT
-from czsl_runtime.backends.trt.pipeline import Pipeline
 from czsl_runtime.session import Session
-from czsl_runtime.timing import Latency, measure, measure_stages
+from czsl_runtime.timing import Latency, measure
 from czsl_train.backbones.base import ImageEncoder
 from czsl_train.model import Model
 from czsl_train.run import Run
@@ -67,11 +66,7 @@ def time_gpu_plain_engine(run: Path, backend: str, seconds: float) -> Latency:
         folder = graph.parent
         plan = build_plan(trt, graph, EngineOptions(max_batch=1), folder / "timings")
         with closing(Engine(trt, plan, folder / "kernels")) as engine, closing(Cuda(backend)) as cuda:
-            pipeline = Pipeline(cuda, Chain(cuda, [engine], {}, 1))
-            stages = measure_stages(lambda: pipeline.time_stages(images, ["features"]), seconds)
-            pipeline.drain()
-    assert stages is not None
-    return stages["compute"]
+            return time_engine(cuda, engine, images, seconds)
 
 
 def _image_encoder_of(run_session: Session) -> ImageEncoder:

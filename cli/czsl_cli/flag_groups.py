@@ -99,7 +99,7 @@ def _value(name: str, kind: Any, flag: Flag, given: Any) -> Any:
     if given and get_origin(kind) is dict:
         return dict(_state_and_number(text, f"{spelling(name)} is written {flag.metavar}") for text in given)
     if given is not None and flag.metavar == "WxH":
-        from czsl_runtime.resizing import FrameSize
+        from czsl_runtime.frame_size import FrameSize
 
         size = FrameSize.parse(given)
         return size.width, size.height

@@ -13,8 +13,8 @@ from czsl_export.search.select import TIMING_SECONDS, Optimization
 from czsl_export.serving.targets import Target
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.frame_size import FrameSize
 from czsl_runtime.manifest import Manifest, Precision
-from czsl_runtime.resizing import FrameSize
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 
 __all__ = ["export", "export_standalone", "optimize", "relabel"]
@@ -24,21 +24,23 @@ def export(
     run: StrPath,
     out: StrPath,
     *,
-    precision: Precision = "fp32",
+    precision: Precision | None = None,
     scorer: ScorerForm = "dense",
-    backend: str = "onnx-cpu",
+    backend: str | None = None,
     data: StrPath | None = None,
     force: bool = False,
     **options: Any,
 ) -> Manifest:
     """Export a run as a bundle, and check the bundle against the run.
 
+    With neither `precision` nor `backend`, it gets two image encoders: fp32 for a CPU, and fp16 for a GPU.
+
     Args:
         run: The run's folder.
         out: The bundle's folder.
-        precision: The image encoder's precision. int8 needs `data`.
+        precision: The image encoder's precision. By default fp32 for a CPU, and fp16 for a GPU. int8 needs `data`.
         scorer: How the matrix of pair embeddings is stored.
-        backend: The backend that an int8 encoder is quantized for, and that an fp32 one is laid out for.
+        backend: The one backend to make it for. With only a `precision`, that is `onnx-cpu`.
         data: The photos on which activation ranges and parity are measured. By default, those that the run keeps.
         force: Whether to replace a bundle at `out`.
         options: The fields of `Deployment`, such as `world`, `background`, `recall` and `frame_size`.
@@ -67,6 +69,7 @@ def export_standalone(
     name: str = "czsl",
     force: bool = False,
     frame_size: tuple[int, int] | None = None,
+    backend: str | None = None,
 ) -> list[Path]:
     """Write a bundle as one checked ONNX file, with the configuration that another runtime needs.
 
@@ -78,6 +81,8 @@ def export_standalone(
         name: The model's name in Triton.
         force: Whether to replace existing files.
         frame_size: A width and a height, for a file that takes whole frames. By default the bundle's, if it has one.
+        backend: Chooses between a bundle's two encoders. By default, a single file gets the CPU's, "triton" both, and
+            the other targets the GPU's.
 
     Returns:
         The paths of all files written, the model first.
@@ -92,7 +97,7 @@ def export_standalone(
 
     frame = None if frame_size is None else FrameSize(*frame_size)
     with exclusive(Path(out) / name if target.startswith("triton") else Path(out)):
-        return write_standalone(Bundle.open(bundle), Path(out), target, name, force, frame)
+        return write_standalone(Bundle.open(bundle), Path(out), target, name, force, frame, backend)
 
 
 def relabel(
@@ -140,7 +145,7 @@ def optimize(
     data: StrPath,
     out: StrPath,
     *,
-    backend: str = "onnx-cpu",
+    backend: str | None = None,
     minutes: float = 30.0,
     students: Sequence[str] | None = None,
     unlabelled: Sequence[StrPath] = (),
@@ -158,7 +163,7 @@ def optimize(
         run: The run's folder.
         data: The data set that it was trained on, or a plain folder of photos without labels.
         out: The folder for the selected bundle.
-        backend: The backend to optimize for.
+        backend: The backend to optimize for. By default `onnx-cpu`, and the bundle also gets an encoder for GPUs.
         minutes: The time limit of the search.
         students: Distilled runs or other backbones to try too.
         unlabelled: Folders of further photos to distil on.

@@ -10,31 +10,30 @@ from pathlib import Path
 from typing import get_args
 
 import numpy as np
-import onnx
 
-from czsl_core.errors import CheckFailed, CzslError
+from czsl_core.errors import CzslError
 from czsl_core.formatting import portable_name
 from czsl_core.images.decoding import ImageSource
 from czsl_core.log import log
 from czsl_core.options import Deployment
 from czsl_core.types import Array, StrPath
 from czsl_export.golden_outputs import expected_outputs, stable_test_images
+from czsl_export.gpu_encoder import Reference, add_gpu_encoder
 from czsl_export.graph.convolutions import convert_to_convolutions
 from czsl_export.graph.encoder import EncoderGraph, encoder_graph
-from czsl_export.graph.resizer import resizer_graph
 from czsl_export.graph.scorer import SCORER_VERSION, write_scorer_graphs
 from czsl_export.inference.deployment import deployed_scorer
 from czsl_export.inference.torch_backend import TorchBackend
-from czsl_export.parity import Answers, Photos, check_parity, measure_parity
+from czsl_export.parity import Answers, Photos, check_parity, measure_parity, require_passed
 from czsl_export.quantization.fp16 import convert_to_fp16
 from czsl_export.quantization.int8 import convert_to_int8
 from czsl_export.quantization.scorer_compression import compress
 from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.backends.registry import BACKENDS, backend_spec
-from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, RESIZER, Bundle, write_arrays
+from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, Bundle, write_arrays
 from czsl_runtime.calibration import FOLDS, Calibration, HeldOut, calibrate, warn_of_weak_points
+from czsl_runtime.frame_size import FrameSize
 from czsl_runtime.manifest import Int8, Int8Form, Manifest, Precision
-from czsl_runtime.resizing import FrameSize
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Scorer
@@ -52,16 +51,19 @@ def export_bundle(
     run_folder: StrPath,
     out: StrPath,
     deployment: Deployment,
-    precision: Precision,
+    precision: Precision | None,
     scorer_form: ScorerForm,
-    backend: str,
+    backend: str | None,
     data: StrPath | None,
     force: bool,
 ) -> Manifest:
     """Carry out `czsl_export.export`, which documents the arguments, the result and the errors."""
+    is_for_any_backend = precision is None and backend is None
+    backend = backend or "onnx-cpu"
+    int8_form = int8_form_for(backend)
+    precision = precision or ("fp16" if backend_spec(backend).on_gpu else "fp32")
     if precision not in get_args(Precision):
         raise CzslError(f"The precision must be one of {', '.join(get_args(Precision))}, not '{precision}'.")
-    int8_form = int8_form_for(backend)
     if precision == "int8" and int8_form is None:
         raise CzslError(f"{backend} has no int8 kernels. Use --precision fp16, or --backend tensorrt.")
     if precision == "int8" and data is None:
@@ -69,14 +71,14 @@ def export_bundle(
     run = Run.open(run_folder)
     BUNDLE_FORMAT.check_target(Path(out), force)
     parity_photos, range_photos = _choose_photos(run, data)
-    if precision == "fp16" and not parity_photos.images:
-        raise CzslError("fp16 measures activations on real photos, and this run keeps none. Add --data.")
 
     model = Model.load(run)
     dense, calibration = deployed_scorer(run, model, deployment)
     writer = BundleWriter(run, model, dense, calibration, deployment, range_photos.images)
     with BUNDLE_FORMAT.staging(Path(out)) as folder:
         bundle = writer.write(folder, precision, scorer_form, int8_form, parity_photos)
+        if is_for_any_backend:
+            bundle = writer.add_gpu_encoder(bundle, writer.reference)
         warn_of_weak_points(bundle.scorer, bundle.manifest.calibration)
     return bundle.manifest
 
@@ -92,7 +94,10 @@ class BundleWriter:
     """Writes any number of bundles of one run, whose encoder it traces once.
 
     `dense` is the uncompressed scorer, to which `calibration` is already applied. Activation ranges for fp16 and int8
-    are measured on `range_photos`.
+    are measured on `range_photos`. With none, fp16 has only the synthetic test images.
+
+    Attributes:
+        reference: The run's answers for the photos that parity was last measured on, if any.
     """
 
     def __init__(
@@ -111,6 +116,7 @@ class BundleWriter:
         self._world = deployment.world
         self._range_photos = range_photos
         self._frame_size = FrameSize(*deployment.frame_size) if deployment.frame_size else None
+        self.reference: Reference | None = None
 
     def write(
         self,
@@ -129,6 +135,13 @@ class BundleWriter:
             return finish_bundle(folder, manifest)
         return self._finish_with_parity(folder, scorer, manifest, parity_photos)
 
+    def add_gpu_encoder(self, bundle: Bundle, reference: Reference | None) -> Bundle:
+        """Give a CPU's bundle of this run, which is still in its staging folder, an encoder for GPUs."""
+        if bundle.manifest.int8:
+            _, queries = self._test_images
+            dataclasses.replace(bundle.expected(), gpu_queries=queries).save(bundle.folder)
+        return add_gpu_encoder(bundle, lambda path, precision: self._write_encoder(path, precision, None)[1], reference)
+
     def _write_graphs_and_arrays(
         self, folder: Path, precision: Precision, scorer_form: ScorerForm, int8_form: Int8Form | None
     ) -> tuple[Scorer, Manifest]:
@@ -138,7 +151,7 @@ class BundleWriter:
         if compression:  # it shifts the scores
             scorer, calibration = calibrate(scorer, self._run.calibration_photos(), calibration.goal)
 
-        int8, overflow_layers = self._write_encoder(folder, precision, int8_form)
+        int8, overflow_layers = self._write_encoder(folder / ENCODER, precision, int8_form)
 
         pixels, queries = self._test_images
         if int8:
@@ -151,8 +164,6 @@ class BundleWriter:
         write_scorer_graphs(folder, scorer, top_k)
 
         record = self._run.record
-        if self._frame_size:
-            onnx.save(resizer_graph(record.framing, self._frame_size), folder / RESIZER)
         if self._run.has_folds:
             shutil.copyfile(self._run.folder / FOLDS, folder / FOLDS)
         manifest = Manifest(
@@ -178,7 +189,7 @@ class BundleWriter:
         return scorer, manifest
 
     def _write_encoder(
-        self, folder: Path, precision: Precision, int8_form: Int8Form | None
+        self, path: Path, precision: Precision, int8_form: Int8Form | None
     ) -> tuple[Int8 | None, tuple[str, ...]]:
         """Convert and save the encoder. Return its int8 record, and the layers that would overflow in fp16."""
         encoder = self._encoder.copy()
@@ -186,15 +197,14 @@ class BundleWriter:
         overflow_layers: tuple[str, ...] = ()
         if precision == "fp16":
             test_pixels, _ = self._test_images
-            overflow_layers = convert_to_fp16(encoder, np.concatenate([self._range_pixels, test_pixels]))
-            log.info("%d layers come near overflow and stay in fp32", len(overflow_layers))
+            overflow_layers = convert_to_fp16(encoder, np.stack([*self._range_pixels, *test_pixels]))
         elif precision == "int8":
             assert int8_form is not None
-            int8, overflow_layers = convert_to_int8(encoder, self._range_pixels, int8_form)
+            int8, overflow_layers = convert_to_int8(encoder, np.stack(self._range_pixels), int8_form)
             log.info("%d layers are int8, and %d stay in float", int8.layers, len(int8.float_layers))
-        elif int8_form == "cpu" and not self._frame_size:  # a resizer is of use only on a GPU
+        elif int8_form == "cpu":
             convert_to_convolutions(encoder)
-        encoder.save(folder)
+        encoder.save(path)
         return int8, overflow_layers
 
     def _finish_with_parity(self, folder: Path, scorer: Scorer, manifest: Manifest, photos: Photos) -> Bundle:
@@ -217,6 +227,7 @@ class BundleWriter:
         exported = Answers.of(session, photos)
         run_session = Session(manifest.framing, self._dense, TorchBackend(self._model, self._dense))
         reference = Answers.of(run_session, photos)
+        self.reference = Reference(photos, reference.queries, reference)
 
         validation = None
         if manifest.int8 and photos.split:
@@ -240,11 +251,11 @@ class BundleWriter:
         return stable_test_images(self._model)
 
     @cached_property
-    def _range_pixels(self) -> Array:
+    def _range_pixels(self) -> list[Array]:
         """Preprocess photos from all through the list, which is often sorted by label."""
-        step = math.ceil(len(self._range_photos) / _RANGE_PHOTOS)
+        step = math.ceil(len(self._range_photos) / _RANGE_PHOTOS) or 1
         preprocessing = self._run.record.framing
-        return np.stack([preprocessing.load(image) for image in self._range_photos[::step]])
+        return [preprocessing.load(image) for image in self._range_photos[::step]]
 
 
 def finish_bundle(folder: Path, manifest: Manifest) -> Bundle:
@@ -269,7 +280,4 @@ def _choose_photos(run: Run, data: StrPath | None) -> tuple[Photos, Photos]:
 
 
 def _require_passed(checks: list[Check], manifest: Manifest) -> None:
-    failed = [f"{check.name} ({check.detail})" for check in checks if not check.passed]
-    if failed:
-        advice = _ADVICE[manifest.precision]
-        raise CheckFailed(f"The bundle disagrees with its run, so none was written: {'; '.join(failed)}.{advice}")
+    require_passed(checks, "The bundle disagrees with its run, so none was written: {}." + _ADVICE[manifest.precision])

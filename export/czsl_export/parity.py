@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from czsl_core.data.dataset import Split
+from czsl_core.errors import CheckFailed
 from czsl_core.images.decoding import ImageSource
 from czsl_core.metrics import BiasSweep
 from czsl_core.metrics.bootstrap import AucDrop
@@ -151,6 +152,13 @@ def check_parity(parity: Parity, manifest: Manifest) -> list[Check]:
         detail = f"{100 * gap:.3f} points apart, limit {100 * limits.auc_gap:g}"
         checks.append(Check("AUC", gap <= limits.auc_gap, detail))
     return checks
+
+
+def require_passed(checks: Sequence[Check], message: str) -> None:
+    """Raise CheckFailed if any check failed. Those that did take the place of `{}` in the message."""
+    failed = [f"{check.name} ({check.detail})" for check in checks if not check.passed]
+    if failed:
+        raise CheckFailed(message.format("; ".join(failed)))
 
 
 def _check_budget(parity: Parity, optimized: Optimized) -> list[Check]:

@@ -13,6 +13,7 @@ from czsl_core.types import StrPath
 from czsl_export.inference.load_model import evaluation_data, labelled_photos, load_source, open_source
 from czsl_export.parity import Answers, Photos, check_parity, check_recalls, measure_parity
 from czsl_runtime import EngineOptions
+from czsl_runtime.backends.registry import as_run_by
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.manifest import Parity
 from czsl_runtime.scoring.pair_matrix import vectors
@@ -79,6 +80,7 @@ def verify(
     parity = None
     run_and_photos = None if run is None else _open_run_and_photos(run, stored, data, split)
     with closing(Session.of(stored, backend, engine, checked=False)) as session:
+        stored = as_run_by(stored, session.backend.name)
         checks += check_backend(stored, session.backend)
         if run_and_photos is not None:
             source, photos = run_and_photos

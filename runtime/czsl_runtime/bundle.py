@@ -2,7 +2,7 @@
 
 import mmap
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +18,18 @@ from czsl_runtime.manifest import Manifest, upgrade
 from czsl_runtime.scoring.scorer import Scorer
 
 ENCODER = "encoder.onnx"
-ENCODER_DATA = "encoder.onnx.data"
+GPU_ENCODER = "encoder-gpu.onnx"
+# Weights that do not fit in a graph's own file.
+DATA_SUFFIX = ".data"
+ENCODER_FILES = tuple(graph + suffix for graph in (ENCODER, GPU_ENCODER) for suffix in ("", DATA_SUFFIX))
 SCORER = "scorer.onnx"
 CPU_SCORER = "scorer-cpu.onnx"
-RESIZER = "resizer.onnx"
 MATRICES = "matrices.safetensors"
 VALIDATION = "validation.safetensors"
 FRONT = "front.svg"
 _EXPECTED = "expected.safetensors"
+# Up to format 3, a frame size came with this graph. It is verified, and not run.
+_RESIZER = "resizer.onnx"
 
 # What precedes an external data file's name in ONNX's protobuf: the key "location", and the tag of its value.
 _LOCATION = b"\x0a\x08location\x12"
@@ -34,10 +38,10 @@ _LARGEST_CALIBRATION = 1e18
 
 BUNDLE_FORMAT = FolderFormat(
     kind="bundle",
-    version=3,
+    version=4,
     index="manifest.json",
     files=(ENCODER, SCORER, MATRICES, _EXPECTED),
-    optional_files=(ENCODER_DATA, CPU_SCORER, RESIZER, FRONT, VALIDATION, FOLDS),
+    optional_files=(*ENCODER_FILES[1:], CPU_SCORER, _RESIZER, FRONT, VALIDATION, FOLDS),
     upgrade=upgrade,
 )
 
@@ -50,11 +54,21 @@ class Expected:
         pixels: Synthetic images [n, H, W, 3].
         queries: The run's embeddings of them [n, Q, D].
         scores: The run's scores for them [n, C], including the unseen bias.
+        gpu_queries: The run's embeddings, if `queries` are an int8 encoder's and a GPU has an encoder of its own.
     """
 
     pixels: Array
     queries: Array
     scores: Array
+    gpu_queries: Array | None = None
+
+    def queries_of(self, encoder: str) -> Array:
+        """Return the embeddings that one of the bundle's encoders must give."""
+        return self.gpu_queries if encoder == GPU_ENCODER and self.gpu_queries is not None else self.queries
+
+    def save(self, folder: Path) -> None:
+        """Write them to a bundle's staging folder."""
+        save_arrays(folder / _EXPECTED, {name: array for name, array in vars(self).items() if array is not None})
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +78,7 @@ class Bundle(StoredModel):
     Attributes:
         checksums: Each file's SHA-256, by name.
         stamp: What its files were before they were verified. None while it is being written.
+        encoder: The file of the image encoder that `manifest` describes.
     """
 
     folder: Path
@@ -71,6 +86,7 @@ class Bundle(StoredModel):
     checksums: dict[str, str]
     scorer: Scorer
     stamp: Stamp | None = None
+    encoder: str = ENCODER
 
     @classmethod
     def open(cls, folder: StrPath) -> "Bundle":
@@ -79,8 +95,8 @@ class Bundle(StoredModel):
         recover_interrupted_replace(path)
         stamp = BUNDLE_FORMAT.stamp(path)
         manifest, checksums = BUNDLE_FORMAT.open(Path(folder), Manifest)
-        if manifest.frame_size and RESIZER not in checksums:
-            raise CorruptFileError(f"{path} has a frame size, and no {RESIZER}. Export it again.")
+        if manifest.gpu_encoder and GPU_ENCODER not in checksums:
+            raise CorruptFileError(f"{path} describes an encoder for GPUs, and has no {GPU_ENCODER}. Export it again.")
         if manifest.has_folds and FOLDS not in checksums:
             raise CorruptFileError(f"{path} is from a run with folds, and has no {FOLDS}. Export it again.")
         for name in checksums:
@@ -98,6 +114,15 @@ class Bundle(StoredModel):
         if problem := _impossible_value(manifest, bundle.scorer):
             raise CorruptFileError(f"{path / BUNDLE_FORMAT.index} {problem}. Export the bundle again.")
         return bundle
+
+    def for_gpu(self) -> "Bundle":
+        """View the bundle as a GPU runs it. If it has an encoder for GPUs, the view's manifest describes only that."""
+        gpu = self.manifest.gpu_encoder
+        if gpu is None:
+            return self
+        return replace(
+            self, manifest=replace(self.manifest, **vars(gpu), int8=None, gpu_encoder=None), encoder=GPU_ENCODER
+        )
 
     def require_unchanged(self) -> None:
         """Raise CorruptFileError if a file has been replaced or written to since the bundle was verified."""
@@ -131,13 +156,13 @@ class Bundle(StoredModel):
         point was set on, whose embeddings and labels are stored with it.
         """
         if folder.absolute() != self.folder:
-            for name in self.checksums.keys() - {_EXPECTED}:
+            for name in self.checksums.keys() - {_EXPECTED, _RESIZER}:
                 shutil.copyfile(self.folder / name, folder / name)
 
         expected = self.expected()
         new_offsets = manifest.calibration.applied_to(self.scorer).offsets()
         scores = expected.scores + (new_offsets - self.scorer.offsets())
-        save_arrays(folder / _EXPECTED, {**vars(expected), "scores": scores})
+        replace(expected, scores=scores).save(folder)
 
         if validation:
             save_arrays(folder / VALIDATION, _validation_arrays(validation))
@@ -148,7 +173,7 @@ class Bundle(StoredModel):
 def write_arrays(folder: Path, scorer: Scorer, expected: Expected) -> None:
     """Write a scorer's matrices and candidates, and the golden outputs, to a bundle's staging folder."""
     save_arrays(folder / MATRICES, {**scorer.matrices, "candidates": scorer.pairs, "seen": scorer.seen})
-    save_arrays(folder / _EXPECTED, vars(expected))
+    expected.save(folder)
 
 
 def _validation_arrays(validation: HeldOut) -> dict[str, Array]:

@@ -8,7 +8,7 @@ from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.types import Array, World
 from czsl_core.vocabulary import Descriptions, Vocabulary
 from czsl_runtime.calibration import Calibration
-from czsl_runtime.resizing import FrameSize
+from czsl_runtime.frame_size import FrameSize
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Fusion
 
@@ -48,6 +48,15 @@ class Int8:
     form: Int8Form
     layers: int
     float_layers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GpuEncoder:
+    """A second image encoder, which GPUs run. Its fields take the place of the manifest's own there."""
+
+    precision: Precision
+    overflow_layers: tuple[str, ...]
+    parity: Parity | None = None
 
 
 @dataclass(frozen=True)
@@ -143,6 +152,7 @@ class Manifest:
     frame_size: FrameSize | None = None
     listed_pairs: bool = False
     has_folds: bool = False
+    gpu_encoder: GpuEncoder | None = None
 
     @property
     def trained_vocabulary(self) -> Vocabulary:

@@ -7,32 +7,28 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from czsl_core.errors import CzslError, ImageError
-from czsl_core.images.boxes import crop_boxes, pixel_edges
 from czsl_core.images.decoding import ImageSource
-from czsl_core.images.pixels import swap_red_and_blue
 from czsl_core.images.prefetch import batched, prefetch_map
 from czsl_core.options import EngineOptions
-from czsl_core.types import Array, NamedPair, StrPath
-from czsl_runtime.backends.base import DevicePixels, Outputs
-from czsl_runtime.backends.device_arrays import DeviceArray, is_array, view_array
+from czsl_core.types import NamedPair, StrPath
+from czsl_runtime.backends.base import Outputs
+from czsl_runtime.backends.device_arrays import is_array
 from czsl_runtime.backends.registry import GPU_BACKENDS
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.inputs import InputReader, Pixels, Taken
 from czsl_runtime.media.sources import check_sources, frame_groups
 from czsl_runtime.media.video import Frame
-from czsl_runtime.resizing import FrameSize
 from czsl_runtime.results import Answer, build_answers, check_min_confidence
 from czsl_runtime.scoring.restriction import Restriction, count_allowed
 from czsl_runtime.session import DEFAULT_BATCH, Session
 
 T = TypeVar("T")
-_Pixels = Array | DevicePixels
-_Taken = ImageSource | DevicePixels | ImageError
 
 
 @dataclass(frozen=True)
@@ -56,7 +52,7 @@ class _Input(Generic[T]):
     """A preprocessed input, with the restriction that was in force at that time."""
 
     item: T
-    pixels: _Pixels | ImageError
+    pixels: Pixels | ImageError
     restriction: Restriction
 
 
@@ -67,12 +63,12 @@ class _Source(Generic[T]):
     before it can then still be answered.
     """
 
-    def __init__(self, items: Iterable[T], take: Callable[[T], _Taken]) -> None:
+    def __init__(self, items: Iterable[T], take: Callable[[T], Taken]) -> None:
         self._items = items
         self._take = take
         self.failure: Exception | None = None
 
-    def __iter__(self) -> Iterator[tuple[T, _Taken]]:
+    def __iter__(self) -> Iterator[tuple[T, Taken]]:
         try:
             for item in self._items:
                 yield item, self._take(item)
@@ -84,7 +80,8 @@ class Predictor:
     """Predicts the state and the object in images. It is thread-safe.
 
     An image is a path, a file's bytes, a PIL image, or a uint8 array: RGB [height, width, 3] or grey [height, width].
-    An RGB array may be on the GPU, if it offers DLPack or `__cuda_array_interface__`. It then stays there.
+    A fourth channel, as in a camera's RGBA, is ignored. A colour array may be on the GPU, if it offers DLPack or
+    `__cuda_array_interface__`. It then stays there.
 
     Args:
         bundle: The bundle's folder.
@@ -161,12 +158,7 @@ class Predictor:
             results: Iterator[Answer | ImageError] = self._results_of_images(images, request)
         else:
             results = self.stream(images, top_k, batch_size, bgr=bgr, min_confidence=min_confidence)
-        answers = []
-        for result in results:
-            if isinstance(result, ImageError):
-                raise result
-            answers.append(result)
-        return answers
+        return _without_errors(results)
 
     def predict_boxes(
         self,
@@ -195,13 +187,9 @@ class Predictor:
             ImageError: The image cannot be read.
             CzslError: A box or another argument is invalid, or the backend fails.
         """
-        viewed = view_array(image)
-        crops: list[Any]
-        if isinstance(viewed, DeviceArray):
-            crops = [viewed.crop(*edges) for edges in pixel_edges(boxes, viewed.width, viewed.height)]
-        else:
-            crops = crop_boxes(viewed, boxes, self._session.preprocessing)
-        return self.predict(crops, top_k, batch_size, bgr=bgr, min_confidence=min_confidence)
+        request = self._request(top_k, batch_size, bgr, min_confidence, copies_arrays=False)
+        groups = self._reader.crops(image, boxes, bgr)
+        return _without_errors(result for crops in groups for result in self._results_of_images(crops, request))
 
     def stream(
         self,
@@ -314,6 +302,7 @@ class Predictor:
 
     def _attach(self, session: Session) -> None:
         self._session = session
+        self._reader = InputReader(session)
         self._process_id = os.getpid()
         self._restriction = Restriction.of(session.scorer)
         self._restriction_lock: threading.Lock = threading.Lock()
@@ -356,12 +345,12 @@ class Predictor:
                 yield item, self._single_result(image_of(item), request)
             return
 
-        def preprocess(taken: tuple[T, _Taken]) -> _Input[T]:
+        def preprocess(taken: tuple[T, Taken]) -> _Input[T]:
             item, image = taken
             is_bgr = request.bgr and is_array(item)
-            return _Input(item, self._preprocess(image, is_bgr), self._restriction)
+            return _Input(item, self._reader.preprocess(image, is_bgr), self._restriction)
 
-        source = _Source(items, lambda item: self._snapshot(image_of(item), request))
+        source = _Source(items, lambda item: self._reader.snapshot(image_of(item), request.bgr, request.copies_arrays))
         batches = batched(prefetch_map(preprocess, source, request.batch_size), request.batch_size)
 
         # A backend may hold a result until it gets the next batch, so its stream ends wherever there is nothing to run.
@@ -377,7 +366,9 @@ class Predictor:
             raise source.failure
 
     def _single_result(self, source: ImageSource | ImageError, request: _Request) -> Answer | ImageError:
-        pixels = self._preprocess(self._take(source, request.bgr), is_bgr=request.bgr and is_array(source))
+        pixels = self._reader.preprocess(
+            self._reader.take(source, request.bgr), is_bgr=request.bgr and is_array(source)
+        )
         return pixels if isinstance(pixels, ImageError) else self._answer_alone(pixels, request)
 
     def _run_batches(
@@ -386,7 +377,7 @@ class Predictor:
         """Send each batch's readable images to the backend, which may work ahead, and put the errors back in place."""
         submitted: deque[list[_Input[T]]] = deque()
 
-        def submit(batch: list[_Input[T]]) -> list[_Pixels]:
+        def submit(batch: list[_Input[T]]) -> list[Pixels]:
             submitted.append(batch)
             return _readable_pixels(batch)
 
@@ -400,41 +391,6 @@ class Predictor:
                 if image.restriction is not self._restriction:  # `restrict` was called after the image was read
                     answer = self._answer_alone(image.pixels, request)
                 yield image.item, answer
-
-    def _take(self, source: ImageSource | ImageError, bgr: bool) -> _Taken:
-        """Take an image without copying it. One that the GPU preprocesses becomes the finished input."""
-        if isinstance(source, ImageError):
-            return source
-        backend = self._session.backend
-        try:
-            image = view_array(source)
-            if isinstance(image, DeviceArray) or _is_frame(image, backend.frame_size):
-                return backend.preprocess(image, bgr)
-            return image
-        except ImageError as error:
-            return error
-
-    def _snapshot(self, source: ImageSource | ImageError, request: _Request) -> _Taken:
-        """Take an image's present content, to be preprocessed later on another thread."""
-        image = self._take(source, request.bgr)
-        is_kept_array = isinstance(image, np.ndarray) and not request.copies_arrays
-        if isinstance(image, (DevicePixels, ImageError)) or is_kept_array:
-            return image
-        try:
-            return self._session.preprocessing.snapshot(image)
-        except ImageError as error:
-            return error
-
-    def _preprocess(self, image: _Taken, is_bgr: bool) -> _Pixels | ImageError:
-        if isinstance(image, (DevicePixels, ImageError)):
-            return image
-        try:
-            pixels = self._session.preprocessing.load(image)
-        except ImageError as error:
-            return error
-        if is_bgr:
-            return swap_red_and_blue(pixels)  # after resizing, when there is least to copy
-        return pixels
 
     def _answers(self, outputs: Outputs, request: _Request) -> Iterator[Answer]:
         """Turn one batch's outputs into an answer for each image."""
@@ -450,7 +406,7 @@ class Predictor:
         allowed_outputs = Outputs(scores[:, :allowed], columns[:, :allowed], outputs.queries)
         return build_answers(scorer, allowed_outputs, request.top_k, request.min_confidence)
 
-    def _answer_alone(self, pixels: _Pixels, request: _Request) -> Answer:
+    def _answer_alone(self, pixels: Pixels, request: _Request) -> Answer:
         """Run one image, and run it again if `restrict` is called meanwhile."""
         while True:
             restriction = self._restriction
@@ -460,9 +416,14 @@ class Predictor:
                 return answer
 
 
-def _is_frame(image: object, size: FrameSize | None) -> bool:
-    return size is not None and isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape == size.shape
+def _without_errors(results: Iterable[Answer | ImageError]) -> list[Answer]:
+    answers = []
+    for result in results:
+        if isinstance(result, ImageError):
+            raise result
+        answers.append(result)
+    return answers
 
 
-def _readable_pixels(batch: list[_Input[T]]) -> list[_Pixels]:
+def _readable_pixels(batch: list[_Input[T]]) -> list[Pixels]:
     return [image.pixels for image in batch if not isinstance(image.pixels, ImageError)]

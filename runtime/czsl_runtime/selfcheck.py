@@ -9,7 +9,7 @@ from PIL import Image
 from czsl_core.types import Array
 from czsl_runtime.backends.base import Backend, Outputs
 from czsl_runtime.bundle import Bundle
-from czsl_runtime.resizing import FrameSize
+from czsl_runtime.frame_size import FrameSize
 from czsl_runtime.scoring.scorer import Scorer
 
 # The allowed error of an image embedding, relative to its length. 0.05 is a cosine of 0.9987.
@@ -18,6 +18,7 @@ _SCORE_TOLERANCE = 1e-3
 _QUANTIZED_SCORE_TOLERANCE = 2e-2
 # The mean difference from Pillow's resize, in levels of 255.
 _RESIZER_TOLERANCE = 0.5
+_TEST_FRAME = FrameSize(640, 360)
 
 
 @dataclass(frozen=True)
@@ -44,18 +45,21 @@ def query_errors(actual: Array, expected: Array) -> Array:
 
 
 def check_backend(bundle: Bundle, backend: Backend) -> list[Check]:
-    """Run a bundle's synthetic images on a backend that has it loaded, and check the outputs and any resizer."""
+    """Run a bundle's synthetic images on a backend that has it loaded, and check the outputs and any resizer.
+
+    For a GPU, `bundle` is the view that `for_gpu` gives.
+    """
     pixels = bundle.expected().pixels
     # An engine may use other kernels for one image. Preparing for a second size may also damage the first.
     runs = [backend.infer(batch, with_queries=True) for batch in (pixels, pixels[:1], pixels)]
     checks = check_outputs(bundle, runs)
-    if bundle.manifest.frame_size:
-        checks.append(check_resizer(bundle, bundle.manifest.frame_size, backend.run_resizer))
+    if gpu := backend.preprocessor:
+        checks.append(check_resizer(bundle, _TEST_FRAME, lambda frame: gpu.download(*gpu.preprocess(frame, bgr=False))))
     return checks
 
 
 def check_resizer(bundle: Bundle, size: FrameSize, resize: Callable[[Array], Array]) -> Check:
-    """Compare a graph's `resize` of one frame with Pillow's, on noise that only antialiasing averages out."""
+    """Compare a `resize` of one frame with Pillow's, on noise that only antialiasing averages out."""
     enlarged = Image.fromarray(bundle.expected().pixels[0]).resize((size.width, size.height))
     frame = np.asarray(enlarged) ^ np.random.default_rng(0).integers(0, 32, size.shape, dtype=np.uint8)
     difference = resize(frame).astype(float) - bundle.manifest.framing.load(frame)
@@ -72,7 +76,7 @@ def check_outputs(bundle: Bundle, runs: list[Outputs]) -> list[Check]:
     encoder_errors = []
     ranking_errors = []
     for run in runs:
-        expected_queries = expected.queries[: len(run.scores)]
+        expected_queries = expected.queries_of(bundle.encoder)[: len(run.scores)]
         encoder_errors.append(query_errors(run.require_queries(), expected_queries).max())
         ranking_errors.append(_ranking_error(run, scorer))
     numpy_scores = scorer.scores(expected.queries) + scorer.offsets()

@@ -27,7 +27,6 @@ class cudaMemcpyKind(enum.IntEnum):
     cudaMemcpyHostToDevice = 1
     cudaMemcpyDeviceToHost = 2
     cudaMemcpyDeviceToDevice = 3
-    cudaMemcpyDefault = 4
 
 
 class cudaMemoryType(enum.IntEnum):
@@ -141,12 +140,12 @@ class FakeCuda:
     def is_busy(self):
         return any(handle.queue for handle in self.handles.values() if handle.kind == "stream")
 
-    def _new(self, kind, **fields):
+    def new(self, kind, **fields):
         handle = Handle(kind=kind, number=next(self._numbers), device=self.current_device, **fields)
         self.handles[handle.number] = handle
         return handle
 
-    def _destroy(self, handle, kind):
+    def destroy(self, handle, kind):
         del self.handles[self.live(handle, kind).number]
 
     def _not_capturing(self):
@@ -245,23 +244,12 @@ class FakeCuda:
         self.enqueue(stream, copy)
 
     @api
-    def cudaMemcpy2DAsync(self, dst, dpitch, src, spitch, width, height, kind, stream):
-        self.check(width <= min(dpitch, spitch), "a row is longer than its pitch")
-        self.copies.append(SimpleNamespace(kind=kind.name, size=width * height, pinned=True, stream=int(stream)))
-
-        def copy():
-            for row in range(height):
-                self.memory(dst + row * dpitch, width)[:] = self.memory(src + row * spitch, width)
-
-        self.enqueue(stream, copy)
-
-    @api
     def cudaStreamCreateWithFlags(self, flags):
-        return self._new("stream", queue=deque(), capture=None, capturer=None)
+        return self.new("stream", queue=deque(), capture=None, capturer=None)
 
     @api
     def cudaStreamDestroy(self, stream):
-        self._destroy(stream, "stream")
+        self.destroy(stream, "stream")
 
     @api
     def cudaStreamSynchronize(self, stream):
@@ -272,11 +260,11 @@ class FakeCuda:
 
     @api
     def cudaEventCreateWithFlags(self, flags):
-        return self._new("event", timed=flags != self.cudaEventDisableTiming, record=None)
+        return self.new("event", timed=flags != self.cudaEventDisableTiming, record=None)
 
     @api
     def cudaEventDestroy(self, event):
-        self._destroy(event, "event")
+        self.destroy(event, "event")
 
     @api
     def cudaEventRecord(self, event, stream):
@@ -314,19 +302,19 @@ class FakeCuda:
         self.check(self.live(stream, "stream").capture is not None, "not capturing")
         work = stream.capture
         stream.capture = None
-        return self._new("graph", work=work)
+        return self.new("graph", work=work)
 
     @api
     def cudaGraphInstantiate(self, graph, flags):
-        return self._new("executable graph", work=self.live(graph, "graph").work)
+        return self.new("executable graph", work=self.live(graph, "graph").work)
 
     @api
     def cudaGraphDestroy(self, graph):
-        self._destroy(graph, "graph")
+        self.destroy(graph, "graph")
 
     @api
     def cudaGraphExecDestroy(self, graphExec):
-        self._destroy(graphExec, "executable graph")
+        self.destroy(graphExec, "executable graph")
 
     @api
     def cudaGraphLaunch(self, graphExec, stream):

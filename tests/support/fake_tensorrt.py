@@ -53,6 +53,7 @@ def fake_tensorrt(cuda, name, version):
     NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": int(not is_rtx)})
     ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
     DynamicShapesKernelSpecializationStrategy = enum.Enum("DynamicShapesKernelSpecializationStrategy", "EAGER")
+    LayerInformationFormat = enum.Enum("LayerInformationFormat", "JSON")
     MemoryPoolType = enum.Enum("MemoryPoolType", "WORKSPACE")
     ComputeCapability = enum.Enum("ComputeCapability", "CURRENT SM86")
 
@@ -219,6 +220,12 @@ def fake_tensorrt(cuda, name, version):
         def set_runtime_cache(self, cache):
             return True
 
+    class EngineInspector:
+        def get_engine_information(self, format):
+            """By default it gives names alone. These have the form of those in TensorRT-RTX's build log."""
+            names = ["__myl_CasMul_myl0_0", "_gemm_mha_v2_myl0_1", "_gemm_mha_v2_myl1_1 [profile 1]"]
+            return json.dumps({"Layers": names})
+
     class ICudaEngine:
         device_memory_size_v2 = _SCRATCH
 
@@ -251,6 +258,9 @@ def fake_tensorrt(cuda, name, version):
 
         def get_tensor_mode(self, name):
             return TensorIOMode.INPUT if self._tensors[name].is_input else TensorIOMode.OUTPUT
+
+        def create_engine_inspector(self):
+            return EngineInspector()
 
         def create_runtime_config(self):
             check(is_rtx, "TensorRT 10.3 has no create_runtime_config")

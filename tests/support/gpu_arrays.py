@@ -17,6 +17,7 @@ class _Produced:
         height, width = pixels.shape[:2]
         self.cuda = cuda
         self.stream = stream
+        self.device = device
         self.buffer = np.zeros((height, width + 5, *pixels.shape[2:]), dtype=pixels.dtype)
         self.view = self.buffer[:, :width]
         cuda.adopt(self.buffer, device)
@@ -48,9 +49,11 @@ class DLPackArray(_Produced):
     """As PyTorch does. The capsule is numpy's own, with its device changed."""
 
     def __dlpack_device__(self):
-        return 2, 0
+        return 2, self.device
 
     def __dlpack__(self, stream=None):
+        if self.device != self.cuda.current_device:  # as in pytorch/pytorch, torch/_tensor.py
+            raise BufferError("The tensor is on another device than the current one")
         event = self.cuda.cudaEventCreateWithFlags(0)[1]
         self.cuda.cudaEventRecord(event, self.stream)
         self.cuda.cudaStreamWaitEvent(stream, event, 0)

@@ -21,7 +21,7 @@ from czsl_core.memory import peak_memory_mb
 from czsl_core.types import Array, StrPath
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.base import Backend
-from czsl_runtime.backends.registry import GPU_BACKENDS
+from czsl_runtime.backends.registry import GPU_BACKENDS, as_run_by
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.predictor import Predictor
 from czsl_runtime.session import Session
@@ -149,7 +149,7 @@ def bench(
 
     return Benchmark(
         backend=backend_name,
-        precision=stored.manifest.precision,
+        precision=as_run_by(stored, backend_name).manifest.precision,
         conditions=conditions,
         batches=batches,
         image_size=image_size,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from czsl_benchmarks.speed.latency import Benchmark, bench
+from czsl_benchmarks.system.bare_encoder import BareEncoder, measure_bare_encoder
 from czsl_benchmarks.system.machine import Machine
 from czsl_core import isolation
 from czsl_core.errors import CzslError, require_training
@@ -14,13 +15,13 @@ from czsl_core.log import log
 from czsl_core.types import StrPath
 from czsl_export.verify import verify
 from czsl_runtime import EngineOptions
-from czsl_runtime.backends.registry import BACKENDS, probe
+from czsl_runtime.backends.registry import BACKENDS, GPU_BACKENDS, probe
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.selfcheck import Check
 from czsl_runtime.timing import SECONDS
 
 # What a report tells of the bundle. It is meant to be shared, so it leaves out the labels.
-_BUNDLE_KEYS = ("method", "backbone", "precision", "framing", "frame_size", "compression")
+_BUNDLE_KEYS = ("method", "backbone", "precision", "framing", "frame_size", "compression", "gpu_encoder")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Finding:
         detail: What was checked if it works, and otherwise the cause and the fix.
         checks: The comparisons with a bundle's expected outputs, if it ran one.
         benchmark: Its speed on that bundle, if it was timed.
+        bare_encoder: The speed and the layers of that bundle's encoder alone, if it was timed on a GPU.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Finding:
     detail: str
     checks: tuple[Check, ...] = ()
     benchmark: Benchmark | None = None
+    bare_encoder: BareEncoder | None = None
 
 
 @dataclass(frozen=True)
@@ -122,8 +125,13 @@ def _run_backend(name: str, bundle: StrPath | None, engine: EngineOptions, secon
     if not verification.passed:
         detail = f"It gives wrong outputs. Run: czsl-export verify {bundle} --backend {name}"
         return Finding(name, False, detail, verification.checks)
-    benchmark = None if seconds is None else bench(bundle, backend=name, engine=engine, seconds=seconds)
-    return Finding(name, True, "It gives the bundle's expected outputs.", verification.checks, benchmark)
+    benchmark = None
+    bare_encoder = None
+    if seconds is not None:
+        benchmark = bench(bundle, backend=name, engine=engine, seconds=seconds)
+        if name in GPU_BACKENDS:
+            bare_encoder = measure_bare_encoder(Bundle.open(bundle), name, engine, seconds)
+    return Finding(name, True, "It gives the bundle's expected outputs.", verification.checks, benchmark, bare_encoder)
 
 
 def _check_training() -> Finding:

@@ -42,8 +42,10 @@ def export(
     context: typer.Context,
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or a bundle when exporting for another runtime.")],
     out: Annotated[Path, typer.Option(help="The bundle's folder, or the file or folder for another runtime.")],
-    precision: Annotated[Precision, typer.Option(help="The image encoder's. int8 needs --data.")] = Precision.fp32,
-    backend: Annotated[str, typer.Option(help="The backend that fp32 and int8 are made for.")] = "onnx-cpu",
+    precision: Annotated[
+        Precision | None, typer.Option(help="Default: fp32 for a CPU, and fp16 for a GPU. int8 needs --data.")
+    ] = None,
+    backend: Annotated[str | None, typer.Option(help="Make a smaller bundle, for this backend alone.")] = None,
     data: Annotated[Path | None, typer.Option(help="Photos for int8 calibration and for measuring parity.")] = None,
     single_file: Annotated[bool, _target("--single-file", "Write one self-contained ONNX file.")] = False,
     triton: Annotated[bool, _target("--triton", "Write a Triton model repository.")] = False,
@@ -64,12 +66,14 @@ def export(
 
     if deepstream or triton_plan:  # these run on TensorRT alone
         backend = "tensorrt"
+    elif single_file:
+        backend = backend or "onnx-cpu"
 
     def write_bundle(folder: Path) -> Path:
         czsl.export(
             run,
             folder,
-            precision=precision.value,
+            precision=precision.value if precision else None,
             scorer=scorer.value,
             backend=backend,
             data=data,
@@ -99,7 +103,7 @@ def export(
     with tempfile.TemporaryDirectory() as folder:
         bundle = run if is_bundle else write_bundle(Path(folder) / "bundle")
         frame = deployment.get("frame_size")
-        files = czsl.export_standalone(bundle, out, target, name=name, force=force, frame_size=frame)
+        files = czsl.export_standalone(bundle, out, target, name=name, force=force, frame_size=frame, backend=backend)
     if as_json:
         print_json({"files": files})
     else:
@@ -144,7 +148,7 @@ def build(
         return
     action = "Found in the cache" if result.cached else f"Built in {result.seconds:.0f} s"
     print(f"{action}, with {result.backend} {result.version}:")
-    for file in filter(None, (result.resizer, result.encoder, result.scorer)):
+    for file in (result.encoder, result.scorer):
         print(f"  {file}")
     if result.gpu is None:
         print("There is no GPU for them here, so the engines have not been run.")
@@ -154,7 +158,7 @@ def build(
 
 def _refuse_bundle_flags(context: typer.Context, bundle: Path) -> None:
     """Refuse the flags that decide how a bundle is made, since this one exists. Its frame size may still be changed."""
-    for flag in ("precision", "scorer", "backend", "data", *flags_of(Deployment)):
+    for flag in ("precision", "scorer", "data", *flags_of(Deployment)):
         source = context.get_parameter_source(flag)
         if flag != "frame_size" and source is not None and source.name == "COMMANDLINE":
             raise CzslError(f"{bundle} is a bundle, so {spelling(flag)} is settled. Leave it out, or give the run.")

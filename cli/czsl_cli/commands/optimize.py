@@ -12,13 +12,17 @@ from czsl_cli.output.optimization import print_optimization
 from czsl_core.options import Budget, EngineOptions
 
 _BUDGET = "The accuracy budget"
+_BACKEND_HELP = "onnx-cpu, onnx-cuda, tensorrt or tensorrt-rtx. Default: onnx-cpu, with an fp16 encoder for GPUs."
 
 
 def optimize(
     run: options.Run,
     data: options.DataOrPhotos,
     out: options.BundleOut,
-    backend: Annotated[str, typer.Option(help="onnx-cpu, onnx-cuda, tensorrt or tensorrt-rtx.")] = "onnx-cpu",
+    backend: Annotated[
+        str | None,
+        typer.Option(help=_BACKEND_HELP),
+    ] = None,
     minutes: Annotated[float, typer.Option(help="Time limit. A candidate that would overrun is skipped.")] = 30.0,
     unlabelled: options.Unlabelled = None,
     *,

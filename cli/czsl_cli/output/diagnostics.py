@@ -40,16 +40,19 @@ def print_doctor_report(result: DoctorReport) -> None:
 
     timings = [
         (
-            benchmark.backend,
+            f"{benchmark.backend}, {benchmark.precision}",
             f"{benchmark.batches[0].latency.median:.2f}",
+            f"{bare.latency.median:.2f}" if (bare := finding.bare_encoder) else "",
             f"{benchmark.frame_1080p_to_top5.median:.2f}",
             f"{benchmark.batches[-1].images_per_second:.1f}",
+            str(bare.fused_attention) if bare else "",
         )
         for finding in result.backends
         if (benchmark := finding.benchmark)
     ]
     if timings:
-        print_table(("Backend", "Median ms", "From a 1080p frame", "Images/s in batches"), timings)
+        header = ("Backend", "Median ms", "Bare encoder", "From a 1080p frame", "Images/s, batched", "Fused attention")
+        print_table(header, timings)
 
 
 def print_machine(machine: Machine) -> None:

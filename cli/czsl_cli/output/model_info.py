@@ -70,17 +70,22 @@ def _training_rows(run: dict[str, Any]) -> _Rows:
 
 
 def _export_rows(bundle: dict[str, Any]) -> _Rows:
-    precision = bundle["precision"]
-    if bundle["overflow_layers"]:
-        precision += f", with {len(bundle['overflow_layers'])} layers kept in fp32 to avoid overflow"
     frame = bundle["frame_size"]
+    gpu = bundle["gpu_encoder"]
+    precision = _describe_precision(bundle)
     return [
-        *([("Frames", f"{frame['width']} x {frame['height']}, resized on a GPU")] if frame else []),
+        *([("Frames", f"{frame['width']} x {frame['height']}")] if frame else []),
         ("Scoring", f"{bundle['world']} world, fused in {bundle['fusion']['space']} space"),
-        ("Precision", precision),
+        ("Precision", f"{precision} on a CPU, and on a GPU {_describe_precision(gpu)}" if gpu else precision),
         *_calibration_rows(bundle),
         ("Parity", format_parity(bundle["parity"]) if bundle["parity"] else "not measured on photos"),
+        *([("Parity for GPUs", format_parity(gpu["parity"]))] if gpu and gpu["parity"] else []),
     ]
+
+
+def _describe_precision(encoder: dict[str, Any]) -> str:
+    kept = len(encoder["overflow_layers"])
+    return encoder["precision"] + (f", with {kept} layers kept in fp32 to avoid overflow" if kept else "")
 
 
 def _calibration_rows(bundle: dict[str, Any]) -> _Rows:

@@ -89,16 +89,19 @@ def decode(
 
 
 def check_array(pixels: Array) -> Array:
-    """Return an array if it is a uint8 image: RGB [height, width, 3], or grey [height, width] or [height, width, 1]."""
-    is_rgb_or_grey = pixels.ndim >= 2 and pixels.shape[2:] in ((3,), (1,), ())
+    """Return a uint8 image as RGB [height, width, 3], or as grey [height, width] or [height, width, 1].
+
+    A fourth channel is dropped, since a camera's is only padding.
+    """
+    is_rgb_or_grey = pixels.ndim >= 2 and pixels.shape[2:] in ((3,), (4,), (1,), ())
     if pixels.dtype != np.uint8 or not is_rgb_or_grey or not pixels.size:
         raise ImageError(
-            "An array must be uint8 RGB of shape [height, width, 3], or grey of shape [height, width], "
+            "An array must be uint8 RGB of shape [height, width, 3 or 4], or grey of shape [height, width], "
             f"not {pixels.dtype} {list(pixels.shape)}."
         )
     height, width = pixels.shape[:2]
     _check_pixel_count("The array", width, height)
-    return pixels
+    return pixels[..., :3] if pixels.shape[2:] == (4,) else pixels
 
 
 def read_file(source: object) -> ImageFile:

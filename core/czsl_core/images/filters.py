@@ -1,4 +1,4 @@
-"""The weights of Pillow's antialiased filters, for the resizes that are computed as matrix products."""
+"""The weights of Pillow's antialiased filters, for the resizes that Pillow does not compute."""
 
 from typing import Literal
 

@@ -65,8 +65,9 @@ class Preprocessing:
 
     def load(self, source: ImageSource) -> Array:
         """Decode and resize an image to uint8 RGB [size, size, 3]. An array that has this shape is not copied."""
-        if isinstance(source, np.ndarray) and source.shape[2:] == (3,):
-            height, width, _ = check_array(source).shape
+        if isinstance(source, np.ndarray) and source.shape[2:] in ((3,), (4,)):
+            source = check_array(source)
+            height, width, _ = source.shape
             if height == width == self.size:
                 return np.ascontiguousarray(source)
             if self._shrinks_fast(width, height):

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,8 +114,9 @@ class FolderFormat:
                 f"{path} has format {version}, and this release reads up to {self.version}. Upgrade czsl-export."
             )
         checksums = self._verify_index(path, index)
-        for name in sorted({*self.files, *checksums}):
-            self._verify_file(folder, name, checksums.get(name))
+        with ThreadPoolExecutor(2) as pool:  # so that a bundle's second encoder does not delay its start
+            names = sorted({*self.files, *checksums})
+            list(pool.map(lambda name: self._verify_file(folder, name, checksums.get(name)), names))
         body = {key: value for key, value in index.items() if key not in _FORMAT_KEYS}
         try:
             self.upgrade(body, index["format_version"])

@@ -57,7 +57,7 @@ class Deployment(Goal):
     background: Annotated[
         StrPath | None, Flag("Photos of nothing relevant, such as an empty belt, to reject.", "DIR")
     ] = None
-    frame_size: Annotated[tuple[int, int] | None, Flag("Resize a camera's frames of this size on the GPU.", "WxH")] = (
+    frame_size: Annotated[tuple[int, int] | None, Flag("Have one ONNX file take whole frames of this size.", "WxH")] = (
         None
     )
 

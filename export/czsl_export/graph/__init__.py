@@ -3,7 +3,7 @@
 - `encoder`: the image encoder and heads, exported by `trace` and simplified by `passes`.
 - `convolutions`: a ViT's linear layers in the form that a CPU runs fastest in fp32.
 - `scorer`: from queries to the top k pairs, written node by node with `builder`.
-- `resizer`: from a camera's frames to the encoder's input, written likewise.
+- `resizer`: the nodes with which a single file takes a camera's frames.
 - `single_file`: all merged into one model, for servers that do not use the runtime.
 - `ir_utils` and `activations`: finding layers and capturing activations, which the passes and quantization build on.
 """

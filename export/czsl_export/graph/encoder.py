@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from czsl_export.graph.passes import TRANSLATIONS, fold_layer_scales, fold_weights, take_shapes_after_cast
 from czsl_export.graph.trace import trace
-from czsl_runtime.bundle import ENCODER, ENCODER_DATA
+from czsl_runtime.bundle import DATA_SUFFIX
 from czsl_train.model import Model
 
 # An ONNX file cannot exceed 2 GiB, so larger weights go into a file of external data.
@@ -42,13 +42,13 @@ class EncoderGraph:
         nodes_and_copies = zip(self.model.graph, model.graph, strict=True)
         return EncoderGraph(model, [copied for node, copied in nodes_and_copies if node in in_backbone])
 
-    def save(self, folder: Path) -> None:
-        """Strip the exporter's metadata, and write the model into a bundle's folder."""
+    def save(self, path: Path) -> None:
+        """Strip the exporter's metadata, and write the model to a file."""
         _clear_metadata(self.model)
         tensors = [value.const_value for value in self.model.graph.initializers.values()]
         weight_bytes = sum(tensor.nbytes for tensor in tensors if tensor is not None)
-        external_data = ENCODER_DATA if weight_bytes > _SINGLE_FILE_BYTES else None
-        ir.save(self.model, folder / ENCODER, external_data=external_data)
+        external_data = path.name + DATA_SUFFIX if weight_bytes > _SINGLE_FILE_BYTES else None
+        ir.save(self.model, path, external_data=external_data)
 
 
 def encoder_graph(model: Model) -> EncoderGraph:

@@ -1,48 +1,56 @@
-"""Builds the resizer's ONNX graph: from a camera's frames to the encoder's input, by two matrix products.
+"""Adds Pillow's antialiased resize to an ONNX graph, for runtimes that take whole frames. TensorRT has no such Resize.
 
-TensorRT has no antialiased Resize. `czsl_runtime.resizing` computes the matrices.
+Resizing an axis is a product with a matrix that is nearly all zeros. So each band of its rows is multiplied with only
+the pixels that it reads.
 """
 
-from collections.abc import Mapping
-
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
+from czsl_core.images.filters import Interpolation, filter_weights
 from czsl_core.images.preprocess import Preprocessing
-from czsl_export.graph.builder import GraphBuilder, Operand
-from czsl_runtime.resizing import FrameSize, resizer_inputs
+from czsl_core.types import Array
+from czsl_export.graph.builder import GraphBuilder
+from czsl_runtime.frame_size import FrameSize
+
+# Output pixels in a band. Fewer waste less arithmetic, and copy more of the pixels that neighbouring bands share.
+_BAND = 16
 
 
-def resizer_graph(preprocessing: Preprocessing, frame: FrameSize) -> onnx.ModelProto:
-    """Build the graph from `frames` [B, H, W, 3] and the `resizer_inputs` to `pixels` [B, S, S, 3], both uint8.
-
-    `frame` is the size of the largest image, W x H.
-    """
+def add_resize(op: GraphBuilder, preprocessing: Preprocessing, frame: FrameSize) -> str:
+    """Add the nodes that resize uint8 `frames` [B, H, W, 3] to float32 [B, S, S, 3], in whole numbers up to 255."""
     size = preprocessing.size
-    arrays = resizer_inputs(preprocessing, frame)
-    op = GraphBuilder()
-    resized = add_resize(op, {name: name for name in arrays}, frame, size)
-    op.output(op("Cast", resized, to=TensorProto.UINT8), "pixels")
+    layout = preprocessing.layout(frame.width, frame.height)
+    outputs = np.arange(size)
+    vertical = _matrix(layout.top + outputs, frame.height, layout.height, preprocessing.interpolation)
+    horizontal = _matrix(layout.left + outputs, frame.width, layout.width, preprocessing.interpolation)
 
-    frames = helper.make_tensor_value_info("frames", TensorProto.UINT8, ["batch", *frame.shape])
-    pixels = helper.make_tensor_value_info("pixels", TensorProto.UINT8, ["batch", size, size, 3])
-    return op.model("resizer", frames, arrays, [pixels])
-
-
-def add_resize(op: GraphBuilder, inputs: Mapping[str, Operand], frame: FrameSize, size: int) -> str:
-    """Add the nodes that resize the value `frames` to float32 [B, size, size, 3], in whole numbers from 0 to 255.
-
-    `inputs` are the `resizer_inputs`, as constants or as names. As in Pillow, each of the two passes is rounded.
-    """
-    planar_rows = op("Transpose", op("Cast", "frames", to=TensorProto.FLOAT), perm=[0, 1, 3, 2])
-    narrow = op("MatMul", op("Reshape", planar_rows, [-1, 3 * frame.height, frame.width]), inputs["horizontal"])
-    rows = op("Reshape", _round_to_levels(op, narrow), [-1, frame.height, 3 * size])
-    square = op("Reshape", op("MatMul", inputs["vertical"], rows), [-1, size, 3, size])
-    rgb = op("Gather", square, inputs["channels"], axis=2)
-    return _round_to_levels(op, op("Transpose", rgb, perm=[0, 1, 3, 2]))
+    short = _resize_rows(op, op("Cast", "frames", to=TensorProto.FLOAT), vertical, frame.width)
+    turned = _resize_rows(op, op("Transpose", short, perm=[0, 2, 1, 3]), horizontal, size)
+    return op("Transpose", turned, perm=[0, 2, 1, 3])
 
 
-def _round_to_levels(op: GraphBuilder, values: str) -> str:
-    rounded = op("Floor", op("Add", values, np.array(0.5, np.float32)))
+def _matrix(positions: Array, length: int, new_length: int, interpolation: Interpolation) -> Array:
+    """Weigh an axis's pixels for each of some `positions` after its resize. A position outside the image is padding."""
+    scale = length / new_length
+    weights = filter_weights(np.arange(length) + 0.5 - (positions[:, None] + 0.5) * scale, scale, interpolation)
+    is_inside = (positions >= 0) & (positions < new_length)
+    weights[is_inside] /= weights[is_inside].sum(axis=1, keepdims=True)
+    return (weights * is_inside[:, None]).astype(np.float32)
+
+
+def _resize_rows(op: GraphBuilder, images: str, matrix: Array, width: int) -> str:
+    """Multiply `images` [B, L, width, 3] by `matrix` [S, L], and round to whole levels as Pillow does."""
+    size, length = matrix.shape
+    bands = np.pad(matrix, ((0, -size % _BAND), (0, 0))).reshape(-1, _BAND, length)
+    is_read = np.count_nonzero(bands, axis=1) > 0
+    starts = is_read.argmax(axis=1)
+    ends = np.where(is_read.any(axis=1), length - is_read[:, ::-1].argmax(axis=1), 0)
+    span = int((ends - starts).max())
+    rows = np.minimum(starts, length - span)[:, None] + np.arange(span)
+
+    windows = op("Gather", op("Reshape", images, [-1, length, 3 * width]), rows.astype(np.int32), axis=1)
+    blended = op("MatMul", np.take_along_axis(bands, rows[:, None], axis=2), windows)
+    resized = op("Slice", op("Reshape", blended, [-1, len(bands) * _BAND, width, 3]), [0], [size], [1])
+    rounded = op("Floor", op("Add", resized, np.array(0.5, np.float32)))
     return op("Clip", rounded, np.array(0, np.float32), np.array(255, np.float32))

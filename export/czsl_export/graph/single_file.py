@@ -13,8 +13,8 @@ from czsl_export.graph.builder import GraphBuilder
 from czsl_export.graph.resizer import add_resize
 from czsl_runtime.backends.base import Outputs
 from czsl_runtime.backends.onnx_cpu import cpu_session
-from czsl_runtime.bundle import ENCODER, ENCODER_DATA, SCORER, Bundle
-from czsl_runtime.resizing import FrameSize, resizer_inputs
+from czsl_runtime.bundle import DATA_SUFFIX, SCORER, Bundle
+from czsl_runtime.frame_size import FrameSize
 from czsl_runtime.scoring.confidence import Confidence
 from czsl_runtime.scoring.rejection import Gate, Rejection
 from czsl_runtime.selfcheck import Check, check_outputs, check_resizer
@@ -30,12 +30,12 @@ def single_file_graph(bundle: Bundle) -> onnx.ModelProto:
     Its metadata holds the vocabulary and the preprocessing. docs/serving.md lists its outputs.
     """
     scorer_inputs = bundle.scorer.graph_inputs()
-    encoder_bytes = (bundle.folder / ENCODER).stat().st_size
+    encoder_bytes = (bundle.folder / bundle.encoder).stat().st_size
     scorer_bytes = sum(array.nbytes for array in scorer_inputs.values())
-    if ENCODER_DATA in bundle.checksums or encoder_bytes + scorer_bytes > _MOST_BYTES:
+    if bundle.encoder + DATA_SUFFIX in bundle.checksums or encoder_bytes + scorer_bytes > _MOST_BYTES:
         raise CzslError("One ONNX file cannot pass 2 GiB, and this would. Use --precision fp16, or --scorer int8.")
 
-    model = onnx.load(bundle.folder / ENCODER)
+    model = onnx.load(bundle.folder / bundle.encoder)
     _append_scorer(model.graph, onnx.load(bundle.folder / SCORER).graph, scorer_inputs)
     _append_outputs(model.graph, bundle)
     _name_nodes(model.graph)
@@ -69,9 +69,8 @@ def take_float_planes(model: onnx.ModelProto, bundle: Bundle) -> None:
 def take_frames(model: onnx.ModelProto, bundle: Bundle, frame_size: FrameSize) -> None:
     """Change a single-file model's input to `frames`, uint8 RGB of a camera's size, and check how it resizes them."""
     graph = model.graph
-    preprocessing = bundle.manifest.framing
     op = GraphBuilder("resizer/")
-    op.output(add_resize(op, resizer_inputs(preprocessing, frame_size), frame_size, preprocessing.size), "pixels")
+    op.output(add_resize(op, bundle.manifest.framing, frame_size), "pixels")
     frames = helper.make_tensor_value_info("frames", TensorProto.UINT8, [_batch_dimension(graph), *frame_size.shape])
     graph.input[0].CopyFrom(frames)
     for position, node in enumerate(op.nodes):

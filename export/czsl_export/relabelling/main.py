@@ -24,7 +24,7 @@ from czsl_export.relabelling.label_set import read_label_set
 from czsl_export.relabelling.new_words import calibrate_new_words, warn_of_new_words
 from czsl_export.relabelling.recalibration import Recalibration
 from czsl_export.verify import require_origin
-from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, ENCODER_DATA, FRONT, RESIZER, VALIDATION, Bundle, write_arrays
+from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER_FILES, FRONT, VALIDATION, Bundle, write_arrays
 from czsl_runtime.calibration import FOLDS, HeldOut
 from czsl_runtime.manifest import AddedWords, Manifest, Relabelled
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
@@ -37,7 +37,7 @@ from czsl_train.run import Run
 
 # How many of the bundle's pairs are encoded again to check that it comes from the run, at most.
 _COMPARED_PAIRS = 64
-_COPIED_FILES = {ENCODER, ENCODER_DATA, RESIZER, VALIDATION, FRONT, FOLDS}
+_COPIED_FILES = {*ENCODER_FILES, VALIDATION, FRONT, FOLDS}
 
 
 def relabel_bundle(
@@ -88,6 +88,7 @@ def relabel_bundle(
         scorer, calibration = recalibration.calibrate(scorer)
     recalibration.warn(scorer, calibration)
 
+    gpu_encoder = bundle.manifest.gpu_encoder
     has_every_pair = len(pairs) == len(vocabulary.states) * len(vocabulary.objects)
     manifest = dataclasses.replace(
         bundle.manifest,
@@ -97,6 +98,7 @@ def relabel_bundle(
         top_k=min(GRAPH_TOP_K, len(pairs)),
         calibration=calibration,
         parity=None,
+        gpu_encoder=gpu_encoder and dataclasses.replace(gpu_encoder, parity=None),
         vocabulary=vocabulary,
         compression=compression,
         relabelled=Relabelled(trained, recalibration.held_out.photo_count, recalibration.is_borrowed),
@@ -152,6 +154,7 @@ def _write_with_same_encoder(bundle: Bundle, scorer: Scorer, manifest: Manifest,
         for name in bundle.checksums.keys() & _COPIED_FILES:
             shutil.copyfile(bundle.folder / name, folder / name)
         expected = bundle.expected()
-        write_arrays(folder, scorer, expected_outputs(expected.pixels, expected.queries, scorer))
+        scores = expected_outputs(expected.pixels, expected.queries, scorer).scores
+        write_arrays(folder, scorer, dataclasses.replace(expected, scores=scores))
         write_scorer_graphs(folder, scorer, manifest.top_k)
         return finish_bundle(folder, manifest).manifest

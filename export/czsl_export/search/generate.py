@@ -18,12 +18,14 @@ from czsl_core.log import log
 from czsl_core.options import Budget, Deployment
 from czsl_core.types import Array
 from czsl_export.bundle_writer import BundleWriter, int8_form_for
+from czsl_export.gpu_encoder import Reference
 from czsl_export.inference.deployment import background_of, deployed_scorer, with_background
 from czsl_export.parity import Answers, Photos
 from czsl_export.quantization.scorer_compression import compress
 from czsl_export.search.candidates import BUNDLES, Candidate
 from czsl_export.search.measure import CandidateMeasurer
 from czsl_export.search.space import EncoderShape, explore, explore_self, explore_student
+from czsl_runtime.bundle import Bundle
 from czsl_runtime.calibration import calibrate
 from czsl_runtime.manifest import Int8Form, Precision
 from czsl_runtime.scoring.pair_matrix import ScorerForm
@@ -47,12 +49,14 @@ _STOPPING = "Stopping the search, and choosing among the candidates so far."
 _STOPPED = "The search was stopped."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _WrittenBundle:
     name: str
     folder: str
     variant: EncoderSpec
     precision: Precision
+    run: Run
+    queries: Array
 
     def is_milder_than(self, other: "_WrittenBundle") -> bool:
         precisions = get_args(Precision)  # from the most exact
@@ -137,8 +141,16 @@ class Search:
                 explore_student(backbone, teacher.run.record.framing.size, lambda: self._last_shape, self._try_variant)
         except KeyboardInterrupt:  # between two variants
             log.warning(_STOPPING)
-        finally:
-            shutil.rmtree(self._runs_folder, ignore_errors=True)
+
+    def add_gpu_encoder(self, name: str, bundle: Bundle, photos: Photos, run_answers: Answers) -> None:
+        """Give a candidate's staged copy an encoder for GPUs, and record its parity on the first held-out `photos`."""
+        written = next(written for written in self._written if written.name == name)
+        writer = self._bundle_writer(written.run, Model.load(written.run))
+        writer.add_gpu_encoder(bundle, Reference(photos, written.queries[: len(photos.images)], run_answers))
+
+    def close(self) -> None:
+        """Delete the variants' runs."""
+        shutil.rmtree(self._runs_folder, ignore_errors=True)
 
     def candidates(self) -> tuple[Candidate, ...]:
         """List the bundles written so far, the reference first."""
@@ -224,7 +236,7 @@ class Search:
         for precision, scorer_form in self._formats(int8_form):
             number = len(self._written) + 1
             written = _WrittenBundle(
-                self._unique_name(name, precision, scorer_form), f"{number:02}", variant, precision
+                self._unique_name(name, precision, scorer_form), f"{number:02}", variant, precision, run, queries
             )
             folder = self._folder / written.folder
             try:

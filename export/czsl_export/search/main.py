@@ -1,8 +1,8 @@
 """Runs the search for the fastest bundle, here or for a device."""
 
-import contextlib
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from czsl_core.errors import CzslError
@@ -27,7 +27,7 @@ def optimize_run(
     out: Path,
     budget: Budget,
     *,
-    backend: str,
+    backend: str | None,
     minutes: float,
     students: Sequence[str],
     deployment: Deployment,
@@ -40,6 +40,8 @@ def optimize_run(
     deadline = time.monotonic() + 60 * minutes
     if not minutes >= 0 or not seconds > 0:
         raise CzslError("The minutes must be 0 or more, and the seconds above 0.")
+    is_for_any_backend = backend is None
+    backend = backend or "onnx-cpu"
     # Refuse a bad backend or state before any work is done.
     int8_form_for(backend)
     if teacher.dataset is None:
@@ -56,7 +58,7 @@ def optimize_run(
         if runs_here and out.resolve().is_relative_to(candidates.resolve()):
             raise CzslError("The bundle cannot be inside the folder of candidates. Choose another --out.")
 
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         if candidates:
             if candidates.resolve() != out.resolve():  # which is claimed already
                 stack.enter_context(exclusive(candidates))
@@ -81,7 +83,7 @@ def optimize_run(
                 )
             stack.enter_context(measurer)
 
-        search = Search(teacher, folder, backend, deployment, budget, deadline, measurer)
+        search = stack.enter_context(closing(Search(teacher, folder, backend, deployment, budget, deadline, measurer)))
         search.run(students)
         CANDIDATES_FORMAT.write_index(folder, Candidates(backend, budget, search.candidates(), search.untried))
         if measurer is None:
@@ -90,7 +92,9 @@ def optimize_run(
             )
         # A milder candidate may have been made after the one that it casts doubt on.
         measurer.update_candidates(search.candidates())
-        return write_best(measurer, out, search.untried, candidates)
+        return write_best(
+            measurer, out, search.untried, candidates, search.add_gpu_encoder if is_for_any_backend else None
+        )
 
 
 def _runs_here(backend: str) -> bool:

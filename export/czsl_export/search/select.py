@@ -1,7 +1,7 @@
 """Selects the fastest candidate within a budget. It needs no torch, so it runs on the device."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from czsl_core.images.discovery import find_photos
 from czsl_core.io.locking import exclusive
 from czsl_core.options import Budget, split_options
 from czsl_core.types import StrPath
-from czsl_export.parity import Photos, measure_parity
+from czsl_export.parity import Answers, Photos, measure_parity
 from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Candidates
 from czsl_export.search.measure import CandidateMeasurer, Trial, rows_by_state
 from czsl_export.search.pareto_plot import draw_front
@@ -95,11 +95,15 @@ def pick(
 
 
 def write_best(
-    measurer: CandidateMeasurer, out: Path, untried: Mapping[str, str], candidates: Path | None
+    measurer: CandidateMeasurer,
+    out: Path,
+    untried: Mapping[str, str],
+    candidates: Path | None,
+    add_gpu_encoder: Callable[[str, Bundle, Photos, Answers], None] | None = None,
 ) -> Optimization:
     """Write the fastest candidate that is within the budget, with its measurements and a plot of all candidates.
 
-    `untried` and `candidates` are as in `Optimization`.
+    `untried` and `candidates` are as in `Optimization`. `add_gpu_encoder` is as in `Search`.
     """
     reference = next(iter(measurer.measurements.values()))
     while True:
@@ -135,7 +139,9 @@ def write_best(
         validation = HeldOut.of(predictions.queries[:0], np.empty((0, 2), np.int64))
         if photos.split:
             validation = photos.held_out(predictions.queries)
-        chosen.bundle.copy_with_manifest(folder, manifest, validation)
+        bundle = chosen.bundle.copy_with_manifest(folder, manifest, validation)
+        if add_gpu_encoder:
+            add_gpu_encoder(best.name, bundle, photos, run_predictions)
     warn_of_weak_points(chosen.bundle.scorer, chosen.calibration)
     return Optimization(
         backend=measurer.backend,

@@ -7,6 +7,9 @@ from typing import Literal
 from czsl_core.errors import CzslError
 
 Target = Literal["single-file", "triton", "triton-plan", "deepstream"]
+TENSORRT_TARGETS = ("triton-plan", "deepstream")
+# The second is written only for a bundle that has an encoder for GPUs.
+_TRITON_FILES = ("1/model.onnx", "1/model-gpu.onnx", "states.txt", "objects.txt", "config.pbtxt")
 
 
 def target_files(out: Path, target: Target, name: str, force: bool) -> list[Path]:
@@ -16,7 +19,7 @@ def target_files(out: Path, target: Target, name: str, force: bool) -> list[Path
     """
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise CzslError(f"A model's name may contain only letters, digits, '_', '.' and '-', and '{name}' does not.")
-    triton_files = [f"{name}/{file}" for file in ("1/model.onnx", "states.txt", "objects.txt", "config.pbtxt")]
+    triton_files = [f"{name}/{file}" for file in _TRITON_FILES]
     files_by_target = {
         "single-file": ["."],
         "triton": triton_files,

@@ -15,6 +15,8 @@ _DATA_TYPES: dict[int, str] = {
     onnx.TensorProto.INT32: "INT32",
     onnx.TensorProto.UINT8: "UINT8",
 }
+# Triton chooses a GPU's file by its compute capability alone. Any other, like a CPU, gets model.onnx.
+_COMPUTE_CAPABILITIES = "6.0 6.1 7.0 7.2 7.5 8.0 8.6 8.7 8.8 8.9 9.0 10.0 10.1 10.3 11.0 12.0 12.1"
 _LABELLED_OUTPUTS = ("states", "objects")
 
 
@@ -32,6 +34,10 @@ def triton_files(model: onnx.ModelProto, bundle: Bundle, name: str, plan: str | 
             'platform: "tensorrt_plan"',
             f'default_model_filename: "{plan}"',
         ]
+    elif bundle.manifest.gpu_encoder:
+        config = ['backend: "onnxruntime"', _CUDNN_SEARCH]
+        for capability in _COMPUTE_CAPABILITIES.split():
+            config.append(f'cc_model_filenames {{ key: "{capability}" value: "model-gpu.onnx" }}')
     elif bundle.manifest.int8:
         config = ['backend: "onnxruntime"', "instance_group { kind: KIND_CPU }"]
     else:

@@ -3,7 +3,7 @@
 To add one:
 
 1. Subclass `Backend` from `base.py` in a new file here. `onnx_cpu.py` is the shortest example, but its
-   `CPU_SCORER` graph is for ONNX Runtime alone: load `ENCODER` and `SCORER`, which `bundle.py` names. Import its
+   `CPU_SCORER` graph is for ONNX Runtime alone: load the bundle's `encoder` and `SCORER`. Import its
    library inside a function, with `czsl_core.errors.require`, so that the runtime still imports without it.
 2. Add a `BackendSpec` for it to `_SPECS` in `registry.py`, before `onnx-cpu`. `Predictor`, `export`, `bench` and
    `doctor` read that table. `auto` takes the first that can run, and only a GPU's outputs are checked on opening.
@@ -11,7 +11,7 @@ To add one:
 3. Add an extra that installs its library to `pyproject.toml`.
 4. Name it in the help of `--backend`, in `czsl_cli/options.py` and the commands `export` and `optimize`.
 5. For a GPU, give it a baseline in `benchmarks/scripts/gpu_check.py`, and a turn in the Makefile's `gpu-check`.
-   To resize frames and take arrays there, define `preprocess` and `run_resizer` with a `DevicePreprocessor`.
+   To resize frames and take arrays there, set its `preprocessor`.
 
 `czsl-export verify BUNDLE --backend NAME` then checks it against the bundle's expected outputs. A GPU backend is also
 picked up by `tests/runtime/backends/test_gpu_backends.py`, so add a mock of its library to the `gpu` fixture.

@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from czsl_core.errors import CzslError, ImageError
+from czsl_core.errors import CzslError
 from czsl_core.types import Array
-from czsl_runtime.backends.device_arrays import DeviceArray
-from czsl_runtime.resizing import FrameSize
+
+if TYPE_CHECKING:
+    from czsl_runtime.backends.device_preprocessing import DevicePreprocessor
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,12 +79,12 @@ class Backend(ABC):
     Attributes:
         name: The name that it is registered under.
         top_k: K, the number of scores that it returns for each image. For a bundle, this is `manifest.top_k`.
-        frame_size: The size of the host's frames that are better given to `preprocess` than resized there, if any.
+        preprocessor: What resizes frames and takes arrays on its GPU, if it has one.
     """
 
     name: str
     top_k: int
-    frame_size: FrameSize | None = None
+    preprocessor: "DevicePreprocessor | None" = None
 
     @abstractmethod
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
@@ -110,35 +112,6 @@ class Backend(ABC):
             An iterator over each batch's outputs, in order.
         """
         return (self.infer(frames, with_queries) for frames in batches)
-
-    def preprocess(self, image: Array | DeviceArray, bgr: bool) -> DevicePixels:
-        """Preprocess an image on the GPU. Once this returns, the image's owner may overwrite it.
-
-        Args:
-            image: An array on the GPU, or a uint8 frame on the host of the size `frame_size`.
-            bgr: Whether its channels are in OpenCV's order.
-
-        Returns:
-            An image for `infer`.
-
-        Raises:
-            ImageError: This backend cannot take the image.
-        """
-        raise ImageError(f"The array is on a GPU, and the backend {self.name} takes only those on the host.")
-
-    def run_resizer(self, frame: Array) -> Array:
-        """Run the graph `RESIZER`, in order to check it.
-
-        Args:
-            frame: uint8 RGB of the bundle's frame size.
-
-        Returns:
-            The resized image, on the host.
-
-        Raises:
-            CzslError: This backend does not define it.
-        """
-        raise CzslError(f"{self.name} cannot run a bundle's resizer. Export without --frame-size.")
 
     @abstractmethod
     def set_offsets(self, offsets: Array) -> None:
@@ -185,6 +158,11 @@ def graph_batch(count: int, max_batch: int) -> int:
     """
     power_of_two = 1 << (count - 1).bit_length()
     return min(power_of_two, max_batch)
+
+
+def graph_batches(max_batch: int) -> list[int]:
+    """List every size that `graph_batch` can give."""
+    return sorted({min(1 << power, max_batch) for power in range(max_batch.bit_length() + 1)})
 
 
 def gather_batch(frames: Frames, host_pixels: Array) -> dict[int, DevicePixels]:

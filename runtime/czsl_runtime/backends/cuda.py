@@ -65,6 +65,7 @@ class Cuda:
     def __init__(self, extra: str, device: int = 0) -> None:
         self.device = device
         self.api: Any = require("cuda.bindings.runtime", extra)
+        self._driver: Any = require("cuda.bindings.driver", extra)  # the runtime's bindings cannot launch a kernel
         self._owned = contextlib.ExitStack()
         try:
             status, count = self.api.cudaGetDeviceCount()
@@ -163,6 +164,18 @@ class Cuda:
         kind = self.api.cudaMemcpyKind.cudaMemcpyDeviceToDevice
         self.call("cudaMemcpyAsync", target, source, size, kind, stream)
 
+    def kernel(self, ptx: bytes, name: str) -> Any:
+        """Have the driver compile PTX, and return its kernel `name`. The thread must have used the device already."""
+        module = self._call_driver("cuModuleLoadData", ptx + b"\0")
+        self._owned.callback(self._driver.cuModuleUnload, module)
+        return self._call_driver("cuModuleGetFunction", module, name.encode())
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, int], threads: int, shared_bytes: int, stream: Any, arguments: object
+    ) -> None:
+        """Enqueue a kernel on `stream`. `arguments` are a tuple of its values, and a tuple of their ctypes."""
+        self._call_driver("cuLaunchKernel", kernel, *grid, 1, threads, 1, 1, shared_bytes, int(stream), arguments, 0)
+
     def capture(self, stream: Any, enqueue: Callable[[], None]) -> Any:
         """Capture the work that `enqueue` puts on `stream` as an executable CUDA graph."""
         # Thread-local, so that other threads' CUDA calls do not break the capture.
@@ -184,6 +197,19 @@ class Cuda:
     def close(self) -> None:
         """Free all that was created through this object, in reverse order."""
         self._owned.close()
+
+    def unwind(self, cleanup: contextlib.ExitStack) -> None:
+        """Close a stack with this device current, on any thread."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(CzslError):  # after a GPU fault, the rest is still freed
+                stack.enter_context(self.current())
+            cleanup.close()
+
+    def _call_driver(self, name: str, *arguments: Any) -> Any:
+        status, *values = getattr(self._driver, name)(*arguments)
+        if status != self._driver.CUresult.CUDA_SUCCESS:
+            raise CzslError(f"{name} failed with {status.name}.")
+        return values[0] if values else None
 
     def _own(self, destroy: str, handle: Any) -> Any:
         # Unchecked: after a fault every call fails, and the fault is the error worth seeing.

@@ -36,7 +36,7 @@ class _DLTensor(ctypes.Structure):
 
 @dataclass(frozen=True)
 class DeviceArray:
-    """A uint8 image [height, width, 3] in GPU memory that belongs to someone else.
+    """A uint8 image [height, width, channels] in GPU memory that belongs to someone else.
 
     Attributes:
         pitch: The bytes from one row to the next.
@@ -47,13 +47,14 @@ class DeviceArray:
     address: int
     width: int
     height: int
+    channels: int
     pitch: int
     stream: int | None
     owner: object
 
     def crop(self, left: int, top: int, right: int, bottom: int) -> "DeviceArray":
         """Make a view of a box that lies within the image."""
-        address = self.address + top * self.pitch + 3 * left
+        address = self.address + top * self.pitch + self.channels * left
         return replace(self, address=address, width=right - left, height=bottom - top)
 
 
@@ -66,7 +67,7 @@ def is_array(image: object) -> bool:
 def view_array(image: Any) -> Any:
     """View an array on a GPU as a `DeviceArray`, and one on the CPU as a numpy array. Return anything else as it is.
 
-    An array on a GPU must be uint8 [height, width, 3], with each row's pixels side by side.
+    An array on a GPU must be uint8 [height, width, 3 or 4], with each row's pixels side by side.
     """
     if isinstance(image, (np.ndarray, DeviceArray)):
         return image
@@ -89,7 +90,7 @@ def _from_dlpack(capsule: object) -> DeviceArray:
     dtype = f"{_DLPACK_KINDS.get(tensor.type_code, 'other')}{tensor.type_bits * tensor.type_lanes}"
     shape = tuple(tensor.shape[: tensor.ndim])
     pitch = _row_pitch(dtype, shape, tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None)
-    return DeviceArray(tensor.data + tensor.byte_offset, shape[1], shape[0], pitch, _DEFAULT_STREAM, capsule)
+    return DeviceArray(tensor.data + tensor.byte_offset, shape[1], shape[0], shape[2], pitch, _DEFAULT_STREAM, capsule)
 
 
 def _from_array_interface(image: Any) -> DeviceArray:
@@ -100,19 +101,19 @@ def _from_array_interface(image: Any) -> DeviceArray:
     pitch = _row_pitch(np.dtype(interface["typestr"]).name, shape, interface.get("strides"))
     # Only None says that the pixels are complete. jetson-utils leaves the key out, with work on the default stream.
     stream = interface.get("stream", _DEFAULT_STREAM)
-    return DeviceArray(interface["data"][0], shape[1], shape[0], pitch, stream, image)
+    return DeviceArray(interface["data"][0], shape[1], shape[0], shape[2], pitch, stream, image)
 
 
 def _row_pitch(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...] | None) -> int:
     """Check an array's type and layout, and return the bytes from one of its rows to the next."""
-    if dtype != "uint8" or shape[2:] != (3,) or 0 in shape:
-        raise ImageError(f"An array on a GPU must be uint8 of shape [height, width, 3], not {dtype} {list(shape)}.")
-    height, width, _ = shape
-    row_bytes = 3 * width
-    row_stride, pixel_stride, channel_stride = strides or (row_bytes, 3, 1)
+    if dtype != "uint8" or shape[2:] not in ((3,), (4,)) or 0 in shape:
+        raise ImageError(f"An array on a GPU must be uint8 [height, width, 3 or 4], not {dtype} {list(shape)}.")
+    height, width, channels = shape
+    row_bytes = channels * width
+    row_stride, pixel_stride, channel_stride = strides or (row_bytes, channels, 1)
     # The stride of an axis of length 1 means nothing.
     pitch = row_stride if height > 1 else row_bytes
-    if pitch < row_bytes or (pixel_stride != 3 and width > 1) or channel_stride != 1:
+    if pitch < row_bytes or (pixel_stride != channels and width > 1) or channel_stride != 1:
         raise ImageError(
             f"An array on a GPU must have each row's pixels side by side, and its strides are {strides}. "
             "Make it contiguous. For BGR, pass bgr=True in place of a reversed view."

@@ -12,8 +12,7 @@ from czsl_core.errors import CzslError, first_line, is_out_of_memory, require
 from czsl_core.threads import default_threads
 from czsl_core.types import Array
 from czsl_runtime.backends.base import Backend, Frames, Outputs, closed_error
-from czsl_runtime.bundle import CPU_SCORER, ENCODER, RESIZER, SCORER, Bundle
-from czsl_runtime.resizing import resizer_inputs
+from czsl_runtime.bundle import CPU_SCORER, SCORER, Bundle
 from czsl_runtime.scoring.scorer import Scorer
 
 # Below this many weights, waking other threads costs more than the scorer's products.
@@ -93,19 +92,15 @@ class CpuScorer:
 
 
 class OnnxCpu(Backend):
-    """Runs any bundle on the CPU, including one that was exported for a GPU.
-
-    It leaves frames to `Preprocessing`, which on a CPU is faster than the resizer's matrix products.
-    """
+    """Runs any bundle on the CPU, including one that was exported for a GPU."""
 
     name = "onnx-cpu"
 
     def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
-        self._bundle = bundle
         manifest = bundle.manifest
         self.top_k = manifest.top_k
         is_for_cpu = manifest.int8.form == "cpu" if manifest.int8 else manifest.precision == "fp32"
-        encoder = cpu_session(bundle.folder / ENCODER, threads, fuse=is_for_cpu)
+        encoder = cpu_session(bundle.folder / bundle.encoder, threads, fuse=is_for_cpu)
         scorer = CpuScorer(bundle.folder, bundle.scorer, threads)
         self._sessions: tuple[Any, CpuScorer] | None = (encoder, scorer)
 
@@ -121,13 +116,6 @@ class OnnxCpu(Backend):
                 raise CzslError(f"{len(pixels)} images at once do not fit in memory. Lower the batch size.") from error
             raise CzslError(f"ONNX Runtime cannot run the bundle: {first_line(error)}.") from error
         return Outputs(scores, columns, queries if with_queries else None)
-
-    def run_resizer(self, frame: Array) -> Array:
-        """Load the resizer just for this frame."""
-        manifest = self._bundle.manifest
-        assert manifest.frame_size is not None
-        inputs = {"frames": frame[None], **resizer_inputs(manifest.framing, manifest.frame_size)}
-        return cpu_session(self._bundle.folder / RESIZER).run(None, inputs)[0][0]
 
     def set_offsets(self, offsets: Array) -> None:
         """Replace the scorer's offsets."""

@@ -1,7 +1,6 @@
 """The backend `onnx-cuda`: ONNX Runtime's CUDA provider, with IO binding and, where they are safe, CUDA graphs."""
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,20 +15,18 @@ from czsl_core.options import EngineOptions
 from czsl_core.types import Array
 from czsl_runtime.backends.base import (
     Backend,
-    DevicePixels,
     Frames,
     Outputs,
     closed_error,
     gather_batch,
     graph_batch,
+    graph_batches,
     split,
 )
 from czsl_runtime.backends.cuda import Cuda
-from czsl_runtime.backends.device_arrays import DeviceArray
-from czsl_runtime.backends.device_preprocessing import DevicePreprocessor, Resizer
+from czsl_runtime.backends.device_preprocessing import DevicePreprocessor
 from czsl_runtime.backends.onnx_cuda_loader import PROVIDER, CaptureRefused, cuda_session, load_runtime
-from czsl_runtime.bundle import ENCODER, RESIZER, SCORER, Bundle
-from czsl_runtime.resizing import FrameSize, resizer_inputs
+from czsl_runtime.bundle import SCORER, Bundle
 
 # Before this, capturing a second batch size overwrites pointers that the first graph reads (onnxruntime PR 32121).
 _FIRST_SAFE_GRAPHS = (1, 30)
@@ -52,17 +49,13 @@ class _BatchBuffers:
 
 
 class OnnxCuda(Backend):
-    """Runs a float bundle on a GPU. One worker thread runs every batch, as ONNX Runtime's CUDA graphs require.
-
-    It needs cuda-bindings only once it preprocesses an image on the GPU.
-    """
+    """Runs a float bundle on a GPU. One worker thread runs every batch, as ONNX Runtime's CUDA graphs require."""
 
     name = "onnx-cuda"
+    preprocessor: DevicePreprocessor
 
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
-        self._manifest = bundle.manifest
         self.top_k = bundle.manifest.top_k
-        self.frame_size = bundle.manifest.frame_size
         self._max_batch = options.max_batch
         self._device = options.device
         self._ort = load_runtime()
@@ -78,11 +71,12 @@ class OnnxCuda(Backend):
         self._sessions: list[Any] = []
         self._constants: dict[str, Any] = {}
         self._buffers: dict[int, _BatchBuffers] = {}
-        self._resizer: Resizer | None = None
-        self._preprocessor: DevicePreprocessor | None = None
-        self._preprocessor_lock = threading.Lock()
-        self._cuda_cleanup = contextlib.ExitStack()
-        self._finalise = weakref.finalize(self, self._cuda_cleanup.close)
+        cuda = Cuda("gpu", options.device)
+        with cuda.current(), contextlib.ExitStack() as stack:
+            stack.callback(cuda.close)
+            self.preprocessor = DevicePreprocessor(cuda, bundle.manifest.framing)
+            stack.callback(self.preprocessor.close)
+            self._finalise = weakref.finalize(self, cuda.unwind, stack.pop_all())
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="czsl-onnx-cuda")
         try:
             self._thread.submit(self._open, bundle).result()
@@ -94,14 +88,6 @@ class OnnxCuda(Backend):
         """Run one batch on the worker thread, in parts of at most `max_batch`."""
         futures = [self._submit(self._run, part, with_queries) for part in split(frames, self._max_batch)]
         return Outputs.joined(future.result() for future in futures)
-
-    def preprocess(self, image: Array | DeviceArray, bgr: bool) -> DevicePixels:
-        """Preprocess on the calling thread, which overlaps with the worker's batches."""
-        return self._open_preprocessor().preprocess(image, bgr)
-
-    def run_resizer(self, frame: Array) -> Array:
-        """Resize a frame as `preprocess` does, and download the result."""
-        return self._open_preprocessor().download(self.preprocess(frame, bgr=False))
 
     def set_offsets(self, offsets: Array) -> None:
         """Overwrite the offsets on the GPU. This is in place, because the CUDA graphs hold their address."""
@@ -120,10 +106,7 @@ class OnnxCuda(Backend):
     def close(self) -> None:
         """Wait for the worker thread, then free the GPU's memory."""
         self._thread.shutdown()
-        with self._preprocessor_lock:
-            self._finalise()
-            self._preprocessor = None
-        self._resizer = None
+        self._finalise()
         self._buffers.clear()
         self._constants.clear()
         self._sessions.clear()
@@ -142,50 +125,22 @@ class OnnxCuda(Backend):
         if version < _FIRST_WITH_OPSET_19 and bundle.manifest.scorer_version == 1:
             log.warning("This onnxruntime-gpu may run part of this bundle on the CPU. Export the bundle again.")
         try:
-            self._sessions = [self._load(bundle, graph, with_graphs) for graph in (ENCODER, SCORER)]
+            self._sessions = [self._load(bundle, graph, with_graphs) for graph in (bundle.encoder, SCORER)]
         except CaptureRefused as error:
             log.warning("%s It therefore runs without CUDA graphs. Exporting the bundle again may help.", error)
             with_graphs = False
-            self._sessions = [self._load(bundle, graph, with_graphs) for graph in (ENCODER, SCORER)]
+            self._sessions = [self._load(bundle, graph, with_graphs) for graph in (bundle.encoder, SCORER)]
         self._constants = self._upload(bundle.scorer.graph_inputs())
-        if self.frame_size:
-            self._resizer = self._load_resizer(bundle, self.frame_size)
 
         if with_graphs:
             # ONNX Runtime captures in the global mode, which a CUDA call on any other thread would break later.
             blank = np.zeros(*self._row_specs["pixels"])
-            for batch in sorted({graph_batch(count + 1, self._max_batch) for count in range(self._max_batch)}):
+            for batch in graph_batches(self._max_batch):
                 self._run([blank] * batch, with_queries=False)
 
     def _load(self, bundle: Bundle, graph: str, with_graphs: bool) -> Any:
         options = {"device_id": str(self._device), "enable_cuda_graph": str(int(with_graphs)), "use_tf32": "0"}
         return cuda_session(self._ort, bundle.folder / graph, options)
-
-    def _load_resizer(self, bundle: Bundle, frame_size: FrameSize) -> Resizer:
-        session = self._load(bundle, RESIZER, with_graphs=False)
-        values = self._upload(resizer_inputs(bundle.manifest.framing, frame_size))
-        values["frames"] = self._allocate(1, frame_size.shape, np.uint8)
-        values["pixels"] = self._allocate(1, *self._row_specs["pixels"])
-        binding = _bind(session, values)
-
-        def run() -> None:
-            with _as_czsl_error("resizing"):
-                session.run_with_iobinding(binding)
-
-        # The binding keeps the values alive.
-        return Resizer({name: value.data_ptr() for name, value in values.items()}, run)
-
-    def _open_preprocessor(self) -> DevicePreprocessor:
-        with self._preprocessor_lock:
-            if not self._finalise.alive:
-                raise closed_error()
-            if self._preprocessor is None:
-                cuda = Cuda("gpu", self._device)
-                self._cuda_cleanup.callback(cuda.close)
-                with cuda.current():
-                    self._preprocessor = DevicePreprocessor(cuda, self._manifest, self._resizer)
-                self._cuda_cleanup.callback(self._preprocessor.close)
-            return self._preprocessor
 
     def _run(self, frames: Frames, with_queries: bool) -> Outputs:
         count = len(frames)
@@ -198,7 +153,7 @@ class OnnxCuda(Backend):
             if len(on_device) < count:
                 buffers.values["pixels"].update_inplace(buffers.host_pixels)
             if on_device:
-                self._open_preprocessor().copy_into(buffers.values["pixels"].data_ptr(), on_device)
+                self.preprocessor.copy_into(buffers.values["pixels"].data_ptr(), on_device)
             for session, binding in zip(self._sessions, buffers.bindings, strict=True):
                 session.run_with_iobinding(binding, buffers.run_options)
             scores = buffers.download("scores", count)

@@ -51,9 +51,15 @@ def _probe_driver() -> None:
         raise CzslError(f"No NVIDIA GPU can be used (CUDA error {status}). {VISIBILITY_ADVICE}")
 
 
-def cuda_session(ort: Any, graph: Path, provider_options: dict[str, str]) -> Any:
-    """Load an ONNX graph on the CUDA provider, which must start. `ort` is the module that `load_runtime` returns."""
+def cuda_session(ort: Any, graph: Path, provider_options: dict[str, str], profile: Path | None = None) -> Any:
+    """Load an ONNX graph on the CUDA provider, which must start. `ort` is the module that `load_runtime` returns.
+
+    With `profile`, which starts a file's name, the session is profiled until its `end_profiling`.
+    """
     options = ort.SessionOptions()
+    if profile:
+        options.enable_profiling = True
+        options.profile_file_prefix = str(profile)
     options.log_severity_level = 3
     try:
         session = ort.InferenceSession(str(graph), options, providers=[(PROVIDER, provider_options)], enable_fallback=0)

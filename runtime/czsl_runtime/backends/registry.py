@@ -8,6 +8,7 @@ from czsl_core.log import log
 from czsl_core.options import EngineOptions
 from czsl_runtime.backends import onnx_cuda_loader
 from czsl_runtime.backends.base import Backend
+from czsl_runtime.backends.cuda import Cuda
 from czsl_runtime.backends.onnx_cpu import OnnxCpu
 from czsl_runtime.backends.onnx_cuda import OnnxCuda
 from czsl_runtime.backends.trt import loader
@@ -62,7 +63,7 @@ _SPECS = (
         on_gpu=True,
         int8_form=None,
         is_installed=lambda: onnx_cuda_loader.is_installed(),
-        probe=lambda: onnx_cuda_loader.load_runtime(),
+        probe=lambda: (onnx_cuda_loader.load_runtime(), Cuda("gpu")),
         open=OnnxCuda,
     ),
     BackendSpec(
@@ -101,6 +102,7 @@ def open_backend(bundle: Bundle, name: str, engine: EngineOptions | None = None,
         name = _first_usable(bundle)
         log.info("Using the backend %s", name)
     spec = backend_spec(name)
+    bundle = as_run_by(bundle, name)
     check_supported(bundle, name)
     try:
         backend = spec.open(bundle, engine or EngineOptions())
@@ -114,9 +116,23 @@ def open_backend(bundle: Bundle, name: str, engine: EngineOptions | None = None,
     except BaseException:
         backend.close()
         raise
-    if checked and spec.on_gpu and bundle.manifest.precision == "fp32":
-        log.warning("An fp32 bundle gets no tensor cores or fused attention. For speed, export with --precision fp16.")
+    if checked and spec.on_gpu:
+        warn_if_slow_on_a_gpu(bundle)
     return backend
+
+
+def as_run_by(bundle: Bundle, name: str) -> Bundle:
+    """View a bundle with the image encoder that a backend runs."""
+    return bundle.for_gpu() if backend_spec(name).on_gpu else bundle
+
+
+def warn_if_slow_on_a_gpu(bundle: Bundle) -> None:
+    """Warn of an image encoder that was exported in fp32."""
+    if bundle.manifest.precision == "fp32":
+        log.warning(
+            "This fp32 encoder gets no tensor cores or fused attention on a GPU. "
+            "For speed, export it again without --precision and --backend."
+        )
 
 
 def check_supported(bundle: Bundle, name: str) -> None:
@@ -136,7 +152,7 @@ def _first_usable(bundle: Bundle) -> str:
         if not spec.is_installed():
             continue
         try:
-            check_supported(bundle, spec.name)
+            check_supported(as_run_by(bundle, spec.name), spec.name)
             spec.probe()
         except CzslError as error:
             log.warning("%s is installed but cannot run. %s", spec.name, error)
@@ -151,7 +167,7 @@ def _check_outputs(bundle: Bundle, backend: Backend, spec: BackendSpec) -> None:
         return
     sentences = [f"{spec.name} does not give the bundle's expected outputs, so it is refused ({'; '.join(failures)})."]
     if bundle.manifest.precision != "fp32":
-        sentences.append("Export with --precision fp32, in case fp16 overflowed.")
+        sentences.append(f"Export with --precision fp32 --backend {spec.name}, in case fp16 overflowed.")
     if spec.advice:
         sentences.append(spec.advice)
     sentences.append("To check the bundle itself, run verify --backend onnx-cpu.")

@@ -105,15 +105,17 @@ def test_doctor_finds_a_backend_that_computes_wrongly(gpu, cli, stored_bundle):
     assert "Stand-in GPU" in cli("doctor").out
 
 
-def test_doctor_times_each_backend_and_saves_a_report_without_labels(gpu, no_cold_start, cli, framed_bundle, tmp_path):
+def test_doctor_times_each_backend_and_saves_a_report_without_labels(gpu, no_cold_start, cli, stored_bundle, tmp_path):
     gpu.rtx.corrupt = lambda name, array: array * 2 if name == "queries" else array
     out = tmp_path / "board.json"
-    arguments = ("doctor", framed_bundle, "--out", out, "--seconds", 0.01)
+    arguments = ("doctor", stored_bundle, "--out", out, "--seconds", 0.01)
     assert "From a 1080p frame" in cli(*arguments).out
     report = json.loads(out.read_text())
     assert [finding["benchmark"] is not None for finding in report["backends"]] == [True, False, True, True]
     assert [check["name"] for check in report["backends"][1]["checks"] if not check["passed"]] == ["encoder"]
-    assert report["bundle"]["frame_size"] == {"width": 160, "height": 120}
+    tensorrt, _, onnx_cuda, cpu = (finding["bare_encoder"] for finding in report["backends"])
+    assert (tensorrt["latency"]["median"], tensorrt["layers"], tensorrt["fused_attention"]) == (1.25, 2, 1)
+    assert (onnx_cuda["layers"] > 20, onnx_cuda["fused_attention"], cpu) == (True, 0, None)
     assert '"star"' not in out.read_text()
     assert "--force" in cli(*arguments).err
     assert "Give doctor a bundle" in cli("doctor", "--out", tmp_path / "other.json").err

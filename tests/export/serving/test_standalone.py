@@ -130,10 +130,10 @@ def test_tritons_tensorrt_form_takes_frames_and_names_the_engine_that_it_says_to
     assert builds(tmp_path / "czsl/1/model.onnx")
 
 
-def test_a_single_file_resizes_its_bundles_frames(framed_bundle, frames, tmp_path):
-    (file,) = export_standalone(framed_bundle, tmp_path / "model.onnx")
+def test_a_single_file_resizes_its_bundles_frames(stored_bundle, frames, tmp_path):
+    (file,) = export_standalone(stored_bundle, tmp_path / "model.onnx")
     outputs, _ = run(file, {"frames": np.stack(frames)})
-    with Predictor(framed_bundle, "onnx-cpu") as predictor:
+    with Predictor(stored_bundle, "onnx-cpu") as predictor:
         expected = [answer[0].score for answer in predictor.predict(frames)]
     assert list(outputs) == ["pairs", "scores"]
     assert outputs["scores"][:, 0] == pytest.approx(expected, abs=2e-3)

@@ -58,13 +58,13 @@ def test_a_top_k_above_the_graphs_k(backend, stored_bundle, pictures, expected):
     assert_agree(results, expected)
 
 
-def test_a_frame_gives_the_cpus_answers_from_the_host_and_from_the_gpu(backend, framed_bundle, frames):
+def test_a_frame_gives_the_cpus_answers_from_the_host_and_from_the_gpu(backend, stored_bundle, frames):
     frame = frames[0]
     boxes = [(0, 0, 160, 120), (10, 20, 150, 61)]
-    with Predictor(framed_bundle, "onnx-cpu") as predictor:
+    with Predictor(stored_bundle, "onnx-cpu") as predictor:
         expected = scores(predictor.predict_boxes(frame, boxes, top_k=36))
 
-    with closing(Cuda("gpu")) as cuda, Predictor(framed_bundle, backend) as predictor:
+    with closing(Cuda("gpu")) as cuda, Predictor(stored_bundle, backend) as predictor:
         stream = cuda.stream()
         address = cuda.device_memory(frame.nbytes)
         cuda.upload(address, frame, stream)
@@ -77,9 +77,9 @@ def test_a_frame_gives_the_cpus_answers_from_the_host_and_from_the_gpu(backend, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", REAL, indirect=True)
 @pytest.mark.parametrize("library", ["torch", "cupy"])
-def test_a_frame_is_read_only_once_its_busy_stream_has_written_it(backend, framed_bundle, frames, library):
+def test_a_frame_is_read_only_once_its_busy_stream_has_written_it(backend, stored_bundle, frames, library):
     torch, xp = pytest.importorskip("torch"), pytest.importorskip(library)
-    with Predictor(framed_bundle, "onnx-cpu") as predictor:
+    with Predictor(stored_bundle, "onnx-cpu") as predictor:
         expected = scores(predictor.predict(frames, top_k=36))
     sources = torch.from_numpy(np.stack(frames)).cuda()
     surface = torch.zeros(120, 192, 3, dtype=torch.uint8, device="cuda")[:, :160]
@@ -87,7 +87,7 @@ def test_a_frame_is_read_only_once_its_busy_stream_has_written_it(backend, frame
     stream = torch.cuda.Stream()
     same_stream = torch.cuda.stream(stream) if xp is torch else xp.cuda.Stream.from_external(stream)
 
-    with Predictor(framed_bundle, backend) as predictor, torch.cuda.stream(stream), same_stream:
+    with Predictor(stored_bundle, backend) as predictor, torch.cuda.stream(stream), same_stream:
         for source, all_scores in zip(sources, expected, strict=True):
             torch.cuda._sleep(50_000_000)
             surface.copy_(source)

@@ -7,6 +7,7 @@ import re
 import pytest
 
 from tests.support.fake_cuda import FakeCuda
+from tests.support.fake_driver import FakeDriver
 from tests.support.fake_tensorrt import fake_tensorrt
 from tests.support.files import ROOT
 
@@ -26,7 +27,7 @@ def documented_parameters(function):
     for signature in signatures:
         without_brackets = re.sub(r"\[.*?\]|<.*?>", "", signature)
         declarations = [re.split("[:=]", part)[0] for part in without_brackets.split(",") if part]
-        overloads.append([declaration.split()[-1] for declaration in declarations])
+        overloads.append([declaration.split()[-1].lstrip("*") for declaration in declarations])
     return overloads
 
 
@@ -47,6 +48,15 @@ def test_cuda_names_values_and_signatures():
             assert ours == theirs, name
     for field in vars(FakeCuda().cudaGetDeviceProperties(0)[1]):
         assert hasattr(real.cudaDeviceProp(), field)
+
+
+def test_the_drivers_names_and_signatures():
+    real = pytest.importorskip("cuda.bindings.driver")
+    names = set(re.findall(r"\bcu[A-Z]\w+", SOURCE))
+    assert names == {name for name in public(FakeDriver) if name.startswith("cu")}
+    for name in names:
+        parameters = list(inspect.signature(getattr(FakeDriver, name)).parameters)[1:]
+        assert parameters in documented_parameters(getattr(real, name)), name
 
 
 def test_tensorrt_names_and_signatures():

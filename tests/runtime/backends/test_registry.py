@@ -122,7 +122,7 @@ def test_when_capture_is_refused_onnx_cuda_says_so_and_runs(gpu, cli, stored_bun
 
 @pytest.mark.parametrize(("backend", "warnings"), [("tensorrt", 1), ("onnx-cuda", 1), ("onnx-cpu", 0)])
 def test_a_gpu_warns_once_that_fp32_is_slow(gpu, cli, stored_bundle, pictures, backend, warnings):
-    assert cli("predict", stored_bundle, *pictures[:9], "--backend", backend).err.count("--precision fp16") == warnings
+    assert cli("predict", stored_bundle, *pictures[:9], "--backend", backend).err.count("no tensor cores") == warnings
 
 
 def test_a_tensorrt_for_another_cuda_gets_advice_by_the_driver(gpu, stored_bundle):
@@ -147,9 +147,9 @@ def test_not_every_arm_machine_is_a_jetson(gpu, stored_bundle, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("backend", registry.GPU_BACKENDS)
-def test_a_second_gpu_serves_any_thread_and_leaves_its_device_as_it_was(gpu, framed_bundle, frames, backend):
+def test_a_second_gpu_serves_any_thread_and_leaves_its_device_as_it_was(gpu, stored_bundle, frames, backend):
     gpu.cuda.device_count = 2
-    with Predictor(framed_bundle, backend, engine=EngineOptions(device=1)) as predictor, ThreadPoolExecutor(1) as pool:
+    with Predictor(stored_bundle, backend, engine=EngineOptions(device=1)) as predictor, ThreadPoolExecutor(1) as pool:
         assert len(pool.submit(predictor.predict, frames).result()) == len(frames)
         pool.submit(predictor.restrict, objects=["star"]).result()
         assert pool.submit(lambda: gpu.cuda.current_device).result() == gpu.cuda.current_device == 0

@@ -10,17 +10,15 @@ from czsl_core.errors import CzslError
 from czsl_core.log import log
 from czsl_core.options import EngineOptions
 from czsl_core.types import Array
-from czsl_runtime.backends.base import Backend, DevicePixels, Frames, Outputs, Stages, split
+from czsl_runtime.backends.base import Backend, Frames, Outputs, Stages, split
 from czsl_runtime.backends.cuda import Cuda
-from czsl_runtime.backends.device_arrays import DeviceArray
-from czsl_runtime.backends.device_preprocessing import DevicePreprocessor, Resizer
+from czsl_runtime.backends.device_preprocessing import DevicePreprocessor
 from czsl_runtime.backends.trt.cache import EngineCache
 from czsl_runtime.backends.trt.cuda_graph import Chain
 from czsl_runtime.backends.trt.engine import Engine
 from czsl_runtime.backends.trt.loader import TensorRT
 from czsl_runtime.backends.trt.pipeline import Pipeline, Ticket
-from czsl_runtime.bundle import ENCODER, RESIZER, SCORER, Bundle
-from czsl_runtime.resizing import resizer_inputs
+from czsl_runtime.bundle import SCORER, Bundle
 
 _TOP_K_OUTPUTS = ("scores", "columns")
 
@@ -32,15 +30,12 @@ class TensorRTBackend(Backend):
         self.name = name
         manifest = bundle.manifest
         self.top_k = manifest.top_k
-        self.frame_size = manifest.frame_size
         self._max_batch = options.max_batch
         trt = TensorRT.load(name, device=options.device)
         cuda = Cuda(name, options.device)
         cache = EngineCache(trt, bundle, options)
         scorer_constants = bundle.scorer.graph_inputs()
-        constants = {ENCODER: {}, SCORER: scorer_constants}
-        if manifest.frame_size:
-            constants[RESIZER] = resizer_inputs(manifest.framing, manifest.frame_size)
+        constants = {bundle.encoder: {}, SCORER: scorer_constants}
 
         # Undone in reverse: work finishes, then graphs and memory go, and only then the engines.
         with cuda.current(), contextlib.ExitStack() as stack:
@@ -49,17 +44,12 @@ class TensorRTBackend(Backend):
                 engines[graph] = _load_engine(trt, cache, graph, constants[graph])
                 stack.callback(engines[graph].close)
             stack.callback(cuda.close)
-            chain = Chain(cuda, [engines[ENCODER], engines[SCORER]], scorer_constants, options.max_batch)
+            chain = Chain(cuda, list(engines.values()), scorer_constants, options.max_batch)
             self._pipeline = Pipeline(cuda, chain)
             stack.callback(self._pipeline.drain)
-
-            resizer = None
-            if RESIZER in engines:
-                resizer_chain = Chain(cuda, [engines[RESIZER]], constants[RESIZER], max_batch=1)
-                resizer = Resizer(resizer_chain.addresses, lambda: resizer_chain.run(batch=1))
-            self._preprocessor = DevicePreprocessor(cuda, manifest, resizer)
-            stack.callback(self._preprocessor.close)
-            self._finalise = weakref.finalize(self, _close_on_device, cuda, stack.pop_all())
+            self.preprocessor = DevicePreprocessor(cuda, manifest.framing)
+            stack.callback(self.preprocessor.close)
+            self._finalise = weakref.finalize(self, cuda.unwind, stack.pop_all())
 
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
         """Run one batch, in parts of at most `max_batch`."""
@@ -75,14 +65,6 @@ class TensorRTBackend(Backend):
             previous = current
         if previous:
             yield _collect(previous)
-
-    def preprocess(self, image: Array | DeviceArray, bgr: bool) -> DevicePixels:
-        """Preprocess on a stream of its own, which overlaps with the batches in flight."""
-        return self._preprocessor.preprocess(image, bgr)
-
-    def run_resizer(self, frame: Array) -> Array:
-        """Resize a frame as `preprocess` does, and download the result."""
-        return self._preprocessor.download(self.preprocess(frame, bgr=False))
 
     def set_offsets(self, offsets: Array) -> None:
         """Overwrite the offsets on the GPU."""
@@ -105,13 +87,6 @@ class TensorRTBackend(Backend):
     def _submit(self, frames: Frames, with_queries: bool) -> list[Ticket]:
         outputs = (*_TOP_K_OUTPUTS, "queries") if with_queries else _TOP_K_OUTPUTS
         return [self._pipeline.submit(part, outputs) for part in split(frames, self._max_batch)]
-
-
-def _close_on_device(cuda: Cuda, cleanup: contextlib.ExitStack) -> None:
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(CzslError):  # after a GPU fault, the rest is still freed
-            stack.enter_context(cuda.current())
-        cleanup.close()
 
 
 def _collect(tickets: list[Ticket]) -> Outputs:

@@ -7,7 +7,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from czsl_core.errors import CzslError
@@ -18,12 +18,12 @@ from czsl_core.options import EngineOptions
 from czsl_runtime.backends.cuda import Gpu, is_jetson
 from czsl_runtime.backends.trt.builder import build_plan
 from czsl_runtime.backends.trt.loader import TensorRT
-from czsl_runtime.bundle import ENCODER, RESIZER, Bundle
+from czsl_runtime.bundle import Bundle
 
 # Part of the key: raise it whenever the engines that are already cached must not be used.
 _BUILDER_VERSION = 1
 # The folder may also hold the user's own engines, which are never evicted.
-_CACHED_ENGINE = re.compile(r"(encoder|scorer|resizer)-[0-9a-f]{16}-[0-9a-f]{16}\.engine")
+_CACHED_ENGINE = re.compile(r"(encoder|encoder-gpu|scorer|resizer)-[0-9a-f]{16}-[0-9a-f]{16}\.engine")
 _POWER_MODE_ADVICE = "Some power modes change a Jetson's GPU, so choose the mode with nvpmodel before you build."
 
 
@@ -88,10 +88,10 @@ class EngineCache:
     def _build(self, graph: str, stem: str) -> Plan:
         stale = list(self.folder.glob(f"{stem}-*.engine"))
         log.info("%s the engine of %s with %s", "Rebuilding" if stale else "Building", graph, self._trt.name)
-        if is_jetson() and graph == ENCODER:
+        if is_jetson() and graph == self._bundle.encoder:
             log.info(_POWER_MODE_ADVICE)
         timings = self.folder / f"timings-{self._key(self._trt.gpu)}.cache"
-        data = build_plan(self._trt, self._bundle.folder / graph, self._options_for(graph), timings)
+        data = build_plan(self._trt, self._bundle.folder / graph, self._options, timings)
         self._bundle.require_unchanged()  # or another graph's engine would be cached under this key
         path = self.folder / f"{stem}-{_digest(data)}.engine"
         write_atomically(path, data)
@@ -105,14 +105,11 @@ class EngineCache:
     def _stem(self, graph: str, gpu: Gpu | None) -> str:
         # The prefix also matches the graph's file of external weights.
         checksums = sorted(value for name, value in self._bundle.checksums.items() if name.startswith(graph))
-        options = self._options_for(graph)
+        options = self._options
         tuning = {"workspace_mb": options.workspace_mb, "optimization_level": options.optimization_level}
         chosen = [item for item in tuning.items() if item[1] is not None]
         key = self._key(gpu, *checksums, options.max_batch, *chosen)
         return f"{Path(graph).stem}-{key}"
-
-    def _options_for(self, graph: str) -> EngineOptions:
-        return replace(self._options, max_batch=1) if graph == RESIZER else self._options
 
     def _key(self, gpu: Gpu | None, *more: object) -> str:
         device = None if gpu is None else (gpu.name, gpu.compute_capability, gpu.multiprocessors)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from czsl_core.types import Array
+from czsl_runtime.backends.base import graph_batches
 from czsl_runtime.backends.cuda import Cuda
 from czsl_runtime.backends.trt.engine import Engine, Tensor
 
@@ -12,13 +13,13 @@ class Chain:
     """Engines that run in order and feed one another by tensor name. Each tensor is allocated once, for `max_batch`.
 
     The first engine must have exactly one input with a batch axis, which is `input_name`. `constants` are the inputs
-    that are the same for every batch. Those that an engine takes are uploaded once.
+    that are the same for every batch. Those that an engine takes are uploaded once. `graphs` holds the CUDA graph of
+    each padded batch size, to launch on `stream`.
     """
 
     def __init__(self, cuda: Cuda, engines: Sequence[Engine], constants: Mapping[str, Array], max_batch: int) -> None:
         self._cuda = cuda
         self._engines = engines
-        self._graphs: dict[int, Any] = {}
         self.max_batch = max_batch
         self.stream = cuda.stream()
         first_tensors = engines[0].tensors
@@ -38,23 +39,20 @@ class Chain:
             cuda.upload(self.addresses[name], constants[name], self.stream)
         cuda.call("cudaStreamSynchronize", self.stream)
 
-    def graph(self, batch: int) -> Any:
-        """Get the CUDA graph for exactly `batch` rows, to launch on `stream`. It is captured on first use."""
-        if batch not in self._graphs:
-            for engine in self._engines:
-                engine.prepare(batch, self.addresses, self._scratch, int(self.stream))
-            # The first enqueue does set-up that cannot be captured.
-            self._enqueue(batch)
-            self._cuda.call("cudaStreamSynchronize", self.stream)
-            self._graphs[batch] = self._cuda.capture(self.stream, lambda: self._enqueue(batch))
-            for engine in self._engines:
-                engine.save_kernels()
-        return self._graphs[batch]
+        # All are captured now. During a capture, another thread that synchronizes the device would fail, and break it.
+        self.graphs = {batch: self._capture(batch) for batch in graph_batches(max_batch)}
+        for engine in engines:
+            engine.save_kernels()
 
-    def run(self, batch: int) -> None:
-        """Launch the graph of a batch size, and wait for it."""
-        self._cuda.call("cudaGraphLaunch", self.graph(batch), self.stream)
-        self._cuda.call("cudaStreamSynchronize", self.stream)
+    def _capture(self, batch: int) -> Any:
+        for engine in self._engines:
+            engine.prepare(batch, self.addresses, self._scratch, int(self.stream))
+        # The first enqueue does set-up that cannot be captured.
+        try:
+            self._enqueue(batch)
+        finally:
+            self._cuda.call("cudaStreamSynchronize", self.stream)
+        return self._cuda.capture(self.stream, lambda: self._enqueue(batch))
 
     def _enqueue(self, batch: int) -> None:
         for engine in self._engines:

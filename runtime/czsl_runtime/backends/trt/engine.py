@@ -1,5 +1,6 @@
 """One deserialised engine, and its execution contexts."""
 
+import json
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -74,6 +75,13 @@ class Engine:
         """Enqueue one run, at a batch size that has been prepared."""
         if not self._contexts[batch].execute_async_v3(stream):
             raise self._trt.failure("run the engine")
+
+    def layer_names(self) -> list[str]:
+        """Name the layers that run at batch 1. The name of a fused kernel tells what it holds."""
+        inspector = self._engine.create_engine_inspector()
+        description = json.loads(inspector.get_engine_information(self._trt.api.LayerInformationFormat.JSON))
+        names = [layer if isinstance(layer, str) else layer["Name"] for layer in description["Layers"]]
+        return [name for name in names if "[profile " not in name]  # which marks those of later profiles
 
     def save_kernels(self) -> None:
         """Store TensorRT-RTX's compiled kernels, so that the next process need not compile them."""

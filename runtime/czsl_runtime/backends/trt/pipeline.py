@@ -132,7 +132,7 @@ class Pipeline:
         slot = self._slots[next(self._slot_order)]
         if slot.ticket:
             slot.ticket.result()  # saves the previous batch's result before its buffers are reused
-        graph = self._chain.graph(graph_batch(len(frames), self._chain.max_batch))
+        graph = self._chain.graphs[graph_batch(len(frames), self._chain.max_batch)]
         slot.on_device = gather_batch(frames, slot.pinned[self._chain.input_name])
         return slot, graph
 

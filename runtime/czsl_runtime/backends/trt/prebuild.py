@@ -10,10 +10,10 @@ from czsl_core.io.files import write_atomically
 from czsl_core.options import EngineOptions
 from czsl_core.types import StrPath
 from czsl_runtime.backends.cuda import Cuda
-from czsl_runtime.backends.registry import check_supported, open_backend
+from czsl_runtime.backends.registry import check_supported, open_backend, warn_if_slow_on_a_gpu
 from czsl_runtime.backends.trt.cache import EngineCache
 from czsl_runtime.backends.trt.loader import TensorRT
-from czsl_runtime.bundle import ENCODER, RESIZER, SCORER, Bundle
+from czsl_runtime.bundle import SCORER, Bundle
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,6 @@ class Build:
         scorer: The scorer's engine file.
         cached: Whether all were already in the cache.
         seconds: How long it took.
-        resizer: The resizer's engine file, if the bundle has a frame size.
     """
 
     backend: str
@@ -38,7 +37,6 @@ class Build:
     scorer: Path
     cached: bool
     seconds: float
-    resizer: Path | None = None
 
 
 def build(
@@ -65,7 +63,7 @@ def build(
         CzslError: `out` cannot be used, TensorRT is missing, or the build fails.
         CheckFailed: The engines do not reproduce the bundle's expected outputs.
     """
-    opened = Bundle.open(bundle)
+    opened = Bundle.open(bundle).for_gpu()
     start = time.perf_counter()
     if out is not None and Path(out).is_dir():
         raise CzslError(f"{out} is a folder. Give --out a file name, or use --engine-cache.")
@@ -76,13 +74,14 @@ def build(
     trt = TensorRT.load(backend, needs_gpu=False, device=engine.device)
     check_supported(opened, trt.name)
     cache = EngineCache(trt, opened, engine)
-    graphs = [ENCODER, SCORER, RESIZER] if opened.manifest.frame_size else [ENCODER, SCORER]
     with Cuda(trt.name, engine.device).current() if trt.gpu else contextlib.nullcontext():
-        are_new = [cache.plan(graph, rebuild=force).is_new for graph in graphs]
+        are_new = [cache.plan(graph, rebuild=force).is_new for graph in (opened.encoder, SCORER)]
     if trt.gpu is not None:
         open_backend(opened, trt.name, engine).close()  # this checks them, and replaces one that does not load
+    else:
+        warn_if_slow_on_a_gpu(opened)
 
-    encoder = cache.plan(ENCODER)
+    encoder = cache.plan(opened.encoder)
     scorer = cache.plan(SCORER)
     if out is not None:
         write_atomically(Path(out), encoder.data)
@@ -94,5 +93,4 @@ def build(
         scorer=scorer.path,
         cached=not any(are_new),
         seconds=time.perf_counter() - start,
-        resizer=cache.plan(RESIZER).path if RESIZER in graphs else None,
     )

@@ -23,14 +23,16 @@ def nth(name, number):
 def test_a_warm_call_is_one_launch_with_pixels_up_and_the_top_k_down(gpu, stored_bundle, pictures):
     with Predictor(stored_bundle, "tensorrt") as predictor:
         constants = sorted(copy.size for copy in gpu.cuda.copies if not copy.pinned)
-        assert constants == sorted(a.nbytes for a in Bundle.open(stored_bundle).scorer.graph_inputs().values())
+        resize_check = [640 * 360 * 3, 64]
+        inputs = Bundle.open(stored_bundle).scorer.graph_inputs()
+        assert constants == sorted([*resize_check, *(array.nbytes for array in inputs.values())])
         gpu.cuda.calls.clear()
         gpu.cuda.copies.clear()
         enqueues = gpu.trt.enqueues
         predictor.predict(pictures[:3])
         assert gpu.trt.enqueues == enqueues
         assert Counter(gpu.cuda.calls) == {
-            "cudaGetDevice": 1,
+            "cudaGetDevice": 4,
             "cudaMemcpyAsync": 4,
             "cudaEventRecord": 2,
             "cudaStreamWaitEvent": 1,
@@ -53,8 +55,7 @@ def test_buffers_are_allocated_once_whatever_the_batches(gpu, stored_bundle, pic
         for batch_size in range(1, 12):
             predictor.predict(pictures[:batch_size], batch_size=batch_size)
         calls = Counter(gpu.cuda.calls)
-    assert calls["cudaMalloc"] == calls["cudaHostAlloc"] == 0
-    assert calls["cudaGraphInstantiate"] == 2  # for 2 and 8, as the check on opening captured 1 and 4
+    assert calls["cudaMalloc"] == calls["cudaHostAlloc"] == calls["cudaGraphInstantiate"] == 0
 
 
 def test_the_next_upload_is_queued_on_its_own_stream_before_this_batch_is_awaited(gpu, stored_bundle, pictures):
@@ -97,7 +98,7 @@ def test_running_out_of_memory_at_any_point_leaks_nothing(gpu, stored_bundle, na
         ("build_serialized_network", 1, "could not build .*: no tactic fits"),
         ("deserialize_cuda_engine", 1, "could not load the engine: the plan is stale"),
         ("create_execution_context", 1, "could not create an execution context"),
-        ("set_input_shape", 0, "could not prepare for batches of 4"),
+        ("set_input_shape", 0, "could not prepare for batches of 1"),
         ("execute_async_v3", 1, "could not run"),
         ("execute_async_v3", 3, "could not run"),  # during capture
     ],
