@@ -17,16 +17,19 @@ test: $(VENV)/.installed-dev
 test-fast: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(FAST_TESTS)
 
-# The runtime as JetPack 6 has it: Python 3.10, numpy 1.21 and no torch.
-test-oldest: $(VENV)-oldest/.installed
+# At every floor of pyproject.toml: the runtime as JetPack 6 has it, with Python 3.10 and no torch, and then training.
+test-oldest: $(VENV)-oldest/.installed $(VENV)-oldest-train/.installed
 	$(VENV)-oldest/bin/pytest tests/core tests/runtime
+	$(VENV)-oldest/bin/czsl-export predict --help > /dev/null
+	OMP_NUM_THREADS=1 $(VENV)-oldest-train/bin/pytest tests/export/test_every_method.py -k 'hpl or tutorial'
 
 # Every step runs even if one fails. Each TensorRT gets a process of its own.
 gpu-check: $(VENV)-gpu/.installed
 	status=0; \
-	for backend in real_standard real_rtx real_ort; do \
+	for backend in real_cuda real_standard real_rtx real_ort; do \
 		$(VENV)-gpu/bin/pytest -m gpu -k $$backend tests/runtime || status=1; \
 	done; \
+	$(VENV)-gpu/bin/pytest -m gpu tests/train || status=1; \
 	$(VENV)-gpu/bin/python -m benchmarks.scripts.gpu_check || status=1; \
 	exit $$status
 
@@ -48,7 +51,15 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 
 $(VENV)-oldest/.installed: pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -e '.[cpu,heif]' 'numpy==1.21.*' 'cuda-bindings==12.9.*' hypothesis pytest
+	$(PYTHON) benchmarks/scripts/floors.py base cpu heif gpu gpu-cu12 tensorrt tensorrt-cu12 tensorrt-rtx-cu12 > $(@D)/floors.txt
+	$(@D)/bin/python -m pip install -c $(@D)/floors.txt -e '.[cpu,heif]' cuda-bindings hypothesis pytest
+	touch $@
+
+# Apart, because these libraries need a later numpy than the runtime does.
+$(VENV)-oldest-train/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(PYTHON) benchmarks/scripts/floors.py train compare dev tensorrt-rtx > $(@D)/floors.txt
+	$(@D)/bin/python -m pip install -c $(@D)/floors.txt -e '.[dev]'
 	touch $@
 
 # Apart from the others, because onnxruntime and onnxruntime-gpu overwrite each other.
