@@ -52,7 +52,7 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 $(VENV)-oldest/.installed: pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)
 	$(PYTHON) benchmarks/scripts/floors.py base cpu heif gpu gpu-cu12 tensorrt tensorrt-cu12 tensorrt-rtx-cu12 > $(@D)/floors.txt
-	$(@D)/bin/python -m pip install -c $(@D)/floors.txt -e '.[cpu,heif]' cuda-bindings hypothesis pytest
+	$(@D)/bin/python -m pip install -c $(@D)/floors.txt -e '.[cpu,heif]' cuda-bindings hypothesis opencv-python-headless pytest
 	touch $@
 
 # Apart, because these libraries need a later numpy than the runtime does.
@@ -65,7 +65,7 @@ $(VENV)-oldest-train/.installed: pyproject.toml
 # Apart from the others, because onnxruntime and onnxruntime-gpu overwrite each other.
 $(VENV)-gpu/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -e '.[train,$(GPU_EXTRAS)]' hypothesis pytest
+	$(@D)/bin/python -m pip install -e '.[train,$(GPU_EXTRAS)]' hypothesis opencv-python-headless pytest
 	touch $@
 
 ptx:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tomllib
 
-_FLOOR = re.compile(r"([\w-]+)>=([\d.]+)")
+_FLOOR = re.compile(r"([\w.-]+)>=([\d.]+)")
 
 
 def floors(extras: Iterable[str]) -> list[str]:

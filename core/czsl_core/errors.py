@@ -47,17 +47,6 @@ def require(module: str, extra: str) -> ModuleType:
         raise CzslError(f"{module} {problem}. {install_hint(extra)}") from error
 
 
-def require_opencv() -> ModuleType:
-    """Import `cv2`, which is a dependency everywhere but on a Jetson."""
-    try:
-        return importlib.import_module("cv2")
-    except (ImportError, OSError) as error:
-        raise CzslError(
-            f"OpenCV cannot be imported ({first_line(error)}). On a Jetson, create the environment with "
-            "--system-site-packages, so that it has JetPack's own. Elsewhere, pip install opencv-python-headless."
-        ) from error
-
-
 def require_training() -> None:
     """Check that the `train` extra is installed, without the slow import of its packages."""
     missing = [name for name in _TRAIN_MODULES if importlib.util.find_spec(name) is None]

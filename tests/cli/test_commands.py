@@ -145,10 +145,10 @@ def test_a_missing_extra_gets_its_install_command(stored_bundle, missing, comman
     assert f"pip install 'czsl-export[{extra}]'" in result.stderr
 
 
-def test_a_video_without_opencv_gets_advice_that_is_safe_on_a_jetson(stored_bundle):
-    result = run_without(["cv2"], "predict", stored_bundle, "a.mp4", "--backend", "onnx-cpu")
+def test_a_pipeline_without_opencv_gets_advice_that_is_safe_on_a_jetson(stored_bundle):
+    result = run_without(["cv2"], "predict", stored_bundle, "gst:a ! b", "--backend", "onnx-cpu")
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
-    assert "JetPack's own" in result.stderr
+    assert "JetPack's" in result.stderr
 
 
 def test_help_imports_nothing_heavy():

@@ -79,11 +79,10 @@ def test_flags_restrict_the_pairs(cli, stored_bundle, pictures, tmp_path):
     assert sorted((pair["state"], pair["object"]) for pair in predictions) == [("blue", "star"), ("red", "star")]
 
 
-def test_a_video_with_no_times_is_given_none(cli, stored_bundle, tmp_path, monkeypatch):
+def test_a_video_with_no_times_is_given_none(cli, stored_bundle, tmp_path):
     command = ("predict", stored_bundle, write_video(tmp_path / "clip.avi", 2))
     assert "frame 1 at 0.10 s\n" in cli(*command).out
-    monkeypatch.setattr("cv2.VideoCapture.get", lambda *_: 0.0)  # as for a raw H.264 stream
-    assert "frame 1\n" in cli(*command).out
+    assert "frame 1\n" in cli("predict", stored_bundle, write_video(tmp_path / "raw.h264", 2, codec="libx264")).out
 
 
 def test_annotated_images_replace_no_file_and_are_not_read_again(cli, confident_bundle, pictures, tmp_path):

@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from google.protobuf import text_format
 
 import czsl
 from czsl_export import bundle_writer
 from czsl_runtime import Predictor, build
 from czsl_runtime.bundle import ENCODER, GPU_ENCODER, Bundle
 from tests.support.cuda_operators import assert_runs_on_every_gpu_runtime
+from tests.support.triton import triton_schema
 
 
 @pytest.fixture(scope="module")
@@ -122,11 +124,8 @@ def test_each_serving_target_gets_the_encoders_that_it_runs(cli, default, tmp_pa
 
 def test_triton_gives_gpus_their_file_and_keeps_no_stale_one(cli, default, tmp_path):
     """It looks a GPU's file up by "major.minor" (triton-inference-server/backend, src/backend_model_instance.cc)."""
-    from google.protobuf import text_format
-    from tritonclient.grpc import model_config_pb2
-
     cli("export", default, "--out", tmp_path, "--triton")
-    config = text_format.Parse((tmp_path / "czsl" / "config.pbtxt").read_text(), model_config_pb2.ModelConfig())
+    config = text_format.Parse((tmp_path / "czsl" / "config.pbtxt").read_text(), triton_schema()["ModelConfig"]())
     assert config.cc_model_filenames["8.7"] == config.cc_model_filenames["9.0"] == "model-gpu.onnx"
     cli("export", default, "--out", tmp_path, "--triton", "--backend", "onnx-cpu", "--force")
     assert [path.name for path in (tmp_path / "czsl" / "1").iterdir()] == ["model.onnx"]

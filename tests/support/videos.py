@@ -6,7 +6,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import cv2
+import av
 import numpy as np
 from PIL import Image
 
@@ -25,12 +25,21 @@ def number_of(pixels):
     return int(bits @ (1 << np.arange(10)))
 
 
-def write_video(path, count):
-    codec = cv2.VideoWriter_fourcc(*("MJPG" if path.suffix == ".avi" else "mp4v"))
-    writer = cv2.VideoWriter(str(path), codec, 10, (160, 64))
-    for number in range(count):
-        writer.write(numbered(number)[..., ::-1].copy())
-    writer.release()
+def write_video(path, count, *, times=None, images=None, codec=None, options=None, **settings):
+    """Ten numbered frames a second, unless their `times` in tenths are given. `settings` are the encoder's."""
+    images = images or [numbered(number) for number in range(count)]
+    with av.open(str(path), "w", options=options) as video:
+        stream = video.add_stream(codec or ("mjpeg" if path.suffix == ".avi" else "mpeg4"), rate=10)
+        stream.height, stream.width, _ = images[0].shape
+        stream.pix_fmt = settings.pop("pix_fmt", "yuvj420p" if path.suffix == ".avi" else "yuv420p")
+        for name, value in settings.items():
+            setattr(stream.codec_context, name, value)
+        for tenths, image in zip(times or range(count), images, strict=True):
+            colours = {"dst_colorspace": settings.get("colorspace"), "dst_color_range": settings.get("color_range")}
+            frame = av.VideoFrame.from_ndarray(image).reformat(format=stream.pix_fmt, **colours)
+            frame.pts = tenths
+            video.mux(stream.encode(frame))
+        video.mux(stream.encode())
     return path
 
 

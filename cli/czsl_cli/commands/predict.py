@@ -51,7 +51,7 @@ def predict(
 
     if as_csv and as_json:
         raise CzslError("Choose one of --csv and --json.")
-    _silence_opencv()
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # its messages show a pipeline's password
     allowed_pairs = None if pairs is None else read_pairs(pairs).listed["test"]
 
     any_unreadable = False
@@ -82,9 +82,3 @@ def _open_predictor(model: Path, backend: str, engine: EngineOptions, bit_depth:
     from czsl_export.inference.load_model import open_predictor
 
     return open_predictor(model, backend, engine=engine, bit_depth=bit_depth)
-
-
-def _silence_opencv() -> None:
-    """Turn off OpenCV's messages, which repeat ours and show a camera's password."""
-    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")

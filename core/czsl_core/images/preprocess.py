@@ -13,13 +13,14 @@ from czsl_core.errors import CzslError
 from czsl_core.images.decoding import ImageFile, ImageSource, check_array, decode, read_file
 from czsl_core.images.filters import Interpolation as Interpolation
 from czsl_core.images.pixels import FULL_DEPTH
-from czsl_core.images.shrinking import MIN_SCALE, Axis, shrink
+from czsl_core.images.shrinking import CAN_SHRINK, shrink
 from czsl_core.limits import MAX_IMAGE_SIZE
 from czsl_core.types import Array
 
 Resize = Literal["crop", "pad", "squash"]
 
 _MAX_CROP_ASPECT = 32
+_MIN_FAST_SCALE = 2
 # A JPEG decoded at reduced size keeps this many times the target's side, so that the resize still antialiases.
 _DECODE_MARGIN = 1.5
 
@@ -47,7 +48,7 @@ class Preprocessing:
         bit_depth: How many bits of a 16-bit image are in use, unless its file says. None takes all 16, and
             refuses an image that may have fewer.
         fast_resize: Whether an image whose sides both shrink at least twofold is resized to nearly Pillow's pixels with
-            vector instructions, which needs OpenCV. Models that were stored without this key use Pillow alone.
+            vector instructions. Models that were stored without this key use Pillow alone.
     """
 
     size: int
@@ -126,23 +127,19 @@ class Preprocessing:
         return Layout(width, height, round((width - size) / 2), round((height - size) / 2))
 
     def _shrinks_fast(self, width: int, height: int) -> bool:
-        if not self.fast_resize:
+        if not (self.fast_resize and CAN_SHRINK):
             return False
         layout = self.layout(width, height)
-        return width >= MIN_SCALE * layout.width and height >= MIN_SCALE * layout.height
+        return width >= _MIN_FAST_SCALE * layout.width and height >= _MIN_FAST_SCALE * layout.height
 
     def _shrink(self, image: Array) -> Array:
         size = self.size
-        height, width, _ = image.shape
-        layout = self.layout(width, height)
-        rows = Axis(height, layout.height, range(max(layout.top, 0), min(layout.top + size, layout.height)))
-        columns = Axis(width, layout.width, range(max(layout.left, 0), min(layout.left + size, layout.width)))
-        kept = shrink(image, rows, columns, self.interpolation)
-        if self.resize != "pad":
-            return kept
-        padded = np.zeros((size, size, 3), dtype=np.uint8)
-        padded[-layout.top :, -layout.left :][: layout.height, : layout.width] = kept
-        return padded
+        width, height, left, top = self.layout(image.shape[1], image.shape[0])
+        resized = shrink(image, width, height, self.interpolation)
+        kept = resized[max(top, 0) :, max(left, 0) :][:size, :size]
+        pixels = np.zeros((size, size, 3), dtype=np.uint8)
+        pixels[max(-top, 0) :, max(-left, 0) :][: kept.shape[0], : kept.shape[1]] = kept
+        return pixels
 
 
 def check_bit_depth(bit_depth: int | None) -> None:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from czsl_core.errors import CzslError, ImageError, require_opencv
+from czsl_core.errors import CzslError, ImageError
 from czsl_core.images.discovery import find_photos, is_annotated, is_hidden, is_photo, warn_of_skipped_files
 from czsl_core.log import log
 from czsl_runtime.media.camera import camera_frames, is_camera, redact_credentials
@@ -31,8 +31,6 @@ def check_sources(names: Sequence[str], every: int) -> None:
         raise CzslError("Standard input is closed, so - has no list to read.")
     if every > 1 and any(map(is_camera, names)):
         raise CzslError("--every is for video files. A camera already drops the frames that arrive during inference.")
-    if any(is_camera(name) or is_video(name) for name in names):
-        require_opencv()
 
 
 def frame_groups(names: Sequence[str], every: int) -> Generator[Iterable[Frame], None, None]:

@@ -1,27 +1,27 @@
-"""Reads the frames of video files with OpenCV."""
+"""Reads the frames of video files with PyAV."""
 
-import itertools
 import os
 import re
-import time
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from czsl_core.errors import ImageError, require_opencv
+import numpy as np
+
+from czsl_core.errors import ImageError
 from czsl_core.images.decoding import ImageSource
-from czsl_core.log import log
+from czsl_core.limits import MAX_PIXELS
+from czsl_core.types import Array
 
 _VIDEO = re.compile(r"(?i)\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|flv|3gp|ts|mts|m2ts|mjpe?g|h26[45]|hevc)$")
-# OpenCV reports a damaged frame as it does the end, so the end is this many failures in a row, or for this long.
-_MAX_FAILURES = 250
-_MAX_FAILING_SECONDS = 2.0
-# Some containers only estimate their number of frames.
-_MIN_FRACTION_READ = 0.9
-# How FFmpeg's code for planar YUV of over 8 bits starts. Its last byte is the number of bits.
-_DEEP_YUV = b"Y3"
-_FIRST_UPRIGHT_OPENCV = (4, 7)
+# The transfer functions PQ and HLG, by their numbers in ITU-T H.273.
+_HDR_TRANSFERS = (16, 18)
+_TO_SDR = "zscale=t=linear,tonemap=hable,zscale=p=bt709:t=bt709:m=bt709,format=yuv420p"
+# The containers that state their length. FFmpeg only estimates that of the others.
+_STATING_LENGTH = ("mov", "matroska", "avi", "flv")
+_MICROSECONDS = 1e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,70 +49,89 @@ def is_video(name: str) -> bool:
 
 
 def video_frames(name: str, every: int) -> Iterator[Frame]:
-    """Decode one in `every` frames of a video. A damaged frame or an unreadable file gives a frame with the error."""
-    cv2 = require_opencv()
+    """Decode one in `every` frames of a video. A damaged frame or file gives a frame with the error."""
+    import av  # not at the top, since it is slow to import
+
     if not os.access(name, os.R_OK):
         yield Frame(name, ImageError(f"{name} cannot be read: it does not exist, or permission is denied."))
         return
-    capture = cv2.VideoCapture(str(Path(name).absolute()))  # FFmpeg would take a relative `a:b.mp4` for a protocol
-    count = 0
     try:
-        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # some releases leave it off
-        _warn_of_wrong_pixels(cv2, capture, name)
-        for index in grab_frames(capture):
-            for skipped in range(count, index):
-                yield _damaged_frame(name, skipped)
-            count = index + 1
-            if index % every == 0:
-                yield _retrieve(cv2, capture, name, index)
-        if not count:
-            yield Frame(name, ImageError(f"{name} holds no video that OpenCV reads. Convert it to H.264 in MP4."))
-            return
-        listed = capture.get(cv2.CAP_PROP_FRAME_COUNT)
-        if count < _MIN_FRACTION_READ * listed:
-            log.warning("%s ended after %d of the %d frames that it lists. It may be cut off.", name, count, listed)
-    finally:
-        capture.release()
+        # FFmpeg would take a relative `a:b.mp4` for a protocol, and would follow a playlist's addresses.
+        with av.open(
+            str(Path(name).absolute()), options={"protocol_whitelist": "file"}, metadata_errors="replace"
+        ) as video:
+            yield from _frames(video, name, every)
+    except av.FFmpegError as error:
+        message = f"{name} holds no video that can be read, and may be cut off ({error.strerror})."
+        yield Frame(name, ImageError(message))
+    except ImageError as error:
+        yield Frame(name, error)
 
 
-def grab_frames(capture: Any) -> Iterator[int]:
-    """Advance through an open `cv2.VideoCapture`, and yield the index of each frame that is ready to be retrieved.
+class Decoder:
+    """Decodes the video stream of an open container, and notes how far in time its packets reach.
 
-    A damaged frame is skipped, but still takes an index.
+    Raises:
+        ImageError: There is no such stream, or it is HDR.
     """
-    last_index = -1
-    last_time = time.monotonic()
-    for index in itertools.count():
-        if capture.grab():
-            yield index
-            last_index = index
-            last_time = time.monotonic()
-        elif index - last_index >= _MAX_FAILURES or time.monotonic() - last_time > _MAX_FAILING_SECONDS:
-            return
+
+    def __init__(self, container: Any, name: str) -> None:
+        self._container = container
+        self.stream = container.streams.best("video")
+        if self.stream is None or self.stream.codec_context is None:
+            raise ImageError(f"{name} holds no video that can be read. Convert it to H.264 in MP4.")
+        if self.stream.codec_context.color_trc in _HDR_TRANSFERS:
+            command = f"ffmpeg -i {shlex.quote(name)} -vf {_TO_SDR} sdr.mp4"
+            raise ImageError(f"{name} is HDR video, whose colours no model was trained on. Convert it: {command}")
+        # By default, a decoder paints over what it cannot read.
+        self.stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
+        self.reached_seconds = 0.0
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield each `av.VideoFrame`, or None in place of a damaged one."""
+        import av
+
+        for packet in self._container.demux():
+            if packet.pts is not None or packet.dts is not None:
+                end = (packet.dts if packet.pts is None else packet.pts) + (packet.duration or 0)
+                self.reached_seconds = max(self.reached_seconds, float(end * packet.time_base))
+            if packet.stream is not self.stream:
+                continue
+            try:
+                yield from (None if frame.is_corrupt or packet.is_corrupt else frame for frame in packet.decode())
+            except av.FFmpegError:
+                yield None
 
 
-def _warn_of_wrong_pixels(cv2: Any, capture: Any, name: str) -> None:
-    pixel_format = int(capture.get(cv2.CAP_PROP_CODEC_PIXEL_FORMAT)).to_bytes(4, "little", signed=True)
-    if pixel_format.startswith(_DEEP_YUV):
-        log.warning(
-            "%s has %d bits per colour, as HDR video does. OpenCV gives HDR the wrong colours, so record in SDR.",
-            name,
-            pixel_format[3],
-        )
-    version = tuple(int(number) for number in cv2.__version__.split(".")[:2])
-    if version < _FIRST_UPRIGHT_OPENCV and capture.get(cv2.CAP_PROP_ORIENTATION_META) in (90, 270):
-        log.warning("%s is a portrait video, which OpenCV %s may turn upside down. Upgrade it.", name, cv2.__version__)
+def upright_rgb(frame: Any) -> Array:
+    """Convert an `av.VideoFrame` by its own colour matrix, range and rotation."""
+    pixels = frame.to_ndarray(format="rgb24", src_color_range=frame.color_range)
+    return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
 
-def _retrieve(cv2: Any, capture: Any, name: str, index: int) -> Frame:
-    milliseconds = capture.get(cv2.CAP_PROP_POS_MSEC)
-    is_decoded, pixels = capture.retrieve()
-    if not is_decoded:
-        return _damaged_frame(name, index)
-    has_timestamp = milliseconds > 0 or index == 0  # a raw stream has none
-    seconds = round(milliseconds / 1000, 3) if has_timestamp else None
-    return Frame(name, cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels), index, seconds)
+def _frames(container: Any, name: str, every: int) -> Iterator[Frame]:
+    decoder = Decoder(container, name)
+    stream = decoder.stream
+    start = float((stream.start_time or 0) * stream.time_base)
+    index = -1
+    for index, frame in enumerate(decoder):
+        if frame is None:
+            yield Frame(name, ImageError(f"Frame {index} of {name} is damaged."), index)
+        elif index % every == 0:
+            seconds = None if frame.time is None else round(frame.time - start, 3)  # a raw stream has no times
+            yield Frame(name, upright_rgb(frame), index, seconds)
+    if index < 0:
+        raise ImageError(f"{name} holds no video that can be read. Convert it to H.264 in MP4.")
+
+    stated = _stated_seconds(container, stream)
+    reached = decoder.reached_seconds
+    if stated > reached + 1.5 * (reached - start) / (index + 1):  # the last frame's length may be unknown
+        raise ImageError(f"{name} is cut off. It ends after {reached:.2f} of its {stated:.2f} seconds.")
 
 
-def _damaged_frame(name: str, index: int) -> Frame:
-    return Frame(name, ImageError(f"Frame {index} of {name} is damaged."), index)
+def _stated_seconds(container: Any, stream: Any) -> float:
+    """Read where a file says that it ends, or give 0 if it does not say."""
+    kind = container.format.name.split(",")[0]
+    if kind == "avi":  # FFmpeg shortens its duration to suit the file's size
+        return float(stream.frames * stream.time_base)
+    return (container.duration or 0) / _MICROSECONDS if kind in _STATING_LENGTH else 0.0

@@ -1,12 +1,11 @@
 import dataclasses
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from czsl_core import CzslError, ImageError
+from czsl_core import ImageError
 from czsl_core.images.preprocess import Preprocessing
 from tests.support.images import encoded, noisy_frame
 
@@ -54,12 +53,15 @@ def test_an_image_that_shrinks_less_than_twofold_keeps_pillows_pixels(resize, wi
     assert np.array_equal(preprocessing.load(image), by_pillow(preprocessing, Image.fromarray(image)))
 
 
-def test_a_model_without_the_key_keeps_pillows_pixels_and_needs_no_opencv(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cv2", None)
+def test_a_model_without_the_key_keeps_pillows_pixels():
     expected = Image.fromarray(FRAME).resize((96, 96), Image.Resampling.BICUBIC)
     assert np.array_equal(Preprocessing(96, "squash").load(FRAME), expected)
-    with pytest.raises(CzslError, match=r"OpenCV cannot be imported.*On a Jetson.*pip install"):
-        FAST.load(FRAME)
+
+
+def test_a_machine_without_the_fast_resizer_gets_pillows_pixels(monkeypatch):
+    monkeypatch.setattr("czsl_core.images.preprocess.CAN_SHRINK", False)
+    monkeypatch.setitem(sys.modules, "cykooz_resizer", None)
+    assert np.array_equal(FAST.load(FRAME), by_pillow(FAST, FRAME))
 
 
 def test_every_kind_of_source_gives_the_same_pixels():
@@ -70,16 +72,6 @@ def test_every_kind_of_source_gives_the_same_pixels():
     for source in (box, np.asfortranarray(box), reversed_view, upside_down_view, encoded(image, "BMP")):
         assert np.array_equal(FAST.load(source), FAST.load(image))
     assert np.array_equal(FAST.load(box[..., 0])[..., 1], FAST.load(image)[..., 0])
-
-
-@pytest.mark.parametrize("view", [FRAME, FRAME[..., ::-1], FRAME[51:1001, 101:1801]], ids=["frame", "bgr", "box"])
-def test_a_frame_is_not_copied(view):
-    FAST.load(view)  # so that importing OpenCV is not counted
-    tracemalloc.start()
-    FAST.load(view)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < view.size / 2
 
 
 def test_a_large_array_of_another_type_is_refused():

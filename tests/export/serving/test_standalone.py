@@ -1,7 +1,5 @@
 import configparser
-import importlib.metadata
 import json
-import runpy
 import shutil
 
 import numpy as np
@@ -18,6 +16,7 @@ from czsl_runtime.backends.trt.builder import build_plan
 from czsl_runtime.backends.trt.loader import TensorRT
 from czsl_runtime.bundle import Bundle
 from tests.support.files import contents
+from tests.support.triton import triton_schema
 
 
 def predictions_and_pixels(bundle, pictures):
@@ -79,12 +78,6 @@ def test_a_wrong_graph_is_not_written(confident_bundle, tmp_path, monkeypatch):
     with pytest.raises(CheckFailed, match="confidences are not the bundle's"):
         export_standalone(confident_bundle, tmp_path / "model.onnx")
     assert list(tmp_path.iterdir()) == []
-
-
-def triton_schema():
-    # By its file, since importing the package would need gRPC.
-    file = importlib.metadata.distribution("tritonclient").locate_file("tritonclient/grpc/model_config_pb2.py")
-    return runpy.run_path(file)
 
 
 @pytest.mark.parametrize("name", ["confident", "bundle-format-1-relabelled"])

@@ -7,8 +7,10 @@ import threading
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
-import cv2
+import av
+import numpy as np
 import pytest
 
 from czsl_core import CzslError, ImageError
@@ -78,20 +80,20 @@ def test_a_video_gives_every_frame_in_order_in_rgb(predictor, tmp_path, name):
     assert [number_of(frame.image) for frame, _ in predictor.scan([video], every=10)] == [0, 10, 20]
 
 
-def test_damaged_videos_are_named(predictor, tmp_path, caplog):
+def test_damaged_videos_are_named(predictor, tmp_path):
     (tmp_path / "text.mp4").write_text("no video")
     video = write_video(tmp_path / "cut.avi", 60)
     video.write_bytes(video.read_bytes()[: video.stat().st_size // 2])
     (_, error), *rest = predictor.scan([tmp_path / "text.mp4", video])
     assert "holds no video" in str(error)
-    assert f"ended after {len(rest)} of the 60 frames" in caplog.text
+    assert "of its 6.00 seconds" in str(rest[-1][1])
 
 
 def test_a_damaged_frame_does_not_end_a_video(predictor, tmp_path):
     video = write_video(tmp_path / "clip.avi", 30)
     data = bytearray(video.read_bytes())
-    start = [found.start() for found in re.finditer(b"\xff\xd8\xff", data)][10]
-    data[start : start + 200] = bytes(200)
+    start, end = [found.start() for found in re.finditer(b"\xff\xd8\xff", data)][10:12]
+    data[start : end - 8] = bytes(end - 8 - start)  # up to the next chunk's header
     video.write_bytes(data)
     results = list(predictor.scan([video]))
     assert [frame.index for frame, result in results if isinstance(result, ImageError)] == [10]
@@ -148,22 +150,32 @@ def test_a_camera_that_stops_is_an_error_without_its_password(predictor):
     assert str(error) == f"{camera.url}?pwd=*** stopped sending frames."
 
 
-@pytest.mark.parametrize(
-    ("source", "opened"),
-    [("camera:2", (2,)), ("/dev/video1", ("/dev/video1", cv2.CAP_V4L2)), ("gst:a ! b", ("a ! b", cv2.CAP_GSTREAMER))],
-)
-def test_each_kind_of_camera_is_opened_its_own_way(predictor, monkeypatch, source, opened):
+@pytest.mark.parametrize(("source", "device"), [("camera:2", "/dev/video2"), ("/dev/video1", "/dev/video1")])
+def test_a_local_camera_is_opened_as_a_v4l2_device(predictor, monkeypatch, source, device):
     calls = []
-    closed = cv2.VideoCapture()
 
-    def record(*arguments):
-        calls.append(arguments)
-        return closed
+    def record(address, format, **_):
+        calls.append((address, format))
+        raise av.error.FileNotFoundError(2, "No such file")
 
-    monkeypatch.setattr(cv2, "VideoCapture", record)
+    monkeypatch.setattr(av, "open", record)
     with pytest.raises(CzslError, match="cannot be opened"):
         next(predictor.scan([source]))
-    assert calls == [opened]
+    assert calls == [(device, "v4l2")]
+
+
+def test_a_gstreamer_pipeline_may_give_bgrx(predictor, monkeypatch):
+    cv2 = pytest.importorskip("cv2")
+    reads = iter([(True, np.full((8, 8, 4), (1, 2, 3, 0), np.uint8))])
+
+    def capture(*arguments):
+        assert arguments == ("a ! b", cv2.CAP_GSTREAMER)
+        return SimpleNamespace(isOpened=lambda: True, read=lambda: next(reads, (False, None)), release=lambda: None)
+
+    monkeypatch.setattr(cv2, "VideoCapture", capture)
+    (frame, _), (_, error) = predictor.scan(["gst:a ! b"])
+    assert frame.image[0, 0].tolist() == [3, 2, 1]
+    assert "stopped sending" in str(error)
 
 
 def test_misuse_fails_before_any_work(predictor):
