@@ -55,7 +55,7 @@ def _describe_run(run: Run) -> dict[str, Any]:
         "kind": "run",
         "pairs": len(task.known_pairs),
         "listed_pairs": len(task.listed_pairs),
-        "background_photos": len(task.background),
+        "background_photos": len(task.background) + len(task.background_photos),
         "seen_pairs": len(task.seen_pairs),
         "finished": run.record.finished,
         "best": asdict(run.record.best),

@@ -42,7 +42,7 @@ def time_gpu_eager(run: Path, seconds: float, device: str = "cuda") -> Latency:
     stored = Run.open(run)
     session = load_run(stored, Deployment(), device=device)
     _image_encoder_of(session).half()
-    pixels = stored.validation().pixels[:1]
+    pixels = _example(stored)
     return measure(lambda: session.backend.infer(pixels), seconds)
 
 
@@ -78,7 +78,11 @@ def _load_encoder_and_example(run: Path, dtype: torch.dtype) -> tuple[ImageEncod
     """Load a run's image encoder in `dtype`, and one of its validation photos [1, H, W, 3]."""
     stored = Run.open(run)
     encoder = Model.load(stored).tower.to(dtype)
-    return encoder, stored.validation().pixels[:1]
+    return encoder, _example(stored)
+
+
+def _example(run: Run) -> Array:
+    return run.record.framing.load(run.sample_photos()[0])[None]
 
 
 @contextmanager

@@ -11,4 +11,6 @@ MAX_PAIRS = 2_000_000  # states times objects
 MAX_IMAGE_SIZE = 2048  # the side of a model's input, in pixels
 MAX_FRAME_SIDE = 8192  # of a frame that a GPU resizes, in pixels
 MAX_THREADS = 1024
-MAX_COUNT = 2**31 - 1  # of anything that a flag counts, such as images in a batch
+MAX_COUNT = 2**31 - 1  # of anything that a flag counts
+MAX_FOLDS = 100
+MAX_BATCH_SIZE = 1024  # images that are preprocessed and held at once

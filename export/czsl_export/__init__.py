@@ -41,7 +41,8 @@ def export(
         precision: The image encoder's precision. By default fp32 for a CPU, and fp16 for a GPU. int8 needs `data`.
         scorer: How the matrix of pair embeddings is stored.
         backend: The one backend to make it for. With only a `precision`, that is `onnx-cpu`.
-        data: The photos on which activation ranges and parity are measured. By default, those that the run keeps.
+        data: The photos on which activation ranges and parity are measured. By default, a few of the run's, if they
+            are still there.
         force: Whether to replace a bundle at `out`.
         options: The fields of `Deployment`, such as `world`, `background`, `recall` and `frame_size`.
 

@@ -14,6 +14,7 @@ import numpy as np
 from czsl_core.errors import CzslError
 from czsl_core.formatting import portable_name
 from czsl_core.images.decoding import ImageSource
+from czsl_core.io.tensors import save_arrays
 from czsl_core.log import log
 from czsl_core.options import Deployment
 from czsl_core.types import Array, StrPath
@@ -31,7 +32,7 @@ from czsl_export.quantization.scorer_compression import compress
 from czsl_runtime.backends.onnx_cpu import cpu_session
 from czsl_runtime.backends.registry import BACKENDS, backend_spec
 from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER, Bundle, write_arrays
-from czsl_runtime.calibration import FOLDS, Calibration, HeldOut, calibrate, warn_of_weak_points
+from czsl_runtime.calibration import FOLDS, PHOTOS, Calibration, HeldOut, calibrate, warn_of_weak_points
 from czsl_runtime.frame_size import FrameSize
 from czsl_runtime.manifest import Int8, Int8Form, Manifest, Precision
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
@@ -164,6 +165,7 @@ class BundleWriter:
         write_scorer_graphs(folder, scorer, top_k)
 
         record = self._run.record
+        save_arrays(folder / PHOTOS, vars(self._run.learned()))
         if self._run.has_folds:
             shutil.copyfile(self._run.folder / FOLDS, folder / FOLDS)
         manifest = Manifest(

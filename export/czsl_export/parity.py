@@ -56,8 +56,8 @@ class Photos:
 
     @classmethod
     def kept_in(cls, run: Run) -> "Photos":
-        """Take the validation photos that a run keeps, without labels. There may be none."""
-        return cls("photos kept in the run", list(run.validation().pixels))
+        """Take the validation photos that a run keeps or can still find, without labels. There may be none."""
+        return cls("of the run's photos", run.sample_photos())
 
     def held_out(self, queries: Array) -> HeldOut:
         """Join the labels with a model's `queries` [N, Q, D] of these photos, to calibrate or evaluate on."""

@@ -57,7 +57,8 @@ def verify(
     Args:
         bundle: The bundle's folder.
         run: The run that it was exported from.
-        data: The data set, or a plain folder of photos, to measure parity on. By default, those that the run keeps.
+        data: The data set, or a plain folder of photos, to measure parity on. By default, a few of the run's
+            photos if they are still there, and else synthetic images.
         split: The split of `data`.
         backend: The backend to check.
         engine: How TensorRT engines are built and cached.
@@ -66,8 +67,7 @@ def verify(
         The checks. One that fails raises no error.
 
     Raises:
-        CzslError: If the backend cannot run, the run has other labels, `data` comes without `run`, or there are no
-            photos to measure parity on.
+        CzslError: If the backend cannot run, the run has other labels, or `data` comes without `run`.
     """
     if data is not None and run is None:
         raise CzslError("Parity compares a bundle with its run. Add --run, or use evaluate for accuracy alone.")
@@ -116,9 +116,7 @@ def _open_run_and_photos(folder: StrPath, bundle: Bundle, data: StrPath | None, 
         labelled = run.checked(labelled_photos(bundle, *evaluation_data(bundle, data, split)), split)
         return run, Photos.of(labelled, split, bundle)
     photos = Photos.kept_in(run)
-    if not photos.images:
-        raise CzslError(f"{folder} keeps no photos to measure parity on. Add --data.")
-    return run, photos
+    return run, photos if photos.images else Photos("synthetic images", list(bundle.expected().pixels))
 
 
 def _has_same_text(bundle: Bundle, run_session: Session) -> bool:

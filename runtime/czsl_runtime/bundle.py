@@ -9,11 +9,12 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from czsl_core.errors import CorruptFileError, CzslError
+from czsl_core.images.known_photos import KnownPhotos
 from czsl_core.io.atomic_dir import recover_interrupted_replace
 from czsl_core.io.folder_format import FolderFormat, Stamp
 from czsl_core.io.tensors import map_arrays, save_arrays
 from czsl_core.types import Array, StrPath
-from czsl_runtime.calibration import FOLDS, Folds, HeldOut, StoredModel
+from czsl_runtime.calibration import FOLDS, PHOTOS, Folds, HeldOut, StoredModel
 from czsl_runtime.manifest import Manifest, upgrade
 from czsl_runtime.scoring.scorer import Scorer
 
@@ -41,7 +42,7 @@ BUNDLE_FORMAT = FolderFormat(
     version=4,
     index="manifest.json",
     files=(ENCODER, SCORER, MATRICES, _EXPECTED),
-    optional_files=(*ENCODER_FILES[1:], CPU_SCORER, _RESIZER, FRONT, VALIDATION, FOLDS),
+    optional_files=(*ENCODER_FILES[1:], CPU_SCORER, _RESIZER, FRONT, VALIDATION, FOLDS, PHOTOS),
     upgrade=upgrade,
 )
 
@@ -141,6 +142,13 @@ class Bundle(StoredModel):
     def folds(self) -> Folds | None:
         """Load the out-of-fold scores of the run's training photos, if the run had folds."""
         return Folds.read(self.folder, self.manifest.trained_vocabulary) if self.manifest.has_folds else None
+
+    def learned(self) -> KnownPhotos:
+        """Load what is kept of the photos that the run learned from. Up to format 3, only its folds name any."""
+        if PHOTOS in self.checksums:
+            return KnownPhotos(**load_file(self.folder / PHOTOS))
+        folds = self.folds()
+        return KnownPhotos.of_checksums(folds.photos) if folds else KnownPhotos.of(())
 
     def validation(self) -> HeldOut | None:
         """Load any stored validation embeddings, from this bundle's own encoder, labelled in the run's vocabulary."""

@@ -26,7 +26,7 @@ from czsl_runtime.media.sources import check_sources, frame_groups
 from czsl_runtime.media.video import Frame
 from czsl_runtime.results import Answer, build_answers, check_min_confidence
 from czsl_runtime.scoring.restriction import Restriction, count_allowed
-from czsl_runtime.session import DEFAULT_BATCH, Session
+from czsl_runtime.session import DEFAULT_BATCH, Session, check_batch_size
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ T = TypeVar("T")
 class _Request:
     """One call's validated arguments.
 
-    `with_queries` is set if a background was learned, or if `top_k` exceeds the scorer graph's fixed K, so that the
+    `with_queries` is set if the rejection reads them, or if `top_k` exceeds the scorer graph's fixed K, so that the
     pairs are ranked in numpy. `copies_arrays` is set if the source may overwrite an array while it waits to be resized.
     """
 
@@ -144,7 +144,7 @@ class Predictor:
             top_k: How many pairs to return for each.
             batch_size: How many images the backend gets at once.
             bgr: Whether arrays are in OpenCV's channel order. Files and PIL images are not affected.
-            min_confidence: An answer is marked `unsure` if its top pair's confidence is below this.
+            min_confidence: An answer is also marked `unsure` if its top pair's confidence is below this.
 
         Returns:
             One answer for each image, in order.
@@ -319,11 +319,12 @@ class Predictor:
         self._require_usable()
         if top_k < 1 or batch_size < 1:
             raise CzslError(f"top_k and batch_size must be at least 1, not {top_k} and {batch_size}.")
+        check_batch_size(batch_size)
         scorer = self._session.scorer
         check_min_confidence(scorer, min_confidence)
         top_k = min(top_k, len(scorer.pairs))
-        has_background = scorer.rejection is not None and scorer.rejection.background is not None
-        with_queries = has_background or top_k > self._session.backend.top_k
+        rejects_by_queries = scorer.rejection is not None and scorer.rejection.reads_queries
+        with_queries = rejects_by_queries or top_k > self._session.backend.top_k
         return _Request(top_k, batch_size, bgr, min_confidence, with_queries, copies_arrays)
 
     def _scan(

@@ -5,10 +5,14 @@ from dataclasses import asdict, dataclass
 from itertools import repeat
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from czsl_core.errors import CzslError
 from czsl_runtime.backends.base import Outputs
 from czsl_runtime.scoring.confidence import likeliest, word_totals
 from czsl_runtime.scoring.scorer import Scorer
+
+_MIN_RELEVANCE = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Answer(list[Prediction]):
     Attributes:
         state: The most probable state, which need not be the top pair's.
         object: The most probable object, likewise.
-        unsure: Whether the top pair's confidence is below the `min_confidence` that was asked for.
+        unsure: Whether the image is rejected as irrelevant, or its top pair's confidence is below `min_confidence`.
     """
 
     def __init__(
@@ -130,7 +134,10 @@ def build_answers(scorer: Scorer, outputs: Outputs, top_k: int, min_confidence: 
     # Whole arrays become lists at once, since each call to numpy costs more than a loop over one image's pairs.
     all_pairs = scorer.pairs.take(columns, axis=0).transpose(0, 2, 1).tolist()
     all_seen = scorer.seen.take(columns).tolist()
-    all_confidences = None if scorer.confidence is None else scorer.confidences(scores, outputs.queries).tolist()
+    relevance = scorer.rejection.relevance(scores, outputs.queries) if scorer.rejection else np.ones(len(scores))
+    all_confidences = (scorer.confidence.of(scores) * relevance[:, None]).tolist() if scorer.confidence else None
+    is_rejected = (relevance < _MIN_RELEVANCE).tolist()
+    marks_unsure = scorer.rejection is not None and scorer.rejection.marks_unsure
 
     for row, row_scores in enumerate(scores.tolist()):
         states, objects = all_pairs[row]
@@ -142,5 +149,5 @@ def build_answers(scorer: Scorer, outputs: Outputs, top_k: int, min_confidence: 
         ]
         top_states = _RankedWords(state_names, states, confidences)
         top_objects = _RankedWords(object_names, objects, confidences)
-        unsure = (predictions[0].confidence or 0) < min_confidence
+        unsure = (marks_unsure and is_rejected[row]) or (predictions[0].confidence or 0) < min_confidence
         yield Answer(predictions, top_states.likeliest(), top_objects.likeliest(), unsure, (top_states, top_objects))

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from czsl_core.errors import CzslError
 from czsl_core.images.decoding import ImageSource
 from czsl_core.images.prefetch import batched, prefetch_map
 from czsl_core.images.preprocess import Preprocessing
+from czsl_core.limits import MAX_BATCH_SIZE
 from czsl_core.log import track
 from czsl_core.options import EngineOptions
 from czsl_runtime.backends.base import Backend, Outputs
@@ -37,6 +39,7 @@ class Session:
 
     def infer_all(self, images: Sequence[ImageSource], batch_size: int = DEFAULT_BATCH) -> Outputs:
         """Preprocess and run at least one image, with a progress bar. The outputs include the embeddings."""
+        check_batch_size(batch_size)
         frames = prefetch_map(self.preprocessing.load, images, batch_size)
         tracked = track(frames, f"Running on {self.backend.name}", len(images))
         outputs = self.backend.stream(batched(tracked, batch_size), with_queries=True)
@@ -45,3 +48,9 @@ class Session:
     def close(self) -> None:
         """Free the backend's resources."""
         self.backend.close()
+
+
+def check_batch_size(batch_size: int) -> None:
+    """Refuse a batch whose images alone could fill the memory."""
+    if batch_size > MAX_BATCH_SIZE:
+        raise CzslError(f"The batch size may be at most {MAX_BATCH_SIZE}, not {batch_size}.")

@@ -40,14 +40,14 @@ def train(
 ) -> Epoch:
     """Train a model on a data set and write it as a run.
 
-    Data without validation photos is split first, and that split is saved beside it. With the setting `folds`, it is
-    cross-validated instead, and the final model trains on all photos but a test split that the data names.
+    Data that names no validation photos is cross-validated, and the final model trains on all photos but a test split
+    that the data names. With `holdout`, it is split instead, and that split is saved beside it.
 
     Args:
         data: A CSV file or a folder of photos.
         out: The run's folder, which is rewritten after every epoch.
         config: The settings. None means the defaults, or the run's own settings when resuming.
-        holdout: What a new split holds out: whole "pairs" (the default) or "photos" of every pair.
+        holdout: Train on a split, which holds out whole "pairs", or "photos" of every pair.
         skip_unreadable: Whether to leave out the photos that are missing or damaged, instead of stopping.
         resume: Continue the run in `out`, or start one if there is none.
         force: Replace the run in `out`.

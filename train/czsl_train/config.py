@@ -11,11 +11,10 @@ from czsl_core.errors import CzslError
 from czsl_core.images.preprocess import Resize, check_bit_depth
 from czsl_core.io.schema import read_record
 from czsl_core.io.text import read_text
-from czsl_core.limits import MAX_IMAGE_SIZE
+from czsl_core.limits import MAX_FOLDS, MAX_IMAGE_SIZE
 from czsl_core.types import StrPath
 from czsl_train.presets import preset_settings
 
-_MAX_FOLDS = 100
 Adaptation = Literal["none", "lora", "unfreeze", "lora-all"]
 
 
@@ -92,6 +91,7 @@ class TrainConfig:
     seed: NotNegative[int] = 0
     folds: int | None = None
     reject_poor_fit: bool | None = None
+    reject_distant: bool | None = None
 
     # Fine-tuning the image encoder
     augment: bool = False
@@ -133,15 +133,15 @@ class TrainConfig:
     feature_precision: Literal["auto", "fp32"] | None = None
     cache_gb: NotNegative[float] = 20.0
     text_chunk: Positive[int] = 1024
-    keep_photos: NotNegative[int] = 32
+    keep_photos: NotNegative[int] = 0
 
     def __post_init__(self) -> None:
         if not self.prompts:
             raise CzslError("The setting prompts must list at least one of state, object and pair.")
         if self.image_size is not None and self.image_size > MAX_IMAGE_SIZE:
             raise CzslError(f"The setting image_size is {self.image_size}, and the limit is {MAX_IMAGE_SIZE}.")
-        if self.folds is not None and not 2 <= self.folds <= _MAX_FOLDS:
-            raise CzslError(f"The setting folds must be from 2 to {_MAX_FOLDS}, such as 5, not {self.folds}.")
+        if self.folds is not None and not 0 <= self.folds <= MAX_FOLDS:
+            raise CzslError(f"The setting folds must be from 0 to {MAX_FOLDS}, such as 5, not {self.folds}.")
         if self.patience and self.keep == "last":
             raise CzslError("patience counts the epochs since the best one, so it rules out keep = last.")
         check_bit_depth(self.bit_depth)

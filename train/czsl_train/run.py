@@ -4,15 +4,17 @@ run.json                 `RunRecord`, and a checksum of each file
 weights.safetensors      The trained weights of the best epoch
 task.safetensors         `Task`
 validation.safetensors   `Validation`
+photos.safetensors       `KnownPhotos` of all that it learned from
 folds.safetensors        `Folds`, if it was trained with folds
 suspects.csv             The photos whose labels look wrong, likewise
 resume.safetensors       The latest weights and the optimiser's state, or the folds so far, until training has finished
+unfinished/              The checkpoint of a run with folds that is to replace this one
 """
 
 import itertools
 import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -22,15 +24,17 @@ from czsl_core.data.dataset import Dataset, Split
 from czsl_core.errors import CzslError
 from czsl_core.formatting import percent
 from czsl_core.images.checksum import short_checksums
+from czsl_core.images.decoding import ImageSource
+from czsl_core.images.known_photos import KnownPhotos
 from czsl_core.images.preprocess import Preprocessing
 from czsl_core.io.folder_format import FolderFormat
 from czsl_core.io.tensors import save_arrays
-from czsl_core.log import log
 from czsl_core.metrics import Metrics
 from czsl_core.types import Array, StrPath
 from czsl_core.vocabulary import Vocabulary
-from czsl_runtime.calibration import FOLDS, Folds, HeldOut, StoredModel
+from czsl_runtime.calibration import FOLDS, PHOTOS, Folds, HeldOut, StoredModel
 from czsl_train.config import TrainConfig
+from czsl_train.photo_paths import recall_photos, remember_photos
 from czsl_train.upgrade import upgrade
 
 _WEIGHTS = "weights.safetensors"
@@ -38,13 +42,16 @@ _TASK = "task.safetensors"
 _VALIDATION = "validation.safetensors"
 _RESUME = "resume.safetensors"
 SUSPECTS = "suspects.csv"
+UNFINISHED = "unfinished"
+_SAMPLE_PHOTOS = 32
 RUN_FORMAT = FolderFormat(
     kind="run",
     version=4,
     index="run.json",
     files=(_WEIGHTS, _TASK, _VALIDATION),
     upgrade=upgrade,
-    optional_files=(_RESUME, FOLDS),
+    optional_files=(_RESUME, FOLDS, PHOTOS),
+    folders=(UNFINISHED,),
     notes=(SUSPECTS,),
 )
 
@@ -162,11 +169,14 @@ class RunRecord:
         has_stalled = bool(patience and self.history and len(self.history) - self.best.epoch >= patience)
         return has_stalled or len(self.history) >= self.config.epochs
 
-    def sample_photos(self, split: Split) -> Array:
-        """Preprocess the few photos [n, H, W, 3] that the run keeps for export."""
-        order = np.random.default_rng(0).permutation(len(split.paths))
-        chosen = [split.paths[index] for index in order[: self.config.keep_photos]]
-        pixels = np.array([self.framing.load(path) for path in chosen], dtype=np.uint8)
+    def sample_photos(self, split: Split, checksums: Array) -> Array:
+        """Note where a few validation photos are, for export, and preprocess the `keep_photos` [n, H, W, 3] to keep.
+
+        `checksums` are those that the run will store of the split.
+        """
+        paths = [split.paths[index] for index in np.random.default_rng(0).permutation(len(split.paths))]
+        remember_photos(checksums, paths[:_SAMPLE_PHOTOS])
+        pixels = np.array([self.framing.load(path) for path in paths[: self.config.keep_photos]], dtype=np.uint8)
         return pixels.reshape(-1, self.framing.size, self.framing.size, 3)  # four axes even with no photos
 
 
@@ -179,9 +189,11 @@ class Task:
         known_pairs: [M, 2] the pairs of all splits.
         state_similarity: [S, S] cosines between the states' word vectors.
         object_similarity: [O, O] the same for objects.
-        training_photos: [n] short checksums, which reveal a later split that tests on training photos.
+        training_photos: [n] short checksums of the labelled photos that it trained on, in order.
         listed_pairs: [L, 2] the pairs that can exist, or none if the user gave no list.
-        background: [n, H, W, 3] preprocessed photos of nothing relevant, if the user gave any.
+        background: [n, H, W, 3] preprocessed photos of nothing relevant, which runs up to format 3 keep.
+        background_photos: [n] short checksums of the photos of nothing relevant, if the user gave any.
+        learned: Every photo that it or its teacher learned from.
         folds: The out-of-fold scores of the training photos, once a run with folds has finished.
     """
 
@@ -192,12 +204,24 @@ class Task:
     training_photos: Array = field(default_factory=lambda: short_checksums(()))
     listed_pairs: Array = field(default_factory=lambda: np.empty((0, 2), np.int32))
     background: Array = field(default_factory=lambda: np.empty((0, 0, 0, 3), np.uint8))
+    background_photos: Array = field(default_factory=lambda: short_checksums(()))
+    learned: KnownPhotos = field(default_factory=lambda: KnownPhotos.of(()))
     folds: Folds | None = None
 
     @property
     def similarities(self) -> tuple[Array, Array]:
         """The states' cosines, and the objects'."""
         return self.state_similarity, self.object_similarity
+
+    def with_background(self, photos: Sequence[Path]) -> "Task":
+        """Replace the photos of nothing relevant, and note where they are."""
+        checksums = short_checksums(photos)
+        remember_photos(checksums, photos)
+        return replace(self, background=self.background[:0], background_photos=checksums)
+
+    def find_background(self) -> list[Path]:
+        """List the photos of nothing relevant that are still where they were."""
+        return recall_photos(self.background_photos) if len(self.background_photos) else []
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,14 +233,16 @@ class Validation:
     Attributes:
         queries: [N, Q, D] the best epoch's embeddings of the validation photos.
         labels: [N, 2] their state and object indices.
-        pixels: [n, H, W, 3] a few of the photos, preprocessed, as uint8.
+        pixels: [n, H, W, 3] the `keep_photos` photos, preprocessed, as uint8.
         checksums: [N] the photos' short checksums, by which their folds are found. Earlier formats have none.
+        background_queries: [n, Q, D] the same epoch's embeddings of the photos of nothing relevant.
     """
 
     queries: Array
     labels: Array
     pixels: Array
     checksums: Array = field(default_factory=lambda: short_checksums(()))
+    background_queries: Array = field(default_factory=lambda: np.empty(0, np.float32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -230,6 +256,7 @@ class Run(StoredModel):
     record: RunRecord
     weights_checksum: str
     has_folds: bool = False
+    has_photos_file: bool = False
 
     @classmethod
     def open(cls, folder: StrPath) -> "Run":
@@ -243,33 +270,17 @@ class Run(StoredModel):
     @classmethod
     def to_resume(cls, folder: Path) -> "Run | None":
         """Open a run to continue its training, even if no epoch has finished. Return None if none was written."""
-        return cls.read(folder) if RUN_FORMAT.matches(folder) else None
+        return next((cls.read(each) for each in (folder / UNFINISHED, folder) if RUN_FORMAT.matches(each)), None)
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
         """Open a run, even if no epoch has finished."""
         record, checksums = RUN_FORMAT.open(folder, RunRecord)
-        return cls(folder, record, checksums[_WEIGHTS], FOLDS in checksums)
+        return cls(folder, record, checksums[_WEIGHTS], FOLDS in checksums, PHOTOS in checksums)
 
     def split(self, dataset: Dataset, name: str) -> Split:
-        """Take the split "train", "val" or "test" in this run's vocabulary, and warn of leaks as `checked` does."""
+        """Take the split "train", "val" or "test" in this run's vocabulary, and pass it through `checked`."""
         return self.checked(dataset.split(name, self.record.vocabulary), name)
-
-    def checked(self, split: Split, name: str) -> Split:
-        """Warn if a validation or test split has photos that this run trained on, and has no out-of-fold scores of."""
-        if name == "train" or self.has_folds:
-            return split
-        leaked = np.isin(short_checksums(split.paths), self.task().training_photos).sum()
-        if leaked:
-            log.warning(
-                "%s was trained on %d of these %d %s photos, so its metrics on them are too high. Use the split "
-                "that it was trained with, and run czsl-export check.",
-                self.folder,
-                leaked,
-                len(split.paths),
-                name,
-            )
-        return split
 
     def weights(self) -> dict[str, Array]:
         """Read the weights of the best epoch, as `Model.weights` gave them."""
@@ -277,7 +288,18 @@ class Run(StoredModel):
 
     def task(self) -> Task:
         """Read what the run keeps of its data set."""
-        return Task(**load_file(self.folder / _TASK), folds=self.folds())
+        return Task(**load_file(self.folder / _TASK), learned=self.learned(), folds=self.folds())
+
+    def learned(self) -> KnownPhotos:
+        """Read what the run keeps of the photos that it learned from."""
+        if self.has_photos_file:
+            return KnownPhotos(**load_file(self.folder / PHOTOS))
+        return KnownPhotos.of_checksums(load_file(self.folder / _TASK).get("training_photos", short_checksums(())))
+
+    def sample_photos(self) -> Sequence[ImageSource]:
+        """List a few validation photos: those that the run keeps, or else those that are still where they were."""
+        validation = self.validation()
+        return list(validation.pixels) or recall_photos(validation.checksums)
 
     def folds(self) -> Folds | None:
         """Read the out-of-fold scores of the training photos, if the run has any."""
@@ -311,8 +333,8 @@ def write_run(
     `resume_state` is left out once the run has finished. `suspects` is the text of suspects.csv. An earlier one
     may have been edited, so it is kept under a numbered name.
     """
-    task_arrays = {name: value for name, value in vars(task).items() if name != "folds"}
-    files = {_WEIGHTS: weights, _TASK: task_arrays, _VALIDATION: vars(validation)}
+    task_arrays = {name: value for name, value in vars(task).items() if name not in ("learned", "folds")}
+    files = {_WEIGHTS: weights, _TASK: task_arrays, _VALIDATION: vars(validation), PHOTOS: vars(task.learned)}
     if task.folds:
         files[FOLDS] = task.folds.arrays()
     if not record.finished:

@@ -7,6 +7,7 @@ _EARLIER_SETTINGS = {
     "feature_precision": "fp32",
     "space_before_words": False,
     "reject_poor_fit": False,
+    "reject_distant": False,
     "fast_resize": False,
     "to_srgb": False,
     "text_tuning": "soft",

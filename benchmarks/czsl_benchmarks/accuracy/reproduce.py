@@ -203,7 +203,7 @@ def _train_and_test(dataset: Dataset, folder: Path, config: TrainConfig, worlds:
     log.info("%s", folder.name)
     with exclusive(folder), memoize_photo_checksums():
         # This refuses a run with other settings or data.
-        train_run(dataset.source, folder, config, resume=True, calibrates=False)
+        train_run(dataset.source, folder, config.updated({"folds": config.folds or 0}), resume=True, calibrates=False)
     distributed = Distributed.from_environment()
     result = distributed.broadcast(_result(Run.open(folder), dataset, worlds) if distributed.is_main else None)
     assert result is not None

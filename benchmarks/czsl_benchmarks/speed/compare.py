@@ -192,7 +192,7 @@ def _check_request(bundles: Sequence[StrPath], skip: Sequence[str], seconds: flo
 
 def _example_pixels(run: Run, bundle: Bundle) -> Array:
     """Preprocess a validation photo to [1, H, W, 3]. For a run that has none, take the bundle's synthetic image."""
-    photos = run.validation().pixels
+    photos = run.sample_photos()
     image = photos[0] if len(photos) else bundle.expected().pixels[0]
     return run.record.framing.load(image)[None]
 

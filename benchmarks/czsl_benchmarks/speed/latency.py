@@ -24,7 +24,7 @@ from czsl_runtime.backends.base import Backend
 from czsl_runtime.backends.registry import GPU_BACKENDS, as_run_by
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.predictor import Predictor
-from czsl_runtime.session import Session
+from czsl_runtime.session import Session, check_batch_size
 from czsl_runtime.timing import MIN_CALLS, SECONDS, Latency, measure, measure_stages
 
 _SYNTHETIC_JPEG_SIZE = (640, 480)
@@ -122,6 +122,7 @@ def bench(
     """
     if seconds <= 0 or not batch_sizes or min(batch_sizes) < 1:
         raise CzslError("The seconds and every batch size must be above 0.")
+    check_batch_size(max(batch_sizes))
     engine = engine or EngineOptions()
     stored = Bundle.open(bundle)
     pixels = stored.expected().pixels

@@ -20,6 +20,7 @@ from czsl_core.options import Deployment
 
 if TYPE_CHECKING:
     from czsl_train import Epoch, TrainConfig
+    from czsl_train.run import Run
 
 _METHODS = "hgrl, hpl, csp, coop, probe, zero-shot or FILE.py:Class."
 _BACKBONES = "A hub id, an open_clip NAME:TAG, a folder, or small, which is quick and less accurate."
@@ -41,14 +42,17 @@ def train(
     method: Annotated[str | None, typer.Option(help=f"{_METHODS} Default: hgrl, or with no photos zero-shot.")] = None,
     backbone: Backbone = None,
     folds: Annotated[
-        int | None, typer.Option(metavar="K", help="Cross-validate over pairs, then train on everything. Try 5.")
+        int | None,
+        typer.Option(metavar="K", help="Folds to cross-validate on. Default: 5, for unsplit data."),
     ] = None,
     epochs: Epochs = None,
     resume: Resume = False,
     *,
     deployment: Annotated[dict[str, Any], Group(Deployment, "What its bundles answer", only=("pairs", "background"))],
     reading: options.Reading,
-    holdout: Annotated[options.Holdout | None, typer.Option(help=f"{options.HOLDOUT_HELP} Default: pairs.")] = None,
+    holdout: Annotated[
+        options.Holdout | None, typer.Option(help=f"Train on a split, not on folds. {options.HOLDOUT_HELP}")
+    ] = None,
     skip_unreadable: Annotated[
         bool, typer.Option("--skip-unreadable", help="Leave out photos that cannot be read.")
     ] = False,
@@ -97,7 +101,7 @@ def train(
             **deployment,
             **reading,
         )
-    _finish_training(out, data, best, as_json)
+    _finish_training(out, data, best, as_json, previous)
 
 
 def distill(
@@ -119,13 +123,15 @@ def distill(
     """Distill a run into a cheaper image encoder, keeping its text embeddings."""
     import czsl
     from czsl_train.config import parse_assignments
+    from czsl_train.run import Run
 
     require_training()
+    previous = Run.to_resume(out) if resume else None
     settings = parse_assignments(assignments or [])
     settings |= _given(backbone=backbone, image_size=image_size, epochs=epochs, seed=seed)
     with _log_interruption():
         last = czsl.distill(teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force)
-    _finish_training(out, data, last, as_json)
+    _finish_training(out, data, last, as_json, previous)
 
 
 def reproduce(
@@ -227,13 +233,15 @@ def _leave_process_group() -> None:
     leave()
 
 
-def _finish_training(run: Path, data: Path, kept: "Epoch", as_json: bool) -> None:
+def _finish_training(run: Path, data: Path, kept: "Epoch", as_json: bool, previous: "Run | None") -> None:
     """End distributed training, and print the result from the main process."""
     _leave_process_group()
     if not is_main_process():
         return
     if as_json:
         print_json({"run": run, "best": kept})
+    elif previous and previous.record.finished:
+        print(f"{run} had finished already, and is unchanged.")
     else:
         from czsl_train.run import Run
 

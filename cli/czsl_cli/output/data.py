@@ -27,7 +27,7 @@ def print_data_summary(result: DataReport) -> None:
     else:
         print_table(("", "Count"), result.counts.items())
     if result.split == "proposed":
-        print("The data has no validation photos. Without --folds, train would make and save the split shown here.")
+        print("The data has no validation photos. train learns from all, or with --holdout makes the split shown here.")
     elif result.split not in ("given", "none"):
         print(f"The split is saved in {printable(result.split)}.")
     print(describe_axes(result.coverage))

@@ -124,9 +124,12 @@ def _describe_rejection(rejection: dict[str, Any] | None) -> str:
     kinds = []
     if rejection and rejection["poor_fit"]:
         kinds.append("images that no pair fits")
+    if rejection and rejection["distance"]:
+        kinds.append("images unlike its photos")
     if rejection and rejection["background"]:
-        kinds.append(f"images like the {rejection['background']['photos']} background photos")
-    return f"{', and '.join(kinds)}, by low confidence" if kinds else "nothing"
+        count = rejection["background"]["photos"]
+        kinds.append(f"images like the {count} background photos" if count else "empty frames")
+    return ", and ".join(kinds) or "nothing"
 
 
 def _optimization_rows(bundle: dict[str, Any]) -> _Rows:

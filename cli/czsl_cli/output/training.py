@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def print_training(run: Path, data: Path, kept: Epoch, which: str, has_folds: bool = False) -> None:
-    """Print a run's validation metrics, which are out of fold if it `has_folds`, and the commands to run next.
+    """Print a run's validation metrics, which with folds have been logged already, and the commands to run next.
 
     `kept` is the epoch whose weights the run has, and `which` says how it was chosen.
     """
@@ -29,9 +29,7 @@ def print_training(run: Path, data: Path, kept: Epoch, which: str, has_folds: bo
         steps = [f"{export_step} --world closed"]
     elif has_folds:
         length = f"{kept.epoch} epochs" if kept.epoch != 1 else "1 epoch"
-        print(
-            f"Wrote {run}, trained for {length}. Out of fold: AUC {percent(kept.auc)}, best HM {percent(kept.best_hm)}."
-        )
+        print(f"Wrote {run}, trained for {length}.")
         steps = [evaluate_step, export_step]
     else:
         metrics = f"AUC {percent(kept.auc)}, best HM {percent(kept.best_hm)}"

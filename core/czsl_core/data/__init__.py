@@ -7,7 +7,7 @@ To add a data format:
 
 1. Write a module like `csv_reader.py`, with a function that takes a path and returns a `Listing` (see `dataset.py`).
    Give each `Photo` an absolute path and its (state, object) names. A photo has one pair and no box. Leave its split
-   None if the format has no splits, and training will make and save one. Read text with
+   None if the format has no splits, and training will cross-validate it. Read text with
    `czsl_core.io.text.read_text`. For bad input, raise a `CzslError` that names the file, the line and the fix.
 2. Add a branch that recognizes the format to `read_listing`, below. Put it first, because any other file is read as
    a CSV, and any other folder as labelled folders.
@@ -67,7 +67,11 @@ def load_for_folds(source: StrPath, options: ReadOptions | None = None) -> Datas
 
     A split that was saved for it is ignored, and nothing is written.
     """
-    listing = read_listing(source, options).without_faults()
+    return for_folds(read_listing(source, options).without_faults())
+
+
+def for_folds(listing: Listing) -> Dataset:
+    """Do what `load_for_folds` does, for data that has been read."""
     photos = tuple(photo if photo.split == "test" else replace(photo, split="train") for photo in listing.photos)
     # A pair that is listed without a photo stays known, and does not count as seen.
     listed = [pair for pairs in listing.listed.values() for pair in pairs]

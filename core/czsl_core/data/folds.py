@@ -4,6 +4,8 @@ A fold holds out all photos of some pairs, which are unseen there, and some phot
 held out twice, as a rule: once with its whole pair, and once while others of its pair are trained on.
 """
 
+import contextlib
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -12,6 +14,7 @@ import numpy as np
 from czsl_core.data.dataset import Dataset, Photo
 from czsl_core.data.splitting import cluster_photos, shuffle_key
 from czsl_core.errors import CzslError
+from czsl_core.limits import MAX_FOLDS
 from czsl_core.types import Array
 
 _Pair = tuple[int, int]
@@ -19,6 +22,13 @@ _Pair = tuple[int, int]
 # Holding out pairs must leave a fold at least this fraction of the photos.
 _MIN_TRAIN_FRACTION = 0.3
 _RESERVE_ONE_IN = 3
+DEFAULT_FOLDS = 5
+# Photos times pairs. Each is scored twice in every epoch and trial, and this many keep those scores within a few GB.
+_MAX_SCORES = 1 << 23
+
+
+class TooFewPhotos(CzslError):
+    """Some fold would hold out nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +45,42 @@ class FoldPlan:
 
 
 def plan_folds(dataset: Dataset, count: int, seed: int) -> FoldPlan:
-    """Divide a dataset's training photos into `count` folds. Groups and copies stay whole, and no fold loses a word."""
-    planner = _Planner(dataset, count, seed)
+    """Divide a dataset's training photos into `count` folds. Groups and copies stay whole, and no fold loses a word.
+
+    A single fold is the first of five, or of as many as it takes for its scores to fit in memory.
+    """
+    parts = count if count > 1 else max(DEFAULT_FOLDS, math.ceil(2 * _count_scores(dataset) / _MAX_SCORES))
+    if (count > 1 and not fits_all_folds(dataset)) or parts > MAX_FOLDS:
+        raise CzslError(
+            f"The photos times the combinations are {_count_scores(dataset):,}, which is too many for --folds {count}. "
+            f"Give {'--folds 1' if count > 1 else '--holdout pairs'}."
+        )
+    planner = _Planner(dataset, parts, seed)
     planner.hold_out_pairs()
     planner.hold_out_photos()
+    planner.is_held_out = planner.is_held_out[:count]
     if not planner.is_held_out.any(axis=1).all():
-        raise CzslError(
+        raise TooFewPhotos(
             f"There are too few photos, or too few groups of them, for {count} folds. Lower --folds, or add photos."
         )
     return FoldPlan(planner.is_held_out, planner.reserved())
+
+
+def plan_default_folds(dataset: Dataset, seed: int, is_costly: bool) -> FoldPlan:
+    """Plan five folds, or fewer for a tiny dataset. A large one gets one, as any does if a fold `is_costly`."""
+    for count in range(1 if is_costly or not fits_all_folds(dataset) else DEFAULT_FOLDS, 0, -1):
+        with contextlib.suppress(TooFewPhotos):
+            return plan_folds(dataset, count, seed)
+    raise CzslError("There are too few photos, or too few groups of them, to hold any out. Add photos of each pair.")
+
+
+def fits_all_folds(dataset: Dataset) -> bool:
+    """Tell whether the out-of-fold scores of every photo would fit in memory."""
+    return _count_scores(dataset) <= _MAX_SCORES
+
+
+def _count_scores(dataset: Dataset) -> int:
+    return len(dataset.splits["train"].paths) * len(dataset.vocabulary.states) * len(dataset.vocabulary.objects)
 
 
 class _Planner:

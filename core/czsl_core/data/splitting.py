@@ -49,7 +49,7 @@ def make_split(photos: Sequence[Photo], holdout: Holdout, seed: int) -> tuple[Ph
         raise CzslError(
             f"Of this dataset's {pair_count} pairs, none can be held out for {' and for '.join(targets)} while every "
             f"state and object stays in training{about_groups}. "
-            "Add --holdout photos or --folds 5, which train on every pair."
+            "Give --holdout photos, or train without --holdout. Both train on every pair."
         )
     splitter.hold_out_photos(targets)
     if "val" not in splitter.splits:

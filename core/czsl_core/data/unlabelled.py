@@ -1,8 +1,11 @@
 """Photos without labels: finds them, and sets some aside to judge a model on."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from czsl_core.data.benchmark_reader import PAIR_LISTS
 from czsl_core.data.dataset import Dataset
@@ -10,6 +13,7 @@ from czsl_core.data.metadata_reader import METADATA_NAMES
 from czsl_core.errors import CzslError
 from czsl_core.images.checksum import photo_checksum
 from czsl_core.images.discovery import find_photos, is_photo
+from czsl_core.images.known_photos import KnownPhotos
 from czsl_core.types import StrPath
 
 _HOLD_OUT_ONE_IN = 5
@@ -26,10 +30,11 @@ def is_unlabelled_folder(path: Path) -> bool:
 def find_unlabelled_photos(folders: Sequence[StrPath], dataset: Dataset | None) -> list[Path]:
     """List the photos in `folders` but for the data set's and their copies, so that no held-out photo is trained on."""
     splits = dataset.splits.values() if dataset and folders else ()
-    labelled = {photo_checksum(path) for split in splits for path in split.paths if path.is_file()}
+    labelled = KnownPhotos.of([path for split in splits for path in split.paths if path.is_file()])
     photos = []
     for folder in folders:
-        found = [path for path in find_photos(Path(folder)) if photo_checksum(path) not in labelled]
+        found = find_photos(Path(folder))
+        found = list(itertools.compress(found, ~np.isin(labelled.identify(found), labelled.checksums)))
         if not found:
             raise CzslError(f"{folder} holds no images besides the data set's. Give --unlabelled a folder of others.")
         photos.extend(found)

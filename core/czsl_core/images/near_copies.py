@@ -23,12 +23,13 @@ _DECODED_SIDE = 4 * _SIDE
 _PREFETCHED_PHOTOS = 16
 # Both are in standard deviations of a thumbnail's values. The second tells apart photos that differ in one spot,
 # as those from a fixed camera do.
-_MAX_RMS_DIFFERENCE = 0.08
+MAX_RMS_DIFFERENCE = 0.08
 _MAX_LOCAL_DIFFERENCE = 0.5
 _HASHES = 8
 _HASH_BITS = 32
 _NEIGHBOURS = 4
 _CHUNK = 1024
+SIGNATURE_LENGTH = 32
 # Roboflow names each augmented copy of NAME.jpg as NAME_jpg.rf.HASH.jpg.
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-f]{32}\.\w+")
 
@@ -51,6 +52,27 @@ def find_near_copies(paths: Sequence[Path]) -> list[tuple[Path, Path]]:
             is_copy = _are_copies(thumbnails[chunk[:, 0]], thumbnails[chunk[:, 1]])
             links.update((readable[first], readable[second]) for first, second in chunk[is_copy])
     return sorted(links)
+
+
+def signatures_of(paths: Sequence[Path]) -> Array:
+    """Project photos' thumbnails to float16 [N, L], whose distances estimate their RMS differences.
+
+    A mirror image has the same signature. That of an unreadable or a blank photo is NaN.
+    """
+    directions = _symmetric_directions(SIGNATURE_LENGTH)
+    directions /= np.sqrt(np.square(directions).sum())
+    signatures = np.full((len(paths), SIGNATURE_LENGTH), np.nan, np.float16)
+    for row, thumbnail in enumerate(prefetch_map(_thumbnail, paths, _PREFETCHED_PHOTOS)):
+        if thumbnail is not None:
+            signatures[row] = np.tensordot(_standardized(thumbnail[None]), directions, axes=3)[0]
+    return signatures
+
+
+def _symmetric_directions(count: int) -> Array:
+    """Draw directions [side, side, 3, count] along which a thumbnail and its mirror image are alike."""
+    # RandomState gives the same numbers in every release of numpy, and so the same splits and signatures.
+    directions = np.random.RandomState(0).standard_normal((_SIDE, _SIDE, 3, count)).astype(np.float32)
+    return directions + directions[:, ::-1]
 
 
 def _links_by_name(paths: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
@@ -82,9 +104,7 @@ def _standardized(thumbnails: Array) -> Array:
 
 def _candidates(thumbnails: Array) -> Array:
     """List the index pairs [M, 2] that are neighbours in the order of some hash."""
-    # RandomState gives the same numbers in every release of numpy, and so the same split.
-    directions = np.random.RandomState(0).standard_normal((_SIDE, _SIDE, 3, _HASHES * _HASH_BITS)).astype(np.float32)
-    symmetric = directions + directions[:, ::-1]  # so that a mirror image has the same hashes
+    symmetric = _symmetric_directions(_HASHES * _HASH_BITS)
     parts = [np.tensordot(_standardized(chunk), symmetric, axes=3) for chunk in _chunks(thumbnails)]
     projections = np.concatenate(parts)
     bits = projections > np.median(projections, axis=0)
@@ -104,7 +124,7 @@ def _are_copies(first: Array, second: Array) -> Array:
     is_copy = np.zeros(len(first), dtype=bool)
     for view in (second, second[:, :, ::-1]):
         squares = np.square(first - view).reshape(len(first), -1)
-        is_close_overall = squares.mean(axis=1) <= _MAX_RMS_DIFFERENCE**2
+        is_close_overall = squares.mean(axis=1) <= MAX_RMS_DIFFERENCE**2
         is_close_everywhere = squares.max(axis=1) <= _MAX_LOCAL_DIFFERENCE**2
         is_copy |= is_close_overall & is_close_everywhere
     return is_copy

@@ -168,8 +168,6 @@ class FolderFormat:
         path = folder / name
         if not path.is_file():
             raise self._corrupt(path, "is missing")
-        if not path.resolve().is_relative_to(folder.resolve()):
-            raise CorruptFileError(f"{path} is a link that leaves the {self.kind}. Copy the folder with cp -L -r.")
         if sha256(path) != checksum:
             raise self._corrupt(path, "does not match its checksum")
 

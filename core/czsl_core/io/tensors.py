@@ -1,6 +1,8 @@
 """Saves named arrays in the safetensors format, and memory-maps them back."""
 
 import json
+import shutil
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,9 +59,19 @@ def locate_arrays(path: Path) -> dict[str, ArrayLocation]:
 
 
 def map_arrays(path: Path) -> dict[str, Array]:
-    """Memory-map a file that `save_arrays` wrote, as read-only arrays that take up memory only where they are read."""
-    arrays = {}
-    for name, location in locate_arrays(path).items():
-        mapped = np.memmap(path, location.dtype, mode="r", offset=location.offset, shape=location.shape)
-        arrays[name] = np.asarray(mapped)
-    return arrays
+    """Memory-map a file that `save_arrays` wrote, as read-only arrays that take up memory only where they are read.
+
+    What is mapped is a nameless copy, since the process would crash if the file itself were overwritten. Where there is
+    no room for one, the arrays are read into memory.
+    """
+    locations = locate_arrays(path)
+    try:
+        with path.open("rb") as file, tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            return {
+                name: np.asarray(np.memmap(copy, each.dtype, mode="r", offset=each.offset, shape=each.shape))
+                for name, each in locations.items()
+            }
+    except OSError:
+        return safetensors.numpy.load_file(path)

@@ -15,7 +15,8 @@ _MAX_BIAS = 1000
 class Goal:
     """What the operating point is set for. By default, it is the best harmonic mean of seen and unseen accuracy.
 
-    With `reject_poor_fit`, a low top score means that an image shows none of the pairs.
+    With `reject_poor_fit`, a low top score means that an image shows none of the pairs. With `reject_distant`, so does
+    an embedding that is far from those of the labelled photos.
     """
 
     unseen_share: Annotated[
@@ -26,6 +27,7 @@ class Goal:
         dict[str, float], Flag("The recall that a state must have, as in rotten=0.95. May be repeated.", "STATE=R")
     ] = field(default_factory=dict)
     reject_poor_fit: bool = False
+    reject_distant: bool = False
 
     def __post_init__(self) -> None:
         if self.unseen_share is not None and self.bias is not None:

@@ -148,8 +148,14 @@ def _reject(op: GraphBuilder, rejection: Rejection, confidences: str, scores: st
     if rejection.poor_fit:
         top_score = op("Slice", scores, [0], [1], [1])
         confidences = op("Mul", confidences, _gate(op, rejection.poor_fit, top_score))
+    mean_query = op("ReduceMean", "queries", [1], keepdims=0) if rejection.reads_queries else ""
+    if rejection.distance:
+        centre, axes = rejection.distance.vectors[0], rejection.distance.vectors[1:]
+        offset = op("Sub", op("Div", mean_query, op("ReduceL2", mean_query, [1])), centre)
+        along_axes = op("MatMul", offset, np.ascontiguousarray(axes.T))
+        forgiven, whole = (op("ReduceSum", op("Mul", value, value), [1]) for value in (along_axes, offset))
+        confidences = op("Mul", confidences, _gate(op, rejection.distance.gate, op("Sub", forgiven, whole)))
     if rejection.background:
-        mean_query = op("ReduceMean", "queries", [1], keepdims=0)
         product = op("MatMul", mean_query, rejection.background.vector[:, None])
         confidences = op("Mul", confidences, _gate(op, rejection.background.gate, product))
     return confidences

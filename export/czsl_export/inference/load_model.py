@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from czsl_core.data import load_dataset, load_for_folds
 from czsl_core.data.dataset import Dataset, Split
 from czsl_core.errors import CzslError, require_training
@@ -82,19 +80,12 @@ def labelled_photos(stored: Run | Bundle, dataset: Dataset, split: str) -> Split
     A relabelled bundle leaves pairs out on purpose, so the photos of those pairs are left out too.
     """
     if isinstance(stored, Run):
-        photos = stored.split(dataset, split)
+        photos = dataset.split(split, stored.record.vocabulary)
     elif stored.manifest.relabelled:
         photos = dataset.split_within(split, stored.scorer.vocabulary, stored.scorer.pairs)
     else:
         photos = dataset.split(split, stored.scorer.vocabulary)
-
-    is_left_out = stored.is_memorised(photos)
-    if is_left_out.all():
-        raise CzslError("The model learned from these photos and has no out-of-fold scores of them. Give others.")
-    if is_left_out.any():
-        message = "%d photos are left out, because the model learned from them and has no out-of-fold scores of them."
-        log.warning(message, is_left_out.sum())
-        photos = photos.take(np.flatnonzero(~is_left_out))
+    photos = stored.checked(photos, "test" if stored.has_folds else split)  # folds score the training split honestly
 
     is_optimized = isinstance(stored, Bundle) and stored.manifest.optimized is not None
     if is_optimized and stored.is_out_of_fold(photos):

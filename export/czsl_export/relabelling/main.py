@@ -25,7 +25,8 @@ from czsl_export.relabelling.new_words import calibrate_new_words, warn_of_new_w
 from czsl_export.relabelling.recalibration import Recalibration
 from czsl_export.verify import require_origin
 from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER_FILES, FRONT, VALIDATION, Bundle, write_arrays
-from czsl_runtime.calibration import FOLDS, HeldOut
+from czsl_runtime.calibration import FOLDS, PHOTOS, HeldOut
+from czsl_runtime.calibration.operating_point import check_recall_photos
 from czsl_runtime.manifest import AddedWords, Manifest, Relabelled
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.pair_matrix import ScorerForm
@@ -37,7 +38,7 @@ from czsl_train.run import Run
 
 # How many of the bundle's pairs are encoded again to check that it comes from the run, at most.
 _COMPARED_PAIRS = 64
-_COPIED_FILES = {*ENCODER_FILES, VALIDATION, FRONT, FOLDS}
+_COPIED_FILES = {*ENCODER_FILES, VALIDATION, FRONT, FOLDS, PHOTOS}
 
 
 def relabel_bundle(
@@ -70,7 +71,10 @@ def relabel_bundle(
         held_out = _encode_validation(bundle, run, vocabulary, data)
     goal = _inherited_goal(bundle, vocabulary, pairs).changed(goal)
     recalibration = Recalibration(model, vocabulary, pairs, held_out, goal)
-    scorer = dataclasses.replace(build_extended_scorer(model, vocabulary, pairs), rejection=bundle.scorer.rejection)
+    rejection = bundle.scorer.rejection
+    if rejection and (new_words.states or new_words.objects):  # what they name is far from every labelled photo
+        rejection = dataclasses.replace(rejection, distance=None)
+    scorer = dataclasses.replace(build_extended_scorer(model, vocabulary, pairs), rejection=rejection)
     scorer, calibration = recalibration.calibrate(scorer)
 
     # Word biases and compression each shift the scores, so the scorer is calibrated again after either.
@@ -86,6 +90,7 @@ def relabel_bundle(
     scorer, compression = compress(scorer, scorer_form or bundle.scorer.form, recalibration.held_out.queries)
     if compression:
         scorer, calibration = recalibration.calibrate(scorer)
+    check_recall_photos(calibration)
     recalibration.warn(scorer, calibration)
 
     gpu_encoder = bundle.manifest.gpu_encoder
@@ -129,7 +134,8 @@ def _inherited_goal(bundle: Bundle, vocabulary: Vocabulary, pairs: Array) -> Goa
                 "If that is a misspelling, correct it. If not, drop the one state first, and then add the other."
             )
         log.info("No pair has the state '%s' now, so its recall is no longer required", state)
-    return dataclasses.replace(goal, recall=recall)
+    # The distance stays as it was fitted on all photos, since those of a few pairs would reject the others.
+    return dataclasses.replace(goal, recall=recall, reject_distant=False)
 
 
 def _stored_validation(bundle: Bundle, run: Run, vocabulary: Vocabulary) -> HeldOut:

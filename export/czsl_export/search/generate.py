@@ -19,7 +19,7 @@ from czsl_core.options import Budget, Deployment
 from czsl_core.types import Array
 from czsl_export.bundle_writer import BundleWriter, int8_form_for
 from czsl_export.gpu_encoder import Reference
-from czsl_export.inference.deployment import background_of, deployed_scorer, with_background
+from czsl_export.inference.deployment import deployed_scorer, with_background
 from czsl_export.parity import Answers, Photos
 from czsl_export.quantization.scorer_compression import compress
 from czsl_export.search.candidates import BUNDLES, Candidate
@@ -104,7 +104,11 @@ class Search:
         self._parent = teacher.run
 
         self._dense, self._calibration = deployed_scorer(teacher.run, teacher.model, deployment)
-        self._background = background_of(teacher.run, deployment)
+        if not teacher.val.paths and self._calibration.rejection:
+            # Without labelled photos it cannot be fitted again, and it would take another encoder's noise for distance.
+            rejection = dataclasses.replace(self._calibration.rejection, distance=None)
+            self._calibration = dataclasses.replace(self._calibration, rejection=rejection)
+            self._dense = self._calibration.applied_to(self._dense)
         self._val = Photos.of(teacher.val, "val", teacher.run)
         self._original = EncoderSpec.of(teacher.run.record.config)
         self._photos = [*teacher.val.paths, *teacher.held_out]
@@ -259,7 +263,7 @@ class Search:
         calibration = self._calibration
         held_out = run.calibration_photos()
         if run is not self._teacher.run and len(held_out.labels):  # with no labels, the teacher's has to do
-            scorer = with_background(scorer, model, held_out, self._background)
+            scorer = with_background(scorer, run, model, self._deployment)
             scorer, calibration = calibrate(scorer, held_out, calibration.goal)
         return BundleWriter(run, model, scorer, calibration, self._deployment, self._teacher.examples.paths)
 

@@ -11,12 +11,14 @@ import numpy as np
 from czsl_core.errors import CzslError, first_line, is_out_of_memory, require
 from czsl_core.threads import default_threads
 from czsl_core.types import Array
-from czsl_runtime.backends.base import Backend, Frames, Outputs, closed_error
+from czsl_runtime.backends.base import Backend, Frames, Outputs, closed_error, split
 from czsl_runtime.bundle import CPU_SCORER, SCORER, Bundle
 from czsl_runtime.scoring.scorer import Scorer
 
 # Below this many weights, waking other threads costs more than the scorer's products.
 _MIN_THREADED_WEIGHTS = 1 << 20
+# A larger batch is no faster, and its activations could fill the memory.
+_MAX_BATCH = 32
 
 _live_sessions: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -105,7 +107,10 @@ class OnnxCpu(Backend):
         self._sessions: tuple[Any, CpuScorer] | None = (encoder, scorer)
 
     def infer(self, frames: Frames, with_queries: bool = False) -> Outputs:
-        """Run one batch of any size."""
+        """Run one batch of any size, in parts."""
+        return Outputs.joined(self._run(part, with_queries) for part in split(frames, _MAX_BATCH))
+
+    def _run(self, frames: Frames, with_queries: bool) -> Outputs:
         encoder, scorer = self._open_sessions()
         pixels = np.asarray(frames)
         try:

@@ -7,10 +7,11 @@ run's or a bundle's `held_out`, which hides whether the model had a validation s
 from czsl_runtime.calibration.feasibility import keep_feasible
 from czsl_runtime.calibration.held_out import FOLDS, Folds, HeldOut
 from czsl_runtime.calibration.operating_point import Calibration, calibrate, warn_of_weak_points
-from czsl_runtime.calibration.stored_model import StoredModel
+from czsl_runtime.calibration.stored_model import PHOTOS, StoredModel
 
 __all__ = [
     "FOLDS",
+    "PHOTOS",
     "Calibration",
     "Folds",
     "HeldOut",

@@ -15,8 +15,6 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import load_file
 
-from czsl_core.data.dataset import Split
-from czsl_core.images.checksum import short_checksums
 from czsl_core.metrics import BiasSweep
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary
@@ -55,13 +53,12 @@ class Folds:
         """Return what `read` loads, by name."""
         return {name: value for name, value in vars(self).items() if name != "vocabulary"}
 
-    def for_student(self) -> "Folds":
-        """Keep only the reserved photos as held out, since a student learns from all the others."""
+    def for_student(self, learned: Array) -> "Folds":
+        """Keep as held out only the reserved photos, and of those none whose checksum the student has `learned`."""
+        is_kept = self.is_reserved & ~np.isin(self.photos, learned)
         _, photo_of_row = np.nonzero(self.is_held_out)
         return replace(
-            self,
-            is_held_out=self.is_held_out & self.is_reserved,
-            score_changes=self.score_changes[self.is_reserved[photo_of_row]],
+            self, is_held_out=self.is_held_out & is_kept, score_changes=self.score_changes[is_kept[photo_of_row]]
         )
 
     def locate(self, checksums: Array) -> Array:
@@ -123,11 +120,6 @@ class HeldOut:
         fold = np.concatenate([unused, fold])
         change_rows = np.concatenate([unused, change_rows])
         return cls(queries[photos], labels[photos], photos, checksums[photos], fold, change_rows, folds)
-
-    @classmethod
-    def of_photos(cls, photos: Split, queries: Array, folds: Folds | None) -> "HeldOut":
-        """Do what `of` does, for photos on disk. They are read only if there are `folds`."""
-        return cls.of(queries, photos.labels, folds, short_checksums(photos.paths) if folds else None)
 
     @property
     def photo_count(self) -> int:

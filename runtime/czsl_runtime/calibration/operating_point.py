@@ -10,6 +10,7 @@ from czsl_core.log import log
 from czsl_core.metrics import OperatingPoint
 from czsl_core.options import Goal
 from czsl_runtime.calibration.confidence import CalibrationErrors, fit_confidence
+from czsl_runtime.calibration.distance import fit_distance
 from czsl_runtime.calibration.held_out import HeldOut
 from czsl_runtime.calibration.recall import StateRecall, require_recall
 from czsl_runtime.calibration.rejection import gate_below
@@ -66,11 +67,11 @@ def calibrate(
 ) -> tuple[Scorer, Calibration]:
     """Set a scorer's operating point on photos of its pairs, and return a calibrated copy with its record.
 
-    Of any operating point that it has, only what it learned from background photos is kept. `others` are photos that
-    show no candidate, which should get low confidence.
+    Of any operating point that it has, only the gates that `goal` does not set are kept. `others` are photos that show
+    no candidate, which should get low confidence.
     """
     goal = goal or Goal()
-    background = scorer.rejection.background if scorer.rejection else None
+    rejection = replace(scorer.rejection or Rejection(), poor_fit=None)
     scorer = replace(scorer, bias=goal.bias or 0.0, state_offsets=None, confidence=None, rejection=None)
     if not len(held_out.labels):
         if goal.recall or goal.unseen_share is not None:
@@ -78,6 +79,7 @@ def calibrate(
         point = OperatingPoint(scorer.bias, None, None, None)
         return scorer, Calibration(point, "there are no photos", goal=goal)
 
+    all_photos = held_out
     is_seen = held_out.is_seen(scorer)
     if scorer.seen.all() and is_seen.any():  # then the folds' unseen pairs stand for nothing that it will meet
         held_out = held_out.where(is_seen)
@@ -89,12 +91,14 @@ def calibrate(
         recall_photos = _mixed(held_out, scorer, 0) if goal.unseen_share == 0 else held_out
         scorer, recalls = require_recall(scorer, recall_photos, goal.recall)
 
-    poor_fit = None
     if goal.reject_poor_fit and held_out.photo_count >= _MIN_PHOTOS_FOR_REJECTION:
         top_scores, _ = held_out.rank(scorer, 1)
-        poor_fit = gate_below(top_scores[:, 0])
-    if poor_fit or background:
-        scorer = replace(scorer, rejection=Rejection(poor_fit, background))
+        rejection = replace(rejection, poor_fit=gate_below(top_scores[:, 0]))
+    if goal.reject_distant:
+        has_enough = all_photos.photo_count >= _MIN_PHOTOS_FOR_REJECTION
+        rejection = replace(rejection, distance=fit_distance(all_photos) if has_enough else None, marks_unsure=True)
+    if rejection.poor_fit or rejection.reads_queries:
+        scorer = replace(scorer, rejection=rejection)
     scorer, errors = _with_confidence(scorer, _mixed(held_out, scorer, goal.unseen_share), others)
 
     curve = held_out.sweep(scorer).curve()
@@ -110,6 +114,18 @@ def calibrate(
     )
 
 
+def check_recall_photos(calibration: Calibration) -> None:
+    """Refuse a required recall that too few photos vouch for."""
+    for recall in calibration.recalls:
+        # By the rule of three, fewer photos cannot vouch for the recall even if none of them is missed.
+        needed = math.ceil(round(3 / (1 - recall.required), 6))
+        if recall.photos < needed:
+            raise CzslError(
+                f"A recall of {recall.required:g} for '{recall.state}' takes {needed} held-out photos of it, and there "
+                f"are {recall.photos}. Add photos, or lower --recall."
+            )
+
+
 def warn_of_weak_points(scorer: Scorer, calibration: Calibration) -> None:
     """Log a warning for each part of a calibrated scorer's operating point that the photos could not set well."""
     if calibration.uncalibrated and calibration.goal.bias is None and not scorer.seen.all():
@@ -118,11 +134,6 @@ def warn_of_weak_points(scorer: Scorer, calibration: Calibration) -> None:
         advice = "Add --background DIR" if calibration.confidence else "Train on some photos, with --background DIR"
         log.warning("This bundle can reject nothing, so even an empty frame gets a pair. %s.", advice)
     for recall in calibration.recalls:
-        # By the rule of three, fewer photos cannot vouch for the recall even if none of them is missed.
-        needed = math.ceil(round(3 / (1 - recall.required), 6))
-        if recall.photos < needed:
-            message = "The recall of '%s' rests on %d held-out photos, and may not hold. It takes about %d."
-            log.warning(message, recall.state, recall.photos, needed)
         has_state = scorer.pairs[:, 0] == scorer.vocabulary.find("state", recall.state)
         if recall.unseen_pairs < _FEW_UNSEEN_PAIRS and not scorer.seen[has_state].all():
             advice = "" if calibration.out_of_fold else " Train with --folds 5."

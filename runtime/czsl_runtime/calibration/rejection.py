@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from czsl_core.errors import CzslError
 from czsl_core.types import Array
 from czsl_runtime.scoring.rejection import Background, Gate
 
@@ -13,6 +12,7 @@ _TOWARDS_BACKGROUND = 1 / 3
 # A gate's width, in standard deviations of the relevant photos. A wider one would lower their confidence too.
 _WIDTH = 0.1
 _FOLDS = 5
+INDISTINCT_BACKGROUND = "The model cannot tell the background photos from those of the pairs."
 
 
 def gate_below(values: Array) -> Gate:
@@ -23,10 +23,10 @@ def gate_below(values: Array) -> Gate:
     return Gate(threshold, width)
 
 
-def fit_background(relevant: Array, background: Array) -> Background:
+def fit_background(relevant: Array, background: Array) -> Background | None:
     """Fit Fisher's discriminant to the embeddings of `relevant` [N, Q, D] and `background` [M, Q, D] photos.
 
-    It uses only the background's mean, so it needs few of those photos.
+    It uses only the background's mean, so it needs few of those photos. It gives None if they cannot be told apart.
     """
     # A photo that two folds held out comes twice.
     relevant = np.unique(relevant.mean(axis=1, dtype=np.float64), axis=0)
@@ -38,10 +38,7 @@ def fit_background(relevant: Array, background: Array) -> Background:
     gate = gate_below(centre + relevant_values)
     gap = gate.threshold - (centre + float(background_values.mean()))
     if gap <= 0:
-        raise CzslError(
-            "The model cannot tell the background photos from those of the pairs. "
-            "Give --background only photos that show none of the objects."
-        )
+        return None
     gate = Gate(gate.threshold - _TOWARDS_BACKGROUND * gap, gate.width)
     return Background(len(background), tuple(direction.tolist()), gate)
 

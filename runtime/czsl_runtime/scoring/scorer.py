@@ -153,7 +153,7 @@ class Scorer:
     def confidences(self, scores: Array, queries: Array | None) -> Array:
         """Turn top `scores` [B, K], best first, into the probability [B, K] that each of those pairs is right.
 
-        Each row sums to at most 1. This needs a `confidence`, and also `queries` [B, Q, D] if a background was learned.
+        Each row sums to at most 1. This needs a `confidence`, and also `queries` [B, Q, D] if the rejection reads them.
         """
         assert self.confidence is not None
         confidences = self.confidence.of(scores)
@@ -297,6 +297,8 @@ def protocol_scorer(scorer: Scorer, world: World, split_pairs: Array) -> Scorer:
     """
     if world == "closed":
         seen_pairs = scorer.pairs[scorer.seen]
+        if scorer.feasibility is not None:  # a photo of a pair that it dropped counts as wrong
+            split_pairs = split_pairs[scorer.vocabulary.locate(split_pairs, scorer.pairs) >= 0]
         return scorer.narrowed(union(seen_pairs, split_pairs))
     open_world_size = len(scorer.vocabulary.states) * len(scorer.vocabulary.objects)
     if not scorer.is_filtered and len(scorer.pairs) < open_world_size:

@@ -143,6 +143,7 @@ class Method(nn.Module, ABC):
             "min_epoch_steps": 0,
             "token_grid": 4 if aligned else None,
             "reject_poor_fit": aligned,
+            "reject_distant": True,
             "feature_precision": "auto",
         }
 

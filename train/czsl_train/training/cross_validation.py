@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from czsl_core.data.dataset import Dataset, Split
+from czsl_core.data.dataset import Split
 from czsl_core.data.folds import FoldPlan
 from czsl_core.errors import CzslError
 from czsl_core.formatting import percent
@@ -24,28 +24,15 @@ from czsl_core.types import Array
 from czsl_runtime.calibration import Folds, HeldOut, calibrate
 from czsl_train.backbones import load_backbone
 from czsl_train.model import Model
-from czsl_train.run import RUN_FORMAT, SUSPECTS, Epoch, Run, RunRecord, Validation, write_run
+from czsl_train.run import RUN_FORMAT, SUSPECTS, UNFINISHED, Epoch, Run, RunRecord, Validation, write_run
 from czsl_train.training.distributed import Distributed
 from czsl_train.training.examples import Examples
 from czsl_train.training.signals import Interrupted
 from czsl_train.training.suspects import find_suspects, suspects_csv
 from czsl_train.training.trainer import Trainer
 
-# Photos times pairs. Each is scored twice in every epoch and trial, and this many keep those scores within a few GB.
-_MAX_SCORES = 1 << 23
 # What a stage has after each epoch so far, by name: its `seconds`, and in a fold `scores` [T, n, C] and `loss/NAME`.
 _Progress = defaultdict[str, list[Any]]
-
-
-def check_size(dataset: Dataset) -> None:
-    """Refuse a data set whose out-of-fold scores would not fit in memory."""
-    photos = len(dataset.splits["train"].paths)
-    pairs = len(dataset.vocabulary.states) * len(dataset.vocabulary.objects)
-    if photos * pairs > _MAX_SCORES:
-        raise CzslError(
-            f"{photos:,} photos of {pairs:,} combinations are too many for --folds, whose limit for their product is "
-            f"{_MAX_SCORES:,}. So much data can spare a validation split: leave --folds out."
-        )
 
 
 class CrossValidation:
@@ -74,7 +61,9 @@ class CrossValidation:
         self._distributed = distributed
         config = self._record.config
         self._first_epoch = 0 if config.zero_shot_start and config.keep == "best" else 1
-        self._replaces_old_run = distributed.broadcast(previous is None and RUN_FORMAT.matches(folder))
+        # An old run stays whole until the final model replaces it.
+        unfinished = folder / UNFINISHED if previous is None and RUN_FORMAT.matches(folder) else folder
+        self._checkpoint_folder = distributed.broadcast(previous.folder if previous else unfinished)
 
         self._results: list[_Progress] = [defaultdict(list) for _ in plan.is_held_out]
         self._stages: list[_Progress] = [*self._results, defaultdict(list)]
@@ -94,12 +83,12 @@ class CrossValidation:
         best = record.best
         if metrics[best.epoch][0].reason:
             log.warning("No pair can be held out while its words stay in training, so unseen accuracy is unknown.")
-        log.info("Out of fold, the %s epoch is %d: %s", record.config.keep, best.epoch, best.describe())
+        log.info("On the photos that the folds held out, the %s epoch is %d", record.config.keep, best.epoch)
 
         trainer = self._train_final_model(best.epoch, metrics)
         queries = trainer.validation_queries()
         if self._distributed.is_main:
-            self._write(record, queries, _best_trial(metrics[best.epoch]))
+            self._write(record, queries, trainer.background_queries(), _best_trial(metrics[best.epoch]))
         self._distributed.barrier()
         return best
 
@@ -111,14 +100,14 @@ class CrossValidation:
             "%s: %d photos of %d pairs, with %d pairs unseen", title, len(train.paths), len(train.pairs), unseen_count
         )
         model = self._fold_model(train)
-        examples = dataclasses.replace(self._examples, labelled=train)
+        examples = dataclasses.replace(self._examples, labelled=train, background=())
         trainer = Trainer(model, examples, held_out, self._distributed, self._checkpoints.pop(fold, None))
         result = self._results[fold]
 
         def score(number: int, losses: dict[str, float]) -> None:
             result["scores"].append(self._score_trials(model, trainer, fold))
             if len(result["scores"][-1]) != len(result["scores"][0]):
-                raise CzslError("With folds, a method's tune must try the same values each time. Leave --folds out.")
+                raise CzslError("With folds, a method's tune must try the same values each time. Add --holdout pairs.")
             for name, value in losses.items():
                 result[f"loss/{name}"].append(value)
 
@@ -170,8 +159,6 @@ class CrossValidation:
 
         if trainer.run(self._remaining_epochs(stage, last), after_epoch):
             return
-        if self._replaces_old_run:
-            raise Interrupted(f"Stopped before the final model, so {self._folder} still holds the run that it had.")
         self._save_checkpoint(stage, trainer)
         self._distributed.barrier()
         where = f"fold {stage + 1}" if stage < len(self._results) else "the final model"
@@ -238,20 +225,24 @@ class CrossValidation:
         untrained = epochs.pop(0, None)
         return dataclasses.replace(self._record, history=tuple(epochs.values()), untrained=untrained)
 
-    def _write(self, record: RunRecord, queries: Array, trial: int) -> None:
+    def _write(self, record: RunRecord, queries: Array, background_queries: Array, trial: int) -> None:
         model = self._model
         folds = self._folds(queries, record.best.epoch, trial)
         held_out = HeldOut.of(queries, self._photos.labels, folds, folds.photos)
         scorer, calibration = calibrate(model.build_scorer(model.candidates("open")), held_out)
-        accuracies = {"seen": calibration.validation.seen, "unseen": calibration.validation.unseen}
+        accuracies = {
+            "pairs that it trained on": calibration.validation.seen,
+            "new pairs": calibration.validation.unseen,
+        }
         for kind, accuracy in accuracies.items():
             if accuracy is not None:
-                log.info("Out of fold, %s%% of the photos of %s pairs are right as deployed", percent(accuracy), kind)
+                log.info("It is right for %s%% of the held-out photos of %s", percent(accuracy), kind)
 
         suspects = find_suspects(scorer, held_out, self._photos.paths)
         message = "%s lists the %d photos that the folds got wrong. Check the labels of the first ones"
         log.info(message, self._folder / SUSPECTS, len(suspects))
-        validation = Validation(queries, self._photos.labels, record.sample_photos(self._photos), folds.photos)
+        pixels = record.sample_photos(self._photos, folds.photos)
+        validation = Validation(queries, self._photos.labels, pixels, folds.photos, background_queries)
         task = dataclasses.replace(model.task, folds=folds)
         write_run(self._folder, record, model.weights(), task, validation, {}, suspects_csv(suspects))
 
@@ -259,14 +250,14 @@ class CrossValidation:
         """Compare the folds' scores with those that the final model gives its `queries` of the same photos."""
         vocabulary = self._model.vocabulary
         shape = (len(vocabulary.states), len(vocabulary.objects))
-        final_scores = self._model.build_scorer(vocabulary.all_pairs()).scores(queries)
+        scorer = self._model.build_scorer(vocabulary.all_pairs())
         is_seen = np.zeros((len(self._results), *shape), dtype=bool)
         changes = []
         for fold, result in enumerate(self._results):
             train, _ = self._splits(fold)
             is_seen[fold, train.pairs[:, 0], train.pairs[:, 1]] = True
             fold_scores = result["scores"][epoch - self._first_epoch][trial]
-            changes.append(fold_scores - final_scores[self._plan.is_held_out[fold]])
+            changes.append(fold_scores - scorer.scores(queries[self._plan.is_held_out[fold]]))
         return Folds(
             vocabulary=vocabulary,
             photos=self._model.task.training_photos,
@@ -277,15 +268,17 @@ class CrossValidation:
         )
 
     def _save_checkpoint(self, stage: int, trainer: Trainer) -> None:
-        """Save every stage's progress, unless that would replace an old run by one that has no model yet."""
-        if self._replaces_old_run or not self._distributed.is_main:
+        """Save every stage's progress."""
+        if not self._distributed.is_main:
             return
         state = {"is_held_out": self._plan.is_held_out}
         for index, progress in enumerate(self._stages):
             state |= {f"{index}/{name}": np.array(values) for name, values in progress.items()}
         state |= {f"trainer/{stage}/{name}": value for name, value in trainer.state().items()}
         nothing = np.empty(0, np.float32)
-        write_run(self._folder, self._record, {}, self._model.task, Validation(nothing, nothing, nothing), state)
+        write_run(
+            self._checkpoint_folder, self._record, {}, self._model.task, Validation(nothing, nothing, nothing), state
+        )
 
     def _restore(self, state: Mapping[str, Array]) -> None:
         if not np.array_equal(state["is_held_out"], self._plan.is_held_out):

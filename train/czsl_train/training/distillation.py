@@ -89,7 +89,9 @@ class Teacher(TrainedModel):
         found = find_unlabelled_photos(unlabelled, dataset)
         self.held_out = held_out_photos(found, required=dataset is None) if hold_out else []
         excluded = set(self.held_out)
-        self.examples = Examples(train, [path for path in found if path not in excluded], self)
+        self.examples = Examples(
+            train, [path for path in found if path not in excluded], self, run.task().find_background()
+        )
         if not self.examples.paths:
             raise CzslError("There are no photos to distill on. Give a folder of them as DATA, or as --unlabelled.")
         self.fingerprint = fingerprint(run.weights_checksum, self.examples.unlabelled)
@@ -189,8 +191,8 @@ class Teacher(TrainedModel):
 
         torch.manual_seed(config.seed)
         task = self.model.task
-        if task.folds:
-            task = dataclasses.replace(task, folds=task.folds.for_student())
+        folds = task.folds and task.folds.for_student(task.learned.identify(self.examples.paths))
+        task = dataclasses.replace(task, learned=task.learned.joined(self.examples.paths), folds=folds)
         student = Model(backbone, record, task)
         is_same_backbone = config.backbone == self.run.record.config.backbone
         _copy_method_weights(student, self.model, is_same_backbone)

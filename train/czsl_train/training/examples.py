@@ -22,11 +22,15 @@ _MAX_MIXUP_WEIGHT = 0.4
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """The training photos, with labels and without, and any run that teaches on all of them."""
+    """The training photos, with labels and without, and any run that teaches on all of them.
+
+    The `background` photos are only embedded, for the run to reject their like.
+    """
 
     labelled: Split
     unlabelled: Sequence[Path] = ()
     teacher: TrainedModel | None = None
+    background: Sequence[Path] = ()
 
     @cached_property
     def paths(self) -> tuple[Path, ...]:

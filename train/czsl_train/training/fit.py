@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ from czsl_core.errors import CzslError
 from czsl_core.images.checksum import short_checksums
 from czsl_core.log import log
 from czsl_core.vocabulary import union
+from czsl_runtime.calibration.rejection import INDISTINCT_BACKGROUND, fit_background
 from czsl_train.devices import choose_device
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, Epoch, Run, RunRecord, Validation, write_run
@@ -43,18 +45,27 @@ def fit(folder: Path, model: Model, examples: Examples, held_out: Split | FoldPl
         return record.best
     try:
         if isinstance(held_out, FoldPlan):
-            return CrossValidation(folder, model, examples, held_out, previous, distributed).run()
-        if model.method.trains or examples.teacher:
+            best = CrossValidation(folder, model, examples, held_out, previous, distributed).run()
+        elif model.method.trains or examples.teacher:
             _log_start(model, examples, device, distributed)
-            return _ValidatedRun(folder, model, examples, held_out, previous, distributed).run()
-        model.place(device)
-        if distributed.is_main:
-            record = _write_untrained_run(folder, model, held_out)
-        return distributed.broadcast(record).best
+            best = _ValidatedRun(folder, model, examples, held_out, previous, distributed).run()
+        else:
+            model.place(device)
+            if distributed.is_main:
+                record = _write_untrained_run(folder, model, held_out, examples.background)
+            best = distributed.broadcast(record).best
     except torch.OutOfMemoryError as error:
         raise CzslError(
             f"{device} ran out of memory. Lower the setting text_chunk, or lower batch_size and raise accumulate."
         ) from error
+    if examples.background and distributed.is_main:
+        _check_background(Run.open(folder).validation())
+    return best
+
+
+def _check_background(validation: Validation) -> None:
+    if len(validation.labels) and not fit_background(validation.queries, validation.background_queries):
+        log.warning("%s The run does without them.", INDISTINCT_BACKGROUND)
 
 
 class _ValidatedRun:
@@ -78,7 +89,8 @@ class _ValidatedRun:
             self._best_validation = previous.validation()
         else:
             self._best_weights = model.weights()
-            self._best_validation = Validation(np.empty(0, np.float32), val.labels[:0], self._record.sample_photos(val))
+            pixels = self._record.sample_photos(val, self._trainer.validation_checksums)
+            self._best_validation = Validation(np.empty(0, np.float32), val.labels[:0], pixels)
             if config.zero_shot_start and config.keep == "best":  # the zero-shot model competes as epoch 0
                 self._first_epoch = 0
 
@@ -102,8 +114,14 @@ class _ValidatedRun:
             self._record = dataclasses.replace(self._record, history=(*self._record.history, epoch))
         if self._record.best is epoch:
             self._best_weights = self._model.weights()
-            checksums = short_checksums(self._val.paths)
-            self._best_validation = Validation(queries, self._val.labels, self._best_validation.pixels, checksums)
+            trainer = self._trainer
+            self._best_validation = Validation(
+                queries,
+                self._val.labels,
+                self._best_validation.pixels,
+                trainer.validation_checksums,
+                trainer.background_queries(),
+            )
 
         if number == 0:
             log.info("Before training: validation %s", epoch.describe())
@@ -130,11 +148,11 @@ class _ValidatedRun:
         raise Interrupted(f"Stopped in epoch {number}, and saved {self._folder}. Add --resume to continue.")
 
 
-def _write_untrained_run(folder: Path, model: Model, val: Split) -> RunRecord:
+def _write_untrained_run(folder: Path, model: Model, val: Split, background: Sequence[Path]) -> RunRecord:
     """Store a model that trains nothing as a run of one epoch. Validation photos serve only to calibrate it."""
     features = FeatureSource(model, model.record.config)
     start = time.perf_counter()
-    features.prepare((), val.paths)
+    features.prepare((), [*val.paths, *background])
     queries = features.queries(val.paths)
     metrics = None
     if val.paths:
@@ -143,7 +161,9 @@ def _write_untrained_run(folder: Path, model: Model, val: Split) -> RunRecord:
     epoch = Epoch.of(1, losses={}, metrics=metrics, seconds=time.perf_counter() - start)
 
     record = dataclasses.replace(model.record, history=(epoch,))
-    validation = Validation(queries, val.labels, record.sample_photos(val))
+    checksums = short_checksums(val.paths)
+    pixels = record.sample_photos(val, checksums)
+    validation = Validation(queries, val.labels, pixels, checksums, features.queries(background))
     write_run(folder, record, model.weights(), model.task, validation, resume_state={})
     return record
 

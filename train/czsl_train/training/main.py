@@ -8,16 +8,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from czsl_core.data import load_for_folds, load_for_training
+from czsl_core.data import for_folds, load_for_training, read_listing
 from czsl_core.data.checks import describe_axes, unreadable_photos
 from czsl_core.data.dataset import Dataset, Split
-from czsl_core.data.folds import FoldPlan, plan_folds
+from czsl_core.data.folds import FoldPlan, plan_default_folds, plan_folds
 from czsl_core.data.possible_pairs import read_possible_pairs
+from czsl_core.data.split_file import find_split_file
 from czsl_core.data.splitting import Holdout
 from czsl_core.data.unlabelled import find_unlabelled_photos, fingerprint
 from czsl_core.errors import CzslError, ImageError
-from czsl_core.images.background import read_background
+from czsl_core.images.background import find_background
 from czsl_core.images.checksum import short_checksums
+from czsl_core.images.known_photos import KnownPhotos
 from czsl_core.log import log
 from czsl_core.options import ReadOptions
 from czsl_core.types import Array, StrPath
@@ -32,7 +34,6 @@ from czsl_train.methods.base import Method
 from czsl_train.methods.registry import find_method, read_code
 from czsl_train.model import Model
 from czsl_train.run import Epoch, Run, RunRecord, Task
-from czsl_train.training.cross_validation import check_size
 from czsl_train.training.distributed import Distributed
 from czsl_train.training.examples import Examples
 from czsl_train.training.fit import fit
@@ -84,13 +85,9 @@ def train_run(
         check_losses(config, has_teacher=False, has_unlabelled=bool(unlabelled))
 
     # The data, which is checked before anything is downloaded.
-    if config.folds:
-        _check_folds(config, method, holdout)
-        dataset = load_for_folds(data, options)
-        check_size(dataset)
-        options.save(Path(data))
-    else:
-        dataset = load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains, options=options)
+    if previous and config.folds is None:
+        config = config.updated({"folds": previous.record.config.folds or 0})
+    dataset, has_folds = _load_data(Path(data), options, config, method, holdout)
     log.info("%s", describe_axes(dataset.vocabulary))
     more_photos = find_unlabelled_photos(unlabelled, dataset)
     if config.photos_per_pair:
@@ -102,9 +99,12 @@ def train_run(
     config = with_descriptions(config, dataset.descriptions)
     check_descriptions(dataset.vocabulary, descriptions_in(config))
     if method.trains:
-        _check_training_data(dataset, has_folds=bool(config.folds))
+        _check_training_data(dataset, has_folds)
     listed_pairs = None if pairs is None else read_possible_pairs(Path(pairs), dataset.vocabulary, _all_pairs(dataset))
-    if background is not None and not (dataset.splits["val"].paths or config.folds):
+    plan = _plan(dataset, config) if has_folds else None
+    config = config.updated({"folds": plan and len(plan.is_held_out)})
+    background_photos = [] if background is None else find_background(Path(background))
+    if background_photos and not (dataset.splits["val"].paths or plan):
         raise CzslError("Rejection is learned by comparing --background with labelled photos, and there are none.")
 
     # The model.
@@ -114,19 +114,45 @@ def train_run(
     # Neither affects what is learned, so a resumed run may be given others.
     if listed_pairs is not None:
         model.task = dataclasses.replace(model.task, listed_pairs=listed_pairs)
-    if background is not None:
-        model.task = dataclasses.replace(model.task, background=read_background(Path(background), model.record.framing))
+    if background_photos:
+        model.task = model.task.with_background(background_photos)
 
     # The epochs. A method that trains nothing can do without validation photos.
     held_out: Split | FoldPlan = dataset.splits["val"].take(np.arange(0))
-    if config.folds:
-        held_out = plan_folds(dataset, config.folds, config.seed)
+    if plan:
+        held_out = plan
     elif dataset.splits["val"].paths and (method.trains or calibrates):
         held_out = dataset.split("val")
+    examples = Examples(
+        dataset.splits["train"], more_photos, background=background_photos or model.task.find_background()
+    )
     try:
-        return fit(folder, model, Examples(dataset.splits["train"], more_photos), held_out, previous)
+        return fit(folder, model, examples, held_out, previous)
     except ImageError as error:
         raise ImageError(f"{error} To train without such photos, add --skip-unreadable.") from error
+
+
+def _load_data(
+    data: Path, options: ReadOptions, config: TrainConfig, method: type[Method], holdout: Holdout | None
+) -> tuple[Dataset, bool]:
+    """Load the data, and tell whether it is cross-validated, as it is by default unless it names validation photos."""
+    if config.folds:
+        _check_folds(config, method, holdout)
+    elif config.folds == 0 or holdout or config.photos_per_pair or not method.trains:
+        return load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains, options=options), False
+    listing = read_listing(data, options).without_faults()
+    options.save(data)
+    if not config.folds and not listing.needs_split:
+        return Dataset.of(listing), False
+    if split_file := find_split_file(listing):
+        log.info("Training on every photo. To use the split in %s, add --holdout.", split_file)
+    return for_folds(listing), True
+
+
+def _plan(dataset: Dataset, config: TrainConfig) -> FoldPlan:
+    if config.folds:
+        return plan_folds(dataset, config.folds, config.seed)
+    return plan_default_folds(dataset, config.seed, is_costly=config.adapt != "none" or config.augment)
 
 
 def _find_unreadable(dataset: Dataset, unlabelled: Sequence[Path], bit_depth: int | None) -> set[Path]:
@@ -199,7 +225,7 @@ def _build_model(
         record = resumed_record(record, previous)
         task = previous.task()
     else:
-        task = _build_task(dataset, config, method, backbone)
+        task = _build_task(dataset, unlabelled, config, method, backbone)
     torch.manual_seed(config.seed)
     return Model(backbone, record, task)
 
@@ -223,7 +249,9 @@ def _load_backbone_and_defaults(
     return backbone, config
 
 
-def _build_task(dataset: Dataset, config: TrainConfig, method: type[Method], backbone: Backbone) -> Task:
+def _build_task(
+    dataset: Dataset, unlabelled: Sequence[Path], config: TrainConfig, method: type[Method], backbone: Backbone
+) -> Task:
     """Collect what the run keeps of its data set."""
     train = dataset.splits["train"]
     phrases = phrases_of(dataset.vocabulary, config)
@@ -235,4 +263,5 @@ def _build_task(dataset: Dataset, config: TrainConfig, method: type[Method], bac
         state_similarity=state_similarity,
         object_similarity=object_similarity,
         training_photos=short_checksums(train.paths if method.trains else ()),
+        learned=KnownPhotos.of([*train.paths, *unlabelled] if method.trains else ()),
     )

@@ -9,7 +9,7 @@ from czsl_train.methods.registry import read_code
 from czsl_train.run import RUN_FORMAT, Run, RunRecord
 
 # These settings affect where and how fast training runs, and not what is learned.
-_MAY_CHANGE_ON_RESUME = ("device", "cache_gb", "text_chunk")
+_MAY_CHANGE_ON_RESUME = ("device", "cache_gb", "text_chunk", "keep_photos")
 
 
 def find_previous_run(folder: Path, resume: bool, force: bool) -> Run | None:

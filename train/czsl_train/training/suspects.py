@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -37,11 +38,13 @@ def find_suspects(scorer: Scorer, held_out: HeldOut, paths: Sequence[Path]) -> l
     is_label = (scorer.pairs[columns] == rows.labels[:, None]).all(axis=2)
     label_confidences = (confidences * is_label).sum(axis=1)
 
+    # From the folder that holds all photos, so that a run that is shared tells nothing of this machine.
+    root = Path(os.path.commonpath([path.parent for path in paths]))
     suspects = []
     for row in np.flatnonzero(~is_label[:, 0]):
         label = scorer.vocabulary.name(rows.labels[row])
         predicted = scorer.vocabulary.name(scorer.pairs[columns[row, 0]])
-        image = str(paths[rows.photos[row]])
+        image = paths[rows.photos[row]].relative_to(root).as_posix()
         suspects.append(Suspect(image, *label, *predicted, float(confidences[row, 0]), float(label_confidences[row])))
     return sorted(suspects, key=lambda suspect: (suspect.label_confidence, -suspect.confidence))
 

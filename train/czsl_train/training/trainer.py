@@ -5,6 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 
 from czsl_core.data.dataset import Split
 from czsl_core.errors import CzslError
+from czsl_core.images.checksum import short_checksums
 from czsl_core.images.prefetch import batched
 from czsl_core.log import track
 from czsl_core.metrics import Metrics
@@ -74,6 +76,7 @@ class Trainer:
         self._config = config
         self._paths = examples.paths
         self._val = val
+        self._background = examples.background
         self._distributed = distributed
 
         if not checkpoint and not examples.teacher:  # which starts its students itself
@@ -84,7 +87,7 @@ class Trainer:
         with distributed.main_process_first():
             self._objective = Objective(model, examples)
         self._features = FeatureSource(model, config)
-        self._features.prepare(self._paths, val.paths, distributed)
+        self._features.prepare(self._paths, [*val.paths, *self._background], distributed)
         distributed.barrier()
 
         groups = _parameter_groups(model, config)
@@ -178,6 +181,16 @@ class Trainer:
         own_paths = [paths[index] for index in shards[self._distributed.rank]]
         own_queries = self._features.queries(own_paths)
         return np.concatenate(self._distributed.all_gather(own_queries))
+
+    def background_queries(self) -> Array:
+        """Embed the background photos as queries [n, Q, D]."""
+        return self._features.queries(self._background)
+
+    @cached_property
+    def validation_checksums(self) -> Array:
+        """The validation photos' short checksums [N]. A copy of a photo of the teacher's folds has that photo's."""
+        task = self._model.task
+        return task.learned.identify(self._val.paths) if task.folds else short_checksums(self._val.paths)
 
     def state(self) -> dict[str, Array]:
         """Take a checkpoint of the weights, the optimiser's moments, and the current epoch's steps and losses."""
@@ -305,7 +318,11 @@ class Trainer:
 
     def _metrics(self, scorer: Scorer, queries: Array) -> Metrics:
         # A student of a run with folds is validated on that run's training photos.
-        return HeldOut.of_photos(self._val, queries, self._model.task.folds).sweep(scorer).metrics()
+        return (
+            HeldOut.of(queries, self._val.labels, self._model.task.folds, self.validation_checksums)
+            .sweep(scorer)
+            .metrics()
+        )
 
 
 def _count_photos(step: _Step) -> int:
