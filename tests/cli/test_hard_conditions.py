@@ -81,7 +81,7 @@ def test_optimize_clears_a_killed_search_and_scores_the_graph_that_it_ships(runs
     (tmp_path / ".b.scratch/bundles/01").mkdir(parents=True)
     monkeypatch.setitem(generate._FAST_PRECISIONS, "cpu", ("fp32",))
     with mock.patch.object(Session, "infer_all", autospec=True, side_effect=Session.infer_all) as infer_all:
-        optimize(runs("resnet"), shapes, tmp_path / "b", minutes=0, seconds=0.01)
+        optimize(runs("resnet"), shapes, tmp_path / "b", backend="onnx-cpu", minutes=0, seconds=0.01)
     assert [call.args[0].backend.name for call in infer_all.call_args_list] == ["onnx-cpu"]
     assert 0 < Bundle.open(tmp_path / "b").manifest.parity.median_query_error < 0.01
     assert [path.name for path in tmp_path.iterdir()] == ["b"]

@@ -31,7 +31,8 @@ def make_class_folders(root, pictures, names):
 def test_a_small_set_is_pointed_to_a_way_that_works(cli, pictures, settings, tmp_path, names):
     data = make_class_folders(tmp_path / "data", pictures, names)
     run = tmp_path / "run"
-    refused = cli("train", data, "--out", run, *settings)
+    assert cli("train", data, "--out", tmp_path / "with folds", *settings).status == 0
+    refused = cli("train", data, "--out", run, "--holdout", "pairs", *settings)
     assert refused.status == 2
     assert "--holdout photos" in refused.err
     assert not run.exists()
@@ -53,7 +54,7 @@ def test_a_csv_without_a_split_is_trained_and_tested_on_different_photos(cli, sh
     rows = [row.split(",")[:3] for row in shapes.read_text().splitlines()[1:]]
     lines = [f"{shapes.parent / image};{state};{obj}" for image, state, obj in rows]
     (tmp_path / "mine.csv").write_text("\n".join(["File;Attribute;Obj", *lines, *lines[:9]]))
-    trained = cli("train", tmp_path / "mine.csv", "--out", tmp_path / "run", *settings)
+    trained = cli("train", tmp_path / "mine.csv", "--out", tmp_path / "run", "--holdout", "pairs", *settings)
     assert "9 rows repeat" in trained.err
     saved = [row.split(",")[3] for row in (tmp_path / "mine.czsl-split.csv").read_text().splitlines()[1:]]
     assert f"{saved.count('train')} photos" in trained.err
@@ -61,9 +62,9 @@ def test_a_csv_without_a_split_is_trained_and_tested_on_different_photos(cli, sh
     assert len(saved) == 144
     assert result["photos"] == saved.count("test")
     assert result["auc"] is not None
-    assert "was trained on" not in cli("evaluate", tmp_path / "run", tmp_path / "mine.csv").err
+    assert "are left out" not in cli("evaluate", tmp_path / "run", tmp_path / "mine.csv").err
     cli("split", tmp_path / "mine.csv", "--seed", 1, "--force")
-    assert "was trained on" in cli("evaluate", tmp_path / "run", tmp_path / "mine.csv").err
+    assert "are left out" in cli("evaluate", tmp_path / "run", tmp_path / "mine.csv").err
 
 
 @pytest.mark.parametrize("other", ["blue,square,train", "red,square,test"])

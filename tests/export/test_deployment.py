@@ -84,8 +84,8 @@ def test_the_background_is_rejected_by_every_form_of_the_model(made, pictures, t
 
 
 def test_export_says_what_a_bundle_rejects(cli, runs, bundles, tmp_path):
-    result = cli("export", runs("resnet"), "--out", tmp_path / "a", "--recall", "red=0.9", "--unseen-share", 0.1)
-    assert "can reject nothing" in result.err
+    result = cli("export", runs("resnet"), "--out", tmp_path / "a", "--recall", "red=0.5", "--unseen-share", 0.1)
+    assert "images unlike its photos" in result.out
     assert "false alarms" in result.out
     assert Bundle.open(bundles("clip")).scorer.rejection.poor_fit is not None
     assert "No photos were found" in cli("export", runs("resnet"), "--out", tmp_path / "b", "--background", "x").err

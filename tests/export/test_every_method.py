@@ -39,7 +39,7 @@ def test_zero_shot_needs_only_a_list_of_pairs(cli, clip_folder, pictures, tmp_pa
     needs_photos = cli("train", pairs, "--out", run, "--backbone", clip_folder, "--method", "hgrl")
     assert "no column named image" in needs_photos.err
     assert "no photos" in cli("train", pairs, "--out", run, "--backbone", clip_folder, "--method", "zero-shot").out
-    assert "none: there are no photos" in cli("export", run, "--out", bundle, "--world", "closed").out
+    assert "pairs: there are no photos" in cli("export", run, "--out", bundle, "--world", "closed").out
     assert cli("inspect", run).status == cli("verify", bundle).status == 0
     with Predictor(bundle, "onnx-cpu") as predictor:
         predicted = {(pair.state, pair.object, pair.seen) for pair in predictor.predict(pictures[:1])[0]}

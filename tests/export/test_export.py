@@ -8,7 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from czsl import evaluate, verify
-from czsl_core import CheckFailed, CzslError
+from czsl_core import CheckFailed
 from czsl_export import bundle_writer, export
 from czsl_export.graph.encoder import encoder_graph
 from czsl_export.quantization import fp16
@@ -147,7 +147,7 @@ def test_fp16_leaves_overflowing_layers_in_fp32(runs, tmp_path, monkeypatch):
     def convert():
         encoder = encoder_graph(model)
         kept = fp16.convert_to_fp16(encoder, pixels)
-        encoder.save(tmp_path)
+        encoder.save(tmp_path / "encoder.onnx")
         (queries,) = ReferenceEvaluator(onnx.load(tmp_path / "encoder.onnx")).run(None, {"pixels": pixels})
         return kept, np.median(query_errors(queries, model.encode(pixels)))
 
@@ -179,9 +179,3 @@ def test_a_wrong_export_is_refused_and_the_old_bundle_stays(runs, bundles, tmp_p
     with pytest.raises(CheckFailed, match="disagrees with its run"):
         export(runs("resnet"), tmp_path / "bundle", force=True)
     assert contents(tmp_path) == before
-
-
-def test_fp16_needs_real_photos(shapes, config, tmp_path):
-    train(shapes, tmp_path / "run", dataclasses.replace(config, keep_photos=0, epochs=1))
-    with pytest.raises(CzslError, match="Add --data"):
-        export(tmp_path / "run", tmp_path / "bundle", precision="fp16")

@@ -14,7 +14,7 @@ from czsl_export import bundle_writer
 from czsl_runtime import Predictor, build
 from czsl_runtime.bundle import ENCODER, GPU_ENCODER, Bundle
 from tests.support.cuda_operators import assert_runs_on_every_gpu_runtime
-from tests.support.triton import triton_schema
+from tests.support.triton_schema import triton_schema
 
 
 @pytest.fixture(scope="module")

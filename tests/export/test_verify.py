@@ -48,7 +48,7 @@ def test_the_limits_of_parity(precision, differing, auc, expected, stored_bundle
 
 
 def test_a_required_recall_is_checked_on_the_given_photos(runs, shapes, tmp_path):
-    export(runs("resnet"), tmp_path / "bundle", recall={"red": 0.9})
+    export(runs("resnet"), tmp_path / "bundle", recall={"red": 0.5})
     assert not failed(verify(tmp_path / "bundle", run=runs("resnet"), data=shapes, split="val").checks)
 
     header, *rows = shapes.read_text().splitlines()

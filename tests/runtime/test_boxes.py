@@ -63,7 +63,7 @@ def test_a_bad_box_is_explained(predictor, frame, boxes, message):
 
 
 @pytest.mark.parametrize("bgr", [False, True])
-def test_no_way_to_give_a_frame_copies_it(stored_bundle, bgr):
+def test_a_frame_is_copied_only_for_the_resizer_however_it_is_given(stored_bundle, bgr):
     session = Session.of(Bundle.open(stored_bundle), "onnx-cpu")
     fast = dataclasses.replace(session, preprocessing=dataclasses.replace(session.preprocessing, fast_resize=True))
     rgb = noisy_frame(1920, 1080)
@@ -80,4 +80,4 @@ def test_no_way_to_give_a_frame_copies_it(stored_bundle, bgr):
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert answers == [expected] * 6
-    assert peak < frame.nbytes
+    assert peak < 2.5 * frame.nbytes  # two may be resized at once

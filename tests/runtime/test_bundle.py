@@ -70,11 +70,12 @@ def test_a_manifest_cannot_list_a_file_outside(bundle_copy, path):
         Bundle.open(bundle_copy)
 
 
-def test_a_link_cannot_lead_outside(bundle_copy, tmp_path):
+def test_a_link_is_followed_and_what_it_leads_to_is_verified(bundle_copy, tmp_path):
     encoder = bundle_copy / "encoder.onnx"
     moved = encoder.rename(tmp_path / "elsewhere")
     encoder.symlink_to(moved)
-    with pytest.raises(CorruptFileError, match=r"encoder\.onnx is a link that leaves"):
+    moved.write_bytes(b"another file")
+    with pytest.raises(CorruptFileError, match=r"encoder\.onnx does not match"):
         Bundle.open(bundle_copy)
 
 

@@ -66,11 +66,26 @@ def test_a_bundle_that_is_replaced_while_it_opens_is_not_mixed(bundle_copy, tmp_
         Predictor(bundle_copy, "onnx-cpu")
 
 
-def test_a_bundle_of_links_says_how_to_copy_it(stored_bundle, tmp_path):
+def test_a_bundle_of_links_as_in_the_hugging_face_cache_opens(stored_bundle, pictures, tmp_path):
     for file in stored_bundle.iterdir():
         (tmp_path / file.name).symlink_to(file)
-    with pytest.raises(CzslError, match="cp -L"):
-        Bundle.open(tmp_path)
+    with Predictor(tmp_path, "onnx-cpu") as linked, Predictor(stored_bundle, "onnx-cpu") as plain:
+        assert linked.predict(pictures[:2]) == plain.predict(pictures[:2])
+
+
+def test_a_bundle_that_is_copied_over_keeps_answering(stored_bundle, pictures, tmp_path):
+    bundle = shutil.copytree(stored_bundle.with_name("bundle-format-1-int8"), tmp_path / "bundle")
+    assert Bundle.open(bundle).manifest.compression  # whose matrices are memory-mapped
+    with Predictor(bundle, "onnx-cpu") as predictor:
+        before = predictor.predict(pictures[:2], top_k=30)
+        for file in bundle.iterdir():
+            with file.open("r+b") as opened:  # zeros, as cutting it short would crash the tests if this failed
+                opened.write(bytes(file.stat().st_size))
+        assert predictor.predict(pictures[:2], top_k=30) == before
+
+
+def test_a_batch_that_could_fill_the_memory_is_refused(stored_bundle, pictures, cli):
+    assert "at most 1024" in cli("predict", stored_bundle, pictures[0], "--batch-size", 5000).err
 
 
 @pytest.mark.parametrize(

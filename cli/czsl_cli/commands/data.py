@@ -34,7 +34,7 @@ def split(
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
-    """Split a data set into train, val and test, and save the split beside it. train does this if there is none."""
+    """Split a data set into train, val and test, and save the split beside it, for train --holdout."""
     import czsl
 
     result = czsl.split(data, holdout=holdout.value, seed=seed, force=force, **reading)

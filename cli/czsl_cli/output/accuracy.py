@@ -137,7 +137,9 @@ def _print_top_k(result: Evaluation) -> None:
     rows = []
     for k, metrics in enumerate((result.metrics, result.top2, result.top3), start=1):
         values = (metrics.auc, metrics.exact_auc, metrics.best_hm, metrics.best_seen, metrics.best_unseen)
-        rows.append((f"Top {k}", *map(percent, values)))
+        cells = [percent(value) for value in values]
+        # Beyond the top 1, the published grid of biases can miss most of the curve, so only the exact area is shown.
+        rows.append((f"Top {k}", *(cells if k == 1 else ["", cells[1]])))
         if k == 1 and result.intervals:
             intervals = [f"{percent(low)} to {percent(high)}" for low, high in result.intervals.values()]
             rows.append(("  95% interval", *intervals))

@@ -6,7 +6,6 @@ from czsl_cli.output import print_table
 from czsl_cli.output.phrases import (
     format_calibration_errors,
     format_names,
-    format_operating_point,
     format_pairs,
     format_parity,
 )
@@ -75,7 +74,6 @@ def _export_rows(bundle: dict[str, Any]) -> _Rows:
     precision = _describe_precision(bundle)
     return [
         *([("Frames", f"{frame['width']} x {frame['height']}")] if frame else []),
-        ("Scoring", f"{bundle['world']} world, fused in {bundle['fusion']['space']} space"),
         ("Precision", f"{precision} on a CPU, and on a GPU {_describe_precision(gpu)}" if gpu else precision),
         *_calibration_rows(bundle),
         ("Parity", format_parity(bundle["parity"]) if bundle["parity"] else "not measured on photos"),
@@ -90,11 +88,11 @@ def _describe_precision(encoder: dict[str, Any]) -> str:
 
 def _calibration_rows(bundle: dict[str, Any]) -> _Rows:
     calibration = bundle["calibration"]
-    source = "out of fold" if calibration["out_of_fold"] else "on validation"
+    source = "on held-out photos" if calibration["out_of_fold"] else "on validation"
     is_set_by_optimize = bundle["optimized"] and bundle["optimized"]["auc_drop"] is not None
     if is_set_by_optimize and bundle["parity"]:  # with folds, on fewer photos than an export's
         source += f" ({bundle['parity']['photos']} photos)"
-    rows = [("Bias calibration", _describe_bias(bundle, source))]
+    rows = [("Accuracy", _describe_accuracy(bundle, source))]
     for recall in calibration["recalls"]:
         cost = f"{percent(recall['false_alarms'])}% false alarms"
         result = f"offset {recall['offset']:+.2f} gives {percent(recall['recall'])}% with {cost}, {source}"
@@ -106,15 +104,17 @@ def _calibration_rows(bundle: dict[str, Any]) -> _Rows:
     return [*rows, ("Confidence", confidence), ("Rejects", _describe_rejection(calibration["rejection"]))]
 
 
-def _describe_bias(bundle: dict[str, Any], source: str) -> str:
+def _describe_accuracy(bundle: dict[str, Any], source: str) -> str:
     calibration = bundle["calibration"]
     point = calibration["validation"]
     goal = calibration["goal"] or {}
     if bundle["pairs"] == bundle["seen_pairs"] and point["seen"] is not None:
-        return f"not needed, as no pair is unseen: accuracy {percent(point['seen'])} {source}"
+        return f"{percent(point['seen'])}% {source}"
     if calibration["uncalibrated"] and goal.get("bias") is None:
-        return f"none: {calibration['uncalibrated']}"
-    text = f"{format_operating_point(point)} {source}"
+        return f"not tuned for unseen pairs: {calibration['uncalibrated']}"
+    text = f"{percent(point['seen'])}% for seen pairs and {percent(point['unseen'])}% for unseen ones, {source}"
+    if goal.get("bias") is not None:
+        text += f", at a bias of {point['bias']:g}"
     if goal.get("unseen_share") is not None:
         text += f", set for {percent(goal['unseen_share'], 0)}% unseen"
     return text

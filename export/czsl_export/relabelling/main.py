@@ -26,10 +26,12 @@ from czsl_export.relabelling.recalibration import Recalibration
 from czsl_export.verify import require_origin
 from czsl_runtime.bundle import BUNDLE_FORMAT, ENCODER_FILES, FRONT, VALIDATION, Bundle, write_arrays
 from czsl_runtime.calibration import FOLDS, PHOTOS, HeldOut
+from czsl_runtime.calibration.distance import fit_distance
 from czsl_runtime.calibration.operating_point import check_recall_photos
 from czsl_runtime.manifest import AddedWords, Manifest, Relabelled
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K
 from czsl_runtime.scoring.pair_matrix import ScorerForm
+from czsl_runtime.scoring.rejection import Rejection
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.session import Session
 from czsl_train.label_text import descriptions_in
@@ -71,9 +73,7 @@ def relabel_bundle(
         held_out = _encode_validation(bundle, run, vocabulary, data)
     goal = _inherited_goal(bundle, vocabulary, pairs).changed(goal)
     recalibration = Recalibration(model, vocabulary, pairs, held_out, goal)
-    rejection = bundle.scorer.rejection
-    if rejection and (new_words.states or new_words.objects):  # what they name is far from every labelled photo
-        rejection = dataclasses.replace(rejection, distance=None)
+    rejection = _inherited_rejection(bundle, run, has_new_words=bool(new_words.states or new_words.objects))
     scorer = dataclasses.replace(build_extended_scorer(model, vocabulary, pairs), rejection=rejection)
     scorer, calibration = recalibration.calibrate(scorer)
 
@@ -91,6 +91,8 @@ def relabel_bundle(
     if compression:
         scorer, calibration = recalibration.calibrate(scorer)
     check_recall_photos(calibration)
+    goal = dataclasses.replace(goal, reject_distant=bundle.manifest.calibration.goal.reject_distant)
+    calibration = dataclasses.replace(calibration, goal=goal)
     recalibration.warn(scorer, calibration)
 
     gpu_encoder = bundle.manifest.gpu_encoder
@@ -134,8 +136,19 @@ def _inherited_goal(bundle: Bundle, vocabulary: Vocabulary, pairs: Array) -> Goa
                 "If that is a misspelling, correct it. If not, drop the one state first, and then add the other."
             )
         log.info("No pair has the state '%s' now, so its recall is no longer required", state)
-    # The distance stays as it was fitted on all photos, since those of a few pairs would reject the others.
-    return dataclasses.replace(goal, recall=recall, reject_distant=False)
+    return dataclasses.replace(goal, recall=recall, reject_distant=False)  # see _inherited_rejection
+
+
+def _inherited_rejection(bundle: Bundle, run: Run, has_new_words: bool) -> Rejection:
+    """Take the bundle's background, and the distance from all stored photos, since a few pairs' would reject others.
+
+    What a new word names is far from every one of those, so then no distance counts.
+    """
+    rejection = bundle.scorer.rejection or Rejection()
+    if not bundle.manifest.calibration.goal.reject_distant:
+        return rejection
+    distance = None if has_new_words else fit_distance(bundle.validation() or run.calibration_photos())
+    return dataclasses.replace(rejection, distance=distance, marks_unsure=True)
 
 
 def _stored_validation(bundle: Bundle, run: Run, vocabulary: Vocabulary) -> HeldOut:

@@ -4,6 +4,7 @@ import numpy as np
 
 from czsl_core.types import Array
 from czsl_runtime.calibration.held_out import HeldOut
+from czsl_runtime.calibration.rejection import MIN_PHOTOS
 from czsl_runtime.scoring.rejection import Distance, Gate, directions, squared_distances
 
 _MAX_AXES = 64
@@ -17,8 +18,13 @@ _PASSING_OF_SEEN_PAIRS = 0.98
 _WIDTH = 0.1
 
 
-def fit_distance(held_out: HeldOut) -> Distance:
-    """Fit a Gaussian to the photos' embeddings, and set its threshold on photos and pairs that it was not fitted on."""
+def fit_distance(held_out: HeldOut) -> Distance | None:
+    """Fit a Gaussian to the photos' embeddings, and set its threshold on photos and pairs that it was not fitted on.
+
+    With too few photos, there is none.
+    """
+    if held_out.photo_count < MIN_PHOTOS:
+        return None
     _, rows = np.unique(held_out.photos, return_index=True)
     rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _MAX_PHOTOS)).astype(int)]
     points = directions(held_out.queries[rows]).astype(np.float64)

@@ -13,13 +13,11 @@ from czsl_runtime.calibration.confidence import CalibrationErrors, fit_confidenc
 from czsl_runtime.calibration.distance import fit_distance
 from czsl_runtime.calibration.held_out import HeldOut
 from czsl_runtime.calibration.recall import StateRecall, require_recall
-from czsl_runtime.calibration.rejection import gate_below
+from czsl_runtime.calibration.rejection import MIN_PHOTOS, gate_below
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K, Confidence
 from czsl_runtime.scoring.rejection import Rejection
 from czsl_runtime.scoring.scorer import Scorer
 
-# With fewer photos, the lowest of their top scores would reject too many others.
-_MIN_PHOTOS_FOR_REJECTION = 20
 _FEW_UNSEEN_PAIRS = 4
 
 
@@ -91,12 +89,11 @@ def calibrate(
         recall_photos = _mixed(held_out, scorer, 0) if goal.unseen_share == 0 else held_out
         scorer, recalls = require_recall(scorer, recall_photos, goal.recall)
 
-    if goal.reject_poor_fit and held_out.photo_count >= _MIN_PHOTOS_FOR_REJECTION:
+    if goal.reject_poor_fit and held_out.photo_count >= MIN_PHOTOS:
         top_scores, _ = held_out.rank(scorer, 1)
         rejection = replace(rejection, poor_fit=gate_below(top_scores[:, 0]))
     if goal.reject_distant:
-        has_enough = all_photos.photo_count >= _MIN_PHOTOS_FOR_REJECTION
-        rejection = replace(rejection, distance=fit_distance(all_photos) if has_enough else None, marks_unsure=True)
+        rejection = replace(rejection, distance=fit_distance(all_photos), marks_unsure=True)
     if rejection.poor_fit or rejection.reads_queries:
         scorer = replace(scorer, rejection=rejection)
     scorer, errors = _with_confidence(scorer, _mixed(held_out, scorer, goal.unseen_share), others)

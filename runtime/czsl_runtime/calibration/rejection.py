@@ -12,6 +12,8 @@ _TOWARDS_BACKGROUND = 1 / 3
 # A gate's width, in standard deviations of the relevant photos. A wider one would lower their confidence too.
 _WIDTH = 0.1
 _FOLDS = 5
+# With fewer photos, a threshold that they all pass would reject too many others.
+MIN_PHOTOS = 20
 INDISTINCT_BACKGROUND = "The model cannot tell the background photos from those of the pairs."
 
 

@@ -81,7 +81,7 @@ def test_labels_are_matched_by_name(stored_bundle, shapes):
 def test_filtering_is_opt_in_lists_what_it_drops_and_exports(cli, runs, bundles, shapes, config, tmp_path, monkeypatch):
     monkeypatch.setattr("czsl_runtime.calibration.feasibility._SHARES", np.array([0.5]))
     assert evaluate(bundles(), shapes, world="open").dropped == []
-    assert evaluate(runs("resnet"), shapes, world="open", feasible=True).dropped == []  # the data lists every pair
+    with_test_labels = evaluate(runs("resnet"), shapes, world="open", feasible=True).dropped
 
     fewer = shapes.parent / "without-test.csv"
     fewer.write_text("\n".join(row for row in shapes.read_text().splitlines() if not row.endswith(",test")))
@@ -89,9 +89,11 @@ def test_filtering_is_opt_in_lists_what_it_drops_and_exports(cli, runs, bundles,
     train(fewer, run, dataclasses.replace(config, epochs=1))
     of_run = evaluate(run, shapes, world="open", feasible=True)
     assert 0 < len(of_run.dropped) <= 6
+    assert of_run.dropped == with_test_labels
     assert of_run.candidates == 36 - len(of_run.dropped)
     assert not any(f",{state},{obj}," in fewer.read_text() for state, obj in of_run.dropped)
     assert " ".join(of_run.dropped[0]) in cli("export", run, "--out", tmp_path / "bundle", "--feasible").out
+    assert evaluate(tmp_path / "bundle", shapes).metrics.best_unseen <= 1 - len(of_run.dropped) / 6
     of_bundle = evaluate(tmp_path / "bundle", shapes, world="open")
     assert of_bundle.metrics == of_run.metrics
     assert of_bundle.dropped == of_run.dropped

@@ -88,7 +88,7 @@ def test_holding_out_photos_trains_on_every_pair_and_is_remembered(tmp_path):
 )
 def test_too_few_pairs_are_pointed_to_holding_out_photos(tmp_path, pairs, group):
     data = unsplit_csv(tmp_path, pairs, group=group)
-    with pytest.raises(CzslError, match="Add --holdout photos"):
+    with pytest.raises(CzslError, match="Give --holdout photos"):
         load_for_training(data, None, 0)
     assert all(split.paths for split in load_for_training(data, "photos", 0).splits.values())
 

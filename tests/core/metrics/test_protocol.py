@@ -124,3 +124,16 @@ def test_the_interval_of_the_auc_holds_that_of_fresh_samples():
     fresh_aucs = np.array([sample(seed).metrics().exact_auc for seed in range(100)])
     assert np.mean((low < fresh_aucs) & (fresh_aucs < high)) >= 0.9
     assert high - low < 10 * np.std(fresh_aucs)
+
+
+def test_the_exact_auc_never_falls_with_k_although_the_published_one_can():
+    pairs, seen = [(0, 0), (1, 1), (0, 1), (1, 0)], [True, True, False, False]
+    falls = []
+    for seed in range(50):
+        random = np.random.default_rng(seed)
+        truth = np.arange(40) % 4
+        scores = random.normal(size=(40, 4)) + 2 * np.eye(4)[truth]
+        by_k = [evaluate_scores(scores, truth, pairs, seen, k) for k in (1, 2, 3)]
+        assert by_k[0].exact_auc <= by_k[1].exact_auc <= by_k[2].exact_auc
+        falls.append(by_k[2].auc < by_k[1].auc)
+    assert any(falls)  # its grid of biases is made of gaps to the k-th seen pair, and here there is no third

@@ -24,7 +24,7 @@ def test_convolutions_give_the_same_queries_in_standard_onnx(clip_config, tmp_pa
             parameter.data.normal_(std=0.1)
     encoder = encoder_graph(model)
     convolutions.convert_to_convolutions(encoder)
-    encoder.save(tmp_path)
+    encoder.save(tmp_path / "encoder.onnx")
 
     path = tmp_path / "encoder.onnx"
     size = model.backbone.preprocessing.size

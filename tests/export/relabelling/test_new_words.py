@@ -75,7 +75,7 @@ def test_a_bundle_keeps_the_bias_of_its_added_words(bundles, runs, shapes, pictu
     plain = relabelled_manifest(STATES)
     assert plain["added_words"] is None
     added = relabelled_manifest([*STATES, "wet"])
-    assert added["format_version"] == plain["format_version"] == 3
+    assert added["format_version"] == plain["format_version"] == 4
     assert added["added_words"]["object_bias"] == 0
     bundle = Bundle.open(tmp_path / "b")
     wet = bundle.scorer.pairs[:, 0] == bundle.scorer.vocabulary.find("state", "wet")

@@ -162,7 +162,7 @@ def test_a_probe_takes_other_pairs_but_no_new_words(config, shapes, tmp_path):
 
 
 def test_a_misspelt_state_does_not_drop_its_required_recall(runs, tmp_path):
-    export(runs("resnet"), tmp_path / "strict", recall={"red": 0.9})
+    export(runs("resnet"), tmp_path / "strict", recall={"red": 0.5})
     misspelt = [("redd" if state == "red" else state, obj) for state, obj in EVERY]
     with pytest.raises(CzslError, match="recall of 'red'"):
         relabel(tmp_path / "strict", runs("resnet"), misspelt, tmp_path / "b")

@@ -151,7 +151,7 @@ def test_ctrl_c_ends_the_search_and_keeps_what_it_found(runs, shapes, tmp_path, 
 def test_each_candidate_and_the_selected_bundle_are_opened_once(runs, shapes, tmp_path):
     run = runs("resnet")
     with mock.patch.object(Bundle, "open", wraps=Bundle.open) as open_bundle:
-        result = optimize(run, shapes, tmp_path / "b", minutes=0, seconds=0.02)
+        result = optimize(run, shapes, tmp_path / "b", backend="onnx-cpu", minutes=0, seconds=0.02)
     assert open_bundle.call_count == len(result.trials) + 1
 
 

@@ -1,4 +1,5 @@
 import configparser
+import dataclasses
 import json
 import shutil
 
@@ -15,8 +16,9 @@ from czsl_runtime import EngineOptions, Predictor
 from czsl_runtime.backends.trt.builder import build_plan
 from czsl_runtime.backends.trt.loader import TensorRT
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.frame_size import FrameSize
 from tests.support.files import contents
-from tests.support.triton import triton_schema
+from tests.support.triton_schema import triton_schema
 
 
 def predictions_and_pixels(bundle, pictures):
@@ -124,7 +126,10 @@ def test_tritons_tensorrt_form_takes_frames_and_names_the_engine_that_it_says_to
 
 
 def test_a_single_file_resizes_its_bundles_frames(stored_bundle, frames, tmp_path):
-    (file,) = export_standalone(stored_bundle, tmp_path / "model.onnx")
+    bundle = Bundle.open(stored_bundle)
+    (tmp_path / "framed").mkdir()
+    bundle.copy_with_manifest(tmp_path / "framed", dataclasses.replace(bundle.manifest, frame_size=FrameSize(160, 120)))
+    (file,) = export_standalone(tmp_path / "framed", tmp_path / "model.onnx")
     outputs, _ = run(file, {"frames": np.stack(frames)})
     with Predictor(stored_bundle, "onnx-cpu") as predictor:
         expected = [answer[0].score for answer in predictor.predict(frames)]
@@ -181,6 +186,7 @@ def test_nothing_is_replaced_unasked(cli, confident_bundle, tmp_path):
         (("--single-file", "--out", tmp_path), "ends in .onnx"),
         (("--single-file", "--triton", "--out", tmp_path), "Choose one of"),
         (("--deepstream", "--out", tmp_path, "--frame-size", "64x64"), "Leave out --frame-size"),
+        (("--single-file", "--out", tmp_path / "big.onnx", "--frame-size", "8192x8192"), "Lower --frame-size"),
         (("--triton", "--out", tmp_path, "--name", "../up"), "only letters"),
         (("--triton", "--out", tmp_path, "--precision", "fp16"), "--precision is settled"),
     ]:

@@ -9,6 +9,7 @@ from czsl_core import CzslError
 from czsl_core.options import Goal
 from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.calibration import Folds, HeldOut, calibrate, warn_of_weak_points
+from czsl_runtime.calibration.operating_point import check_recall_photos
 from czsl_runtime.calibration.rejection import fit_background
 from czsl_runtime.scoring.rejection import Rejection
 from czsl_runtime.scoring.scorer import Fusion, Scorer
@@ -66,9 +67,11 @@ def test_a_recall_that_is_already_met_costs_nothing():
     assert calibrate(SCORER, photos(), Goal(recall={"fresh": 0.5}))[1].recalls[0].offset == 0
 
 
-def test_a_recall_from_few_photos_and_pairs_is_warned_of(caplog):
-    warn_of_weak_points(*calibrate(SCORER, photos(48), Goal(recall={"rotten": 0.95})))
-    assert "rests on 24 held-out photos, and may not hold. It takes about 60" in caplog.text
+def test_a_recall_from_few_photos_is_refused_and_one_from_few_pairs_is_warned_of(caplog):
+    scorer, calibration = calibrate(SCORER, photos(48), Goal(recall={"rotten": 0.95}))
+    with pytest.raises(CzslError, match="takes 60 held-out photos of it, and there are 24"):
+        check_recall_photos(calibration)
+    warn_of_weak_points(scorer, calibration)
     assert "set on 2 unseen pairs" in caplog.text
     assert "can reject nothing" in caplog.text
 
@@ -104,8 +107,7 @@ def test_poor_fit_and_background_each_reject_what_the_other_misses():
     assert rejected(photos(seed=1).queries) < 0.04
     assert rejected(fits_nothing) > 0.9
     assert rejected(fits_too_well) > 0.9
-    with pytest.raises(CzslError, match="cannot tell the background"):
-        fit_background(relevant.queries, photos(seed=1).queries)
+    assert fit_background(relevant.queries, photos(seed=1).queries) is None
 
 
 def test_a_background_fitted_on_few_wide_embeddings_spares_new_photos():
@@ -113,8 +115,7 @@ def test_a_background_fitted_on_few_wide_embeddings_spares_new_photos():
     relevant, new, same, other = random.normal(size=(4, 60, 1, 300))
     background = fit_background(np.repeat(relevant, 2, axis=0), other + 0.5)
     assert (background.gate.of(new[:, 0] @ background.vector) > 0.5).mean() > 0.95
-    with pytest.raises(CzslError, match="cannot tell the background"):
-        fit_background(np.repeat(relevant, 2, axis=0), same)
+    assert fit_background(np.repeat(relevant, 2, axis=0), same) is None
 
 
 def test_a_trained_photo_is_scored_as_each_fold_that_held_it_out_did():

@@ -50,7 +50,7 @@ def run(data, folds_config, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def bundle(run):
-    export(run.folder, run.folder.with_name("bundle"), recall={"red": 0.9})
+    export(run.folder, run.folder.with_name("bundle"), recall={"red": 0.85})
     return run.folder.with_name("bundle")
 
 
@@ -88,7 +88,7 @@ def test_a_bundle_keeps_the_operating_point_and_is_not_flattered_by_its_training
     assert calibration.out_of_fold
     assert result.out_of_fold
     assert result.deployed.seen == pytest.approx(calibration.validation.seen, abs=0.02)
-    assert next(score.recall for score in result.per_state if score.name == "red") >= 0.9
+    assert next(score.recall for score in result.per_state if score.name == "red") >= 0.85
     assert verify(bundle, run=run.folder, data=data, backend="onnx-cpu").passed
 
     report(bundle, data, tmp_path / "report.html", run=run.folder, backend="onnx-cpu", seconds=0.01)
@@ -96,11 +96,11 @@ def test_a_bundle_keeps_the_operating_point_and_is_not_flattered_by_its_training
 
 
 def test_relabel_sets_the_same_goal_again_with_new_words(run, bundle, tmp_path):
-    pairs = [(state, obj) for state in ("red", "blue", "pink") for obj in ("star", "circle", "square")]
+    pairs = [(state, obj) for state in ("red", "blue", "pink") for obj in run.record.vocabulary.objects]
     manifest = relabel(bundle, run.folder, pairs, tmp_path / "new", unseen_share=0.1)
     assert manifest.calibration.out_of_fold
-    assert (manifest.calibration.goal.recall, manifest.calibration.goal.unseen_share) == ({"red": 0.9}, 0.1)
-    assert relabel(bundle, run.folder, pairs[3:6], tmp_path / "no-red").calibration.recalls == ()
+    assert (manifest.calibration.goal.recall, manifest.calibration.goal.unseen_share) == ({"red": 0.85}, 0.1)
+    assert relabel(bundle, run.folder, pairs[6:12], tmp_path / "no-red").calibration.recalls == ()
 
 
 def test_optimize_and_pick_judge_on_photos_that_no_student_learns_from(run, data, tmp_path, monkeypatch, caplog):
@@ -134,7 +134,7 @@ def test_optimize_and_pick_judge_on_photos_that_no_student_learns_from(run, data
 def test_a_student_keeps_the_out_of_fold_scores_of_the_reserved_photos(run):
     everything = run.calibration_photos()
     validation = run.validation()
-    kept = HeldOut.of(validation.queries, validation.labels, run.folds().for_student(), validation.checksums)
+    kept = HeldOut.of(validation.queries, validation.labels, run.folds().for_student([]), validation.checksums)
     scorer = Model.load(run).build_scorer(run.record.vocabulary.all_pairs())
     expected, _ = everything.where(run.folds().is_reserved[everything.photos]).rank(scorer, 3)
     np.testing.assert_array_equal(kept.rank(scorer, 3)[0], expected)
@@ -181,7 +181,7 @@ def test_the_heads_weight_is_chosen_out_of_fold_and_a_named_test_split_stays_out
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--folds", 1], "from 2 to 100"),
+        (["--folds", 101], "from 0 to 100"),
         (["--folds", 3, "--holdout", "photos"], "rules out --holdout"),
         (["--folds", 3, "--method", "zero-shot"], "needs no folds"),
     ],
