@@ -25,12 +25,6 @@ def format_calibration_errors(errors: dict[str, float]) -> str:
     return f"calibration error in points: {', '.join(values)}"
 
 
-def format_operating_point(point: dict[str, Any]) -> str:
-    """Summarise the fields of an `OperatingPoint`: the unseen bias, and the accuracies that it gives."""
-    accuracies = f"seen {percent(point['seen'])}, unseen {percent(point['unseen'])}, HM {percent(point['hm'])}"
-    return f"bias {point['bias']:.3f} gives {accuracies}"
-
-
 def format_parity(parity: dict[str, Any]) -> str:
     """Summarise the fields of a `Parity`: the top-1 agreement and, where measured, the AUCs and the drops."""
     agreement = percent(parity["top1_agreement"], 2)
