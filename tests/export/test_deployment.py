@@ -89,3 +89,8 @@ def test_export_says_what_a_bundle_rejects(cli, runs, bundles, tmp_path):
     assert "false alarms" in result.out
     assert Bundle.open(bundles("clip")).scorer.rejection.poor_fit is not None
     assert "No photos were found" in cli("export", runs("resnet"), "--out", tmp_path / "b", "--background", "x").err
+
+
+def test_background_photos_do_not_turn_on_poor_fit(made):
+    rejection = Bundle.open(made[0] / "bundle").scorer.rejection
+    assert (rejection.poor_fit, rejection.background.photos > 0) == (None, True)

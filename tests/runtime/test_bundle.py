@@ -91,7 +91,7 @@ def test_a_graph_cannot_read_weights_from_outside(stored_bundle, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["bundle-format-1", "bundle-format-1-int8", "bundle-format-1-relabelled", "bundle-format-2", "bundle-format-3"],
+    [f"bundle-format-{name}" for name in ("1", "1-int8", "1-relabelled", "2", "3", "3-framed")],
 )
 def test_bundles_of_earlier_formats_give_their_expected_outputs(stored_bundle, name):
     bundle = Bundle.open(stored_bundle.with_name(name))

@@ -51,6 +51,7 @@ _OUR_CHOICES: dict[str, Any] = {
     "text_tower": None,
     "text_layers": None,
     "image_size": 224,
+    "nearest_positions": False,
     "resize": "crop",
     "fast_decode": False,
     "fast_resize": False,

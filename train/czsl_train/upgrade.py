@@ -8,6 +8,7 @@ _EARLIER_SETTINGS = {
     "space_before_words": False,
     "reject_poor_fit": False,
     "reject_distant": False,
+    "nearest_positions": False,
     "fast_resize": False,
     "to_srgb": False,
     "text_tuning": "soft",

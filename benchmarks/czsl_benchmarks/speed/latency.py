@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
@@ -120,7 +121,7 @@ def bench(
     Raises:
         CzslError: If the request is invalid, a file cannot be read, or the backend cannot run here.
     """
-    if seconds <= 0 or not batch_sizes or min(batch_sizes) < 1:
+    if not 0 < seconds < math.inf or not batch_sizes or min(batch_sizes) < 1:
         raise CzslError("The seconds and every batch size must be above 0.")
     check_batch_size(max(batch_sizes))
     engine = engine or EngineOptions()

@@ -1,5 +1,6 @@
 """Reports what is installed, which backends work and how fast, and how to fix those that do not."""
 
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -94,7 +95,7 @@ def doctor(
 def _check_out(out: Path, bundle: StrPath | None, seconds: float, force: bool) -> None:
     if bundle is None:
         raise CzslError("--out saves a bundle's checks and timings. Give doctor a bundle.")
-    if seconds <= 0:
+    if not 0 < seconds < math.inf:
         raise CzslError("The seconds must be above 0.")
     if out.suffix != ".json" or out.is_dir():
         raise CzslError(f"--out must be a file whose name ends in .json, and {out} is not.")

@@ -123,6 +123,13 @@ def test_nothing_is_captured_once_a_predictor_is_open(gpu, stored_bundle, frames
         assert "cudaStreamBeginCapture" not in gpu.cuda.calls
 
 
+def test_a_bundle_with_a_resizers_graph_still_takes_frames(gpu, stored_bundle, frames):
+    framed = stored_bundle.with_name("bundle-format-3-framed")
+    with Predictor(framed, "tensorrt") as predictor, Predictor(framed, "onnx-cpu") as on_cpu:
+        tops = [[answer[0].score for answer in each.predict(frames)] for each in (predictor, on_cpu)]
+    assert tops[0] == pytest.approx(tops[1], abs=0.05)
+
+
 def test_a_long_stream_reuses_its_buffers(gpu, stored_bundle, frames):
     with Predictor(stored_bundle, "tensorrt") as predictor:
         gpu.cuda.calls.clear()

@@ -72,6 +72,17 @@ def test_embeddings_equal_those_of_open_clip(tmp_path, family):
     )
 
 
+def test_siglip_is_resized_alike_for_training_and_for_distilling(tmp_path):
+    resized = TrainConfig(backbone=str(save_transformers(tmp_path, "siglip")), image_size=48)
+    pixels = torch.randint(256, (1, 48, 48, 3), dtype=torch.uint8)
+    frozen, adapted, old = (
+        load_backbone(resized.updated(settings))[0].vision(pixels).pooled
+        for settings in ({}, {"adapt": "lora-all"}, {"nearest_positions": False})
+    )
+    assert torch.equal(frozen, adapted)
+    assert not torch.allclose(frozen, old, atol=1e-3)
+
+
 @pytest.mark.parametrize(("save", "family"), [(save_transformers, "siglip"), (save_open_clip, "pe-core")])
 def test_a_backbone_can_be_resized_truncated_or_lend_its_text_encoder(config, tmp_path, save, family):
     save(tmp_path, family)

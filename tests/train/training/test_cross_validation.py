@@ -126,6 +126,8 @@ def test_optimize_and_pick_judge_on_photos_that_no_student_learns_from(run, data
 
     student = max((candidates / "bundles").iterdir())
     assert evaluate(student, data).photos == len(teacher.val.paths)
+    pairs = [run.record.vocabulary.name(pair) for pair in run.record.vocabulary.all_pairs()]
+    assert relabel(student, run.folder, pairs, tmp_path / "c", data=data).relabelled.photos == len(teacher.val.paths)
     parity = verify(tmp_path / "a", run=run.folder, data=data, backend="onnx-cpu").parity
     assert parity.source == "out-of-fold photos"
     assert "which flatters it" in caplog.text

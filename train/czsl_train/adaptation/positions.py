@@ -14,7 +14,7 @@ def is_position_embedding(name: str, weight: Tensor) -> bool:
 def nearest_positions(table: Tensor, count: int) -> Tensor:
     """Resize position embeddings [..., N, C] to [..., count, C] by taking each patch's nearest.
 
-    SigLIP's do not interpolate. The rows are any prefix, such as a class token's, which is kept, and a square grid.
+    SigLIP's interpolate badly. The rows are any prefix, such as a class token's, which is kept, and a square grid.
     """
     old_side = math.isqrt(table.shape[-2])
     prefix_length = table.shape[-2] - old_side**2

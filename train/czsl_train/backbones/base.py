@@ -46,6 +46,7 @@ class ImageEncoder(nn.Module, ABC):
     Attributes:
         token_grid: The largest side of the grid of tokens. None keeps that of the coarsest chosen layer.
         merge_before: The blocks before which tokens are merged.
+        has_nearest_positions: Whether its position embeddings were resized by `nearest_positions`.
         changed_weights: The frozen weights that differ from the pretrained ones, and that a run therefore stores.
     """
 
@@ -60,6 +61,7 @@ class ImageEncoder(nn.Module, ABC):
         self.layers = layers
         self.token_grid: int | None = None
         self.merge_before: tuple[int, ...] = ()
+        self.has_nearest_positions = False
         self.changed_weights: set[str] = set()
         self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("inverse_std", 1 / (255 * torch.tensor(std).view(1, 3, 1, 1)), persistent=False)

@@ -168,8 +168,11 @@ def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
     depth = kept_depth(config.blocks, full_depth)
     layers = image_text_layers(config, full_depth)
     del vit.encoder.layers[depth:]
-    if config.adapt == "lora-all" and config.image_size:
-        _resize_position_table(vit, config.image_size)
+    size = config.image_size or vit.config.image_size
+    takes_nearest = config.adapt == "lora-all" or (config.nearest_positions and not is_clip)
+    has_nearest_positions = takes_nearest and size != vit.config.image_size
+    if has_nearest_positions:
+        _resize_position_table(vit, size)
 
     vision: ImageEncoder
     if is_clip:
@@ -178,13 +181,14 @@ def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
     else:
         network = nn.ModuleDict({"vit": vit, "attention": ProbeAttention(vit.head)})
         vision = SiglipVision(network, processor.image_mean, processor.image_std, layers)
+    vision.has_nearest_positions = has_nearest_positions
 
     resize = config.resize or ("crop" if processor.do_center_crop else "squash")
     interpolation: Interpolation = "bilinear" if processor.resample == Image.Resampling.BILINEAR else "bicubic"
     return Backbone(
         vision=vision,
         text=_TextTransformer(model, tokenizer, is_clip),
-        preprocessing=Preprocessing(config.image_size or vit.config.image_size, resize, interpolation),
+        preprocessing=Preprocessing(size, resize, interpolation),
         aligned=depth == full_depth,  # an earlier block's output is not in text space
         temperature=float(torch.exp(-model.logit_scale.detach())),
         sources=(files.source,),
@@ -192,7 +196,7 @@ def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
 
 
 def _resize_position_table(vit: Any, size: int) -> None:
-    """Give each patch a position embedding of its own to train, where transformers would interpolate in every call."""
+    """Give each patch a position embedding of its own, where transformers would interpolate in every call."""
     embeddings = vit.embeddings
     prefix_length = embeddings.num_positions - embeddings.num_patches
     count = prefix_length + (size // embeddings.patch_size) ** 2
