@@ -13,12 +13,14 @@ from czsl_runtime.calibration.confidence import CalibrationErrors, fit_confidenc
 from czsl_runtime.calibration.distance import fit_distance
 from czsl_runtime.calibration.held_out import HeldOut
 from czsl_runtime.calibration.recall import StateRecall, require_recall
-from czsl_runtime.calibration.rejection import MIN_PHOTOS, gate_below
+from czsl_runtime.calibration.rejection import MIN_PHOTOS, SHARE_LOST, gate_below
 from czsl_runtime.scoring.confidence import GRAPH_TOP_K, Confidence
 from czsl_runtime.scoring.rejection import Rejection
 from czsl_runtime.scoring.scorer import Scorer
 
 _FEW_UNSEEN_PAIRS = 4
+# The distance rejects nearly all that poor fit does, and the relevant photos that they lose add up.
+_SHARE_LOST_BESIDE_DISTANCE = 0.005
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,8 @@ def calibrate(
         if goal.recall or goal.unseen_share is not None:
             raise CzslError("--recall and --unseen-share are set on held-out photos, and there are none.")
         point = OperatingPoint(scorer.bias, None, None, None)
-        return scorer, Calibration(point, "there are no photos", goal=goal)
+        scorer = replace(scorer, rejection=rejection if rejection.reads_queries else None)
+        return scorer, Calibration(point, "there are no photos", goal=goal, rejection=scorer.rejection)
 
     all_photos = held_out
     is_seen = held_out.is_seen(scorer)
@@ -91,7 +94,8 @@ def calibrate(
 
     if goal.reject_poor_fit and held_out.photo_count >= MIN_PHOTOS:
         top_scores, _ = held_out.rank(scorer, 1)
-        rejection = replace(rejection, poor_fit=gate_below(top_scores[:, 0]))
+        share_lost = _SHARE_LOST_BESIDE_DISTANCE if goal.reject_distant or rejection.distance else SHARE_LOST
+        rejection = replace(rejection, poor_fit=gate_below(top_scores[:, 0], share_lost))
     if goal.reject_distant:
         rejection = replace(rejection, distance=fit_distance(all_photos), marks_unsure=True)
     if rejection.poor_fit or rejection.reads_queries:

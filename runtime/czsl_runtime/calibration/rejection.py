@@ -6,7 +6,7 @@ from czsl_core.types import Array
 from czsl_runtime.scoring.rejection import Background, Gate
 
 # The share of relevant photos that a gate may put below its threshold.
-_SHARE_LOST = 0.02
+SHARE_LOST = 0.02
 # How far the background's threshold moves from those photos towards the background's mean. Unseen pairs lie between.
 _TOWARDS_BACKGROUND = 1 / 3
 # A gate's width, in standard deviations of the relevant photos. A wider one would lower their confidence too.
@@ -17,10 +17,10 @@ MIN_PHOTOS = 20
 INDISTINCT_BACKGROUND = "The model cannot tell the background photos from those of the pairs."
 
 
-def gate_below(values: Array) -> Gate:
+def gate_below(values: Array, share_lost: float = SHARE_LOST) -> Gate:
     """Place a gate that nearly all relevant photos pass, given their `values` [N]."""
     # A new photo falls below the n-th lowest of N with probability n / (N + 1).
-    threshold = float(np.sort(values)[max(int(_SHARE_LOST * (len(values) + 1)) - 1, 0)])
+    threshold = float(np.sort(values)[max(int(share_lost * (len(values) + 1)) - 1, 0)])
     width = max(_WIDTH * float(values.std()), 1e-6)
     return Gate(threshold, width)
 

@@ -53,8 +53,8 @@ def test_cuda_names_values_and_signatures():
 def test_the_drivers_names_and_signatures():
     real = pytest.importorskip("cuda.bindings.driver")
     names = set(re.findall(r"\bcu[A-Z][a-z]\w+", SOURCE))
-    assert names == {name for name in public(FakeDriver) if name.startswith("cu")}
-    for name in names:
+    assert names - {"cuInit"} == {name for name in public(FakeDriver) if name.startswith("cu")}
+    for name in names - {"cuInit"}:  # which is called through ctypes
         parameters = list(inspect.signature(getattr(FakeDriver, name)).parameters)[1:]
         assert parameters in documented_parameters(getattr(real, name)), name
 
