@@ -1,17 +1,22 @@
-"""How many kernels the heads and the scorer take, by the verbose log of real TensorRT-RTX builds."""
+"""How many kernels the encoder, the heads and the scorer take, by the verbose log of real TensorRT-RTX builds."""
 
 import re
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from czsl import export, train
+from czsl_benchmarks.system.bare_encoder import count_fused_attention
 from czsl_core.vocabulary import Vocabulary
 from czsl_export.graph.encoder import encoder_graph
 from czsl_export.graph.scorer import scorer_graph
 from czsl_runtime.backends.trt.builder import parse
 from czsl_runtime.backends.trt.loader import TensorRT
+from czsl_runtime.bundle import GPU_ENCODER
+from tests.support.image_text import save_transformers
 from tests.support.models import untrained_model
 from tests.support.scorers import FUSIONS, random_scorer
 
@@ -19,12 +24,12 @@ NOT_KERNELS = {"signal", "wait", "NoOp", "shape_call"}
 
 
 @pytest.fixture
-def count_kernels(monkeypatch):
+def list_kernels(monkeypatch):
     trt = TensorRT.load("tensorrt-rtx", needs_gpu=False)
     messages = []
     monkeypatch.setattr(type(trt.logger), "log", lambda self, severity, message: messages.append(message))
 
-    def count(graph):
+    def names(graph):
         messages.clear()
         builder = trt.create("Builder")
         network, _parser = parse(trt, builder, graph)
@@ -38,19 +43,29 @@ def count_kernels(monkeypatch):
         profile.set_shape(network.get_input(0).name, batch_of_one, batch_of_one, batch_of_one)
         config.add_optimization_profile(profile)
         assert builder.build_serialized_network(network, config)
-        layer_types = re.findall(r"^Name: .*?, LayerType: (\w+)", "\n".join(messages), re.MULTILINE)
-        return sum(layer_type not in NOT_KERNELS for layer_type in layer_types)
+        layers = re.findall(r"^Name: (.*?), LayerType: (\w+)", "\n".join(messages), re.MULTILINE)
+        return [name for name, layer_type in layers if layer_type not in NOT_KERNELS]
 
-    return count
+    return names
 
 
-def test_the_fused_heads_take_at_most_half_the_kernels_of_the_plain_ones(count_kernels, config, tmp_path, monkeypatch):
+def test_a_default_bundles_block_takes_ten_kernels_with_fused_attention(list_kernels, shapes, clip_config, tmp_path):
+    folder = save_transformers(tmp_path / "siglip", "siglip", hidden_size=128, intermediate_size=512, image_size=64)
+    train(shapes, tmp_path / "run", clip_config.updated({"backbone": str(folder), "method": "zero-shot"}))
+    export(tmp_path / "run", tmp_path / "bundle")
+    kernels = list_kernels(tmp_path / "bundle" / GPU_ENCODER)
+    attentions = [position for position, name in enumerate(kernels) if count_fused_attention([name])]
+    assert len(attentions) >= 4
+    assert np.diff(attentions[:4]).max() <= 10
+
+
+def test_the_fused_heads_take_at_most_half_the_kernels_of_the_plain_ones(list_kernels, config, tmp_path, monkeypatch):
     vocabulary = Vocabulary(("dry", "old"), ("cat", "hat"))
     model = untrained_model(config.updated({"fusion": "log"}), vocabulary, [(0, 0), (1, 1)]).eval()
 
     def count(encoder):
         ir.save(encoder.model, tmp_path / "encoder.onnx")
-        return count_kernels(tmp_path / "encoder.onnx")
+        return len(list_kernels(tmp_path / "encoder.onnx"))
 
     encoder = encoder_graph(model)
     with_fused_heads = count(encoder)
@@ -64,7 +79,7 @@ def test_the_fused_heads_take_at_most_half_the_kernels_of_the_plain_ones(count_k
     assert 0 < with_fused_heads - backbone <= (with_plain_heads - backbone) / 2
 
 
-def test_the_scorer_takes_five_kernels(count_kernels, tmp_path):
+def test_the_scorer_takes_five_kernels(list_kernels, tmp_path):
     scorer = random_scorer(FUSIONS["log"], states=17, objects=26, width=768)
     onnx.save(scorer_graph(scorer, 16), tmp_path / "scorer.onnx")
-    assert 0 < count_kernels(tmp_path / "scorer.onnx") <= 5
+    assert 0 < len(list_kernels(tmp_path / "scorer.onnx")) <= 5

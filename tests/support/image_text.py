@@ -45,19 +45,21 @@ def save_open_clip(folder, family):
     return folder
 
 
-def save_transformers(folder, family):
+def save_transformers(folder, family, **vision):
     torch.manual_seed(0)
     text = {**_SIZES, "vocab_size": 64}
-    size = {"height": 32, "width": 32}
+    vision = _VISION | vision
+    text["hidden_size"] = vision["hidden_size"]
+    size = {"height": vision["image_size"], "width": vision["image_size"]}
     if family == "clip":
         tokenizer = _clip_tokenizer()
         text |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-        config = transformers.CLIPConfig(text_config=text, vision_config=_VISION, projection_dim=16)
+        config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=16)
         processor = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=size)
     else:
         tokenizer = _siglip_tokenizer(folder) if family == "siglip" else _siglip2_tokenizer(folder)
         text |= {"bos_token_id": None, "eos_token_id": 1}
-        config = transformers.SiglipConfig(text_config=text, vision_config=_VISION)
+        config = transformers.SiglipConfig(text_config=text, vision_config=vision)
         resample = Image.Resampling.BICUBIC if family == "siglip" else Image.Resampling.BILINEAR
         processor = transformers.SiglipImageProcessor(size=size, resample=resample.value)
     for part in (transformers.AutoModel.from_config(config), tokenizer, processor):
