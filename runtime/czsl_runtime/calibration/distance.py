@@ -36,8 +36,24 @@ def fit_distance(held_out: HeldOut) -> Distance | None:
     fold_of_row = (np.random.RandomState(0).permutation(len(pairs)) % _FOLDS)[pair_of_row.ravel()]
     if np.bincount(fold_of_row).max() < len(points) - 1:
         threshold = max(threshold, np.quantile(_cross_validated(points, fold_of_row), _PASSING_OF_UNSEEN_PAIRS))
+    if held_out.folds:  # then the model trained on these photos, which drew their embeddings together
+        threshold *= held_out.folds.distance_slack
     gate = Gate(-float(threshold), max(_WIDTH * float(distances.std()), 1e-6))
     return Distance.of(_fit(points), gate)
+
+
+def relative_distances(trained: HeldOut, queries: Array) -> Array:
+    """Measure a fold's held-out `queries` [N, Q, D] in multiples [N] of the threshold of the photos it `trained` on."""
+    distance = fit_distance(trained)
+    if distance is None:
+        return np.zeros(len(queries))
+    return squared_distances(directions(queries), distance.vectors) / max(-distance.gate.threshold, 1e-12)
+
+
+def distance_slack(distances: Array, is_seen: Array) -> Array:
+    """Find the factor [] on the threshold that lets enough pass, from all folds' `relative_distances` [M]."""
+    groups = ((distances[is_seen], _PASSING_OF_SEEN_PAIRS), (distances[~is_seen], _PASSING_OF_UNSEEN_PAIRS))
+    return np.array(max([1.0, *(np.quantile(values, share) for values, share in groups if len(values))]))
 
 
 def _cross_validated(points: Array, fold_of_row: Array) -> Array:

@@ -8,7 +8,7 @@ Shapes: N photos, K folds, M times that a photo was held out, and S states and O
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +35,7 @@ class Folds:
         is_held_out: [K, N], whether each fold held each photo out.
         is_seen: [K, S, O], the pairs that each fold trained on.
         score_changes: [M, S, O], a fold's scores minus the final model's, in the order of `is_held_out`'s true cells.
+        distance_slack: [], how many times further from the training photos the held-out ones lay than those foretold.
     """
 
     vocabulary: Vocabulary
@@ -43,6 +44,7 @@ class Folds:
     is_held_out: Array
     is_seen: Array
     score_changes: Array
+    distance_slack: Array = field(default_factory=lambda: np.ones(()))
 
     @classmethod
     def read(cls, folder: Path, vocabulary: Vocabulary) -> "Folds":

@@ -82,7 +82,9 @@ def _open_with_ffmpeg(address: str, kind: str | None, shown: str) -> _Source | N
 
     try:
         options = {"rtsp_flags": "prefer_tcp"}
-        container = av.open(address, format=kind, options=options, timeout=_TIMEOUT_SECONDS, metadata_errors="replace")
+        container = av.open(
+            address, format=kind, container_options=options, timeout=_TIMEOUT_SECONDS, metadata_errors="replace"
+        )
     except av.FFmpegError:  # its message has the address's password
         return None
     decoder = Decoder(container, shown)

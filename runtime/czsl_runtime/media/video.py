@@ -58,7 +58,7 @@ def video_frames(name: str, every: int) -> Iterator[Frame]:
     try:
         # FFmpeg would take a relative `a:b.mp4` for a protocol, and would follow a playlist's addresses.
         with av.open(
-            str(Path(name).absolute()), options={"protocol_whitelist": "file"}, metadata_errors="replace"
+            str(Path(name).absolute()), container_options={"protocol_whitelist": "file"}, metadata_errors="replace"
         ) as video:
             yield from _frames(video, name, every)
     except av.FFmpegError as error:

@@ -1,6 +1,7 @@
 """The operating point, on a model whose image embeddings are its scores."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from czsl_core import CzslError
 from czsl_core.options import Goal
 from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.calibration import Folds, HeldOut, calibrate, warn_of_weak_points
+from czsl_runtime.calibration.distance import distance_slack, fit_distance, relative_distances
 from czsl_runtime.calibration.operating_point import check_recall_photos
 from czsl_runtime.calibration.rejection import fit_background
 from czsl_runtime.scoring.rejection import Rejection
@@ -133,3 +135,18 @@ def test_a_trained_photo_is_scored_as_each_fold_that_held_it_out_did():
     assert held_out.rank(scorer, 1)[1].ravel().tolist() == [0, 9, 11, 10]
     assert held_out.is_seen(scorer).tolist() == [True, False, True, True]
     assert held_out.as_deployed(scorer).fold.tolist() == [-1, 1, 1]
+
+
+def test_the_distance_allows_for_a_model_that_drew_its_training_photos_together():
+    random = np.random.default_rng(0)
+    labels = np.indices((2, 100)).reshape(2, -1).T % [2, 5]
+    trained, held_out, new, far = (4 + spread * random.normal(size=(200, 1, 16)) for spread in (0.5, 1, 1, 3))
+    in_sample = HeldOut.of(trained, labels)
+    slack = distance_slack(relative_distances(in_sample, held_out), np.arange(200) < 100)
+
+    def rejected(photos, queries):
+        return (Rejection(distance=fit_distance(photos)).relevance(np.zeros((200, 1)), queries) < 0.5).mean()
+
+    with_folds = dataclasses.replace(in_sample, folds=SimpleNamespace(distance_slack=slack))
+    assert rejected(in_sample, new) > 0.5
+    assert rejected(with_folds, new) < 0.08 < 0.9 < rejected(with_folds, far)

@@ -4,6 +4,7 @@ Shapes: T trials of the method's tuning, n photos that a fold holds out, and C =
 """
 
 import dataclasses
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,7 @@ from czsl_core.log import log
 from czsl_core.metrics import BiasSweep, Metrics
 from czsl_core.types import Array
 from czsl_runtime.calibration import Folds, HeldOut, calibrate
+from czsl_runtime.calibration.distance import distance_slack, relative_distances
 from czsl_train.backbones import load_backbone
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, SUSPECTS, UNFINISHED, Epoch, Run, RunRecord, Validation, write_run
@@ -31,7 +33,9 @@ from czsl_train.training.signals import Interrupted
 from czsl_train.training.suspects import find_suspects, suspects_csv
 from czsl_train.training.trainer import Trainer
 
+_DISTANCE_PHOTOS = 1000
 # What a stage has after each epoch so far, by name: its `seconds`, and in a fold `scores` [T, n, C] and `loss/NAME`.
+# After its last, a fold has `distances` [n] too.
 _Progress = defaultdict[str, list[Any]]
 
 
@@ -88,7 +92,7 @@ class CrossValidation:
         trainer = self._train_final_model(best.epoch, metrics)
         queries = trainer.validation_queries()
         if self._distributed.is_main:
-            self._write(record, queries, trainer.background_queries(), _best_trial(metrics[best.epoch]))
+            self._write(record, queries, trainer.queries(self._examples.background), _best_trial(metrics[best.epoch]))
         self._distributed.barrier()
         return best
 
@@ -110,6 +114,10 @@ class CrossValidation:
                 raise CzslError("With folds, a method's tune must try the same values each time. Add --holdout pairs.")
             for name, value in losses.items():
                 result[f"loss/{name}"].append(value)
+            if number == model.record.config.epochs and model.record.config.reject_distant:
+                sample = train.take(np.arange(0, len(train.paths), math.ceil(len(train.paths) / _DISTANCE_PHOTOS)))
+                trained = HeldOut.of(trainer.queries(sample.paths), sample.labels)
+                result["distances"].append(relative_distances(trained, trainer.validation_queries()))
 
         self._run_stage(fold, trainer, self._record.config.epochs, score)
         model.place(torch.device("cpu"))  # the next model may share its backbone, and is built there
@@ -253,9 +261,14 @@ class CrossValidation:
         scorer = self._model.build_scorer(vocabulary.all_pairs())
         is_seen = np.zeros((len(self._results), *shape), dtype=bool)
         changes = []
+        distances = []
+        shows_seen_pair = []
         for fold, result in enumerate(self._results):
-            train, _ = self._splits(fold)
+            train, held_out = self._splits(fold)
             is_seen[fold, train.pairs[:, 0], train.pairs[:, 1]] = True
+            for values in result["distances"]:
+                distances += values.tolist()
+                shows_seen_pair += is_seen[fold][tuple(held_out.labels.T)].tolist()
             fold_scores = result["scores"][epoch - self._first_epoch][trial]
             changes.append(fold_scores - scorer.scores(queries[self._plan.is_held_out[fold]]))
         return Folds(
@@ -265,6 +278,7 @@ class CrossValidation:
             is_held_out=self._plan.is_held_out,
             is_seen=is_seen,
             score_changes=np.concatenate(changes).astype(np.float16).reshape(-1, *shape),
+            distance_slack=distance_slack(np.array(distances), np.array(shows_seen_pair, dtype=bool)),
         )
 
     def _save_checkpoint(self, stage: int, trainer: Trainer) -> None:

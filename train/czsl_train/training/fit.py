@@ -78,6 +78,7 @@ class _ValidatedRun:
         self._model = model
         self._record = model.record
         self._val = val
+        self._background = examples.background
         self._distributed = distributed
         self._replaces_old_run = distributed.broadcast(previous is None and RUN_FORMAT.matches(folder))
         self._trainer = Trainer(model, examples, val, distributed, previous.resume_state() if previous else None)
@@ -120,7 +121,7 @@ class _ValidatedRun:
                 self._val.labels,
                 self._best_validation.pixels,
                 trainer.validation_checksums,
-                trainer.background_queries(),
+                trainer.queries(self._background),
             )
 
         if number == 0:

@@ -4,8 +4,9 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -76,7 +77,6 @@ class Trainer:
         self._config = config
         self._paths = examples.paths
         self._val = val
-        self._background = examples.background
         self._distributed = distributed
 
         if not checkpoint and not examples.teacher:  # which starts its students itself
@@ -87,7 +87,7 @@ class Trainer:
         with distributed.main_process_first():
             self._objective = Objective(model, examples)
         self._features = FeatureSource(model, config)
-        self._features.prepare(self._paths, [*val.paths, *self._background], distributed)
+        self._features.prepare(self._paths, [*val.paths, *examples.background], distributed)
         distributed.barrier()
 
         groups = _parameter_groups(model, config)
@@ -182,9 +182,9 @@ class Trainer:
         own_queries = self._features.queries(own_paths)
         return np.concatenate(self._distributed.all_gather(own_queries))
 
-    def background_queries(self) -> Array:
-        """Embed the background photos as queries [n, Q, D]."""
-        return self._features.queries(self._background)
+    def queries(self, photos: Sequence[Path]) -> Array:
+        """Embed some of the training or background photos as queries [n, Q, D]."""
+        return self._features.queries(photos)
 
     @cached_property
     def validation_checksums(self) -> Array:
