@@ -15,26 +15,26 @@ struct Crop {
 
 // The input pixels from `start` up to `end`, which one output pixel blends along one axis.
 struct Window {
-    float centre, stretch;
+    float centre, shrink;
     int start, end;
-    bool is_cubic;
+    float cubic;  // 1 or 0, as a factor, so that weight() has no branch
 
-    __device__ Window(int position, int length, int resized_length, bool is_cubic) : is_cubic(is_cubic) {
+    __device__ Window(int position, int length, int resized_length, bool is_cubic) : cubic(is_cubic) {
         float scale = (float)length / resized_length;
         centre = (position + 0.5f) * scale;
-        stretch = fmaxf(scale, 1);  // widening the filter is what antialiases
-        float reach = (is_cubic ? 2 : 1) * stretch;
+        float stretch = fmaxf(scale, 1);  // widening the filter is what antialiases
+        shrink = 1 / stretch;
+        float reach = (1 + cubic) * stretch;
         start = max((int)(centre - reach + 0.5f), 0);
         end = min((int)(centre + reach + 0.5f), length);
     }
 
-    // The triangle filter, or Keys' cubic with a = -0.5. A window's weights add up to about 1.
+    // The triangle filter, or Keys' cubic with a = -0.5. A window's weights add up to about 1 / shrink.
     __device__ float weight(int pixel) const {
-        float shrink = 1 / stretch;
-        float x = fabsf(pixel + 0.5f - centre) * shrink;
-        if (!is_cubic) return fmaxf(1 - x, 0) * shrink;
-        if (x < 1) return ((1.5f * x - 2.5f) * x * x + 1) * shrink;
-        return x < 2 ? -0.5f * (x - 1) * (x - 2) * (x - 2) * shrink : 0;
+        float x = fabsf(pixel * shrink + (0.5f - centre) * shrink);
+        float near = ((1.5f * cubic * x - 2.5f * cubic) * x + (cubic - 1)) * x + 1;
+        float far = -0.5f * cubic * (x - 1) * (x - 2) * (x - 2);
+        return x < 1 ? near : far;
     }
 };
 
@@ -47,16 +47,16 @@ __device__ const Byte* blend_rows(const Byte* first, int count, long long pitch,
                                   Byte* blended) {
     constexpr int size = sizeof(Word);
     int skipped = (unsigned long long)first % size;
+    int total = 0;
+    for (int tap = 0; tap < taps; ++tap) total += weights[tap];
+    float normaliser = 1.0f / total;
     for (int offset = threadIdx.x * size; offset < skipped + count; offset += blockDim.x * size) {
         const Byte* source = first - skipped + offset;
         int sums[size] = {};
-        int total = 0;
         for (int tap = 0; tap < taps; ++tap, source += pitch) {
             Word word = *(const Word*)source;
-            total += weights[tap];
             for (int byte = 0; byte < size; ++byte) sums[byte] += weights[tap] * (int)(word >> 8 * byte & 255);
         }
-        float normaliser = 1.0f / total;
         for (int byte = 0; byte < size; ++byte) blended[offset + byte] = to_level(sums[byte] * normaliser);
     }
     return blended + skipped;
@@ -77,7 +77,8 @@ extern "C" __global__ void resize(const Crop* crops, long long pitch, int channe
     Window rows(y, crop.height, crop.resized_height, is_cubic);
     int taps = rows.end - rows.start;
     // In fixed point, since converting each byte to a float would cost more than its product.
-    for (int tap = threadIdx.x; tap < taps; tap += blockDim.x) weights[tap] = rows.weight(rows.start + tap) * (1 << 21);
+    float unit = rows.shrink * (1 << 21);
+    for (int tap = threadIdx.x; tap < taps; tap += blockDim.x) weights[tap] = rows.weight(rows.start + tap) * unit;
     __syncthreads();
 
     int start = Window(max((int)crop.left, 0), crop.width, crop.resized_width, is_cubic).start;

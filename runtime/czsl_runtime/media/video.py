@@ -18,7 +18,7 @@ from czsl_core.types import Array
 _VIDEO = re.compile(r"(?i)\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|flv|3gp|ts|mts|m2ts|mjpe?g|h26[45]|hevc)$")
 # The transfer functions PQ and HLG, by their numbers in ITU-T H.273.
 _HDR_TRANSFERS = (16, 18)
-_TO_SDR = "zscale=t=linear,tonemap=hable,zscale=p=bt709:t=bt709:m=bt709,format=yuv420p"
+_TO_SDR = "zscale=t=bt709:p=bt709:m=bt709:npl=203,format=yuv420p"
 # The containers that state their length. FFmpeg only estimates that of the others.
 _STATING_LENGTH = ("mov", "matroska", "avi", "flv")
 _MICROSECONDS = 1e6
