@@ -72,6 +72,8 @@ def export_bundle(
     run = Run.open(run_folder)
     BUNDLE_FORMAT.check_target(Path(out), force)
     parity_photos, range_photos = _choose_photos(run, data)
+    if not parity_photos.images and len(run.validation().labels):
+        log.warning("The run's photos are not on this machine, so only synthetic images check the bundle. Add --data.")
 
     model = Model.load(run)
     dense, calibration = deployed_scorer(run, model, deployment)

@@ -62,6 +62,12 @@ def test_a_costly_run_holds_out_once_and_then_trains_on_everything(made, tmp_pat
     assert czsl.evaluate(run.folder, made.photos).photos == is_held_out.sum() < len(is_held_out) / 2
 
 
+def test_data_that_is_too_large_for_any_fold_is_split(made, tmp_path, monkeypatch):
+    monkeypatch.setattr(folds_module, "_MAX_SCORES", 10)
+    czsl.train(shutil.copytree(made.photos, tmp_path / "photos"), tmp_path / "run", made.config.updated({"epochs": 1}))
+    assert not Run.open(tmp_path / "run").has_folds
+
+
 def test_a_preset_keeps_the_papers_split(made, tmp_path):
     photos = shutil.copytree(made.photos, tmp_path / "photos")
     folds = czsl.TrainConfig.from_preset("ut-zappos").folds
@@ -90,7 +96,7 @@ def test_a_new_word_is_not_rejected_for_its_distance(made, tmp_path):
     assert rejection.distance is None
 
 
-def test_a_run_and_a_bundle_hold_no_photo_and_no_path_of_the_data(made, tmp_path):
+def test_a_run_and_a_bundle_hold_no_photo_and_no_path_of_the_data(made, tmp_path, monkeypatch):
     czsl.train(made.photos, tmp_path / "run", made.config.updated({"epochs": 1}), background=made.root / "belt")
     czsl.export(tmp_path / "run", tmp_path / "bundle")
     framing = Run.open(tmp_path / "run").record.framing
@@ -105,6 +111,11 @@ def test_a_run_and_a_bundle_hold_no_photo_and_no_path_of_the_data(made, tmp_path
                 array for array in load_file(tmp_path / name).values() if array.dtype == np.uint8 and array.size
             ]
     assert Bundle.open(tmp_path / "bundle").scorer.rejection.background.photos == 6
+
+    monkeypatch.setenv("CZSL_CACHE", str(tmp_path / "another machine"))
+    assert czsl.export(tmp_path / "run", tmp_path / "there").calibration.rejection.background.photos == 6
+    with pytest.raises(czsl.CzslError, match="background photos, which have moved"):
+        czsl.optimize(tmp_path / "run", made.photos, tmp_path / "fast")
 
 
 def test_parity_uses_the_photos_while_they_are_there_and_else_synthetic_images(made, tmp_path, monkeypatch):
@@ -157,6 +168,8 @@ def test_a_student_is_not_judged_on_the_unlabelled_photos_that_it_learned_from(m
     czsl.distill(made.run, flat, tmp_path / "student", {"epochs": 1})
     with pytest.raises(czsl.CzslError, match="learned from these photos"):
         czsl.evaluate(tmp_path / "student", made.photos)
+    with pytest.raises(czsl.CzslError, match="photos that it would be judged on"):
+        czsl.optimize(made.run, made.photos, tmp_path / "fast", students=[str(tmp_path / "student")], minutes=0)
 
 
 def test_a_killed_replacement_resumes_and_the_old_run_stays_whole(made, tmp_path, monkeypatch, cli):

@@ -133,12 +133,12 @@ def predict_with_old(
     _, new_has_label = labels_for(new.scorer)
     predicted = set(new.photos.paths)
     is_judged = np.array([path in predicted for path in photos.paths]) | ~new_has_label
-    rows = np.flatnonzero(is_judged & old_has_label & ~old.is_memorised(photos))
+    if split != "train" or old.has_folds:
+        is_judged &= ~old.is_memorised(photos)
+    rows = np.flatnonzero(is_judged & old_has_label)
     if not len(rows):
         raise CzslError(f"{old.folder} can predict none of these photos' labels, so there is nothing to compare.")
     photos = replace(photos, labels=labels).take(rows)
-    if isinstance(old, Run):
-        old.checked(photos, split)
     return Predictions.collect(old, session, photos, batch_size)
 
 

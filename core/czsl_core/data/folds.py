@@ -50,7 +50,7 @@ def plan_folds(dataset: Dataset, count: int, seed: int) -> FoldPlan:
     A single fold is the first of five, or of as many as it takes for its scores to fit in memory.
     """
     parts = count if count > 1 else max(DEFAULT_FOLDS, math.ceil(2 * _count_scores(dataset) / _MAX_SCORES))
-    if (count > 1 and not fits_all_folds(dataset)) or parts > MAX_FOLDS:
+    if not (_fits_all_folds(dataset) if count > 1 else fits_one_fold(dataset)):
         raise CzslError(
             f"The photos times the combinations are {_count_scores(dataset):,}, which is too many for --folds {count}. "
             f"Give {'--folds 1' if count > 1 else '--holdout pairs'}."
@@ -68,14 +68,18 @@ def plan_folds(dataset: Dataset, count: int, seed: int) -> FoldPlan:
 
 def plan_default_folds(dataset: Dataset, seed: int, is_costly: bool) -> FoldPlan:
     """Plan five folds, or fewer for a tiny dataset. A large one gets one, as any does if a fold `is_costly`."""
-    for count in range(1 if is_costly or not fits_all_folds(dataset) else DEFAULT_FOLDS, 0, -1):
+    for count in range(1 if is_costly or not _fits_all_folds(dataset) else DEFAULT_FOLDS, 0, -1):
         with contextlib.suppress(TooFewPhotos):
             return plan_folds(dataset, count, seed)
     raise CzslError("There are too few photos, or too few groups of them, to hold any out. Add photos of each pair.")
 
 
-def fits_all_folds(dataset: Dataset) -> bool:
-    """Tell whether the out-of-fold scores of every photo would fit in memory."""
+def fits_one_fold(dataset: Dataset) -> bool:
+    """Tell whether the scores of the smallest fold would fit in memory."""
+    return 2 * _count_scores(dataset) <= MAX_FOLDS * _MAX_SCORES
+
+
+def _fits_all_folds(dataset: Dataset) -> bool:
     return _count_scores(dataset) <= _MAX_SCORES
 
 

@@ -1,5 +1,6 @@
 """Recognizes the photos that a model learned from, even after their files were edited, resized or saved again."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,10 @@ from czsl_core.images.checksum import short_checksums
 from czsl_core.images.near_copies import MAX_RMS_DIFFERENCE, SIGNATURE_LENGTH, signatures_of
 from czsl_core.types import Array
 
-# A fixed camera's photos are all alike, so a copy must also be this many times closer than the next few photos.
+# A fixed camera's photos are all alike, so a copy must also be this many times closer than a rival photo.
 _MIN_RATIO = 4
-_RIVAL = 4
+# The rival is the nearest beyond a tenth of the photos, or beyond this many, which may be a burst of one item.
+_MAX_BURST = 30
 # Signatures of the same pixels differ by their rounding.
 _SAME_PIXELS = 2e-3
 _CHUNK = 256
@@ -64,7 +66,7 @@ class KnownPhotos:
 def _match(signatures: Array, known: Array) -> tuple[Array, Array]:
     """Find the nearest of `known` [N, L] to each of `signatures` [n, L], and whether it is a copy of that."""
     squares = np.square(signatures).sum(axis=1)[:, None] + np.square(known).sum(axis=1) - 2 * signatures @ known.T
-    rival_rank = min(_RIVAL, len(known) - 1)
+    rival_rank = min(math.ceil(len(known) / 10), _MAX_BURST, len(known) - 1)
     ranked = np.sqrt(np.partition(squares, [0, rival_rank], axis=1)[:, [0, rival_rank]].clip(0))
     distance, rival = ranked.T
     is_copy = distance <= np.clip(rival / _MIN_RATIO, _SAME_PIXELS, MAX_RMS_DIFFERENCE)

@@ -82,7 +82,7 @@ def _own_background(run: Run, model: "Model", relevant: Array) -> Background | N
     if len(model.task.background):
         queries = _embed(model, list(model.task.background))
     elif len(model.task.background_photos) and not len(queries):
-        raise CzslError("This student was distilled after its teacher's background photos moved. Add --background DIR.")
+        raise CzslError("The background photos had moved when this run was trained. Add --background DIR.")
     if len(queries) and (background := fit_background(relevant, queries)):
         return background
 

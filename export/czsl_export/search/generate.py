@@ -103,6 +103,9 @@ class Search:
         # The latest self-distilled variant, from which the next one starts.
         self._parent = teacher.run
 
+        needs_background = len(teacher.model.task.background_photos) and deadline > time.monotonic()
+        if needs_background and not (teacher.examples.background or deployment.background):
+            raise CzslError("A candidate must embed the run's background photos, which have moved. Add --background.")
         self._dense, self._calibration = deployed_scorer(teacher.run, teacher.model, deployment)
         if not teacher.val.paths and self._calibration.rejection:
             # Without labelled photos it cannot be fitted again, and it would take another encoder's noise for distance.
@@ -231,6 +234,11 @@ class Search:
             raise CzslError(
                 f"{folder} was not distilled from {self._teacher.run.folder} with a frozen text side. Use distill."
             )
+        teacher = self._teacher
+        learned = student.run.learned()
+        own = np.setdiff1d(learned.checksums, teacher.run.learned().checksums)
+        if student.run.is_memorised(teacher.val).any() or np.isin(learned.identify(teacher.held_out), own).any():
+            raise CzslError(f"{folder} learned from photos that it would be judged on. Distill it without them.")
         return student
 
     def _write_bundles(self, variant: EncoderSpec, name: str, run: Run, model: Model, queries: Array) -> None:

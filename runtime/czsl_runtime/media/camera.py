@@ -91,7 +91,7 @@ def _open_with_ffmpeg(address: str, kind: str | None, shown: str) -> _Source | N
 
     def frames() -> _Source:
         with container, suppress(av.FFmpegError):
-            yield from (frame and partial(upright_rgb, frame) for frame in decoder)
+            yield from (frame and partial(upright_rgb, frame, shown) for frame in decoder)
 
     return frames()
 

@@ -103,9 +103,15 @@ class Decoder:
                 yield None
 
 
-def upright_rgb(frame: Any) -> Array:
-    """Convert an `av.VideoFrame` by its own colour matrix, range and rotation."""
-    pixels = frame.to_ndarray(format="rgb24", src_color_range=frame.color_range)
+def upright_rgb(frame: Any, name: str) -> Array:
+    """Convert an `av.VideoFrame` of the source `name` by its own colour matrix, range and rotation."""
+    import av
+
+    try:
+        pixels = frame.to_ndarray(format="rgb24", src_color_range=frame.color_range)
+    except av.FFmpegError as error:
+        kind = f"{frame.format.name} with the colour matrix {int(frame.colorspace)}"
+        raise ImageError(f"{name} is {kind}, which FFmpeg cannot convert to RGB. Record in BT.709.") from error
     return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
 
@@ -119,7 +125,7 @@ def _frames(container: Any, name: str, every: int) -> Iterator[Frame]:
             yield Frame(name, ImageError(f"Frame {index} of {name} is damaged."), index)
         elif index % every == 0:
             seconds = None if frame.time is None else round(frame.time - start, 3)  # a raw stream has no times
-            yield Frame(name, upright_rgb(frame), index, seconds)
+            yield Frame(name, upright_rgb(frame, name), index, seconds)
     if index < 0:
         raise ImageError(f"{name} holds no video that can be read. Convert it to H.264 in MP4.")
 

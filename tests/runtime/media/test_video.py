@@ -88,3 +88,11 @@ def test_a_playlist_that_is_named_as_a_video_reaches_no_server(tmp_path):
         (tmp_path / "clip.mp4").write_text(f"ffconcat version 1.0\nfile '{camera.url}'\n")
         assert "holds no video" in errors(tmp_path / "clip.mp4")[0]
     assert not hasattr(camera, "sent")
+
+
+def test_colours_that_cannot_be_converted_are_named(tmp_path):
+    path = tmp_path / "clip.mp4"
+    with av.open(str(path), "w") as video:
+        stream = video.add_stream("libx264", 10, {"x264-params": "colormatrix=YCgCo"}, width=128, height=64)
+        video.mux([*stream.encode(av.VideoFrame.from_ndarray(COLOURS)), *stream.encode()])
+    assert "colour matrix 8" in errors(path)[0]

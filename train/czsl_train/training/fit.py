@@ -64,7 +64,8 @@ def fit(folder: Path, model: Model, examples: Examples, held_out: Split | FoldPl
 
 
 def _check_background(validation: Validation) -> None:
-    if len(validation.labels) and not fit_background(validation.queries, validation.background_queries):
+    has_both = len(validation.labels) and len(validation.background_queries)
+    if has_both and not fit_background(validation.queries, validation.background_queries):
         log.warning("%s The run does without them.", INDISTINCT_BACKGROUND)
 
 

@@ -11,9 +11,9 @@ import torch
 from czsl_core.data import for_folds, load_for_training, read_listing
 from czsl_core.data.checks import describe_axes, unreadable_photos
 from czsl_core.data.dataset import Dataset, Split
-from czsl_core.data.folds import FoldPlan, plan_default_folds, plan_folds
+from czsl_core.data.folds import FoldPlan, fits_one_fold, plan_default_folds, plan_folds
 from czsl_core.data.possible_pairs import read_possible_pairs
-from czsl_core.data.split_file import find_split_file
+from czsl_core.data.split_file import ensure_split, find_split_file
 from czsl_core.data.splitting import Holdout
 from czsl_core.data.unlabelled import find_unlabelled_photos, fingerprint
 from czsl_core.errors import CzslError, ImageError
@@ -71,6 +71,8 @@ def train_run(
 
     if previous and previous.record.finished and (pairs or background):
         raise CzslError(f"{folder} has finished, so it cannot take --pairs or --background. Give them to export.")
+    if previous and previous.record.history and background and not _is_background_of(previous, Path(background)):
+        raise CzslError(f"{folder} has embedded another background, or none. Give --background to export.")
 
     # The settings and the method.
     if config is None:
@@ -111,7 +113,7 @@ def train_run(
     distributed.init_process_group(device)
     with distributed.main_process_first():
         model = _build_model(dataset, more_photos, config, method, method_code, previous)
-    # Neither affects what is learned, so a resumed run may be given others.
+    # Neither affects what is learned, so a resumed run may be given them anew.
     if listed_pairs is not None:
         model.task = dataclasses.replace(model.task, listed_pairs=listed_pairs)
     if background_photos:
@@ -132,6 +134,10 @@ def train_run(
         raise ImageError(f"{error} To train without such photos, add --skip-unreadable.") from error
 
 
+def _is_background_of(run: Run, folder: Path) -> bool:
+    return np.array_equal(short_checksums(find_background(folder)), run.task().background_photos)
+
+
 def _load_data(
     data: Path, options: ReadOptions, config: TrainConfig, method: type[Method], holdout: Holdout | None
 ) -> tuple[Dataset, bool]:
@@ -144,9 +150,13 @@ def _load_data(
     options.save(data)
     if not config.folds and not listing.needs_split:
         return Dataset.of(listing), False
+    dataset = for_folds(listing)
+    if not config.folds and not fits_one_fold(dataset):
+        log.info("There are too many photos and combinations to cross-validate, so a split is held out")
+        return Dataset.of(ensure_split(listing, holdout, config.seed)), False
     if split_file := find_split_file(listing):
         log.info("Training on every photo. To use the split in %s, add --holdout.", split_file)
-    return for_folds(listing), True
+    return dataset, True
 
 
 def _plan(dataset: Dataset, config: TrainConfig) -> FoldPlan:
