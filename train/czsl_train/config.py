@@ -47,7 +47,7 @@ class TrainConfig:
     text_tower: str | None = None
     text_layers: Positive[int | None] = None
     image_size: Positive[int | None] = None
-    nearest_positions: bool = True
+    nearest_positions: bool | None = None
     resize: Resize | None = None
     fast_decode: bool = True
     fast_resize: bool | None = None

@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 from google.protobuf import text_format
+from PIL import Image
 
 from czsl_core import CheckFailed, CzslError
 from czsl_export import export_standalone, relabel
@@ -132,7 +133,9 @@ def test_a_single_file_resizes_its_bundles_frames(stored_bundle, frames, tmp_pat
     (file,) = export_standalone(tmp_path / "framed", tmp_path / "model.onnx")
     outputs, _ = run(file, {"frames": np.stack(frames)})
     with Predictor(stored_bundle, "onnx-cpu") as predictor:
-        expected = [answer[0].score for answer in predictor.predict(frames)]
+        # The height first, as the graph does. This tiny model is moved by where the rounding falls.
+        short = [Image.fromarray(frame).resize((160, 48)).resize((64, 48)) for frame in frames]
+        expected = [answer[0].score for answer in predictor.predict(short)]
     assert list(outputs) == ["pairs", "scores"]
     assert outputs["scores"][:, 0] == pytest.approx(expected, abs=2e-3)
 

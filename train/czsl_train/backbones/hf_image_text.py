@@ -169,7 +169,7 @@ def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
     layers = image_text_layers(config, full_depth)
     del vit.encoder.layers[depth:]
     size = config.image_size or vit.config.image_size
-    takes_nearest = config.adapt == "lora-all" or (config.nearest_positions and not is_clip)
+    takes_nearest = config.adapt == "lora-all" or (config.nearest_positions is not False and not is_clip)
     has_nearest_positions = takes_nearest and size != vit.config.image_size
     if has_nearest_positions:
         _resize_position_table(vit, size)

@@ -144,6 +144,7 @@ class Method(nn.Module, ABC):
             "token_grid": 4 if aligned else None,
             "reject_poor_fit": aligned,
             "reject_distant": True,
+            "nearest_positions": True,
             "feature_precision": "auto",
         }
 
