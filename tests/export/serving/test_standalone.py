@@ -134,7 +134,7 @@ def test_a_single_file_resizes_its_bundles_frames(stored_bundle, frames, tmp_pat
     outputs, _ = run(file, {"frames": np.stack(frames)})
     with Predictor(stored_bundle, "onnx-cpu") as predictor:
         # The height first, as the graph does. This tiny model is moved by where the rounding falls.
-        short = [Image.fromarray(frame).resize((160, 48)).resize((64, 48)) for frame in frames]
+        short = [Image.fromarray(frame).resize((160, 64)).resize((64, 64)) for frame in frames]
         expected = [answer[0].score for answer in predictor.predict(short)]
     assert list(outputs) == ["pairs", "scores"]
     assert outputs["scores"][:, 0] == pytest.approx(expected, abs=2e-3)

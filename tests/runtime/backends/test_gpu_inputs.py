@@ -127,7 +127,7 @@ def test_a_bundle_with_a_resizers_graph_still_takes_frames(gpu, stored_bundle, f
     framed = stored_bundle.with_name("bundle-format-3-framed")
     with Predictor(framed, "tensorrt") as predictor, Predictor(framed, "onnx-cpu") as on_cpu:
         tops = [[answer[0].score for answer in each.predict(frames)] for each in (predictor, on_cpu)]
-    assert tops[0] == pytest.approx(tops[1], abs=0.05)
+    assert tops[0] == pytest.approx(tops[1], rel=0.03)  # the CPU has the fast resize
 
 
 def test_a_long_stream_reuses_its_buffers(gpu, stored_bundle, frames):
