@@ -12,5 +12,7 @@ else:
 StrPath = str | os.PathLike[str]
 NamedPair = tuple[str, str]  # (state, object), such as ("sliced", "apple")
 Kind = Literal["state", "object"]
+# The part of an answer that is acted on.
+Decide = Literal["pair", "state", "object"]
 # In the closed world only the listed pairs can be predicted. In the open world, any state with any object can.
 World = Literal["closed", "open"]

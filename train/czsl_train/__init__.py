@@ -13,7 +13,8 @@ from czsl_core.errors import require_training
 from czsl_core.images.checksum import memoize_photo_checksums
 from czsl_core.io.locking import exclusive
 from czsl_core.options import ReadOptions
-from czsl_core.types import StrPath
+from czsl_core.options.deployment import check_decide
+from czsl_core.types import Decide, StrPath
 from czsl_train.config import TrainConfig
 from czsl_train.run import Epoch
 
@@ -25,7 +26,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 def train(
-    data: StrPath,
+    data: StrPath | Sequence[StrPath],
     out: StrPath,
     config: TrainConfig | None = None,
     *,
@@ -36,6 +37,7 @@ def train(
     pairs: StrPath | None = None,
     background: StrPath | None = None,
     unlabelled: Sequence[StrPath] = (),
+    decide: Decide | None = None,
     **reading: Any,
 ) -> Epoch:
     """Train a model on a data set and write it as a run.
@@ -44,7 +46,7 @@ def train(
     that the data names. With `holdout`, it is split instead, and that split is saved beside it.
 
     Args:
-        data: A CSV file or a folder of photos.
+        data: A CSV file or a folder of photos, or a list of them to use as one.
         out: The run's folder, which is rewritten after every epoch.
         config: The settings. None means the defaults, or the run's own settings when resuming.
         holdout: Train on a split, which holds out whole "pairs", or "photos" of every pair.
@@ -54,6 +56,7 @@ def train(
         pairs: A CSV of `state,object`: the pairs that can exist, which the model will choose among.
         background: A folder of photos of nothing relevant, which the model will reject.
         unlabelled: Folders of further photos, for the setting `losses` to use without labels.
+        decide: Whether the "pair", the "state" or the "object" is acted on. Its bundles inherit this.
         reading: The fields of `ReadOptions`: `object_first` and `image_root`.
 
     Returns:
@@ -66,11 +69,11 @@ def train(
     require_training()
     from czsl_train.training.main import train_run
 
-    options = ReadOptions.given(data, reading)
+    check_decide(decide)
+    options = ReadOptions(**reading)
     with exclusive(Path(out)), memoize_photo_checksums():
-        return train_run(
-            data, Path(out), config, holdout, options, skip_unreadable, resume, force, pairs, background, unlabelled
-        )
+        more = (skip_unreadable, resume, force, pairs, background, unlabelled)
+        return train_run(data, Path(out), config, holdout, options, *more, decide=decide)
 
 
 def distill(

@@ -30,7 +30,7 @@ from czsl_core.images.preprocess import Preprocessing
 from czsl_core.io.folder_format import FolderFormat
 from czsl_core.io.tensors import save_arrays
 from czsl_core.metrics import Metrics
-from czsl_core.types import Array, StrPath
+from czsl_core.types import Array, Decide, StrPath
 from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.calibration import FOLDS, PHOTOS, Folds, HeldOut, StoredModel
 from czsl_train.config import TrainConfig
@@ -141,6 +141,7 @@ class RunRecord:
         teacher: Identifies the run and the unlabelled photos that a student was distilled from.
         has_new_heads: Whether it is a student whose heads must make up for another encoder than its teacher's.
         untrained: Epoch 0, if the zero-shot model was validated before training.
+        decide: What its bundles decide on, unless export says otherwise. None means the pair.
     """
 
     config: TrainConfig
@@ -153,6 +154,7 @@ class RunRecord:
     teacher: str | None = None
     has_new_heads: bool = False
     untrained: Epoch | None = None
+    decide: Decide | None = None
 
     @property
     def best(self) -> Epoch:
@@ -236,6 +238,7 @@ class Validation:
         pixels: [n, H, W, 3] the `keep_photos` photos, preprocessed, as uint8.
         checksums: [N] the photos' short checksums, by which their folds are found. Earlier formats have none.
         background_queries: [n, Q, D] the same epoch's embeddings of the photos of nothing relevant.
+        appearance: [N, F] what `measure_photos` gives of them, from which drift is told. Earlier formats have none.
     """
 
     queries: Array
@@ -243,6 +246,7 @@ class Validation:
     pixels: Array
     checksums: Array = field(default_factory=lambda: short_checksums(()))
     background_queries: Array = field(default_factory=lambda: np.empty(0, np.float32))
+    appearance: Array = field(default_factory=lambda: np.empty(0, np.float32))
 
 
 @dataclass(frozen=True, eq=False)

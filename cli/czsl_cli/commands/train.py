@@ -37,7 +37,9 @@ Assignments = Annotated[
 
 
 def train(
-    data: options.Data,
+    data: Annotated[
+        list[Path], typer.Argument(metavar="DATA...", help="CSV files or folders of labelled photos, used as one set.")
+    ],
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write the run to.")],
     method: Annotated[str | None, typer.Option(help=f"{_METHODS} Default: hgrl, or with no photos zero-shot.")] = None,
     backbone: Backbone = None,
@@ -48,7 +50,9 @@ def train(
     epochs: Epochs = None,
     resume: Resume = False,
     *,
-    deployment: Annotated[dict[str, Any], Group(Deployment, "What its bundles answer", only=("pairs", "background"))],
+    deployment: Annotated[
+        dict[str, Any], Group(Deployment, "What its bundles answer", only=("pairs", "background", "decide"))
+    ],
     reading: options.Reading,
     holdout: Annotated[
         options.Holdout | None, typer.Option(help=f"Train on a split, not on folds. {options.HOLDOUT_HELP}")
@@ -75,7 +79,7 @@ def train(
     from czsl_train.run import Run
 
     previous = Run.to_resume(out) if resume else None
-    base = previous.record.config if previous else default_config(data)
+    base = previous.record.config if previous else default_config(data[0])
     flags = _given(
         method=method,
         backbone=backbone,
@@ -101,7 +105,7 @@ def train(
             **deployment,
             **reading,
         )
-    _finish_training(out, data, best, as_json, previous)
+    _finish_training(out, data[0], best, as_json, previous)
 
 
 def distill(

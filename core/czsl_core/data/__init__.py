@@ -16,6 +16,9 @@ To add a data format:
 4. Test it in `tests/core/data/`, and describe it in `docs/data.md` and in the help of DATA in `czsl_cli/options.py`.
 """
 
+import contextlib
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +26,7 @@ from czsl_core.data.benchmark_reader import PAIR_LISTS, read_benchmark
 from czsl_core.data.csv_reader import has_image_column, read_csv, read_pairs
 from czsl_core.data.dataset import Dataset, Listing
 from czsl_core.data.folder_reader import read_folders
+from czsl_core.data.joining import join_listings
 from czsl_core.data.metadata_reader import find_metadata, has_labels, read_metadata
 from czsl_core.data.other_layouts import read_mvtec, refuse_other_layouts
 from czsl_core.data.split_file import SPLIT_FILE_NAME, ensure_split, with_saved_split
@@ -43,23 +47,56 @@ def load_dataset(source: StrPath, options: ReadOptions | None = None) -> Dataset
 
 
 def load_for_training(
-    source: StrPath, holdout: Holdout | None, seed: int, pairs_suffice: bool = False, options: ReadOptions | None = None
+    source: StrPath | Sequence[StrPath],
+    holdout: Holdout | None,
+    seed: int,
+    pairs_suffice: bool = False,
+    options: ReadOptions | None = None,
 ) -> Dataset:
-    """Load a dataset, save `options` with it, and create and save a split if it needs one.
+    """Load what `read_for_training` reads, and create and save a split if it needs one.
 
     A `holdout` of None accepts a saved split of either kind, and holds out pairs in a new one. `pairs_suffice` says
     that the method learns nothing from photos. A CSV may then list only pairs, and data with its own splits needs no
     validation photos.
     """
-    path = Path(source)
-    if pairs_suffice and path.is_file() and not has_image_column(path):
+    path, *others = as_paths(source)
+    if pairs_suffice and not others and path.is_file() and not has_image_column(path):
         return Dataset.of(read_pairs(path))
-    listing = read_listing(path, options).without_faults()
-    if options:
-        options.save(path)
+    listing = read_for_training([path, *others], options)
     if pairs_suffice and all(photo.split for photo in listing.photos):
         return Dataset.of(with_saved_split(listing))
     return Dataset.of(ensure_split(listing, holdout, seed))
+
+
+def as_paths(source: StrPath | Sequence[StrPath]) -> list[Path]:
+    """List one dataset or several, each once."""
+    paths = [Path(source)] if isinstance(source, (str, os.PathLike)) else [Path(each) for each in source]
+    if not paths:
+        raise CzslError("The list of data is empty. Give a CSV file or a folder of photos.")
+    return list({os.path.realpath(path): path for path in paths}.values())
+
+
+def read_for_training(sources: Sequence[Path], options: ReadOptions | None = None) -> Listing:
+    """Read one dataset, or several as one, and save with each the `options` that concern it."""
+    options = options or ReadOptions()
+    listings = []
+    for source in sources:
+        own = ReadOptions.given(source, vars(_options_of_one(source, options) if sources[1:] else options))
+        listings.append(read_listing(source, own).without_faults())
+        own.save(source)
+    return join_listings(listings)
+
+
+def _options_of_one(source: Path, options: ReadOptions) -> ReadOptions:
+    """Keep, of the options that were given for several datasets, those that this one leaves open."""
+    if source.is_dir():
+        is_open = ReadOptions().with_saved(source).object_first is None and not _read_stated_labels(source)
+        return ReadOptions(object_first=options.object_first if is_open else None)
+    if options.image_root and source.is_file():
+        with contextlib.suppress(CzslError):  # reading it again will say what is wrong
+            if any(photo.path.is_file() for photo in read_listing(source).photos):
+                return ReadOptions()
+    return ReadOptions(image_root=options.image_root)
 
 
 def load_for_folds(source: StrPath, options: ReadOptions | None = None) -> Dataset:

@@ -1,11 +1,11 @@
 """What a user asks of a bundle: the pairs that it chooses among, and its operating point."""
 
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated
+from typing import Annotated, get_args
 
 from czsl_core.errors import CzslError
 from czsl_core.options.flags import Flag
-from czsl_core.types import StrPath, World
+from czsl_core.types import Decide, StrPath, World
 
 # Larger than any difference of scores, and small enough for fp32 to keep their order.
 _MAX_BIAS = 1000
@@ -26,10 +26,12 @@ class Goal:
     recall: Annotated[
         dict[str, float], Flag("The recall that a state must have, as in rotten=0.95. May be repeated.", "STATE=R")
     ] = field(default_factory=dict)
+    decide: Annotated[Decide | None, Flag("What is acted on. Unsure answers and the report are about it.")] = None
     reject_poor_fit: bool = False
     reject_distant: bool = False
 
     def __post_init__(self) -> None:
+        check_decide(self.decide)
         if self.unseen_share is not None and self.bias is not None:
             raise CzslError("--unseen-share chooses the bias, so it rules out --bias. Give one of them.")
         if self.unseen_share is not None and not 0 <= self.unseen_share <= 1:
@@ -43,7 +45,7 @@ class Goal:
 
     def changed(self, other: "Goal") -> "Goal":
         """Override what `other` sets: its share or bias replaces both of these, and its recalls replace all these."""
-        goal = replace(self, recall=other.recall or self.recall)
+        goal = replace(self, recall=other.recall or self.recall, decide=other.decide or self.decide)
         if other.unseen_share is None and other.bias is None:
             return goal
         return replace(goal, unseen_share=other.unseen_share, bias=other.bias)
@@ -73,6 +75,12 @@ class Deployment(Goal):
     def goal(self) -> Goal:
         """The part that a bundle stores with its operating point."""
         return Goal(**{each.name: getattr(self, each.name) for each in fields(Goal)})
+
+
+def check_decide(decide: str | None) -> None:
+    """Validate the `--decide` option, if it is given."""
+    if decide is not None and decide not in get_args(Decide):
+        raise CzslError(f"--decide must be pair, state or object, not '{decide}'.")
 
 
 def check_world(world: str, feasible: bool) -> None:

@@ -49,6 +49,7 @@ def deployed_scorer(run: Run, model: "Model", deployment: Deployment) -> tuple[S
     has_logits = scorer.fusion.space == "log" and scorer.fusion.pair_queries > 0
     goal = replace(
         deployment.goal,
+        decide=deployment.decide or run.record.decide,
         reject_poor_fit=bool(config.reject_poor_fit) and has_logits,
         reject_distant=bool(config.reject_distant),
     )

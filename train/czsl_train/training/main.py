@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from czsl_core.data import for_folds, load_for_training, read_listing
+from czsl_core.data import as_paths, for_folds, load_for_training, read_for_training
 from czsl_core.data.checks import describe_axes, unreadable_photos
 from czsl_core.data.dataset import Dataset, Split
 from czsl_core.data.folds import FoldPlan, fits_one_fold, plan_default_folds, plan_folds
@@ -22,7 +22,7 @@ from czsl_core.images.checksum import short_checksums
 from czsl_core.images.known_photos import KnownPhotos
 from czsl_core.log import log
 from czsl_core.options import ReadOptions
-from czsl_core.types import Array, StrPath
+from czsl_core.types import Array, Decide, StrPath
 from czsl_core.vocabulary import union
 from czsl_train.backbones import load_backbone
 from czsl_train.backbones.base import Backbone
@@ -48,7 +48,7 @@ _FEW_UNSEEN_PAIRS = 10
 
 
 def train_run(
-    data: StrPath,
+    data: StrPath | Sequence[StrPath],
     folder: Path,
     config: TrainConfig | None,
     holdout: Holdout | None = None,
@@ -60,23 +60,26 @@ def train_run(
     background: StrPath | None = None,
     unlabelled: Sequence[StrPath] = (),
     calibrates: bool = True,
+    decide: Decide | None = None,
 ) -> Epoch:
     """Train a model and write it as a run. This is the body of `czsl_train.train`, which describes the arguments.
 
     Without `calibrates`, a method that trains nothing does not read the validation photos to be calibrated on them.
     """
     distributed = Distributed.from_environment()
-    options = options or ReadOptions()
+    sets = as_paths(data)
     previous = find_previous_run(folder, resume, force)
 
-    if previous and previous.record.finished and (pairs or background):
-        raise CzslError(f"{folder} has finished, so it cannot take --pairs or --background. Give them to export.")
+    if previous and previous.record.finished and (pairs or background or decide not in (None, previous.record.decide)):
+        raise CzslError(
+            f"{folder} has finished, so it cannot take --pairs, --background or --decide. Give them to export."
+        )
     if previous and previous.record.history and background and not _is_background_of(previous, Path(background)):
         raise CzslError(f"{folder} has embedded another background, or none. Give --background to export.")
 
     # The settings and the method.
     if config is None:
-        config = previous.record.config if previous else default_config(data)
+        config = previous.record.config if previous else default_config(sets[0])
     config = config.updated({})  # checks the types of a config that was made in Python
     method_code = resumed_method_code(config, previous) if previous else read_code(config.method)
     if method_code is not None and previous is None:
@@ -89,7 +92,7 @@ def train_run(
     # The data, which is checked before anything is downloaded.
     if previous and config.folds is None:
         config = config.updated({"folds": previous.record.config.folds or 0})
-    dataset, has_folds = _load_data(Path(data), options, config, method, holdout)
+    dataset, has_folds = _load_data(sets, options, config, method, holdout)
     log.info("%s", describe_axes(dataset.vocabulary))
     more_photos = find_unlabelled_photos(unlabelled, dataset)
     if config.photos_per_pair:
@@ -113,7 +116,8 @@ def train_run(
     distributed.init_process_group(device)
     with distributed.main_process_first():
         model = _build_model(dataset, more_photos, config, method, method_code, previous)
-    # Neither affects what is learned, so a resumed run may be given them anew.
+    # None of these affects what is learned, so a resumed run may be given them anew.
+    model.record = dataclasses.replace(model.record, decide=decide or (previous.record.decide if previous else None))
     if listed_pairs is not None:
         model.task = dataclasses.replace(model.task, listed_pairs=listed_pairs)
     if background_photos:
@@ -139,15 +143,14 @@ def _is_background_of(run: Run, folder: Path) -> bool:
 
 
 def _load_data(
-    data: Path, options: ReadOptions, config: TrainConfig, method: type[Method], holdout: Holdout | None
+    data: list[Path], options: ReadOptions | None, config: TrainConfig, method: type[Method], holdout: Holdout | None
 ) -> tuple[Dataset, bool]:
     """Load the data, and tell whether it is cross-validated, as it is by default unless it names validation photos."""
     if config.folds:
         _check_folds(config, method, holdout)
     elif config.folds == 0 or holdout or config.photos_per_pair or not method.trains:
         return load_for_training(data, holdout, config.seed, pairs_suffice=not method.trains, options=options), False
-    listing = read_listing(data, options).without_faults()
-    options.save(data)
+    listing = read_for_training(data, options)
     if not config.folds and not listing.needs_split:
         return Dataset.of(listing), False
     dataset = for_folds(listing)
