@@ -28,8 +28,8 @@ def stable_test_images(model: Model) -> tuple[Array, Array]:
     Near a tie between two experts, rounding alone can change the queries, and a good engine would be refused.
     """
     random = np.random.default_rng(0)
-    size = model.backbone.preprocessing.size
-    pixels = np.stack([_draw_image(size, random) for _ in range(_IMAGES_DRAWN)])
+    height, width = model.backbone.preprocessing.shape
+    pixels = np.stack([_draw_image((width, height), random) for _ in range(_IMAGES_DRAWN)])
 
     generator = torch.Generator().manual_seed(0)
     largest_change = np.zeros(len(pixels))
@@ -49,10 +49,10 @@ def _add_noise(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor
     return tensor * (1 + _RELATIVE_NOISE * noise)
 
 
-def _draw_image(size: int, random: np.random.Generator) -> Array:
+def _draw_image(size: tuple[int, int], random: np.random.Generator) -> Array:
     """Draw shapes on a smooth background, which is closer to a photo than noise is."""
     background = Image.fromarray(random.integers(0, 256, (3, 3, 3), dtype=np.uint8))
-    image = background.resize((size, size), Image.Resampling.BICUBIC)
+    image = background.resize(size, Image.Resampling.BICUBIC)
     draw = ImageDraw.Draw(image)
     for draw_shape in (draw.ellipse, draw.rectangle) * 3:
         corners = np.sort(random.integers(0, size, (2, 2)), axis=0)

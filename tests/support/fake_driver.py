@@ -46,19 +46,19 @@ class FakeDriver:
         cuda = self._cuda
         values, types = kernelParams
         cuda.check(cuda.live(f, "module").device == cuda.current_device, "the kernel is on another device")
-        cuda.check([ctypes.sizeof(kind) for kind in types] == [8, 8, 4, 4, 4], "not the kernel's parameters")
+        cuda.check([ctypes.sizeof(kind) for kind in types] == [8, 8, 4, 4, 4, 4], "not the kernel's parameters")
         cuda.check(sharedMemBytes <= 48 << 10, "too much shared memory")
         with cuda.lock:
             cuda.calls.append("cuLaunchKernel")
             cuda.enqueue(hStream, lambda: self._resize(gridDimX, gridDimY, *values))
         return (CUresult.CUDA_SUCCESS,)
 
-    def _resize(self, side, count, table, pitch, channels, is_bgr, is_cubic):
+    def _resize(self, down, count, table, pitch, channels, is_bgr, is_cubic, across):
         memory = self._cuda.memory
         for source, target, width, height, *layout in memory(table, 64 * count).view(np.int64).reshape(-1, 8).tolist():
             rows = [memory(source + row * pitch, width * channels) for row in range(height)]
             pixels = np.stack(rows).reshape(height, width, channels)[..., [2, 1, 0] if is_bgr else [0, 1, 2]]
             resampling = Image.Resampling.BICUBIC if is_cubic else Image.Resampling.BILINEAR
             left, top = layout[2:]
-            image = Image.fromarray(pixels).resize(layout[:2], resampling).crop((left, top, left + side, top + side))
-            memory(target, 3 * side * side)[:] = np.asarray(image).ravel()
+            image = Image.fromarray(pixels).resize(layout[:2], resampling).crop((left, top, left + across, top + down))
+            memory(target, 3 * down * across)[:] = np.asarray(image).ravel()

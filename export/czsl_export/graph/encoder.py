@@ -53,8 +53,7 @@ class EncoderGraph:
 
 def encoder_graph(model: Model) -> EncoderGraph:
     """Trace the image encoder and heads of a model on the CPU into a simplified fp32 graph with a dynamic batch."""
-    size = model.backbone.preprocessing.size
-    example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
+    example = torch.zeros(2, *model.backbone.preprocessing.shape, 3, dtype=torch.uint8)
     traced = trace(_WithFeatures(model).eval(), example, "pixels", ["queries", *_FEATURE_NAMES], TRANSLATIONS)
     graph = traced.graph
     fold_weights(graph)

@@ -18,15 +18,14 @@ _BAND = 16
 
 
 def add_resize(op: GraphBuilder, preprocessing: Preprocessing, frame: FrameSize) -> str:
-    """Add the nodes that resize uint8 `frames` [B, H, W, 3] to float32 [B, S, S, 3], in whole numbers up to 255."""
-    size = preprocessing.size
+    """Add the nodes that resize uint8 `frames` [B, H, W, 3] to float32 [B, h, w, 3], in whole numbers up to 255."""
+    height, width = preprocessing.shape
     layout = preprocessing.layout(frame.width, frame.height)
-    outputs = np.arange(size)
-    vertical = _matrix(layout.top + outputs, frame.height, layout.height, preprocessing.interpolation)
-    horizontal = _matrix(layout.left + outputs, frame.width, layout.width, preprocessing.interpolation)
+    vertical = _matrix(layout.top + np.arange(height), frame.height, layout.height, preprocessing.interpolation)
+    horizontal = _matrix(layout.left + np.arange(width), frame.width, layout.width, preprocessing.interpolation)
 
     short = _resize_rows(op, op("Cast", "frames", to=TensorProto.FLOAT), vertical, frame.width)
-    turned = _resize_rows(op, op("Transpose", short, perm=[0, 2, 1, 3]), horizontal, size)
+    turned = _resize_rows(op, op("Transpose", short, perm=[0, 2, 1, 3]), horizontal, height)
     return op("Transpose", turned, perm=[0, 2, 1, 3])
 
 

@@ -56,8 +56,8 @@ def take_float_planes(model: onnx.ModelProto, bundle: Bundle) -> None:
     pixels = bundle.expected().pixels
     before = _run(model, bundle, {"pixels": pixels})
 
-    size = bundle.manifest.framing.size
-    nchw_input = helper.make_tensor_value_info("planes", TensorProto.FLOAT, [_batch_dimension(graph), 3, size, size])
+    shape = (_batch_dimension(graph), 3, *bundle.manifest.framing.shape)
+    nchw_input = helper.make_tensor_value_info("planes", TensorProto.FLOAT, shape)
     graph.input[0].CopyFrom(nchw_input)
     graph.node.insert(0, helper.make_node("Transpose", ["planes"], ["pixels"], name="to_pixels", perm=[0, 2, 3, 1]))
 

@@ -28,7 +28,7 @@ class DevicePreprocessor:
 
     def __init__(self, cuda: Cuda, preprocessing: Preprocessing) -> None:
         self._cuda = cuda
-        self._shape = (preprocessing.size, preprocessing.size, 3)
+        self._shape = (*preprocessing.shape, 3)
         self._nbytes = int(np.prod(self._shape))
         self._stream = cuda.stream()
         self._kernel = ResizeKernel(cuda, preprocessing)

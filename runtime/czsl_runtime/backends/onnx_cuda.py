@@ -59,11 +59,10 @@ class OnnxCuda(Backend):
         self._max_batch = options.max_batch
         self._device = options.device
         self._ort = load_runtime()
-        size = bundle.manifest.framing.size
         scorer = bundle.scorer
         # The shape and the type of one image's row, in each tensor that has a batch axis.
         self._row_specs = {
-            "pixels": ((size, size, 3), np.uint8),
+            "pixels": ((*bundle.manifest.framing.shape, 3), np.uint8),
             "queries": ((scorer.fusion.queries, scorer.width), np.float32),
             "scores": ((self.top_k,), np.float32),
             "columns": ((self.top_k,), np.int32),

@@ -62,16 +62,16 @@ __device__ const Byte* blend_rows(const Byte* first, int count, long long pitch,
     return blended + skipped;
 }
 
-// The grid is the output's side by the number of crops. Of a pixel's `channels`, the first three are read.
-extern "C" __global__ void resize(const Crop* crops, long long pitch, int channels, int is_bgr, int is_cubic) {
+// The grid is the output's height by the number of crops. Of a pixel's `channels`, the first three are read.
+extern "C" __global__ void resize(const Crop* crops, long long pitch, int channels, int is_bgr, int is_cubic,
+                                  int target_width) {
     extern __shared__ int weights[];  // followed by the blended row
     const Crop crop = crops[blockIdx.y];
-    const int side = gridDim.x;
-    Byte* target = crop.target + 3 * side * blockIdx.x;
+    Byte* target = crop.target + 3 * target_width * blockIdx.x;
 
     int y = crop.top + blockIdx.x;
     if (y < 0 || y >= crop.resized_height) {  // padding
-        for (int byte = threadIdx.x; byte < 3 * side; byte += blockDim.x) target[byte] = 0;
+        for (int byte = threadIdx.x; byte < 3 * target_width; byte += blockDim.x) target[byte] = 0;
         return;
     }
     Window rows(y, crop.height, crop.resized_height, is_cubic);
@@ -82,7 +82,7 @@ extern "C" __global__ void resize(const Crop* crops, long long pitch, int channe
     __syncthreads();
 
     int start = Window(max((int)crop.left, 0), crop.width, crop.resized_width, is_cubic).start;
-    int end = Window(crop.left + side - 1, crop.width, crop.resized_width, is_cubic).end;
+    int end = Window(crop.left + target_width - 1, crop.width, crop.resized_width, is_cubic).end;
     const Byte* first = crop.source + rows.start * pitch + start * channels;
     int count = (end - start) * channels;
     Byte* blended = (Byte*)(weights + taps);
@@ -90,7 +90,7 @@ extern "C" __global__ void resize(const Crop* crops, long long pitch, int channe
                                 : blend_rows<unsigned>(first, count, pitch, weights, taps, blended);
     __syncthreads();
 
-    for (int column = threadIdx.x; column < side; column += blockDim.x) {
+    for (int column = threadIdx.x; column < target_width; column += blockDim.x) {
         int x = crop.left + column;
         float sums[3] = {};
         float total = 1;

@@ -17,7 +17,7 @@ PTX = Path(__file__).with_name("resize.ptx")
 MAX_CROPS = 256  # in one launch
 _CROP_BYTES = 64
 _THREADS = 256
-_ARGUMENT_TYPES = (ctypes.c_void_p, ctypes.c_longlong, ctypes.c_int, ctypes.c_int, ctypes.c_int)
+_ARGUMENT_TYPES = (ctypes.c_void_p, ctypes.c_longlong, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int)
 
 
 class ResizeKernel:
@@ -35,8 +35,9 @@ class ResizeKernel:
         table, shared_bytes = crop_table(preprocessing, crops, targets)
         self._cuda.upload(self._table_address, table, stream)
         is_cubic = preprocessing.interpolation == "bicubic"
-        arguments = (self._table_address, crops[0].pitch, crops[0].channels, int(bgr), int(is_cubic))
-        grid = (preprocessing.size, len(crops))
+        height, width = preprocessing.shape
+        arguments = (self._table_address, crops[0].pitch, crops[0].channels, int(bgr), int(is_cubic), width)
+        grid = (height, len(crops))
         self._cuda.launch(self._function, grid, _THREADS, shared_bytes, stream, (arguments, _ARGUMENT_TYPES))
 
 

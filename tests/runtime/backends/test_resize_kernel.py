@@ -27,13 +27,13 @@ using std::max; using std::min;
 #define __global__
 #define __shared__
 #define __syncthreads()
-struct Index { int x, y; } threadIdx = {0, 0}, blockDim = {1, 1}, blockIdx, gridDim;
+struct Index { int x, y; } threadIdx = {0, 0}, blockDim = {1, 1}, blockIdx;
 extern "C" { int weights[1 << 14]; }
 #include "%s"
-extern "C" void launch(int side, int count, const Crop* crops, long long pitch, int channels, int bgr, int cubic) {
-    gridDim = {side, count};
+extern "C" void launch(int height, int count, const Crop* crops, long long pitch, int channels, int bgr, int cubic,
+                       int width) {
     for (blockIdx.y = 0; blockIdx.y < count; ++blockIdx.y)
-        for (blockIdx.x = 0; blockIdx.x < side; ++blockIdx.x) resize(crops, pitch, channels, bgr, cubic);
+        for (blockIdx.x = 0; blockIdx.x < height; ++blockIdx.x) resize(crops, pitch, channels, bgr, cubic, width);
 }
 """
 
@@ -51,15 +51,15 @@ def library(tmp_path_factory):
 def on_the_cpu(library, preprocessing, frame, bgr, boxes):
     height, width, channels = frame.shape
     view = DeviceArray(frame.ctypes.data, width, height, channels, frame.strides[0], None, frame)
-    side = preprocessing.size
-    results = np.full((len(boxes), side, side, 3), 77, np.uint8)
+    rows, columns = preprocessing.shape
+    results = np.full((len(boxes), rows, columns, 3), 77, np.uint8)
     table, shared_bytes = crop_table(
         preprocessing, [view.crop(*box) for box in boxes], [r.ctypes.data for r in results]
     )
     shared = np.ctypeslib.as_array((ctypes.c_uint8 * (1 << 16)).in_dll(library, "weights"))
     shared.fill(0xAB)
     arguments = (ctypes.c_void_p(table.ctypes.data), ctypes.c_longlong(view.pitch), channels, bgr)
-    library.launch(side, len(boxes), *arguments, preprocessing.interpolation == "bicubic")
+    library.launch(rows, len(boxes), *arguments, preprocessing.interpolation == "bicubic", columns)
     assert shared_bytes <= 48 << 10
     assert (shared[shared_bytes:] == 0xAB).all()
     return results
@@ -99,6 +99,15 @@ def test_any_box_is_resized_as_pillow_does(errors, resize, interpolation, width,
     assert found.max() <= 1
     assert found.mean(axis=1).max() < 0.35
     assert not found[1].any()  # it has the model's size
+
+
+@pytest.mark.parametrize("resize", ["crop", "pad", "squash"])
+@pytest.mark.parametrize(("height", "width"), [(32, 48), (48, 16)])
+def test_the_input_need_not_be_square(errors, resize, height, width):
+    frame = np.random.default_rng(0).integers(60, 196, (97, 211, 3), dtype=np.uint8)
+    found = errors(Preprocessing(height, resize, width=width), frame, [(0, 0, 211, 97), (2, 0, 32, 97)])
+    assert found.max() <= 2
+    assert found.mean() < 0.35
 
 
 @pytest.mark.parametrize("size", [224, 96])
