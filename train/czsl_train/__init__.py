@@ -28,7 +28,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 def train(
     data: StrPath | Sequence[StrPath],
     out: StrPath,
-    config: TrainConfig | None = None,
+    config: TrainConfig | Mapping[str, Any] | None = None,
     *,
     holdout: Holdout | None = None,
     skip_unreadable: bool = False,
@@ -48,7 +48,8 @@ def train(
     Args:
         data: A CSV file or a folder of photos, or a list of them to use as one.
         out: The run's folder, which is rewritten after every epoch.
-        config: The settings. None means the defaults, or the run's own settings when resuming.
+        config: All settings, or a dict of those that differ from the defaults for this data. When resuming, the
+            defaults are the run's own settings.
         holdout: Train on a split, which holds out whole "pairs", or "photos" of every pair.
         skip_unreadable: Whether to leave out the photos that are missing or damaged, instead of stopping.
         resume: Continue the run in `out`, or start one if there is none.
@@ -83,12 +84,14 @@ def distill(
     settings: Mapping[str, Any] | None = None,
     *,
     unlabelled: Sequence[StrPath] = (),
+    minutes: float | None = None,
     resume: bool = False,
     force: bool = False,
 ) -> Epoch:
     """Distill a run into a student that has a cheaper image encoder and, by default, the same text embeddings.
 
-    An image-text model that keeps its backbone is self-distilled: its own encoder learns the full one's embeddings.
+    An image-text model that keeps its backbone is self-distilled: its own encoder learns from the full one, and
+    from any labels.
 
     Args:
         teacher: The folder of the run to learn from.
@@ -96,11 +99,12 @@ def distill(
         out: The folder of the student's run.
         settings: How the student differs from the teacher, such as its `backbone`, `image_size` or `mlp_share`.
         unlabelled: Folders of further photos, on which the student learns from the teacher alone.
+        minutes: A time limit, to which a fine-tuned encoder's schedule is shortened.
         resume: Continue the run in `out`, or start one if there is none.
         force: Replace the run in `out`.
 
     Returns:
-        The epoch whose weights the run keeps, which by default is the last.
+        The epoch whose weights the run keeps.
 
     Raises:
         CzslError: If the teacher, the data or `out` cannot be used, or if the text embeddings do not fit `settings`.
@@ -111,4 +115,4 @@ def distill(
 
     with exclusive(Path(out)), memoize_photo_checksums():
         source = Teacher.open(teacher, data, unlabelled)
-        return distill_run(source, Path(out), settings or {}, resume, force)
+        return distill_run(source, Path(out), settings or {}, resume, force, minutes)

@@ -47,6 +47,7 @@ class TrainConfig:
     text_tower: str | None = None
     text_layers: Positive[int | None] = None
     image_size: Positive[int | None] = None
+    aspect_ratio: Positive[float] = 1.0
     nearest_positions: bool | None = None
     resize: Resize | None = None
     fast_decode: bool = True
@@ -81,11 +82,14 @@ class TrainConfig:
     patience: Positive[int | None] = None
     photos_per_pair: Positive[int | None] = None
     min_epoch_steps: NotNegative[int | None] = None
+    max_epoch_steps: Positive[int | None] = None
     batch_size: Positive[int] = 64
     accumulate: Positive[int] = 1
     learning_rate: Positive[float | None] = None
     text_learning_rate: Positive[float | None] = None
     schedule: Literal["constant", "cosine"] = "cosine"
+    warmup_steps: NotNegative[int] = 0
+    max_grad_norm: Positive[float | None] = None
     weight_decay: NotNegative[float] = 0.0
     dropout: Fraction[float] = 0.3
     word_dropout: Fraction[float | None] = None
@@ -141,6 +145,8 @@ class TrainConfig:
             raise CzslError("The setting prompts must list at least one of state, object and pair.")
         if self.image_size is not None and self.image_size > MAX_IMAGE_SIZE:
             raise CzslError(f"The setting image_size is {self.image_size}, and the limit is {MAX_IMAGE_SIZE}.")
+        if self.aspect_ratio != 1 and self.image_size is None:
+            raise CzslError("aspect_ratio reshapes a square of image_size pixels. Add --image-size.")
         if self.folds is not None and not 0 <= self.folds <= MAX_FOLDS:
             raise CzslError(f"The setting folds must be from 0 to {MAX_FOLDS}, such as 5, not {self.folds}.")
         if self.patience and self.keep == "last":

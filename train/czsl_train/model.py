@@ -187,7 +187,7 @@ class Model(nn.Module):
         Late stages have the most channels, and would otherwise drown out the early ones, where many states show.
         """
         balance = self.method.setup.config.depth_balance
-        widths = self.tower.depth_widths(self.backbone.preprocessing.size)
+        widths = self.tower.depth_widths(self.backbone.preprocessing.shape)
         std = torch.cat([torch.full((width,), width**-balance) for width in widths])
         root_mean_square = std.square().mean().sqrt()
         return (std / root_mean_square).to(self.device)
@@ -293,7 +293,7 @@ def _example_features(backbone: Backbone) -> Features:
     size = backbone.preprocessing.size
     try:
         with torch.no_grad():
-            return backbone.vision(torch.zeros(1, size, size, 3, dtype=torch.uint8))
+            return backbone.vision(torch.zeros(1, *backbone.preprocessing.shape, 3, dtype=torch.uint8))
     except (RuntimeError, ValueError, AssertionError) as error:
         raise CzslError(
             f"The image encoder cannot take {size} pixels: {first_line(error)}. Change --image-size."

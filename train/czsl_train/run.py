@@ -157,6 +157,11 @@ class RunRecord:
     decide: Decide | None = None
 
     @property
+    def has_teachers_heads(self) -> bool:
+        """Whether it is a student whose encoder learns to feed its teacher's heads."""
+        return self.teacher is not None and not self.has_new_heads
+
+    @property
     def best(self) -> Epoch:
         """The epoch whose weights the run keeps."""
         if self.config.keep == "last":
@@ -179,7 +184,7 @@ class RunRecord:
         paths = [split.paths[index] for index in np.random.default_rng(0).permutation(len(split.paths))]
         remember_photos(checksums, paths[:_SAMPLE_PHOTOS])
         pixels = np.array([self.framing.load(path) for path in paths[: self.config.keep_photos]], dtype=np.uint8)
-        return pixels.reshape(-1, self.framing.size, self.framing.size, 3)  # four axes even with no photos
+        return pixels.reshape(-1, *self.framing.shape, 3)  # four axes even with no photos
 
 
 @dataclass(frozen=True, eq=False)

@@ -91,12 +91,12 @@ def train(
         seed=seed,
         folds=folds,
     )
-    settings = _resolve_config(base, preset, config, assignments, flags)
+    resolved, given = _resolve_config(base, preset, config, assignments, flags)
     with _log_interruption():
         best = czsl.train(
             data,
             out,
-            settings,
+            resolved if preset else given,
             holdout=holdout.value if holdout else None,
             skip_unreadable=skip_unreadable,
             resume=resume,
@@ -116,6 +116,7 @@ def distill(
     image_size: Annotated[int | None, typer.Option(help="The student's input size, in pixels.")] = None,
     unlabelled: options.Unlabelled = None,
     epochs: Epochs = None,
+    minutes: Annotated[float | None, typer.Option(help="Shorten the encoder's training to about this long.")] = None,
     resume: Resume = False,
     *,
     assignments: Assignments = None,
@@ -134,8 +135,10 @@ def distill(
     settings = parse_assignments(assignments or [])
     settings |= _given(backbone=backbone, image_size=image_size, epochs=epochs, seed=seed)
     with _log_interruption():
-        last = czsl.distill(teacher, data, out, settings, unlabelled=unlabelled or (), resume=resume, force=force)
-    _finish_training(out, data, last, as_json, previous)
+        kept = czsl.distill(
+            teacher, data, out, settings, unlabelled=unlabelled or (), minutes=minutes, resume=resume, force=force
+        )
+    _finish_training(out, data, kept, as_json, previous)
 
 
 def reproduce(
@@ -166,7 +169,7 @@ def reproduce(
 
     flags = _given(backbone=backbone, word_vectors=word_vectors, photos_per_pair=photos_per_pair, epochs=epochs)
     configs = [
-        _resolve_config(None, preset, config, assignments, flags | {"method": name}) for name in method or METHODS
+        _resolve_config(None, preset, config, assignments, flags | {"method": name})[0] for name in method or METHODS
     ]
     result = czsl.reproduce(
         data, out, configs, seeds=seeds, ablate=ablate or (), ablation_seeds=ablation_seeds, preset=preset
@@ -198,8 +201,11 @@ def _resolve_config(
     file: Path | None,
     assignments: list[str] | None,
     flags: dict[str, Any],
-) -> "TrainConfig":
-    """Merge the sources of settings. A flag overrides --set, which overrides the file, which overrides the preset."""
+) -> "tuple[TrainConfig, dict[str, Any]]":
+    """Merge the sources of settings, and return the config and those settings that the user gave.
+
+    A flag overrides --set, which overrides the file, which overrides the preset.
+    """
     from czsl_train.config import TrainConfig, parse_assignments, read_settings
 
     require_training()
@@ -215,10 +221,9 @@ def _resolve_config(
         return config
 
     config = override(base or TrainConfig())
-    if preset is None:
-        return config
-    # A preset depends on the method, which any of the overrides may have chosen.
-    return override(TrainConfig.from_preset(preset, config.method))
+    if preset is not None:  # it depends on the method, which any of the overrides may have chosen
+        config = override(TrainConfig.from_preset(preset, config.method))
+    return config, {name: value for settings in overrides.values() for name, value in settings.items()}
 
 
 @contextlib.contextmanager

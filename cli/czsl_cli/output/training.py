@@ -32,8 +32,9 @@ def print_training(run: Path, data: Path, kept: Epoch, which: str, has_folds: bo
         print(f"Wrote {run}, trained for {length}.")
         steps = [evaluate_step, export_step]
     else:
-        metrics = f"AUC {percent(kept.auc)}, best HM {percent(kept.best_hm)}"
-        metrics += f", pair accuracy {percent(kept.pair_accuracy)}"
+        metrics = f"accuracy {percent(kept.pair_accuracy)}"
+        if kept.auc is not None:
+            metrics += f", AUC {percent(kept.auc)}, best HM {percent(kept.best_hm)}"
         if kept.epoch == 0:
             print(f"Wrote {run}. No epoch beat the untrained model, which is kept. On validation: {metrics}.")
         else:

@@ -63,7 +63,7 @@ def test_a_few_photos_are_not_worth_a_sample(model, pictures):
 
 
 def test_augmented_photos_are_encoded_in_the_checked_precision(model, pictures, monkeypatch):
-    monkeypatch.setattr(features, "mixed_precision", lambda _: torch.autocast("cpu", torch.bfloat16))
+    monkeypatch.setattr(features, "autocast_dtype", lambda _: torch.bfloat16)
     spoil_16_bits(model, 1.1)
     source = FeatureSource(model.train(), model.method.setup.config.updated({"augment": True}))
     source.prepare(pictures, ())
@@ -71,8 +71,27 @@ def test_augmented_photos_are_encoded_in_the_checked_precision(model, pictures, 
     assert model.dtypes[-1] == torch.float32
 
 
-def test_a_fine_tuned_encoder_is_validated_in_fp32(shapes, clip_config, tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "mixed_precision", lambda _: torch.autocast("cpu", torch.bfloat16))
+@pytest.mark.parametrize(("factor", "dtype"), [(1.0, torch.bfloat16), (1.1, torch.float32)])
+def test_a_cpu_fine_tunes_in_the_checked_precision(model, pictures, factor, dtype):
+    spoil_16_bits(model, factor)
+    source = FeatureSource(model.train(), model.method.setup.config.updated({"adapt": "lora-all"}))
+    source.prepare(pictures, ())
+    next(source.for_training([pictures[:2]], [[0, 1]]))
+    assert model.dtypes[-1] == dtype
+
+
+def test_a_fine_tuned_encoder_runs_once_for_each_validation(model, pictures):
+    source = FeatureSource(model, model.method.setup.config.updated({"adapt": "lora-all"}))
+    source.queries(pictures[:4])
+    source.queries(pictures[:4])
+    assert len(model.dtypes) == 1
+    source.for_training([], [])
+    source.queries(pictures[:4])
+    assert len(model.dtypes) == 2
+
+
+def test_a_gpus_training_precision_is_not_taken_for_validation(shapes, clip_config, tmp_path, monkeypatch):
+    monkeypatch.setattr(features, "autocast_dtype", lambda _: torch.bfloat16)
     train(shapes, tmp_path / "run", clip_config.updated({"adapt": "lora", "epochs": 1}))
     run = Run.open(tmp_path / "run")
     stored = run.validation()

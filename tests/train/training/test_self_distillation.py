@@ -7,15 +7,17 @@ import torch
 from czsl_core import CzslError
 from czsl_runtime.selfcheck import query_errors
 from czsl_train import distill, train
-from czsl_train.adaptation.positions import nearest_positions
+from czsl_train.adaptation.positions import nearest_positions, patch_grid
 from czsl_train.adaptation.pruning import mlp_layers
 from czsl_train.model import Model
 from czsl_train.run import Run
 from czsl_train.training import fit
+from czsl_train.training.distillation import Teacher
 from czsl_train.training.warm_start import least_needed_blocks
 from tests.support.image_text import save_open_clip, save_transformers
 
-QUICK = {"min_epoch_steps": 0}
+QUICK = {"min_epoch_steps": 0, "epochs": 1, "keep": "last"}
+IMITATION = {"losses": {"queries": 1.0}, "epochs": 2, "keep": "last", "augment": False}
 UNTRAINED = {**QUICK, "adapt_learning_rate": 1e-12, "learning_rate": 1e-12}
 
 
@@ -25,8 +27,21 @@ def error(student, teacher):
 
 def test_positions_keep_their_prefix_and_take_the_nearest_patch():
     table = torch.arange(17.0)[:, None]
-    assert nearest_positions(table, 5).flatten().tolist() == [0, 6, 8, 14, 16]
-    assert torch.equal(nearest_positions(table[None], 17), table[None])
+    assert nearest_positions(table, (4, 4), (2, 2)).flatten().tolist() == [0, 6, 8, 14, 16]
+    assert torch.equal(nearest_positions(table[None], (4, 4), (4, 4)), table[None])
+
+
+def test_an_oblong_grid_takes_rows_and_columns_apart():
+    assert nearest_positions(torch.arange(16.0)[:, None], (4, 4), (1, 2)).flatten().tolist() == [9, 11]
+    assert nearest_positions(torch.arange(6.0)[:, None], (2, 3), (3, 1)).flatten().tolist() == [1, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("side", "aspect_ratio", "grid"),
+    [(6, 1, (6, 6)), (6, 0.75, (7, 5)), (7, 1.33, (6, 8)), (6, 1.78, (4, 9)), (1, 3, (1, 1))],
+)
+def test_the_grid_has_the_photos_shape_and_no_more_patches(side, aspect_ratio, grid):
+    assert patch_grid(side, aspect_ratio) == grid
 
 
 def test_a_student_of_the_same_size_starts_as_its_teacher(runs, shapes, tmp_path):
@@ -47,7 +62,7 @@ def test_a_cheaper_encoder_learns_the_full_ones_queries(clip_config, shapes, tmp
     backbone = save(tmp_path / "backbone", family)
     train(shapes, tmp_path / "teacher", clip_config.updated({"backbone": str(backbone), "method": "zero-shot"}))
     distill(tmp_path / "teacher", shapes, tmp_path / "before", settings | UNTRAINED)
-    distill(tmp_path / "teacher", shapes, tmp_path / "after", settings)
+    distill(tmp_path / "teacher", shapes, tmp_path / "after", settings | IMITATION)
     assert error(tmp_path / "after", tmp_path / "teacher") < 0.9 * error(tmp_path / "before", tmp_path / "teacher")
 
     # Loading merges the low-rank updates, and must give what was validated with them apart.
@@ -76,6 +91,52 @@ def test_the_block_that_does_least_is_skipped(runs, pictures, idle):
     for parameter in (*block.attn.out_proj.parameters(), *block.mlp.c_proj.parameters()):
         parameter.mul_(0.01)
     assert least_needed_blocks(model, pictures, 1) == (idle,)
+
+
+def test_with_labels_a_student_learns_them_and_keeps_its_best_epoch(runs, shapes, tmp_path):
+    kept = distill(runs("clip"), shapes, tmp_path / "student", {"image_size": 24, "epochs": 3})
+    history = Run.open(tmp_path / "student").record.history
+    assert history[0].losses.keys() == {"labels", "scores", "queries"}
+    assert history[-1].losses["labels"] < history[0].losses["labels"]
+    assert kept.merit >= max(epoch.merit for epoch in history)
+
+
+@pytest.mark.parametrize("minds", [False, True])
+def test_photos_are_not_mirrored_if_the_teacher_tells_left_from_right(runs, shapes, minds):
+    teacher = Teacher.open(runs("clip"), shapes, ())
+    pairs = teacher.model.build_scorer(teacher.model.task.known_pairs).matrices["pairs"]
+
+    def encode(pixels):
+        rows = pixels.astype(float).sum(axis=(1, 3))
+        is_left = rows[:, :16].sum(axis=1) > rows[:, 16:].sum(axis=1)
+        return np.repeat(100 * pairs[np.where(is_left & minds, 0, -1), None], 3, axis=1)
+
+    teacher.model.encode = encode
+    assert teacher.student_config({}).augment != minds
+
+
+def test_a_run_with_folds_gives_its_students_no_labels(clip_config, shapes, tmp_path):
+    train(shapes, tmp_path / "teacher", clip_config.updated({"folds": 2, "epochs": 1}))
+    kept = distill(tmp_path / "teacher", shapes, tmp_path / "student", QUICK)
+    assert kept.losses.keys() == {"scores", "queries"}
+    with pytest.raises(CzslError, match="flatter"):
+        distill(tmp_path / "teacher", shapes, tmp_path / "other", {"losses": {"labels": 1.0}})
+
+
+def test_a_time_limit_shortens_the_schedule_beforehand(runs, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr("czsl_train.training.time_limit._seconds_per_photo", lambda *_: 1.0)
+    settings = {"batch_size": 2, "min_epoch_steps": 0}
+    distill(runs("clip"), shapes, tmp_path / "student", settings, minutes=4)
+    run = Run.open(tmp_path / "student")
+    config, validated = run.record.config, len(run.validation().labels)
+    planned = config.epochs * config.max_epoch_steps * 2.2 + (config.epochs + 1) * validated * 0.45
+    assert run.record.finished
+    assert 220 < planned <= 240
+    with pytest.raises(CzslError, match="time limit"):
+        distill(runs("clip"), shapes, tmp_path / "none", settings, minutes=1)
+    with pytest.raises(CzslError, match="nothing to shorten"):
+        distill(runs("resnet"), shapes, tmp_path / "none", minutes=1)
+    assert not (tmp_path / "none").exists()
 
 
 def test_it_needs_no_labels_and_resumes_exactly(runs, pictures, tmp_path, cli, monkeypatch):

@@ -77,6 +77,8 @@ def load_backbone(config: TrainConfig, pinned: Sequence[WeightsSource] = ()) -> 
             "Check its files, and the image size."
         ) from error
     _check_width(config, backbone)
+    if config.aspect_ratio != 1 and (config.merge_before or not backbone.vision.takes_any_aspect_ratio):
+        raise CzslError("aspect_ratio needs SigLIP from transformers, without merge_before. Remove the setting.")
 
     backbone.text.space_before_words = config.space_before_words is not False
     backbone.vision.token_grid = config.token_grid
@@ -93,7 +95,7 @@ def load_backbone(config: TrainConfig, pinned: Sequence[WeightsSource] = ()) -> 
     config = dataclasses.replace(
         config,
         backbone=_resolve_folder(config.backbone),
-        image_size=preprocessing.size,
+        image_size=preprocessing.size if preprocessing.width is None else config.image_size,
         resize=preprocessing.resize,
         fast_resize=preprocessing.fast_resize,
         to_srgb=preprocessing.to_srgb,

@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,12 +46,14 @@ class ImageEncoder(nn.Module, ABC):
     Attributes:
         token_grid: The largest side of the grid of tokens. None keeps that of the coarsest chosen layer.
         merge_before: The blocks before which tokens are merged.
-        has_nearest_positions: Whether its position embeddings were resized by `nearest_positions`.
+        grid: The rows and columns of patches that `nearest_positions` gave it, if any.
+        takes_any_aspect_ratio: Whether its loader applies the setting `aspect_ratio`.
         changed_weights: The frozen weights that differ from the pretrained ones, and that a run therefore stores.
     """
 
     mean: Tensor
     inverse_std: Tensor
+    takes_any_aspect_ratio: ClassVar[bool] = False
 
     def __init__(
         self, network: nn.Module, mean: Sequence[float], std: Sequence[float], layers: tuple[int, ...]
@@ -61,7 +63,7 @@ class ImageEncoder(nn.Module, ABC):
         self.layers = layers
         self.token_grid: int | None = None
         self.merge_before: tuple[int, ...] = ()
-        self.has_nearest_positions = False
+        self.grid: tuple[int, int] | None = None
         self.changed_weights: set[str] = set()
         self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("inverse_std", 1 / (255 * torch.tensor(std).view(1, 3, 1, 1)), persistent=False)
@@ -110,22 +112,24 @@ class ImageEncoder(nn.Module, ABC):
         inverse_std = self.inverse_std.repeat(1, 1, 1, row_length)
         return (images - mean) * inverse_std
 
-    def depth_widths(self, size: int) -> list[int]:
-        """Count the channels that each of `layers` adds to the tokens, by running a blank image of side `size`."""
-        _, outputs = self.read(torch.zeros(1, 3, size, size, device=self.mean.device))
+    def depth_widths(self, shape: tuple[int, int]) -> list[int]:
+        """Count the channels that each of `layers` adds to the tokens, by running a blank image of that `shape`."""
+        _, outputs = self.read(torch.zeros(1, 3, *shape, device=self.mean.device))
         return [output.shape[1] if output.ndim == 4 else output.shape[2] for output in outputs]
 
     def forward(self, pixels: Tensor) -> Features:
         """Encode preprocessed uint8 `pixels` [B, height, width, 3], with every layer's tokens pooled to one grid."""
         embedding, outputs = self.read(self.normalise(pixels))
-        grid = min(_grid_side(output) for output in outputs)
+        is_oblong = self.grid is not None and self.grid[0] != self.grid[1]
+        grids = [self.grid if self.grid and is_oblong else _square_grid(output) for output in outputs]
+        side = min(min(grid) for grid in grids)
         if self.token_grid:
-            grid = min(grid, self.token_grid)
+            side = min(side, self.token_grid)
 
         summaries = []
         tokens = []
-        for output in outputs:
-            summary, layer_tokens = _summary_and_tokens(output, grid)
+        for output, grid in zip(outputs, grids, strict=True):
+            summary, layer_tokens = _summary_and_tokens(output, grid, side)
             summaries.append(summary)
             tokens.append(layer_tokens)
         pooled = torch.cat(summaries, dim=1) if embedding is None else embedding
@@ -253,31 +257,30 @@ def spread_layers(depth: int, has_stages: bool) -> list[int]:
     return [depth * quarter // 4 - 1 for quarter in (1, 2, 3, 4)]
 
 
-def _grid_side(output: Tensor) -> int:
-    """Find the side of a layer's grid of patches. A few prefix tokens do not change the integer square root."""
-    if output.ndim == 4:
-        return int(output.shape[2])
-    return math.isqrt(output.shape[1])
+def _square_grid(output: Tensor) -> tuple[int, int]:
+    """Find a layer's rows and columns of patches. A few prefix tokens do not change the integer square root."""
+    side = int(output.shape[2]) if output.ndim == 4 else math.isqrt(output.shape[1])
+    return side, side
 
 
-def _summary_and_tokens(output: Tensor, grid: int) -> tuple[Tensor, Tensor]:
-    """Split a layer's output into its class token or else its mean [B, C], and its patches pooled to [B, grid², C]."""
-    side = _grid_side(output)
+def _summary_and_tokens(output: Tensor, grid: tuple[int, int], side: int) -> tuple[Tensor, Tensor]:
+    """Split a layer's output into its class token or else its mean [B, C], and its patches pooled to [B, side², C]."""
+    is_pooled = grid != (side, side)
     class_token = None
     patches = output
     if output.ndim == 3:
-        prefix_length = output.shape[1] - side * side
+        prefix_length = output.shape[1] - math.prod(grid)
         if prefix_length:
             class_token = output[:, 0]
         patches = output[:, prefix_length:]
-        if side != grid:
-            patches = patches.transpose(1, 2).unflatten(2, (side, side))
+        if is_pooled:
+            patches = patches.transpose(1, 2).unflatten(2, grid)
 
-    if side != grid:
+    if is_pooled:
         # ONNX has no adaptive pooling. These windows cover the map all the same.
-        stride = side // grid
-        window = side - (grid - 1) * stride
-        patches = functional.avg_pool2d(patches, window, stride)
+        strides = [length // side for length in grid]
+        window = [length - (side - 1) * stride for length, stride in zip(grid, strides, strict=True)]
+        patches = functional.avg_pool2d(patches, window, strides)
 
     tokens = patches.flatten(2).transpose(1, 2) if patches.ndim == 4 else patches
     summary = tokens.mean(dim=1) if class_token is None else class_token

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from czsl_core.images.preprocess import Interpolation, Preprocessing
-from czsl_train.adaptation.positions import nearest_positions
+from czsl_train.adaptation.positions import nearest_positions, patch_grid
 from czsl_train.backbones.base import Backbone, ImageEncoder, kept_depth
 from czsl_train.backbones.hf import load_pretrained, quiet
 from czsl_train.backbones.hub import ModelFiles
@@ -81,11 +81,13 @@ class _VisionTransformer(ImageEncoder):
         return outputs[last], [outputs[index] for index in self.layers]
 
     def _is_resized(self, images: Tensor) -> bool:
-        return bool(images.shape[-1] != self.network.vit.config.image_size)
+        return self.grid is None and bool(images.shape[-1] != self.network.vit.config.image_size)
 
 
 class SiglipVision(_VisionTransformer):
     """SigLIP's image encoder."""
+
+    takes_any_aspect_ratio = True
 
     def read(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Compute the embedding by attention pooling, and collect the outputs of `layers`."""
@@ -170,9 +172,14 @@ def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
     del vit.encoder.layers[depth:]
     size = config.image_size or vit.config.image_size
     takes_nearest = config.adapt == "lora-all" or (config.nearest_positions is not False and not is_clip)
-    has_nearest_positions = takes_nearest and size != vit.config.image_size
-    if has_nearest_positions:
-        _resize_position_table(vit, size)
+    grid = None
+    height, width = size, size
+    if config.aspect_ratio != 1 or (takes_nearest and size != vit.config.image_size):
+        patch = vit.embeddings.patch_size
+        grid = patch_grid(size // patch, config.aspect_ratio)
+        if grid[0] != grid[1]:
+            height, width = grid[0] * patch, grid[1] * patch
+        _resize_position_table(vit, grid, size)
 
     vision: ImageEncoder
     if is_clip:
@@ -181,27 +188,26 @@ def load_image_text(config: TrainConfig, files: ModelFiles) -> Backbone:
     else:
         network = nn.ModuleDict({"vit": vit, "attention": ProbeAttention(vit.head)})
         vision = SiglipVision(network, processor.image_mean, processor.image_std, layers)
-    vision.has_nearest_positions = has_nearest_positions
+    vision.grid = grid
 
     resize = config.resize or ("crop" if processor.do_center_crop else "squash")
     interpolation: Interpolation = "bilinear" if processor.resample == Image.Resampling.BILINEAR else "bicubic"
     return Backbone(
         vision=vision,
         text=_TextTransformer(model, tokenizer, is_clip),
-        preprocessing=Preprocessing(size, resize, interpolation),
+        preprocessing=Preprocessing(height, resize, interpolation, width=None if width == height else width),
         aligned=depth == full_depth,  # an earlier block's output is not in text space
         temperature=float(torch.exp(-model.logit_scale.detach())),
         sources=(files.source,),
     )
 
 
-def _resize_position_table(vit: Any, size: int) -> None:
+def _resize_position_table(vit: Any, grid: tuple[int, int], size: int) -> None:
     """Give each patch a position embedding of its own, where transformers would interpolate in every call."""
     embeddings = vit.embeddings
-    prefix_length = embeddings.num_positions - embeddings.num_patches
-    count = prefix_length + (size // embeddings.patch_size) ** 2
-    table = nearest_positions(embeddings.position_embedding.weight.detach(), count)
+    side = math.isqrt(embeddings.num_patches)
+    table = nearest_positions(embeddings.position_embedding.weight.detach(), (side, side), grid)
     embeddings.position_embedding = nn.Embedding.from_pretrained(table)
-    embeddings.position_ids = torch.arange(count)[None]
+    embeddings.position_ids = torch.arange(len(table))[None]
     embeddings.image_size = size
     vit.config.image_size = size

@@ -73,7 +73,7 @@ def token_count(encoder: ImageEncoder, block: nn.Module, size: int) -> int | Non
     """
     calls: list[tuple[Any, ...]] = []
     with block.register_forward_pre_hook(lambda _, inputs: calls.append(inputs)):
-        encoder.depth_widths(size)
+        encoder.depth_widths((size, size))
     if not calls or not calls[0]:
         return None
 

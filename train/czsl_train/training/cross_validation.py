@@ -19,6 +19,7 @@ from czsl_core.data.dataset import Split
 from czsl_core.data.folds import FoldPlan
 from czsl_core.errors import CzslError
 from czsl_core.formatting import percent
+from czsl_core.images.appearance import measure_photos
 from czsl_core.log import log
 from czsl_core.metrics import BiasSweep, Metrics
 from czsl_core.types import Array
@@ -250,7 +251,8 @@ class CrossValidation:
         message = "%s lists the %d photos that the folds got wrong. Check the labels of the first ones"
         log.info(message, self._folder / SUSPECTS, len(suspects))
         pixels = record.sample_photos(self._photos, folds.photos)
-        validation = Validation(queries, self._photos.labels, pixels, folds.photos, background_queries)
+        appearance = measure_photos(self._photos.paths, record.framing)
+        validation = Validation(queries, self._photos.labels, pixels, folds.photos, background_queries, appearance)
         task = dataclasses.replace(model.task, folds=folds)
         write_run(self._folder, record, model.weights(), task, validation, {}, suspects_csv(suspects))
 

@@ -5,7 +5,9 @@ By default the student keeps its teacher's text embeddings, so one scorer serves
 
 import dataclasses
 import math
+import time
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from czsl_core.data.unlabelled import find_unlabelled_photos, fingerprint, held_
 from czsl_core.errors import CzslError
 from czsl_core.log import log
 from czsl_core.types import StrPath
+from czsl_train.adaptation.recipe import LORA_SETTINGS
 from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.backbones import load_backbone
 from czsl_train.config import TrainConfig
@@ -29,6 +32,7 @@ from czsl_train.training.examples import Examples
 from czsl_train.training.fit import fit
 from czsl_train.training.losses import check_losses
 from czsl_train.training.resume import find_previous_run, resumed_record
+from czsl_train.training.time_limit import schedule_until
 from czsl_train.training.trained_model import TrainedModel
 from czsl_train.training.warm_start import prune_pretrained, start_from
 
@@ -48,6 +52,9 @@ _STUDENT_DEFAULTS: dict[str, Any] = {
     "weight_decay": 0.0,
     "augment": False,
     "min_epoch_steps": 0,
+    "max_epoch_steps": None,
+    "warmup_steps": 0,
+    "max_grad_norm": None,
 }
 # An image-text model that learns from itself starts close, and each step runs its whole encoder.
 _SELF_DEFAULTS: dict[str, Any] = {
@@ -61,8 +68,20 @@ _SELF_DEFAULTS: dict[str, Any] = {
     "min_epoch_steps": 120,
     "dropout": 0.0,
 }
+# With labelled photos to validate on, it learns the task, for as long as that pays.
+_VALIDATED_SELF_DEFAULTS: dict[str, Any] = LORA_SETTINGS | {
+    "losses": {"labels": 1.0, "scores": 1.0, "queries": 5.0},
+    "keep": "best",
+    "epochs": 6,
+    "patience": 3,
+    "batch_size": 16,
+    "min_epoch_steps": 60,
+    "learning_rate": 1e-4,
+}
 # How many pairs' text embeddings are compared to tell whether two models share them.
 _COMPARED_PAIRS = 8
+_MIRRORED_PHOTOS = 32
+_MIN_MIRRORED_AGREEMENT = 0.75
 _NO_PHOTOS = Split(paths=(), labels=np.empty((0, 2), np.int64), pairs=np.empty((0, 2), np.int64))
 
 
@@ -125,29 +144,58 @@ class Teacher(TrainedModel):
         blocks = settings.get("blocks")
         if settings.get("backbone", config.backbone) != config.backbone:
             defaults |= vars(EncoderSpec(config.backbone))
-            defaults |= {"layers": None, "text_tower": config.text_tower or config.backbone}
+            defaults |= {"aspect_ratio": 1.0, "layers": None, "text_tower": config.text_tower or config.backbone}
         elif blocks is None and settings.get("adapt", "lora-all") == "lora-all" and self.teaches_itself:
-            defaults |= _SELF_DEFAULTS
+            defaults |= _SELF_DEFAULTS | (_VALIDATED_SELF_DEFAULTS if self.val.paths else {})
+            if self.val.paths and "augment" not in settings:
+                defaults["augment"] = self._ignores_mirroring
             if config.adapt == "lora-all":  # the student continues its updates
                 defaults["lora_rank"] = config.lora_rank
         elif isinstance(blocks, int) and config.layers and 0 < blocks <= config.layers[-1]:
             defaults["layers"] = _rescale_layers(config.layers, blocks)
+        if self.run.has_folds:
+            defaults["losses"] = {name: weight for name, weight in defaults["losses"].items() if name != "labels"}
+        if settings.get("keep") == "last":
+            defaults["patience"] = None
         return config.updated(defaults).updated(settings)
 
-    def teach(self, out: Path, config: TrainConfig, previous: Run | None = None, parent: Run | None = None) -> Epoch:
+    def teach(
+        self,
+        out: Path,
+        config: TrainConfig,
+        previous: Run | None = None,
+        parent: Run | None = None,
+        deadline: float | None = None,
+    ) -> Epoch:
         """Train a student whose `config` came from `student_config`, write it as a run, and return the kept epoch.
 
         `previous` is its unfinished run, to be continued. `parent` is an earlier student, whose weights a
-        self-distilled one starts from in place of the teacher's.
+        self-distilled one starts from in place of the teacher's. A new student that fine-tunes its encoder plans to end
+        by `deadline`, a `time.monotonic()`.
         """
-        self._check(config)
+        if previous is None:
+            self._check(config)
         distributed = Distributed.from_environment()
         distributed.init_process_group(choose_device(config.device, distributed.local_rank))
         with distributed.main_process_first():
             student = self._build_student(config, previous)
             if previous is None:
                 self._start(student, parent or self.run)
+        if deadline is not None and previous is None and config.adapt != "none":
+            self.queries(self.examples.paths)  # the teacher's pass takes part of the time
+            config = schedule_until(deadline, student, self.examples, len(self.val.paths))
+            student.record = dataclasses.replace(student.record, config=config)
         return fit(out, student, self.examples, self.val, previous)
+
+    @cached_property
+    def _ignores_mirroring(self) -> bool:
+        """Whether its top pair mostly survives mirroring, without which augmentation would teach wrong answers."""
+        paths = self.examples.paths
+        sample = paths[:: math.ceil(len(paths) / _MIRRORED_PHOTOS)]
+        pixels = np.stack([self.run.record.framing.load(path) for path in sample])
+        scorer = self.model.build_scorer(self.model.task.known_pairs)
+        plain, mirrored = (scorer.rank(self.model.encode(each), 1)[1] for each in (pixels, pixels[:, :, ::-1].copy()))
+        return bool((plain == mirrored).mean() >= _MIN_MIRRORED_AGREEMENT)
 
     def _check(self, config: TrainConfig) -> None:
         check_losses(config, has_teacher=True, has_unlabelled=bool(self.examples.unlabelled))
@@ -158,6 +206,11 @@ class Teacher(TrainedModel):
             )
         if self.run.has_folds and not config.freeze_text:
             raise CzslError("A student is calibrated on its teacher's folds, so it must keep freeze_text = true.")
+        if self.run.has_folds and "labels" in config.losses:
+            raise CzslError(
+                "Labels would teach a student the pairs that its teacher's folds count as unseen, and flatter it. "
+                "Remove labels from the setting losses, or train the teacher with --holdout pairs."
+            )
         if config.keep == "best" and not self.val.paths:
             raise CzslError("Without labelled photos no epoch is the best. Remove the setting keep.")
 
@@ -200,14 +253,19 @@ class Teacher(TrainedModel):
 
 
 def distill_run(
-    teacher: Teacher, out: Path, settings: Mapping[str, Any], resume: bool = False, force: bool = False
+    teacher: Teacher, out: Path, settings: Mapping[str, Any], resume: bool, force: bool, minutes: float | None
 ) -> Epoch:
     """Start or resume a student's run. This is the body of `czsl_train.distill`, which describes the arguments."""
     if out.resolve() == teacher.run.folder.resolve():
         raise CzslError("The student would replace its teacher. Choose another --out.")
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise CzslError(f"The minutes must be above 0, not {minutes}.")
+    deadline = None if minutes is None else time.monotonic() + 60 * minutes
     previous = find_previous_run(out, resume, force)
     config = previous.record.config.updated(settings) if previous else teacher.student_config(settings)
-    return teacher.teach(out, config, previous)
+    if minutes and config.adapt == "none":
+        raise CzslError("This student's encoder is frozen, so --minutes has nothing to shorten. Use --epochs.")
+    return teacher.teach(out, config, previous, deadline=deadline)
 
 
 def shares_text(student: Model, teacher: Model) -> bool:

@@ -157,4 +157,4 @@ def _cache_key(backbone: Backbone, token_shape: torch.Size, device: torch.device
     architecture = (encoder.layers, len(encoder.blocks()), encoder.merge_before)
     # The device is in the key because a GPU's convolutions round fp32 to TF32.
     key = (_CACHE_VERSION, weights_checksum, preprocessing, architecture, device.type, PRECISION_NAMES[precision])
-    return repr((key, token_shape)) + (", nearest positions" if encoder.has_nearest_positions else "")
+    return repr((key, token_shape)) + (", nearest positions" if encoder.grid else "")

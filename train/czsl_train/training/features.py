@@ -1,17 +1,20 @@
 """Supplies the image encoder's features of photos: from the cache if they cannot change, and otherwise computed."""
 
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from czsl_core.images.prefetch import batched, prefetch_map_batches
 from czsl_core.types import Array
 from czsl_train.backbones.base import Features
 from czsl_train.config import TrainConfig
-from czsl_train.devices import computing_in, mixed_precision
+from czsl_train.devices import autocast_dtype, computing_in
 from czsl_train.model import Model
 from czsl_train.training.augmentation import random_view
 from czsl_train.training.distributed import Distributed
@@ -19,6 +22,10 @@ from czsl_train.training.feature_cache import FeatureCache
 from czsl_train.training.precision import choose_precision
 
 _EVALUATION_BATCH = 32
+# How many values of a fine-tuned encoder's features are kept, so that a method's tuning need not run it again.
+_MAX_KEPT_VALUES = 1 << 27
+# On a CPU, flash attention's backward pass in bf16 is slower than the plain one, which small images have room for.
+_MAX_PLAIN_ATTENTION_PIXELS = 160 * 160
 _SLOW_PASS_ADVICE = "Later runs reuse it. For a quick first try, at some cost in accuracy, add --backbone small."
 _SINGLE_PROCESS = Distributed()
 
@@ -34,18 +41,18 @@ class FeatureSource:
         self._augment = config.augment
         self._is_frozen = config.adapt == "none"
         self._may_use_16_bits = config.feature_precision != "fp32"
-        self._open_cache = partial(FeatureCache, model.backbone, model.example, config.cache_gb, model.device)
+        cache_gb = config.cache_gb if self._is_frozen else 0
+        self._open_cache = partial(FeatureCache, model.backbone, model.example, cache_gb, model.device)
         self._cache = self._open_cache()
+        self._kept: dict[tuple[Path, ...], list[Features]] = {}
 
     def prepare(
         self, training: Sequence[Path], others: Sequence[Path], distributed: Distributed = _SINGLE_PROCESS
     ) -> None:
-        """Choose a frozen encoder's precision, and fill the cache with the photos whose features will not change.
+        """Choose the encoder's precision, and fill the cache with the photos whose features will not change.
 
         `others` are photos that will only be evaluated. The processes of each machine share the work.
         """
-        if not self._is_frozen:
-            return
         if self._may_use_16_bits:
             precision = choose_precision([*training, *others], self._model.device, self._open_cache)
             self._cache = self._open_cache(precision)
@@ -59,6 +66,7 @@ class FeatureSource:
 
         `seeds` has the layout of `batches`, and decides each photo's augmentation if that is turned on.
         """
+        self._kept = {}
         if self._augment:
             return self._compute(batches, seeds)
         if self._is_frozen:
@@ -70,7 +78,11 @@ class FeatureSource:
         batches = list(batched(photos, _EVALUATION_BATCH))
         if self._is_frozen:
             return self._cache.batches(batches)
-        return self._compute(batches)
+        if len(photos) * self._model.example.tokens.numel() > _MAX_KEPT_VALUES:
+            return self._compute(batches)
+        if tuple(photos) not in self._kept:
+            self._kept = {tuple(photos): list(self._compute(batches))}
+        return iter(self._kept[tuple(photos)])
 
     @torch.no_grad()
     def queries(self, photos: Sequence[Path]) -> Array:
@@ -101,8 +113,18 @@ class FeatureSource:
             positions.append([(batch, row) for row in range(len(photos))])
         for images in prefetch_map_batches(load_pixels, positions):
             pixels = torch.from_numpy(np.stack(images)).to(model.device)
-            # Validation sets the calibration, so a fine-tuned encoder is in mixed precision only while it learns.
-            is_learning = not self._is_frozen and model.training
-            with mixed_precision(model.device) if is_learning else computing_in(self._cache.precision, model.device):
+            with self._arithmetic():
                 pooled, tokens = model.tower(pixels)
             yield Features(pooled.float(), tokens.float())
+
+    def _arithmetic(self) -> AbstractContextManager[object]:
+        """Enter the precision that `prepare` chose, or while the encoder learns on a GPU, the one for gradients."""
+        model = self._model
+        is_learning = not self._is_frozen and torch.is_grad_enabled() and model.training
+        dtype = (autocast_dtype(model.device) if is_learning else None) or self._cache.precision
+        contexts = ExitStack()
+        contexts.enter_context(computing_in(dtype, model.device))
+        is_small = math.prod(model.backbone.preprocessing.shape) <= _MAX_PLAIN_ATTENTION_PIXELS
+        if is_learning and is_small and model.device.type == "cpu" and dtype == torch.bfloat16:
+            contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
+        return contexts

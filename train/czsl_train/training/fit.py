@@ -13,6 +13,7 @@ import torch
 from czsl_core.data.dataset import Split
 from czsl_core.data.folds import FoldPlan
 from czsl_core.errors import CzslError
+from czsl_core.images.appearance import measure_photos
 from czsl_core.images.checksum import short_checksums
 from czsl_core.log import log
 from czsl_core.vocabulary import union
@@ -95,6 +96,7 @@ class _ValidatedRun:
             self._best_validation = Validation(np.empty(0, np.float32), val.labels[:0], pixels)
             if config.zero_shot_start and config.keep == "best":  # the zero-shot model competes as epoch 0
                 self._first_epoch = 0
+        self._appearance = measure_photos(val.paths, self._record.framing)
 
     def run(self) -> Epoch:
         """Train the remaining epochs, and return the one that is kept."""
@@ -123,6 +125,7 @@ class _ValidatedRun:
                 self._best_validation.pixels,
                 trainer.validation_checksums,
                 trainer.queries(self._background),
+                self._appearance,
             )
 
         if number == 0:
@@ -165,7 +168,8 @@ def _write_untrained_run(folder: Path, model: Model, val: Split, background: Seq
     record = dataclasses.replace(model.record, history=(epoch,))
     checksums = short_checksums(val.paths)
     pixels = record.sample_photos(val, checksums)
-    validation = Validation(queries, val.labels, pixels, checksums, features.queries(background))
+    appearance = measure_photos(val.paths, record.framing)
+    validation = Validation(queries, val.labels, pixels, checksums, features.queries(background), appearance)
     write_run(folder, record, model.weights(), model.task, validation, resume_state={})
     return record
 

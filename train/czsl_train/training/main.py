@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from czsl_core.log import log
 from czsl_core.options import ReadOptions
 from czsl_core.types import Array, Decide, StrPath
 from czsl_core.vocabulary import union
+from czsl_train.adaptation.recipe import adaptation_defaults
 from czsl_train.backbones import load_backbone
 from czsl_train.backbones.base import Backbone
 from czsl_train.backbones.text_cache import TextEmbeddings
@@ -50,7 +52,7 @@ _FEW_UNSEEN_PAIRS = 10
 def train_run(
     data: StrPath | Sequence[StrPath],
     folder: Path,
-    config: TrainConfig | None,
+    config: TrainConfig | Mapping[str, Any] | None,
     holdout: Holdout | None = None,
     options: ReadOptions | None = None,
     skip_unreadable: bool = False,
@@ -78,8 +80,10 @@ def train_run(
         raise CzslError(f"{folder} has embedded another background, or none. Give --background to export.")
 
     # The settings and the method.
-    if config is None:
-        config = previous.record.config if previous else default_config(sets[0])
+    settings = None
+    if not isinstance(config, TrainConfig):
+        settings = config or {}
+        config = (previous.record.config if previous else default_config(sets[0])).updated(settings)
     config = config.updated({})  # checks the types of a config that was made in Python
     method_code = resumed_method_code(config, previous) if previous else read_code(config.method)
     if method_code is not None and previous is None:
@@ -101,6 +105,8 @@ def train_run(
         unreadable = _find_unreadable(dataset, more_photos, config.bit_depth)
         dataset = dataset.without(unreadable) if unreadable else dataset
         more_photos = [path for path in more_photos if path not in unreadable]
+    if settings is not None and previous is None:
+        config = config.updated(adaptation_defaults(settings, dataset.splits["train"].paths, config.bit_depth))
     config = with_descriptions(config, dataset.descriptions)
     check_descriptions(dataset.vocabulary, descriptions_in(config))
     if method.trains:

@@ -1,4 +1,4 @@
-"""Chooses the precision of a frozen image encoder: 16 bits where that is faster and agrees with fp32."""
+"""Chooses the precision of an image encoder: 16 bits where that is faster and agrees with fp32."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,9 +14,8 @@ from czsl_train.training.feature_cache import PRECISION_NAMES, FeatureCache, Not
 _SAMPLE_PHOTOS = 16
 # With fewer, encoding the sample twice would take much of what 16 bits save.
 _MIN_PHOTOS = 256
-# The most that any photo's embedding or tokens may move, as a share of their norm. An engine is refused at 5%, and
-# photos outside the sample can move further.
-_TOLERANCE = 0.03
+# How far embeddings or tokens may move, as a share of their norm. int8 moves them by 8%, for a tenth of a point of AUC.
+_TOLERANCE = 0.05
 
 
 def choose_precision(
@@ -41,19 +40,19 @@ def choose_precision(
     name = PRECISION_NAMES[dtype]
     reference = encode(torch.float32)
     try:
-        error = worst_error(encode(dtype), reference)
+        error = _rms_error(encode(dtype), reference)
     except NotFiniteError:
         log.info("The image encoder overflows in %s, so it runs in fp32", name)
         return torch.float32
     agrees = error <= _TOLERANCE
-    message = "In %s, the features of %d photos are within %.2f%% of fp32's, so the image encoder runs in %s"
+    message = "In %s, the features of %d photos differ by %.1f%% from fp32's, so the image encoder runs in %s"
     log.info(message, name, len(sample), 100 * error, name if agrees else "fp32")
     return dtype if agrees else torch.float32
 
 
-def worst_error(features: Features, reference: Features) -> float:
-    """Find the largest relative error of any photo's embedding, or of its tokens."""
+def _rms_error(features: Features, reference: Features) -> float:
+    """Take the root mean square of the photos' relative errors, in the embeddings or the tokens, whichever is worse."""
     errors = []
     for values, exact in zip(features, reference, strict=True):
         errors.append((values - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1))
-    return float(torch.cat(errors).max())
+    return float(torch.stack(errors).square().mean(dim=1).sqrt().max())

@@ -135,7 +135,7 @@ class Trainer:
                 self._move_loss_totals_to_main_process()
                 return None
             epochs_done = epoch - 1 + self._steps_done / len(steps)
-            self._set_learning_rates(progress=epochs_done / self._config.epochs)
+            self._set_learning_rates(epochs_done / self._config.epochs, (epoch - 1) * len(steps) + self._steps_done)
             for batch in self._own_batches(step):
                 torch.manual_seed(batch.seeds[0])
                 share_of_step = len(batch.rows) / _count_photos(step)
@@ -161,6 +161,7 @@ class Trainer:
         model = self._model.eval()
         candidates = union(model.task.seen_pairs, self._val.pairs)
         tune = self._config.keep == "best" and (model.method.tunes_queries or not self._config.freeze_text)
+        tune = tune and not model.record.has_teachers_heads
         # Each trial of the tuning recomputes only the side that is being tuned: the image side or the text side.
         if model.method.tunes_queries:
             scorer = model.build_scorer(candidates)
@@ -223,30 +224,28 @@ class Trainer:
     @torch.no_grad()
     def _fit_standardisers(self) -> None:
         """Fit the model's standardisers on a sample of the training photos, and give all processes the same weights."""
-        record = self._model.record
-        if record.teacher is None or record.has_new_heads:  # a teacher's heads come with its standardisers
+        if not self._model.record.has_teachers_heads:  # which come with its standardisers
             order = np.random.default_rng(0).permutation(len(self._paths))
             sample = [self._paths[index] for index in order[:_STATISTICS_PHOTOS]]
             self._model.fit_standardisers(self._features.for_evaluation(sample))
         self._model.set_weights(self._distributed.broadcast(self._model.weights()))
 
     def _plan_steps(self, epoch: int) -> list[_Step]:
-        """Shuffle the photos into the epoch's steps. A small data set is repeated, towards `min_epoch_steps`."""
+        """Shuffle the photos into the epoch's steps."""
         config = self._config
         photo_count = len(self._paths)
         batches_per_step = config.accumulate * self._distributed.world_size
         random = np.random.default_rng([config.seed, epoch])
         steps: list[_Step] = []
-        for _ in range(_MAX_PASSES_PER_EPOCH):
+        step_count = steps_per_epoch(config, photo_count, self._distributed.world_size)
+        while len(steps) < step_count:
             order = random.permutation(photo_count).tolist()
             seeds = random.integers(2**63, size=photo_count).tolist()
             batches = []
             for rows in batched(order, config.batch_size):
                 batches.append(_Batch(rows, [seeds[row] for row in rows]))
             steps.extend(batched(batches, batches_per_step))
-            if len(steps) >= (config.min_epoch_steps or 1):
-                break
-        return steps
+        return steps[:step_count]
 
     def _own_batches(self, step: _Step) -> list[_Batch]:
         """Pick this process's batches. In an epoch's last step there may be none."""
@@ -290,16 +289,19 @@ class Trainer:
         self._scaler.scale(torch.zeros((), device=self._model.device))
 
         self._distributed.all_reduce(gradients)
+        if self._config.max_grad_norm:
+            self._scaler.unscale_(self._optimiser)
+            torch.nn.utils.clip_grad_norm_(self._parameters, self._config.max_grad_norm)
         self._scaler.step(self._optimiser)
         self._scaler.update()
         self._optimiser.zero_grad()
 
-    def _set_learning_rates(self, progress: float) -> None:
-        """Apply the schedule, where `progress` goes from 0 to 1 over the whole of training."""
+    def _set_learning_rates(self, progress: float, step: int) -> None:
+        """Apply the schedule, where `progress` goes from 0 to 1 over the whole of training, and `step` from 0."""
         config = self._config
-        factor = 1.0
+        factor = min((step + 1) / (config.warmup_steps + 1), 1.0)
         if config.schedule == "cosine":
-            factor = (1 + math.cos(math.pi * progress)) / 2
+            factor *= (1 + math.cos(math.pi * progress)) / 2
         rates = (config.learning_rate, config.adapt_learning_rate, config.text_learning_rate or config.learning_rate)
         for group, rate in zip(self._optimiser.param_groups, rates, strict=True):
             assert rate is not None, "the method's defaults fill this in"
@@ -323,6 +325,13 @@ class Trainer:
             .sweep(scorer)
             .metrics()
         )
+
+
+def steps_per_epoch(config: TrainConfig, photo_count: int, process_count: int) -> int:
+    """Count an epoch's optimiser steps. A small data set is repeated, towards `min_epoch_steps`."""
+    in_one_pass = math.ceil(photo_count / (config.batch_size * config.accumulate * process_count))
+    passes = min(math.ceil((config.min_epoch_steps or 1) / in_one_pass), _MAX_PASSES_PER_EPOCH)
+    return min(passes * in_one_pass, config.max_epoch_steps or passes * in_one_pass)
 
 
 def _count_photos(step: _Step) -> int:

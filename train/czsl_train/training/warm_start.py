@@ -1,5 +1,6 @@
 """Gives a smaller or pruned image encoder the weights that bring it closest to the one that it comes from."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -47,10 +48,12 @@ def start_from(student: Model, parent: Run, photos: Sequence[Path]) -> None:
     weights = student.weights()
     for name, value in weights.items():
         source = parent_weights.get(name)
-        if source is not None and source.shape == value.shape:
+        if source is not None and is_position_embedding(name, source):
+            old_grid = parent_model.tower.grid or _square_grid(source.shape[-2])
+            grid = student.tower.grid or _square_grid(value.shape[-2])
+            weights[name] = nearest_positions(source, old_grid, grid).numpy()
+        elif source is not None and source.shape == value.shape:
             weights[name] = source.numpy()
-        elif source is not None and is_position_embedding(name, source):
-            weights[name] = nearest_positions(source, value.shape[-2]).numpy()
     student.set_weights(weights)
 
     if config.mlp_share < parent_config.mlp_share:
@@ -89,6 +92,10 @@ def least_needed_blocks(model: Model, photos: Sequence[Path], count: int) -> tup
         chosen.append(remaining.pop(0))
         remaining = remaining[: max(len(remaining) // 2, count - len(chosen))]
     return tuple(sorted(chosen))
+
+
+def _square_grid(positions: int) -> tuple[int, int]:
+    return math.isqrt(positions), math.isqrt(positions)
 
 
 def _prune_channels(student: Model, parent: Model, photos: Sequence[Path]) -> None:
