@@ -165,7 +165,7 @@ def optimize(
         data: The data set that it was trained on, or a plain folder of photos without labels.
         out: The folder for the selected bundle.
         backend: The backend to optimize for. By default `onnx-cpu`, and the bundle also gets an encoder for GPUs.
-        minutes: The time limit of the search.
+        minutes: The time limit of the search, which its students' schedules are fitted to.
         students: Distilled runs or other backbones to try too.
         unlabelled: Folders of further photos to distil on.
         candidates: A folder in which to keep all candidate bundles.
@@ -190,7 +190,7 @@ def optimize(
     budget = Budget(world=deployment.world).changed(budget_options)
     with exclusive(Path(out)), memoize_photo_checksums():
         return optimize_run(
-            Teacher.open(run, data, unlabelled, hold_out=True),
+            Teacher.open(run, data, unlabelled, hold_out=budget.min_agreement is not None),
             Path(out),
             budget,
             backend=backend,

@@ -27,11 +27,13 @@ class Candidate:
     Attributes:
         folder: Its folder's name under bundles/.
         milder: The names of the less reduced candidates, which do all of this one's computation and more.
+        learned_labels: Whether it was trained on labels, and so may differ from the run and be no worse.
     """
 
     name: str
     folder: str
     milder: tuple[str, ...] = ()
+    learned_labels: bool = False
 
 
 @dataclass(frozen=True)

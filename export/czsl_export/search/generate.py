@@ -1,8 +1,6 @@
 """Makes ever cheaper candidates from a run, until they leave the budget or time runs out."""
 
 import dataclasses
-import itertools
-import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +23,7 @@ from czsl_export.quantization.scorer_compression import compress
 from czsl_export.search.candidates import BUNDLES, Candidate
 from czsl_export.search.measure import CandidateMeasurer
 from czsl_export.search.space import EncoderShape, explore, explore_self, explore_student
+from czsl_export.search.students import Students
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.calibration import calibrate
 from czsl_runtime.manifest import Int8Form, Precision
@@ -33,8 +32,8 @@ from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.model import Model
 from czsl_train.run import RUN_FORMAT, Run
 from czsl_train.training.distillation import Teacher, shares_text
+from czsl_train.training.time_limit import OutOfTime
 from czsl_train.training.trained_model import TrainedModel
-from czsl_train.training.warm_start import least_needed_blocks
 
 # The precisions that a backend is fast in, by its kind of int8.
 _FAST_PRECISIONS: dict[Int8Form | None, tuple[Precision, ...]] = {
@@ -44,8 +43,9 @@ _FAST_PRECISIONS: dict[Int8Form | None, tuple[Precision, ...]] = {
 }
 # From this many values, the pair matrix no longer fits a cache, and reading it is worth saving.
 _LARGE_MATRIX = 1 << 22
-_MAX_TOKEN_GRID = 4
-_STOPPING = "Stopping the search, and choosing among the candidates so far."
+# The share of the time left that a variant may train for, if others may follow. They build on what it learns.
+_TIME_SHARE = 0.6
+_STOPPING = "Stopping the search, and choosing among the candidates so far. To go on later, run it again with --force."
 _STOPPED = "The search was stopped."
 
 
@@ -72,11 +72,13 @@ class Search:
 
     Attributes:
         untried: Why each candidate that was left out was not made, by name.
+        is_stopped: Whether Ctrl-C ended it.
     """
 
     def __init__(
         self,
         teacher: Teacher,
+        students: Students,
         folder: Path,
         backend: str,
         deployment: Deployment,
@@ -86,8 +88,7 @@ class Search:
     ) -> None:
         self._teacher = teacher
         self._folder = folder / BUNDLES
-        self._runs_folder = self._folder / "runs"
-        self._run_numbers = itertools.count()
+        self._students = students
         self._backend = backend
         self._deployment = deployment
         self._budget = budget
@@ -96,12 +97,11 @@ class Search:
 
         self.untried: dict[str, str] = {}
         self._written: list[_WrittenBundle] = []
-        self._is_stopped = False
-        # Of the variant that was last fitted.
-        self._last_seconds = 0.0
+        self.is_stopped = False
+        # Of the variant that was last tried. An encoder that is fine-tuned plans its own time, and counts for none.
+        self._training_seconds = 0.0
+        self._export_seconds = 0.0
         self._last_shape = EncoderShape.of(teacher.model)
-        # The latest self-distilled variant, from which the next one starts.
-        self._parent = teacher.run
 
         needs_background = len(teacher.model.task.background_photos) and deadline > time.monotonic()
         if needs_background and not (teacher.examples.background or deployment.background):
@@ -133,6 +133,7 @@ class Search:
                 backbones.append(name)
 
         self._write_bundles(self._original, "as trained", teacher.run, teacher.model, self._original_queries)
+        self._export_seconds /= 2  # a variant is much smaller
         for student in distilled:
             folder = student.run.folder.resolve()
             queries = student.queries(self._photos)
@@ -141,13 +142,17 @@ class Search:
 
         try:
             if teacher.teaches_itself:
-                explore_self(self._original, self._last_shape, self._try_variant, self._choose_blocks)
+                # Without labels a student loses more, and the budget does not say how much it may.
+                points = self._budget.max_auc_drop if self._val.images and not self._budget.min_agreement else 0
+                choose_blocks = self._students.least_needed_blocks
+                explore_self(self._original, self._last_shape, self._try_variant, choose_blocks, points)
             else:
                 explore(self._original, self._last_shape, self._try_variant)
             for backbone in backbones:
                 explore_student(backbone, teacher.run.record.framing.size, lambda: self._last_shape, self._try_variant)
         except KeyboardInterrupt:  # between two variants
             log.warning(_STOPPING)
+            self.is_stopped = True
 
     def add_gpu_encoder(self, name: str, bundle: Bundle, photos: Photos, run_answers: Answers) -> None:
         """Give a candidate's staged copy an encoder for GPUs, and record its parity on the first held-out `photos`."""
@@ -155,30 +160,31 @@ class Search:
         writer = self._bundle_writer(written.run, Model.load(written.run))
         writer.add_gpu_encoder(bundle, Reference(photos, written.queries[: len(photos.images)], run_answers))
 
-    def close(self) -> None:
-        """Delete the variants' runs."""
-        shutil.rmtree(self._runs_folder, ignore_errors=True)
-
     def candidates(self) -> tuple[Candidate, ...]:
         """List the bundles written so far, the reference first."""
         return tuple(self._as_candidate(written) for written in self._written)
 
-    def _try_variant(self, variant: EncoderSpec) -> bool | None:
-        """Train the variant, write its bundles, and tell whether it keeps to the budget in fp32."""
-        start = time.monotonic()
+    def _try_variant(self, variant: EncoderSpec, followers: int = 0) -> bool | None:
+        """Train the variant, write its bundles, and tell whether it keeps to the budget in fp32.
+
+        It leaves time for the `followers` that may come after it.
+        """
         name = variant.name
         if variant.backbone != self._original.backbone:
             name = f"{portable_name(variant.backbone)}, {name}"
-        if self._is_stopped:
+        if self.is_stopped:
             self.untried[name] = _STOPPED
             return None
-        if start + self._last_seconds > self._deadline:
-            self.untried[name] = "The time limit was reached."
+        if self._training_time() < self._training_seconds:
+            self.untried[name] = str(OutOfTime())
             return None
 
-        log.info("Trying %s", name)
+        log.info("Trying %s, with %.0f minutes of the search left", name, (self._deadline - time.monotonic()) / 60)
         try:
-            student = self._train(variant)
+            self._teacher.queries(self._teacher.examples.paths)  # once, and before the time is shared out
+            start = time.monotonic()
+            student = self._train(variant, _TIME_SHARE if followers else 1)
+            self._training_seconds = time.monotonic() - start if variant.adapt == "none" else 0.0
             queries = np.concatenate([student.run.validation().queries, student.queries(self._teacher.held_out)])
             self._write_bundles(variant, name, student.run, student.model, queries)
         except CzslError as error:
@@ -187,27 +193,24 @@ class Search:
         except KeyboardInterrupt:
             log.warning(_STOPPING)
             self.untried[name] = _STOPPED
-            self._is_stopped = True
+            self.is_stopped = True
             return None
 
-        self._last_seconds = time.monotonic() - start
         self._last_shape = EncoderShape.of(student.model)
         return self._is_within_budget(name, queries)
 
-    def _train(self, variant: EncoderSpec) -> TrainedModel:
-        folder = self._runs_folder / str(next(self._run_numbers))
-        config = self._teacher.student_config(vars(variant))
-        is_self_distilled = self._teacher.lends_heads_to(config)
-        if not is_self_distilled:
-            config = config.updated({"token_grid": _MAX_TOKEN_GRID})
-        self._teacher.teach(folder, config, parent=self._parent)
-        run = Run.open(folder)
-        if is_self_distilled:
-            self._parent = run
-        return TrainedModel(run)
+    def _training_time(self) -> float:
+        """Count the seconds left, less those for one more variant's bundles and for writing the selected one."""
+        return self._deadline - time.monotonic() - 2 * self._export_seconds
 
-    def _choose_blocks(self, count: int) -> tuple[int, ...]:
-        return least_needed_blocks(Model.load(self._parent), self._teacher.examples.paths, count)
+    def _train(self, variant: EncoderSpec, share: float) -> TrainedModel:
+        """Train for a `share` of the time left, or for all of it if that would be too short."""
+        try:
+            return self._students.train(variant, time.monotonic() + share * self._training_time())
+        except OutOfTime:
+            if share == 1:
+                raise
+            return self._train(variant, 1)
 
     def _is_within_budget(self, name: str, queries: Array) -> bool:
         """Judge the queries of the held-out photos roughly, only to tell whether a cheaper variant is worth trying."""
@@ -243,6 +246,7 @@ class Search:
 
     def _write_bundles(self, variant: EncoderSpec, name: str, run: Run, model: Model, queries: Array) -> None:
         """Write and measure a variant's bundle in each precision that the backend is fast in."""
+        start = time.monotonic()
         writer = self._bundle_writer(run, model)
         int8_form = int8_form_for(self._backend)
         for precision, scorer_form in self._formats(int8_form):
@@ -264,6 +268,7 @@ class Search:
                 bundle = dataclasses.replace(staged, folder=folder.absolute())
                 has_same_queries = precision == "fp32" and self._backend == "onnx-cpu"
                 self._measurer.add(self._as_candidate(written), bundle, queries if has_same_queries else None)
+        self._export_seconds = time.monotonic() - start
 
     def _bundle_writer(self, run: Run, model: Model) -> BundleWriter:
         """All variants share the teacher's text embeddings, but each encoder needs an operating point of its own."""
@@ -292,7 +297,9 @@ class Search:
 
     def _as_candidate(self, written: _WrittenBundle) -> Candidate:
         milder = [other.name for other in self._written if other is not written and other.is_milder_than(written)]
-        return Candidate(written.name, written.folder, tuple(milder))
+        record = written.run.record
+        learned_labels = written.run is not self._teacher.run and "labels" in record.config.losses
+        return Candidate(written.name, written.folder, tuple(milder), learned_labels)
 
     def _choose_scorer_form(self) -> ScorerForm:
         """Choose the fastest form that keeps the top pairs, if the matrix is large enough to matter."""

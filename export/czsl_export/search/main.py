@@ -1,8 +1,9 @@
 """Runs the search for the fastest bundle, here or for a device."""
 
+import math
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 from czsl_core.errors import CzslError
@@ -16,6 +17,7 @@ from czsl_export.search.candidates import BUNDLES, CANDIDATES_FORMAT, Candidates
 from czsl_export.search.generate import Search
 from czsl_export.search.measure import CandidateMeasurer, rows_by_state
 from czsl_export.search.select import Optimization, write_best
+from czsl_export.search.students import Students
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.registry import probe
 from czsl_runtime.bundle import BUNDLE_FORMAT
@@ -38,7 +40,7 @@ def optimize_run(
 ) -> Optimization:
     """Carry out `czsl_export.optimize`, which documents the arguments, the result and the errors."""
     deadline = time.monotonic() + 60 * minutes
-    if not minutes >= 0 or not seconds > 0:
+    if not (0 <= minutes < math.inf and 0 < seconds < math.inf):
         raise CzslError("The minutes must be 0 or more, and the seconds above 0.")
     is_for_any_backend = backend is None
     backend = backend or "onnx-cpu"
@@ -83,18 +85,22 @@ def optimize_run(
                 )
             stack.enter_context(measurer)
 
-        search = stack.enter_context(closing(Search(teacher, folder, backend, deployment, budget, deadline, measurer)))
+        runs = Students(teacher, out, minutes)
+        search = Search(teacher, runs, folder, backend, deployment, budget, deadline, measurer)
         search.run(students)
         CANDIDATES_FORMAT.write_index(folder, Candidates(backend, budget, search.candidates(), search.untried))
         if measurer is None:
-            return Optimization(
+            result = Optimization(
                 backend, budget, trials=(), untried=search.untried, chosen=None, bundle=None, candidates=candidates
             )
-        # A milder candidate may have been made after the one that it casts doubt on.
-        measurer.update_candidates(search.candidates())
-        return write_best(
-            measurer, out, search.untried, candidates, search.add_gpu_encoder if is_for_any_backend else None
-        )
+        else:
+            # A milder candidate may have been made after the one that it casts doubt on.
+            measurer.update_candidates(search.candidates())
+            add_gpu_encoder = search.add_gpu_encoder if is_for_any_backend else None
+            result = write_best(measurer, out, search.untried, candidates, add_gpu_encoder)
+    if not search.is_stopped:
+        runs.delete()
+    return result
 
 
 def _runs_here(backend: str) -> bool:

@@ -16,8 +16,8 @@ from czsl_core.options import Budget
 from czsl_core.types import Array
 from czsl_core.vocabulary import Vocabulary, label_key
 from czsl_export.parity import Answers, Photos
-from czsl_export.search.agreement import expected_drop
 from czsl_export.search.candidates import Candidate
+from czsl_export.search.estimates import expected_drop, soft_merit
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
 from czsl_runtime.calibration import Calibration, calibrate
@@ -45,7 +45,7 @@ class Trial:
         recall_drop: The recall that it loses, for each state that has a budget.
         refused: Why it cannot be selected, or None if it can.
         agreement: The share of held-out photos, labelled or not, whose top pair is the reference's.
-        expected_drop: The loss of AUC that its disagreements stand for.
+        expected_drop: The loss of AUC that its confidence stands for or, if it learned no labels, its disagreements.
     """
 
     name: str
@@ -214,7 +214,13 @@ class CandidateMeasurer(ExitStack):
         if reference.sweep is None or not self.budget.uses_expected_drop:
             return None
         run = reference.predictions
+        if measurement.candidate.learned_labels:
+            before, after = (self._soft_merit(each.predictions) for each in (reference, measurement))
+            return reference.sweep.metrics().merit * (1 - after / before) if before else 0.0
         return expected_drop(run.scorer, reference.sweep.metrics(), run.queries, measurement.predictions.queries)
+
+    def _soft_merit(self, predictions: Answers) -> float:
+        return soft_merit(predictions.scorer, self.photos.held_out(predictions.queries[: len(self.photos.images)]))
 
     def _guarded_drop(
         self, reference: Measurement, measurement: Measurement, drops: dict[str, AucDrop], expected: float | None

@@ -19,10 +19,10 @@ _SIZE_STEP = 16
 _DEPTH_SHARES = (0.75, 0.66, 0.58, 0.5)
 _STUDENT_SIZE = 128
 _STUDENT_SIZE_SHARES = (0.875, 0.75, 0.66, 0.5)
-# The steps of self-distillation: image sizes first, which lose least for what they save, and then pruning.
-_SELF_SIZE_SHARES = (0.72, 0.57, 0.43)
-_SELF_MLP_SHARE = 0.5
-_SELF_SKIPPED_SHARE = 0.25
+# The steps of self-distillation. Image sizes come first, since they lose least for what they save: each share of the
+# side has the points of AUC that it is likely to cost. Then come the share of the MLPs kept, and of the blocks skipped.
+_SELF_SIZE_COSTS = {0.72: 0.0, 0.57: 1.0, 0.43: 2.0}
+_SELF_PRUNING = ((0.5, 0.25), (0.25, 0.34))
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class EncoderShape:
         """Inspect a model's image encoder."""
         blocks = model.tower.blocks()
         size = model.backbone.preprocessing.size
+        if model.tower.grid:
+            return cls(len(blocks), size // model.tower.grid[0], is_prunable(model.tower))
         tokens = token_count(model.tower, blocks[0], size)
         patch = size // math.isqrt(tokens) if tokens else None
         return cls(len(blocks), patch, is_prunable(model.tower))
@@ -68,30 +70,43 @@ def explore(start: EncoderSpec, shape: EncoderShape, try_variant: TryVariant) ->
 
 
 def explore_self(
-    start: EncoderSpec, shape: EncoderShape, try_variant: TryVariant, choose_blocks: Callable[[int], tuple[int, ...]]
+    start: EncoderSpec,
+    shape: EncoderShape,
+    try_variant: Callable[[EncoderSpec, int], bool | None],
+    choose_blocks: Callable[[int], tuple[int, ...]],
+    points: float,
 ) -> None:
-    """Self-distil to ever smaller images, then narrower MLPs, and then fewer blocks, until a step leaves the budget.
+    """Self-distil to the image size that a budget of `points` is likely to allow, and go on from there.
 
-    `try_variant` must start each variant from the weights of the one before. `choose_blocks` picks a number of blocks
-    that the last one can best do without.
+    If that size fails, larger ones are tried. If it passes, smaller ones are, and then pruning, until a step fails.
+    `try_variant` must start each variant from the weights of the one before, and is told how many more may follow.
+    `choose_blocks` picks a number of blocks that the last one can best do without.
     """
     assert start.image_size, "a run records it"
-    variant = dataclasses.replace(start, adapt="lora-all")
-    for size in shape.smaller_sizes(start.image_size, _SELF_SIZE_SHARES):
-        variant = dataclasses.replace(variant, image_size=size)
-        if not try_variant(variant):
-            return
-    if not shape.is_prunable:
-        return
+    sizes = shape.smaller_sizes(start.image_size, list(_SELF_SIZE_COSTS))
+    likely = shape.smaller_sizes(
+        start.image_size, [share for share, cost in _SELF_SIZE_COSTS.items() if cost <= points]
+    )
+    first = max(len(likely) - 1, 0)
+    prunings = [step for step in _SELF_PRUNING if shape.is_prunable and step[0] < start.mlp_share]
 
-    if variant.mlp_share > _SELF_MLP_SHARE:
-        variant = dataclasses.replace(variant, mlp_share=_SELF_MLP_SHARE)
-        if not try_variant(variant):
+    variant = dataclasses.replace(start, adapt="lora-all")
+    for index in range(first, len(sizes)):
+        variant = dataclasses.replace(variant, image_size=sizes[index])
+        is_within = try_variant(variant, len(sizes) - 1 - index + len(prunings))
+        if is_within is False and index == first:
+            for larger in reversed(range(first)):
+                if try_variant(dataclasses.replace(variant, image_size=sizes[larger]), larger) is not False:
+                    break
+        if not is_within:
             return
-    more_blocks = math.floor(_SELF_SKIPPED_SHARE * shape.depth) - len(variant.skip_blocks)
-    if more_blocks > 0:
-        skipped = tuple(sorted(variant.skip_blocks + choose_blocks(more_blocks)))
-        try_variant(dataclasses.replace(variant, skip_blocks=skipped))
+
+    for number, (mlp_share, skipped_share) in enumerate(prunings, start=1):
+        more_blocks = math.floor(skipped_share * shape.depth) - len(variant.skip_blocks)
+        skipped = variant.skip_blocks + (choose_blocks(more_blocks) if more_blocks > 0 else ())
+        variant = dataclasses.replace(variant, mlp_share=mlp_share, skip_blocks=tuple(sorted(skipped)))
+        if not try_variant(variant, len(prunings) - number):
+            return
 
 
 def explore_student(

@@ -11,10 +11,11 @@ from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.options import Budget
 from czsl_core.vocabulary import Vocabulary
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity
-from czsl_export.search.agreement import expected_drop
 from czsl_export.search.candidates import Candidate
+from czsl_export.search.estimates import expected_drop, soft_merit
 from czsl_export.search.measure import CandidateMeasurer, Measurement
 from czsl_export.search.pareto_plot import pareto_front
+from czsl_runtime.calibration import HeldOut
 from czsl_runtime.manifest import Optimized
 from czsl_runtime.scoring.confidence import Confidence
 from czsl_runtime.scoring.scorer import Fusion, Scorer
@@ -193,3 +194,20 @@ def test_the_expected_drop_needs_no_labels_and_is_less_noisy_than_the_measured_o
     assert 0.5 * np.mean(measured) < np.mean(expected) < np.mean(measured)
     assert np.std(expected) / np.mean(expected) < 0.5 * np.std(measured) / np.mean(measured)
     assert expected_drop(scorer, metrics, logits, logits) == pytest.approx(0)
+
+
+def test_the_soft_merit_is_fair_to_a_candidate_that_errs_elsewhere_and_sees_a_worse_one():
+    """Each model sees the true pair through noise of its own, and its scores are the true log-probabilities."""
+    matrices = {"pairs": np.eye(4, dtype=np.float32)}
+    seen = np.array([True, False, True, False])
+    scorer = Scorer(Fusion("log", 1, False), VOCABULARY, PAIRS, seen, matrices, confidence=Confidence(1.0, -1e9))
+    random = np.random.default_rng(0)
+    truth = np.arange(8000) % 4
+    run, equal, worse = (
+        (signal * (signal * np.eye(4)[truth] + random.normal(size=(8000, 4))))[:, None].astype(np.float32)
+        for signal in (1.7, 1.7, 1.5)
+    )
+    merits = [soft_merit(scorer, HeldOut.of(queries, PAIRS[truth])) for queries in (run, equal, worse)]
+    assert merits[1] / merits[0] == pytest.approx(1, abs=0.03)
+    assert merits[2] / merits[0] < 0.9
+    assert expected_drop(scorer, scorer.sweep(run, PAIRS[truth]).metrics(), run, equal) > 0.05

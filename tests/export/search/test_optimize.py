@@ -19,6 +19,7 @@ from czsl_runtime.bundle import Bundle
 from czsl_train import distill
 from czsl_train.model import Model
 from czsl_train.run import Run
+from czsl_train.training import distillation
 
 
 def explored(shape, passes):
@@ -37,18 +38,30 @@ def test_a_vit_shrinks_and_then_drops_blocks_until_each_fails():
     assert tried == ["98 px", "84 px", "98 px, depth 9", "98 px, depth 8"]
 
 
-@pytest.mark.parametrize(("passing", "tried_count"), [(0, 1), (3, 4), (5, 5)])
-def test_self_distillation_shrinks_and_then_prunes_until_a_step_fails(passing, tried_count):
-    steps = ["160 px", "128 px", "96 px", "96 px, 50% MLP", "96 px, 50% MLP, 3 of the blocks skipped"]
+PRUNED = ["96 px, 50% MLP, 3 of the blocks skipped", "96 px, 25% MLP, 4 of the blocks skipped"]
+
+
+@pytest.mark.parametrize(
+    ("points", "verdicts", "steps", "followers"),
+    [
+        (0, [True] * 5, ["160 px", "128 px", "96 px", *PRUNED], [4, 3, 2, 1, 0]),
+        (1, [True, False], ["128 px", "96 px"], [3, 2]),
+        (2, [True, False], ["96 px", PRUNED[0]], [2, 1]),
+        (2, [False, True], ["96 px", "128 px"], [2, 1]),
+        (2, [False] * 3, ["96 px", "128 px", "160 px"], [2, 1, 0]),
+        (2, [None], ["96 px"], [2]),
+    ],
+)
+def test_self_distillation_starts_at_the_size_that_the_budget_suggests(points, verdicts, steps, followers):
     tried = []
 
-    def try_variant(variant):
-        tried.append(variant.name)
-        return len(tried) <= passing
+    def try_variant(variant, count):
+        tried.append((variant.name, count))
+        return verdicts[len(tried) - 1]
 
     shape = EncoderShape(12, 16, is_prunable=True)
-    explore_self(EncoderSpec("a", 224), shape, try_variant, lambda count: tuple(range(count)))
-    assert tried == steps[:tried_count]
+    explore_self(EncoderSpec("a", 224), shape, try_variant, lambda count: tuple(range(count, 2 * count)), points)
+    assert tried == list(zip(steps, followers, strict=True))
 
 
 def test_a_size_that_fails_is_followed_by_larger_ones():
@@ -94,7 +107,7 @@ def searched(runs, shapes, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         backbone = Run.open(runs("clip")).record.config.backbone
         only = EncoderSpec(backbone, image_size=24, blocks=1, merge_before=(0,))
-        patch.setattr("czsl_export.search.generate.explore_self", lambda _, __, try_variant, ___: try_variant(only))
+        patch.setattr("czsl_export.search.generate.explore_self", lambda _, __, try_variant, *___: try_variant(only))
         return optimize(
             runs("clip"),
             shapes,
@@ -145,6 +158,28 @@ def test_ctrl_c_ends_the_search_and_keeps_what_it_found(runs, shapes, tmp_path, 
     result = optimize(runs("resnet"), shapes, tmp_path / "b", seconds=0.02)
     assert len(result.trials) == 2
     assert result.untried["32 px"] == "The search was stopped."
+    assert [path.name for path in tmp_path.iterdir()] == ["b"]
+
+
+def test_a_stopped_search_goes_on_where_it_was(runs, shapes, tmp_path, monkeypatch):
+    run = runs("clip")
+    monkeypatch.setattr("czsl_export.search.space._SELF_SIZE_COSTS", {0.72: 0, 0.5: 200})
+    monkeypatch.setattr("czsl_export.search.space._SELF_PRUNING", ())
+    monkeypatch.setitem(distillation._VALIDATED_SELF_DEFAULTS, "epochs", 2)
+    monkeypatch.setitem(distillation._VALIDATED_SELF_DEFAULTS, "min_epoch_steps", 0)
+    monkeypatch.setattr("czsl_export.search.generate._FAST_PRECISIONS", {"cpu": ("fp32",)})
+    trained = []
+
+    def stop_once(epoch, record):
+        trained.append((record.config.image_size, epoch.epoch))
+        if len(trained) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("czsl_train.training.fit._log_epoch", stop_once)
+    options = {"backend": "onnx-cpu", "max_auc_drop": 100, "seconds": 0.02, "force": True}
+    assert optimize(run, shapes, tmp_path / "b", **options).untried == {"16 px": "The search was stopped."}
+    assert len(optimize(run, shapes, tmp_path / "b", **options).trials) == 3
+    assert trained == [(24, 1), (24, 2), (16, 1), (16, 2)]
     assert [path.name for path in tmp_path.iterdir()] == ["b"]
 
 
