@@ -122,7 +122,7 @@ def train_run(
     distributed.init_process_group(device)
     with distributed.main_process_first():
         model = _build_model(dataset, more_photos, config, method, method_code, previous)
-    # None of these affects what is learned, so a resumed run may be given them anew.
+    # None of these affects what is learned, so they may come after the model is built.
     model.record = dataclasses.replace(model.record, decide=decide or (previous.record.decide if previous else None))
     if listed_pairs is not None:
         model.task = dataclasses.replace(model.task, listed_pairs=listed_pairs)
