@@ -78,6 +78,9 @@ def test_a_cpu_fine_tunes_in_the_checked_precision(model, pictures, factor, dtyp
     source.prepare(pictures, ())
     next(source.for_training([pictures[:2]], [[0, 1]]))
     assert model.dtypes[-1] == dtype
+    source.queries(pictures[:2])
+    assert model.dtypes[-1] == torch.float32  # the stem
+    assert not torch.is_autocast_enabled("cpu")
 
 
 def test_a_fine_tuned_encoder_runs_once_for_each_validation(model, pictures):

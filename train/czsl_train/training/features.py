@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -25,7 +25,7 @@ _EVALUATION_BATCH = 32
 # How many values of a fine-tuned encoder's features are kept, so that a method's tuning need not run it again.
 _MAX_KEPT_VALUES = 1 << 27
 # On a CPU, flash attention's backward pass in bf16 is slower than the plain one, which small images have room for.
-_MAX_PLAIN_ATTENTION_PIXELS = 160 * 160
+_MAX_PLAIN_PIXELS = 160 * 160
 _SLOW_PASS_ADVICE = "Later runs reuse it. For a quick first try, at some cost in accuracy, add --backbone small."
 _SINGLE_PROCESS = Distributed()
 
@@ -54,7 +54,7 @@ class FeatureSource:
         `others` are photos that will only be evaluated. The processes of each machine share the work.
         """
         if self._may_use_16_bits:
-            precision = choose_precision([*training, *others], self._model.device, self._open_cache)
+            precision = choose_precision([*training, *others], self._model.device, self._encode_sample)
             self._cache = self._open_cache(precision)
         photos = others if self._augment else [*training, *others]
         setup = self._model.method.setup
@@ -117,14 +117,30 @@ class FeatureSource:
                 pooled, tokens = model.tower(pixels)
             yield Features(pooled.float(), tokens.float())
 
-    def _arithmetic(self) -> AbstractContextManager[object]:
+    def _encode_sample(self, photos: Sequence[Path], precision: torch.dtype) -> Features:
+        self._cache = self._open_cache(precision)
+        self._cache.fill(photos)
+        with torch.no_grad():
+            (features,) = self._cache.batches([photos]) if self._is_frozen else self._compute([photos])
+        return features
+
+    @contextmanager
+    def _arithmetic(self) -> Iterator[None]:
         """Enter the precision that `prepare` chose, or while the encoder learns on a GPU, the one for gradients."""
         model = self._model
         is_learning = not self._is_frozen and torch.is_grad_enabled() and model.training
         dtype = (autocast_dtype(model.device) if is_learning else None) or self._cache.precision
-        contexts = ExitStack()
-        contexts.enter_context(computing_in(dtype, model.device))
-        is_small = math.prod(model.backbone.preprocessing.shape) <= _MAX_PLAIN_ATTENTION_PIXELS
-        if is_learning and is_small and model.device.type == "cpu" and dtype == torch.bfloat16:
-            contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
-        return contexts
+        is_cpu_bf16 = model.device.type == "cpu" and dtype == torch.bfloat16
+        with ExitStack() as contexts:
+
+            def start_rounding(*_: object) -> None:
+                contexts.enter_context(computing_in(dtype, model.device))
+
+            if is_cpu_bf16 and not (self._is_frozen or is_learning):
+                # On small images, most of bf16's error arises up to the end of the first block.
+                contexts.enter_context(model.tower.blocks()[0].register_forward_hook(start_rounding))
+            else:
+                start_rounding()
+            if is_cpu_bf16 and is_learning and math.prod(model.backbone.preprocessing.shape) <= _MAX_PLAIN_PIXELS:
+                contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
+            yield

@@ -9,7 +9,7 @@ import torch
 from czsl_core.log import log
 from czsl_train.backbones.base import Features
 from czsl_train.devices import inference_dtype
-from czsl_train.training.feature_cache import PRECISION_NAMES, FeatureCache, NotFiniteError
+from czsl_train.training.feature_cache import PRECISION_NAMES, NotFiniteError
 
 _SAMPLE_PHOTOS = 16
 # With fewer, encoding the sample twice would take much of what 16 bits save.
@@ -19,28 +19,21 @@ _TOLERANCE = 0.05
 
 
 def choose_precision(
-    photos: Sequence[Path], device: torch.device, open_cache: Callable[[torch.dtype], FeatureCache]
+    photos: Sequence[Path], device: torch.device, encode: Callable[[Sequence[Path], torch.dtype], Features]
 ) -> torch.dtype:
     """Compare a sample of the photos in both precisions, and log the choice.
 
-    The sample depends only on the set of photos, and is cached. So a later run chooses alike, and at no cost.
+    The sample depends only on the set of photos, so a later run chooses alike.
     """
     dtype = inference_dtype(device)
     if dtype == torch.float32 or len(photos) < _MIN_PHOTOS:
         return torch.float32
     ordered = sorted(set(photos))
     sample = [ordered[index] for index in np.linspace(0, len(ordered) - 1, _SAMPLE_PHOTOS, dtype=int)]
-
-    def encode(precision: torch.dtype) -> Features:
-        cache = open_cache(precision)
-        cache.fill(sample)
-        (features,) = cache.batches([sample])
-        return features
-
     name = PRECISION_NAMES[dtype]
-    reference = encode(torch.float32)
+    reference = encode(sample, torch.float32)
     try:
-        error = _rms_error(encode(dtype), reference)
+        error = _rms_error(encode(sample, dtype), reference)
     except NotFiniteError:
         log.info("The image encoder overflows in %s, so it runs in fp32", name)
         return torch.float32
