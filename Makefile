@@ -51,8 +51,8 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 
 $(VENV)-oldest/.installed: pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(@D)
-	$(PYTHON) benchmarks/scripts/floors.py base cpu heif gpu gpu-cu12 tensorrt tensorrt-cu12 tensorrt-rtx-cu12 > $(@D)/floors.txt
-	$(@D)/bin/python -m pip install -c $(@D)/floors.txt -e '.[cpu,heif]' cuda-bindings hypothesis opencv-python-headless pytest
+	$(PYTHON) benchmarks/scripts/floors.py base cpu heif serve gpu gpu-cu12 tensorrt tensorrt-cu12 tensorrt-rtx-cu12 > $(@D)/floors.txt
+	$(@D)/bin/python -m pip install -c $(@D)/floors.txt -e '.[cpu,heif,serve]' cuda-bindings hypothesis opencv-python-headless pytest
 	touch $@
 
 # Apart, because these libraries need a later numpy than the runtime does.

@@ -16,6 +16,7 @@ from czsl_export.inference.load_model import open_predictor
 from czsl_export.search.select import pick
 from czsl_export.verify import verify
 from czsl_runtime import Answer, EngineOptions, Frame, Prediction, Predictor, build
+from czsl_runtime.server import serve
 from czsl_train import Epoch, TrainConfig, distill, train
 from czsl_train.trust import trust
 
@@ -54,6 +55,7 @@ __all__ = [
     "relabel",
     "report",
     "reproduce",
+    "serve",
     "split",
     "train",
     "trust",

@@ -7,7 +7,7 @@ from czsl_core.types import StrPath
 from czsl_core.vocabulary import Vocabulary
 from czsl_export.inference.load_model import open_run_or_bundle
 from czsl_runtime.bundle import Bundle
-from czsl_train.run import Run
+from czsl_train.run import RUN_FORMAT, Run
 
 
 def describe(model: StrPath) -> dict[str, Any]:
@@ -39,6 +39,7 @@ def _describe_bundle(bundle: Bundle) -> dict[str, Any]:
         words_in_use = asdict(Vocabulary.of(named_pairs))
     return {
         "kind": "bundle",
+        "model": bundle.id,
         "pairs": len(scorer.pairs),
         "seen_pairs": int(scorer.seen.sum()),
         "width": scorer.width,
@@ -53,6 +54,7 @@ def _describe_run(run: Run) -> dict[str, Any]:
     task = run.task()
     return {
         "kind": "run",
+        "model": RUN_FORMAT.identify(run.folder),
         "pairs": len(task.known_pairs),
         "listed_pairs": len(task.listed_pairs),
         "background_photos": len(task.background) + len(task.background_photos),

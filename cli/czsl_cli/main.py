@@ -27,7 +27,7 @@ _COMMANDS_BY_TASK: dict[str, list[Callable[..., None]]] = {
     "From photos to predictions": [train.demo, data.check, train.train, export.export, predict.predict],
     "Measuring accuracy": [evaluate.evaluate, evaluate.report, data.split, train.reproduce],
     "Making it fast": [optimize.optimize, optimize.pick, train.distill, speed.bench, speed.compare],
-    "Deploying": [diagnose.doctor, export.build, diagnose.verify, export.relabel, diagnose.inspect],
+    "Deploying": [predict.serve, diagnose.doctor, export.build, diagnose.verify, export.relabel, diagnose.inspect],
 }
 for task, commands in _COMMANDS_BY_TASK.items():
     for command in commands:

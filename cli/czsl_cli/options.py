@@ -58,8 +58,10 @@ Threads = Annotated[
 BitDepth = Annotated[int | None, typer.Option(min=8, max=16, metavar="N", help="The bits in use in 16-bit images.")]
 Backend = Annotated[str, typer.Option(help="auto, onnx-cpu, onnx-cuda, tensorrt or tensorrt-rtx.")]
 BatchSize = Annotated[int, typer.Option(min=1, max=MAX_COUNT, help="Images per batch.")]
+MinConfidence = Annotated[float, typer.Option(help="From 0 to 1. Below it, the answer is unsure.")]
 Split = Annotated[str, typer.Option(help="train, val or test.")]
 
 Reading = Annotated[dict[str, Any], Group(ReadOptions, "Reading the data")]
 Engine = Annotated[dict[str, Any], Group(EngineOptions, "GPU engines")]
+Deciding = Annotated[dict[str, Any], Group(Deployment, "Options", only=("decide",))]
 DeploymentFlags = Annotated[dict[str, Any], Group(Deployment, "What the bundle answers")]

@@ -14,3 +14,7 @@ MAX_THREADS = 1024
 MAX_COUNT = 2**31 - 1  # of anything that a flag counts
 MAX_FOLDS = 100
 MAX_BATCH_SIZE = 1024  # images that are preprocessed and held at once
+MAX_REQUEST_BYTES = 20_000_000  # of the body of a request to `serve`
+MAX_REQUEST_BOXES = 256
+MAX_WAITING_REQUESTS = 64
+DEFAULT_COLLECT_MB = 500  # of the folder of unsure images

@@ -11,6 +11,7 @@ else:
     Array = Any  # the command line reads this module before it may import numpy
 StrPath = str | os.PathLike[str]
 NamedPair = tuple[str, str]  # (state, object), such as ("sliced", "apple")
+Box = tuple[int, int, int, int]  # left, top, right and bottom, in pixels
 Kind = Literal["state", "object"]
 # The part of an answer that is acted on.
 Decide = Literal["pair", "state", "object"]

@@ -23,7 +23,7 @@ from czsl_export.gpu_encoder import Reference, add_gpu_encoder
 from czsl_export.graph.convolutions import convert_to_convolutions
 from czsl_export.graph.encoder import EncoderGraph, encoder_graph
 from czsl_export.graph.scorer import SCORER_VERSION, write_scorer_graphs
-from czsl_export.inference.deployment import deployed_scorer
+from czsl_export.inference.deployment import appearance_of, deployed_scorer
 from czsl_export.inference.torch_backend import TorchBackend
 from czsl_export.parity import Answers, Photos, check_parity, measure_parity, require_passed
 from czsl_export.quantization.fp16 import convert_to_fp16
@@ -189,6 +189,7 @@ class BundleWriter:
             frame_size=self._frame_size,
             listed_pairs=scorer.listed,
             has_folds=self._run.has_folds,
+            appearance=appearance_of(self._run),
         )
         return scorer, manifest
 

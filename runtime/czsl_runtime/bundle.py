@@ -80,6 +80,7 @@ class Bundle(StoredModel):
         checksums: Each file's SHA-256, by name.
         stamp: What its files were before they were verified. None while it is being written.
         encoder: The file of the image encoder that `manifest` describes.
+        id: What its answers give as their `model`. None while it is being written.
     """
 
     folder: Path
@@ -88,6 +89,7 @@ class Bundle(StoredModel):
     scorer: Scorer
     stamp: Stamp | None = None
     encoder: str = ENCODER
+    id: str | None = None
 
     @classmethod
     def open(cls, folder: StrPath) -> "Bundle":
@@ -109,7 +111,9 @@ class Bundle(StoredModel):
                     f"{path / name} reads '{min(foreign)}', which is not part of the bundle. Export it again."
                 )
         try:
-            bundle = cls(path, manifest, checksums, _load_scorer(path, manifest), stamp)
+            bundle = cls(
+                path, manifest, checksums, _load_scorer(path, manifest), stamp, id=BUNDLE_FORMAT.identify(path)
+            )
         finally:
             _require_stamp(path, stamp)
         if problem := _impossible_value(manifest, bundle.scorer):
@@ -231,6 +235,8 @@ def _impossible_value(manifest: Manifest, scorer: Scorer) -> str | None:
         return f"has a top_k of {manifest.top_k}, for {len(scorer.pairs)} pairs"
     if scorer.rejection and not scorer.rejection.suits(scorer.width):
         return "has a rejection that does not fit its embeddings"
+    if manifest.appearance and not manifest.appearance.is_whole:
+        return "has an incomplete appearance"
     numbers = {"bias": scorer.bias, **(vars(scorer.confidence) if scorer.confidence else {})}
     numbers |= {f"recall offset for {recall.state}": recall.offset for recall in manifest.calibration.recalls}
     for name, number in numbers.items():

@@ -65,15 +65,22 @@ class InputReader:
             return swap_red_and_blue(pixels)  # after resizing, when there is least to copy
         return pixels
 
-    def crops(self, source: ImageSource, boxes: ArrayLike, bgr: bool) -> Iterator[list[Any]]:
-        """Yield lists of an image's crops, ready to be taken. The GPU gets the image once for each list."""
+    def crops(self, source: ImageSource, boxes: ArrayLike, bgr: bool) -> Iterator[tuple[list[Any], list[list[int]]]]:
+        """Yield lists of an image's crops, ready to be taken, with their edges. The GPU gets the image once a list."""
         image = self._view(source)
         if not (self._gpu and self._gpu.takes(image)):
             yield crop_boxes(image, boxes, self._preprocessing)
             return
         height, width = (image.height, image.width) if isinstance(image, DeviceArray) else image.shape[:2]
         for edges in batched(pixel_edges(boxes, width, height), MAX_CROPS):
-            yield self._gpu.preprocess(image, bgr, edges)
+            yield self._gpu.preprocess(image, bgr, edges), edges
+
+    def on_host(self, pixels: Pixels) -> Array:
+        """Return a preprocessed image as an array, which downloads one that is on the GPU."""
+        if isinstance(pixels, DevicePixels):
+            assert self._gpu is not None
+            return self._gpu.download(pixels)
+        return pixels
 
     def _view(self, source: ImageSource) -> Any:
         if self._gpu:

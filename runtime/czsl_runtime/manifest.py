@@ -8,6 +8,7 @@ from czsl_core.metrics.bootstrap import AucDrop
 from czsl_core.types import Array, World
 from czsl_core.vocabulary import Descriptions, Vocabulary
 from czsl_runtime.calibration import Calibration
+from czsl_runtime.calibration.appearance import Appearance
 from czsl_runtime.frame_size import FrameSize
 from czsl_runtime.scoring.pair_matrix import ScorerForm
 from czsl_runtime.scoring.scorer import Fusion
@@ -153,6 +154,7 @@ class Manifest:
     listed_pairs: bool = False
     has_folds: bool = False
     gpu_encoder: GpuEncoder | None = None
+    appearance: Appearance | None = None
 
     @property
     def trained_vocabulary(self) -> Vocabulary:

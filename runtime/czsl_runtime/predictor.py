@@ -3,11 +3,12 @@
 import itertools
 import os
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,20 +16,28 @@ from numpy.typing import ArrayLike
 from czsl_core.errors import CzslError, ImageError
 from czsl_core.images.decoding import ImageSource
 from czsl_core.images.prefetch import batched, prefetch_map
+from czsl_core.limits import MAX_BATCH_SIZE
 from czsl_core.options import EngineOptions
-from czsl_core.types import NamedPair, StrPath
+from czsl_core.options.deployment import check_decide
+from czsl_core.types import Array, Decide, NamedPair, StrPath
 from czsl_runtime.backends.base import Outputs
 from czsl_runtime.backends.device_arrays import is_array
 from czsl_runtime.backends.registry import GPU_BACKENDS
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.drift import DriftWatch
 from czsl_runtime.inputs import InputReader, Pixels, Taken
-from czsl_runtime.media.sources import check_sources, frame_groups
+from czsl_runtime.media.sources import FrameGroups, check_sources, frame_groups, limited
 from czsl_runtime.media.video import Frame
-from czsl_runtime.results import Answer, build_answers, check_min_confidence
+from czsl_runtime.objects.counting import ObjectCounter
+from czsl_runtime.objects.locator import Detector, Locator, Scene
+from czsl_runtime.results import Answer, FrameResult, build_answers, check_min_confidence
 from czsl_runtime.scoring.restriction import Restriction, count_allowed
 from czsl_runtime.session import DEFAULT_BATCH, Session, check_batch_size
 
 T = TypeVar("T")
+
+# A GPU answers faster than its images could be downloaded and watched for drift, so only one in this time is.
+_GPU_WATCH_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,7 @@ class Predictor:
         engine: Options for the backends.
         threads: The CPU threads of `onnx-cpu`. The default respects affinity, a container's quota and OMP_NUM_THREADS.
         bit_depth: How many bits of a 16-bit image are in use, if that differs from the photos that were trained on.
+        decide: Whether `unsure` is about the "pair", the "state" or the "object". By default, as it was exported.
 
     Raises:
         CzslError: The bundle is damaged, or the backend cannot run it.
@@ -103,11 +113,13 @@ class Predictor:
         engine: EngineOptions | None = None,
         threads: int | None = None,
         bit_depth: int | None = None,
+        decide: Decide | None = None,
     ) -> None:
+        check_decide(decide)
         if threads is not None:
             engine = replace(engine or EngineOptions(), threads=threads)
         session = Session.of(Bundle.open(bundle), backend, engine)
-        self._attach(session.with_bit_depth(bit_depth))
+        self._attach(session.with_bit_depth(bit_depth).deciding(decide))
 
     @classmethod
     def from_session(cls, session: Session) -> "Predictor":
@@ -128,6 +140,16 @@ class Predictor:
         """The name of the backend in use, which tells what `auto` chose."""
         return self._session.backend.name
 
+    @property
+    def model(self) -> str | None:
+        """The id of the bundle, which each answer has too."""
+        return self._session.model
+
+    @property
+    def drift(self) -> dict[str, str] | None:
+        """How recent images are unlike the model's photos, by kind, or None if it keeps no summary of them."""
+        return None if self._watch is None else dict(self._watch.changes)
+
     def predict(
         self,
         images: Iterable[ImageSource],
@@ -144,7 +166,7 @@ class Predictor:
             top_k: How many pairs to return for each.
             batch_size: How many images the backend gets at once.
             bgr: Whether arrays are in OpenCV's channel order. Files and PIL images are not affected.
-            min_confidence: An answer is also marked `unsure` if its top pair's confidence is below this.
+            min_confidence: An answer is also marked `unsure` if the confidence of its `decision` is below this.
 
         Returns:
             One answer for each image, in order.
@@ -174,7 +196,7 @@ class Predictor:
 
         Args:
             image: The whole image.
-            boxes: [N, 4]: left, top, right and bottom, in pixels.
+            boxes: [N, 4]: left, top, right and bottom, in pixels. Or anything that has those as `xyxy`.
             top_k: As in `predict`.
             batch_size: As in `predict`.
             bgr: As in `predict`.
@@ -188,8 +210,13 @@ class Predictor:
             CzslError: A box or another argument is invalid, or the backend fails.
         """
         request = self._request(top_k, batch_size, bgr, min_confidence, copies_arrays=False)
-        groups = self._reader.crops(image, boxes, bgr)
-        return _without_errors(result for crops in groups for result in self._results_of_images(crops, request))
+        answers = []
+        for crops, edges in self._reader.crops(image, boxes, bgr):
+            results = _without_errors(self._results_of_images(crops, request))
+            for answer, (left, top, right, bottom) in zip(results, edges, strict=True):
+                answer.box = (left, top, right, bottom)
+            answers += results
+        return answers
 
     def stream(
         self,
@@ -235,8 +262,9 @@ class Predictor:
         *,
         every: int = 1,
         min_confidence: float = 0.0,
+        **objects: Any,
     ) -> Generator[tuple[Frame, Answer | ImageError], None, None]:
-        """Predict for every frame of some files, folders, globs, videos or a camera.
+        """Predict for every frame, or every object, of some files, folders, globs, videos or a camera.
 
         A camera gives its newest frame each time that the caller asks for another result.
 
@@ -246,19 +274,63 @@ class Predictor:
             batch_size: As in `predict`.
             every: Use one in this many frames of a video file.
             min_confidence: As in `predict`.
+            objects: `roi`, `find`, `boxes`, `count` and `limit`, as in `scan_frames`.
 
         Returns:
-            A generator of each frame with its answer or its error. Closing it releases the camera.
+            A generator of each answer or error with its frame. Closing it releases the camera.
 
         Raises:
             CzslError: An argument is invalid.
+        """
+        frames = self.scan_frames(sources, top_k, batch_size, every=every, min_confidence=min_confidence, **objects)
+        return _one_by_one(frames)
+
+    def scan_frames(
+        self,
+        sources: Iterable[StrPath],
+        top_k: int = 5,
+        batch_size: int = DEFAULT_BATCH,
+        *,
+        every: int = 1,
+        min_confidence: float = 0.0,
+        roi: Sequence[float] | None = None,
+        find: ImageSource | None = None,
+        boxes: StrPath | Detector | None = None,
+        count: bool = False,
+        limit: int | None = None,
+    ) -> Generator[FrameResult, None, None]:
+        """Do what `scan` does, and give each frame's answers as one list, which is empty if it has no object.
+
+        Args:
+            sources: As in `scan`.
+            top_k: As in `predict`.
+            batch_size: As in `predict`. A frame's objects are always one batch.
+            every: As in `scan`.
+            min_confidence: As in `predict`.
+            roi: Look only here: left, top, right and bottom, in pixels.
+            find: An image of the empty scene. What differs from it is an object.
+            boxes: A detector's file or folder, or a function from an RGB array to what `predict_boxes` takes.
+            count: Follow the objects, and answer once for each, with the frame of its last view.
+            limit: Stop after this many frames.
+
+        Returns:
+            A generator of each frame with its answers or its error. Closing it releases the camera.
+
+        Raises:
+            CzslError: An argument is invalid, or `find` or `boxes` cannot be read.
         """
         if isinstance(sources, (str, os.PathLike)):
             raise CzslError("Pass a list of sources, even for one: scan([source]).")
         names = [os.fspath(source) for source in sources]
         check_sources(names, every)
         request = self._request(top_k, batch_size, bgr=False, min_confidence=min_confidence, copies_arrays=False)
-        return self._scan(names, every, request)
+        has_objects = find is not None or boxes is not None
+        if count and not has_objects:
+            raise CzslError("--count follows objects, so it needs --find or --boxes to say where they are.")
+        groups = limited(frame_groups(names, every), limit)
+        if has_objects or roi is not None:
+            return self._scan_objects(groups, Locator(self._session.preprocessing, roi, find, boxes), count, request)
+        return self._scan(groups, request)
 
     def restrict(
         self,
@@ -306,6 +378,8 @@ class Predictor:
         self._process_id = os.getpid()
         self._restriction = Restriction.of(session.scorer)
         self._restriction_lock: threading.Lock = threading.Lock()
+        self._watch = DriftWatch(session.appearance, session.scorer) if session.appearance else None
+        self._next_watch = 0.0
 
     def _is_inherited_gpu(self) -> bool:
         """Tell whether this process was forked after a GPU backend opened. CUDA does not survive that."""
@@ -327,12 +401,23 @@ class Predictor:
         with_queries = rejects_by_queries or top_k > self._session.backend.top_k
         return _Request(top_k, batch_size, bgr, min_confidence, with_queries, copies_arrays)
 
-    def _scan(
-        self, names: list[str], every: int, request: _Request
-    ) -> Generator[tuple[Frame, Answer | ImageError], None, None]:
-        with closing(frame_groups(names, every)) as groups:
+    def _scan(self, groups: FrameGroups, request: _Request) -> Generator[FrameResult, None, None]:
+        with closing(groups):
             for frames in groups:
-                yield from self._results(frames, lambda frame: frame.image, request)
+                for frame, result in self._results(frames, lambda frame: frame.image, request):
+                    yield frame, result if isinstance(result, ImageError) else [result]
+
+    def _scan_objects(
+        self, groups: FrameGroups, locator: Locator, count: bool, request: _Request
+    ) -> Generator[FrameResult, None, None]:
+        with closing(groups):
+            scenes = ((frame, locator.locate(frame)) for frames in groups for frame in frames)
+            if count:
+                yield from ObjectCounter(lambda views: self._answer_views(views, request)).count(scenes)
+            else:
+                for frame, scene in scenes:
+                    yield frame, answer_scene(self, scene, request.top_k, request.min_confidence)
+        locator.warn_if_unused()
 
     def _results_of_images(self, images: Iterable[ImageSource], request: _Request) -> Iterator[Answer | ImageError]:
         return (result for _, result in self._results(images, lambda image: image, request))
@@ -383,8 +468,9 @@ class Predictor:
             return _readable_pixels(batch)
 
         for outputs in self._session.backend.stream(map(submit, batches), request.with_queries):
-            answers = self._answers(outputs, request)
-            for image in submitted.popleft():
+            batch = submitted.popleft()
+            answers = self._answers(outputs, _readable_pixels(batch), request)
+            for image in batch:
                 if isinstance(image.pixels, ImageError):
                     yield image.item, image.pixels
                     continue
@@ -393,9 +479,10 @@ class Predictor:
                     answer = self._answer_alone(image.pixels, request)
                 yield image.item, answer
 
-    def _answers(self, outputs: Outputs, request: _Request) -> Iterator[Answer]:
-        """Turn one batch's outputs into an answer for each image."""
-        scorer = self._session.scorer
+    def _answers(self, outputs: Outputs, images: Sequence[Pixels], request: _Request) -> Iterator[Answer]:
+        """Turn the outputs for one batch of `images` into an answer for each."""
+        session = self._session
+        scorer = session.scorer
         if request.top_k <= self._session.backend.top_k:
             scores = outputs.scores
             columns = outputs.columns
@@ -405,19 +492,61 @@ class Predictor:
             raise CzslError(f"{self.backend} gave scores that are not finite. Use an fp32 bundle, and run verify.")
         allowed = count_allowed(scores)
         allowed_outputs = Outputs(scores[:, :allowed], columns[:, :allowed], outputs.queries)
-        return build_answers(scorer, allowed_outputs, request.top_k, request.min_confidence)
+        self._watch_for_drift(images, allowed_outputs)
+        return build_answers(
+            scorer, allowed_outputs, request.top_k, request.min_confidence, session.decide, session.model
+        )
+
+    def _watch_for_drift(self, images: Sequence[Pixels], outputs: Outputs) -> None:
+        if self._watch is None:
+            return
+        if self.backend in GPU_BACKENDS:
+            if time.monotonic() < self._next_watch:
+                return
+            self._next_watch = time.monotonic() + _GPU_WATCH_SECONDS
+            images = images[:1]
+        for row, (pixels, column) in enumerate(zip(images, outputs.columns[:, 0].tolist(), strict=False)):
+            queries = None if outputs.queries is None else outputs.queries[row]
+            self._watch.add(self._reader.on_host(pixels), column, queries)
+
+    def _answer_views(self, views: Sequence[Array], request: _Request) -> Answer:
+        """Answer for one object from the mean of its views' embeddings."""
+        session = self._session
+        pixels = _without_errors(self._reader.preprocess(self._reader.take(view, False), False) for view in views)
+        queries = session.backend.infer(pixels, with_queries=True).require_queries().mean(axis=0, keepdims=True)
+        scores, columns = session.scorer.rank(queries, session.backend.top_k, self._restriction.offsets)
+        (answer,) = self._answers(Outputs(scores, columns, queries), pixels[:1], request)
+        return answer
 
     def _answer_alone(self, pixels: Pixels, request: _Request) -> Answer:
         """Run one image, and run it again if `restrict` is called meanwhile."""
         while True:
             restriction = self._restriction
             outputs = self._session.backend.infer([pixels], request.with_queries)
-            (answer,) = self._answers(outputs, request)
+            (answer,) = self._answers(outputs, [pixels], request)
             if restriction is self._restriction:
                 return answer
 
 
-def _without_errors(results: Iterable[Answer | ImageError]) -> list[Answer]:
+def answer_scene(
+    predictor: Predictor, scene: Scene | ImageError, top_k: int, min_confidence: float
+) -> list[Answer] | ImageError:
+    """Answer for all of a frame's objects in one batch."""
+    if isinstance(scene, ImageError):
+        return scene
+    batch_size = min(max(len(scene.boxes), 1), MAX_BATCH_SIZE)
+    return predictor.predict_boxes(scene.image, scene.boxes, top_k, batch_size, min_confidence=min_confidence)
+
+
+def _one_by_one(
+    frames: Generator[FrameResult, None, None],
+) -> Generator[tuple[Frame, Answer | ImageError], None, None]:
+    with closing(frames):
+        for frame, results in frames:
+            yield from [(frame, results)] if isinstance(results, ImageError) else ((frame, each) for each in results)
+
+
+def _without_errors(results: Iterable[T | ImageError]) -> list[T]:
     answers = []
     for result in results:
         if isinstance(result, ImageError):

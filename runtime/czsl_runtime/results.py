@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from czsl_core.errors import CzslError
+from czsl_core.errors import CzslError, ImageError
+from czsl_core.types import Box, Decide
 from czsl_runtime.backends.base import Outputs
+from czsl_runtime.media.video import Frame
 from czsl_runtime.scoring.confidence import likeliest, word_totals
 from czsl_runtime.scoring.scorer import Scorer
 
@@ -55,6 +57,11 @@ class _RankedWords(NamedTuple):
         best, total = likeliest(self.confidences, self.indices)
         return Likeliest(self.names[best], total)
 
+    def of_top_pair(self) -> Likeliest:
+        top = self.indices[0]
+        total = None if self.confidences is None else word_totals(self.confidences, self.indices)[top]
+        return Likeliest(self.names[top], total)
+
     def probabilities(self) -> dict[str, float] | None:
         if self.confidences is None:
             return None
@@ -68,7 +75,11 @@ class Answer(list[Prediction]):
     Attributes:
         state: The most probable state, which need not be the top pair's.
         object: The most probable object, likewise.
-        unsure: Whether the image is rejected as irrelevant, or its top pair's confidence is below `min_confidence`.
+        decide: Whether the "pair", the "state" or the "object" is acted on.
+        unsure: Whether the image is rejected as irrelevant, or the confidence of `decision` is below `min_confidence`.
+        model: The id of the bundle that answered.
+        box: Left, top, right and bottom in pixels, if the answer is for a part of the image.
+        track: The object's number, if objects are counted.
     """
 
     def __init__(
@@ -76,14 +87,26 @@ class Answer(list[Prediction]):
         predictions: Iterable[Prediction],
         state: Likeliest,
         obj: Likeliest,
-        unsure: bool,
         words: tuple[_RankedWords, _RankedWords],
+        decide: Decide,
+        model: str | None,
     ) -> None:
         super().__init__(predictions)
         self.state = state
         self.object = obj
-        self.unsure = unsure
+        self.decide = decide
+        self.unsure = False
+        self.model = model
+        self.box: Box | None = None
+        self.track: int | None = None
         self._states, self._objects = words
+
+    @property
+    def decision(self) -> Likeliest:
+        """What is acted on: the top pair as "state object", or `state`, or `object`."""
+        if self.decide == "pair":
+            return Likeliest(f"{self[0].state} {self[0].object}", self[0].confidence)
+        return self.state if self.decide == "state" else self.object
 
     @property
     def states(self) -> dict[str, float] | None:
@@ -101,13 +124,20 @@ class Answer(list[Prediction]):
         Returns:
             What `predict --json` prints of it.
         """
+        place = {"track": self.track, "box": self.box and list(self.box)}
         return {
+            **{key: value for key, value in place.items() if value is not None},
             "predictions": [asdict(prediction) for prediction in self],
             "state": asdict(self.state),
             "object": asdict(self.object),
             "unsure": self.unsure,
             "states": self.states,
+            "model": self.model,
         }
+
+
+# A frame with the answer for each of its objects, or with the error that it gave.
+FrameResult = tuple[Frame, list[Answer] | ImageError]
 
 
 def check_min_confidence(scorer: Scorer, min_confidence: float) -> None:
@@ -121,7 +151,14 @@ def check_min_confidence(scorer: Scorer, min_confidence: float) -> None:
         )
 
 
-def build_answers(scorer: Scorer, outputs: Outputs, top_k: int, min_confidence: float) -> Iterator[Answer]:
+def build_answers(
+    scorer: Scorer,
+    outputs: Outputs,
+    top_k: int,
+    min_confidence: float,
+    decide: Decide = "pair",
+    model: str | None = None,
+) -> Iterator[Answer]:
     """Attach names and confidences to a batch's best scores, and yield each image's answer with its `top_k` pairs.
 
     All K of an image's scores count towards its confidences, whatever `top_k` is.
@@ -138,6 +175,8 @@ def build_answers(scorer: Scorer, outputs: Outputs, top_k: int, min_confidence: 
     all_confidences = (scorer.confidence.of(scores) * relevance[:, None]).tolist() if scorer.confidence else None
     is_rejected = (relevance < _MIN_RELEVANCE).tolist()
     marks_unsure = scorer.rejection is not None and scorer.rejection.marks_unsure
+    # A required recall holds for the top pair's state, so that must be the one that is acted on.
+    follows_top_pair = decide == "state" and scorer.state_offsets is not None
 
     for row, row_scores in enumerate(scores.tolist()):
         states, objects = all_pairs[row]
@@ -149,5 +188,7 @@ def build_answers(scorer: Scorer, outputs: Outputs, top_k: int, min_confidence: 
         ]
         top_states = _RankedWords(state_names, states, confidences)
         top_objects = _RankedWords(object_names, objects, confidences)
-        unsure = (marks_unsure and is_rejected[row]) or (predictions[0].confidence or 0) < min_confidence
-        yield Answer(predictions, top_states.likeliest(), top_objects.likeliest(), unsure, (top_states, top_objects))
+        state = top_states.of_top_pair() if follows_top_pair else top_states.likeliest()
+        answer = Answer(predictions, state, top_objects.likeliest(), (top_states, top_objects), decide, model)
+        answer.unsure = (marks_unsure and is_rejected[row]) or (answer.decision.confidence or 0) < min_confidence
+        yield answer

@@ -47,7 +47,7 @@ def test_json_and_csv_say_the_same(cli, confident_bundle, pictures):
     answer, failure = json_lines(cli(*command, "--json"))
     table = cli(*command, "--csv")
     first, second, failed = csv.DictReader(io.StringIO(table.out))
-    assert list(answer) == ["image", "predictions", "state", "object", "unsure", "states"]
+    assert list(answer) == ["image", "predictions", "state", "object", "unsure", "states", "model"]
     for row, pair in zip((first, second), answer["predictions"], strict=True):
         assert (row["image"], row["state"], row["object"]) == (answer["image"], pair["state"], pair["object"])
         assert float(row["confidence"]) == round(pair["confidence"], 6)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from czsl_benchmarks.accuracy.per_class import OBJECT, STATE, Predictions
+from czsl_benchmarks.accuracy.outcomes import Outcomes
+from czsl_benchmarks.accuracy.per_class import OBJECT, SIDES, STATE, Predictions
 from czsl_core.data.dataset import Dataset
 from czsl_core.errors import CzslError
 from czsl_core.metrics.intervals import sign_test, wilson_interval
@@ -21,7 +22,7 @@ from czsl_train.run import Run
 
 # Two models that are equally good still differ on some photos. One fails the other this often by its accuracy,
 _SIGNIFICANCE = 0.05
-# and at most this often by the recall of any of its states and objects.
+# and at most this often by the recall of any of its states and objects, unless those are what is decided on.
 _CLASS_SIGNIFICANCE = 0.01
 
 
@@ -42,7 +43,7 @@ class ClassComparison:
         kind: "state" or "object".
         name: Its name.
         photos: How many of the compared photos show it.
-        recall: The share of them whose top pair has it, in the new model.
+        recall: The share of them that are taken for it, in the new model.
         old_recall: The same in the old model.
         possible_loss: The largest loss of recall that these photos cannot rule out.
         required: The recall that either model was exported for, if any.
@@ -65,7 +66,7 @@ class Comparison:
 
     Attributes:
         photos: How many those are.
-        accuracy: The new model's accuracy on them.
+        accuracy: The accuracy of the new model's decisions on them.
         old_accuracy: The old model's.
         better: How many only the new model gets right.
         worse: Those that only the old one gets right.
@@ -74,7 +75,9 @@ class Comparison:
         lacking_pairs: The labels that the old model cannot predict.
         lacking_photos: How many photos have one of those, and were not compared.
         possible_loss: The largest loss of accuracy that these photos cannot rule out.
-        classes: The comparison of each state and each object.
+        classes: The comparison of each state and each object, or of only the kind that is decided on.
+        outcomes: What becomes of these photos with the new model.
+        old_outcomes: The same with the old one.
     """
 
     photos: int
@@ -88,15 +91,17 @@ class Comparison:
     lacking_photos: int
     possible_loss: float
     classes: list[ClassComparison]
+    outcomes: Outcomes
+    old_outcomes: Outcomes
 
 
 class _Answer(NamedTuple):
-    """A photo's label and a model's top pair for it, which is None if the model lacks that label."""
+    """A photo's label and a model's pair for it, which is None if the model lacks that label."""
 
     label: NamedPair
     predicted: NamedPair | None
 
-    def is_right(self, side: int | slice = slice(None)) -> bool:
+    def is_right(self, side: int | slice) -> bool:
         return self.predicted is not None and pair_key(self.predicted)[side] == pair_key(self.label)[side]
 
 
@@ -110,7 +115,7 @@ class _Change(NamedTuple):
     possible_loss: float
 
     @classmethod
-    def of(cls, answers: Sequence[tuple[_Answer, _Answer]], side: int | slice = slice(None)) -> "_Change":
+    def of(cls, answers: Sequence[tuple[_Answer, _Answer]], side: int | slice) -> "_Change":
         is_right, was_right = np.array([[answer.is_right(side) for answer in both] for both in answers]).T
         gains, losses = int((is_right & ~was_right).sum()), int((was_right & ~is_right).sum())
         _, most_lost = wilson_interval(losses / len(answers), len(answers))
@@ -139,17 +144,21 @@ def predict_with_old(
     if not len(rows):
         raise CzslError(f"{old.folder} can predict none of these photos' labels, so there is nothing to compare.")
     photos = replace(photos, labels=labels).take(rows)
-    return Predictions.collect(old, session, photos, batch_size)
+    return Predictions.collect(old, session.deciding(new.decide), photos, batch_size)
 
 
-def compare(new: Predictions, old: Predictions, required_recalls: Mapping[str, float]) -> Comparison:
+def compare(
+    new: Predictions, old: Predictions, required_recalls: Mapping[str, float], min_confidence: float = 0.0
+) -> Comparison:
     """Compare on the old model's photos. One whose label the new model lacks counts as its mistake."""
     new_answers = _answers(new)
     by_photo = {path: (new_answers.get(path, _Answer(was.label, None)), was) for path, was in _answers(old).items()}
     answers = list(by_photo.values())
-    change = _Change.of(answers)
-    worse = [WorsePhoto(path, *now) for path, (now, was) in by_photo.items() if was.is_right() and not now.is_right()]
-    classes = _compare_classes(answers, {label_key(state): share for state, share in required_recalls.items()})
+    side = SIDES[new.decide]
+    change = _Change.of(answers, side)
+    worse = [WorsePhoto(path, *now) for path, (now, was) in by_photo.items() if was.is_right(side) > now.is_right(side)]
+    recalls = {label_key(state): share for state, share in required_recalls.items()}
+    classes = _compare_classes(answers, range(2)[side], recalls)
 
     old_pairs = {pair_key(old.scorer.vocabulary.name(pair)) for pair in old.scorer.pairs}
     lacking = [answer.label for answer in new_answers.values() if pair_key(answer.label) not in old_pairs]
@@ -165,25 +174,32 @@ def compare(new: Predictions, old: Predictions, required_recalls: Mapping[str, f
         lacking_photos=len(lacking),
         possible_loss=change.possible_loss,
         classes=classes,
+        outcomes=Outcomes.of(new, min_confidence, by_photo),
+        old_outcomes=Outcomes.of(old, min_confidence),
     )
 
 
 def _answers(predictions: Predictions) -> dict[Path, _Answer]:
     name = predictions.scorer.vocabulary.name
-    rows = zip(predictions.photos.paths, predictions.photos.labels, predictions.top_pairs, strict=True)
+    rows = zip(predictions.photos.paths, predictions.photos.labels, predictions.decided_pairs, strict=True)
     return {path: _Answer(name(label), name(top)) for path, label, top in rows}
 
 
-def _compare_classes(answers: Sequence[tuple[_Answer, _Answer]], recalls: Mapping[str, float]) -> list[ClassComparison]:
+def _compare_classes(
+    answers: Sequence[tuple[_Answer, _Answer]], sides: Sequence[int], recalls: Mapping[str, float]
+) -> list[ClassComparison]:
+    """Compare the recalls on the `sides` that are decided on, and any that are required."""
     by_class = defaultdict(list)
     for now, was in answers:
         for side in (STATE, OBJECT):
-            by_class[side, was.label[side]].append((now, was))
+            if side in sides or (side == STATE and label_key(was.label[side]) in recalls):
+                by_class[side, was.label[side]].append((now, was))
+    significance = (_SIGNIFICANCE if len(sides) == 1 else _CLASS_SIGNIFICANCE) / len(by_class)
     classes = []
     for (side, name), own in sorted(by_class.items()):
         change = _Change.of(own, side)
         required = recalls.get(label_key(name)) if side == STATE else None
-        is_worse = change.p_value < _CLASS_SIGNIFICANCE / len(by_class) or change.share < (required or 0)
+        is_worse = change.p_value < significance or change.share < (required or 0)
         kind = "state" if side == STATE else "object"
         figures = (len(own), change.share, change.old_share, change.possible_loss)
         classes.append(ClassComparison(kind, name, *figures, required, is_worse))

@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from czsl_benchmarks.accuracy.against import Comparison, compare, predict_with_old
 from czsl_benchmarks.accuracy.deployed import Deployed, DeployedAccuracy, PairScore
+from czsl_benchmarks.accuracy.outcomes import Outcomes
 from czsl_benchmarks.accuracy.per_class import OBJECT, STATE, Abstention, ClassScore, Predictions
+from czsl_benchmarks.accuracy.stress import CONDITIONS, Stress
+from czsl_core.data.dataset import Dataset
 from czsl_core.errors import CzslError
 from czsl_core.images.discovery import find_photos
 from czsl_core.metrics import Metrics
 from czsl_core.metrics.intervals import Interval
 from czsl_core.options import ReadOptions
-from czsl_core.options.deployment import check_world
-from czsl_core.types import NamedPair, StrPath, World
+from czsl_core.options.deployment import check_decide, check_world
+from czsl_core.types import Decide, NamedPair, StrPath, World
 from czsl_export.inference.load_model import evaluation_data, labelled_photos, load, open_run_or_bundle
 from czsl_runtime import EngineOptions
 from czsl_runtime.backends.base import Outputs
@@ -23,7 +26,7 @@ from czsl_runtime.bundle import Bundle
 from czsl_runtime.calibration.confidence import CalibrationErrors
 from czsl_runtime.results import check_min_confidence
 from czsl_runtime.scoring.scorer import protocol_scorer
-from czsl_runtime.session import DEFAULT_BATCH
+from czsl_runtime.session import DEFAULT_BATCH, Session
 from czsl_train.run import Run
 
 _DEFAULT_MIN_CONFIDENCES = (0.3, 0.5, 0.7, 0.9)
@@ -58,7 +61,9 @@ class Evaluation:
         per_pair: Each pair's accuracy as deployed.
         caveats: What the figures cannot show, and whether they are poor, in sentences.
         out_of_fold: Whether some photos were trained on, and so were scored by the folds that held them out.
+        outcomes: How many are right, wrong and unsure, at the first of the thresholds that were given.
         against: The comparison with an old model, if one was given.
+        stress: The photos as they are and then under each disturbance, if that was asked for.
     """
 
     metrics: Metrics
@@ -82,7 +87,9 @@ class Evaluation:
     per_pair: list[PairScore]
     caveats: list[str]
     out_of_fold: bool
+    outcomes: Outcomes
     against: Comparison | None = None
+    stress: list[Stress] = field(default_factory=list)
 
 
 def evaluate(
@@ -98,6 +105,8 @@ def evaluate(
     batch_size: int = DEFAULT_BATCH,
     engine: EngineOptions | None = None,
     against: StrPath | None = None,
+    decide: Decide | None = None,
+    stress: bool = False,
     **reading: Any,
 ) -> Evaluation:
     """Measure a model's accuracy on seen and unseen pairs.
@@ -116,6 +125,9 @@ def evaluate(
         batch_size: Photos per inference call.
         engine: Options for the GPU backends.
         against: A run or a bundle to compare with, on the same photos. No error is raised if `model` is worse.
+        decide: Whether `outcomes`, `abstention` and `against` judge the "pair", the "state" or the "object". By
+            default, as the model was trained or exported.
+        stress: Also run the photos under colour casts, wrong exposure, blur and noise.
         reading: The fields of `ReadOptions`: `object_first` and `image_root`.
 
     Returns:
@@ -126,11 +138,10 @@ def evaluate(
             thresholds or irrelevant photos are given for a model with no calibrated confidence.
     """
     check_world(world, feasible)
+    check_decide(decide)
     stored = open_run_or_bundle(model)
     old = None if against is None else open_run_or_bundle(against)
-    # An old model without folds can be judged only on the photos that its split kept from it.
-    use_saved_split = old is not None and not old.has_folds
-    dataset, part = evaluation_data(stored, data, split, ReadOptions.given(data, reading), use_saved_split)
+    dataset, part = evaluation_data(stored, data, split, ReadOptions.given(data, reading), old)
     photos = labelled_photos(stored, dataset, part)
     irrelevant_paths = [] if irrelevant is None else find_photos(Path(irrelevant))
     if irrelevant is not None and not irrelevant_paths:
@@ -138,19 +149,47 @@ def evaluate(
     if isinstance(stored, Bundle):
         protocol_scorer(stored.scorer, world, photos.pairs)  # fail before the slow part
 
-    with closing(load(stored, backend, engine, feasible)) as session:
+    with closing(load(stored, backend, engine, feasible).deciding(decide)) as session:
         if min_confidences or irrelevant_paths:  # both need a calibrated confidence
             for threshold in min_confidences or _DEFAULT_MIN_CONFIDENCES:
                 check_min_confidence(session.scorer, threshold)
         predictions = Predictions.collect(stored, session, photos, batch_size)
         irrelevant_outputs = session.infer_all(irrelevant_paths, batch_size) if irrelevant_paths else None
-    evaluation = evaluate_predictions(predictions, split, world, min_confidences, irrelevant_outputs)
+        evaluation = evaluate_predictions(predictions, split, world, min_confidences, irrelevant_outputs)
+        threshold = evaluation.outcomes.min_confidence
+        if stress:
+            evaluation = replace(evaluation, stress=_stress(stored, session, predictions, threshold, batch_size))
     if old is None:
         return evaluation
+    comparison = compare_with_old(stored, predictions, old, dataset, part, threshold, backend, engine, batch_size)
+    return replace(evaluation, against=comparison)
+
+
+def compare_with_old(
+    new: Run | Bundle,
+    predictions: Predictions,
+    old: Run | Bundle,
+    dataset: Dataset,
+    split: str,
+    min_confidence: float,
+    backend: str,
+    engine: EngineOptions | None,
+    batch_size: int = DEFAULT_BATCH,
+) -> Comparison:
+    """Run an old model on the photos that a new one has `predictions` for, and compare them."""
     with closing(load(old, backend if isinstance(old, Bundle) else "auto", engine)) as session:
-        earlier = predict_with_old(old, session, predictions, dataset, part, batch_size)
-    required = _required_recalls(old) | _required_recalls(stored)
-    return replace(evaluation, against=compare(predictions, earlier, required))
+        earlier = predict_with_old(old, session, predictions, dataset, split, batch_size)
+    return compare(predictions, earlier, _required_recalls(old) | _required_recalls(new), min_confidence)
+
+
+def _stress(
+    model: Run | Bundle, session: Session, clean: Predictions, min_confidence: float, batch_size: int
+) -> list[Stress]:
+    rows = []
+    for condition, disturb in {"as they are": None, **CONDITIONS}.items():
+        each = Predictions.collect(model, session, clean.photos, batch_size, disturb) if disturb else clean
+        rows.append(Stress(condition, float(each.is_decided_rightly.mean()), Outcomes.of(each, min_confidence)))
+    return rows
 
 
 def _required_recalls(model: Run | Bundle) -> dict[str, float]:
@@ -196,4 +235,5 @@ def evaluate_predictions(
         per_pair=deployed.per_pair(),
         caveats=deployed.caveats(),
         out_of_fold=predictions.held_out.is_out_of_fold,
+        outcomes=Outcomes.of(predictions, min_confidences[0] if min_confidences else 0.0),
     )

@@ -1,6 +1,6 @@
 """A model's predictions on labelled photos, with per-class scores and confidence statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,16 +8,19 @@ import numpy as np
 
 from czsl_core.data.dataset import Split
 from czsl_core.metrics import BiasSweep
-from czsl_core.types import Array
+from czsl_core.types import Array, Decide
 from czsl_runtime.backends.base import Outputs
 from czsl_runtime.calibration import HeldOut, StoredModel
 from czsl_runtime.calibration.confidence import CalibrationErrors
+from czsl_runtime.results import Answer, build_answers
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.session import DEFAULT_BATCH, Session
 
 # The two columns of an array of pairs.
 STATE = 0
 OBJECT = 1
+# The columns that each decision is about.
+SIDES = {"pair": slice(None), "state": slice(STATE, OBJECT), "object": slice(OBJECT, None)}
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Abstention:
     Attributes:
         min_confidence: The threshold. A prediction below it is unsure.
         unsure: The fraction of labelled photos that are unsure.
-        accuracy: Pair accuracy on the other photos, or None if all are unsure.
+        accuracy: The accuracy of the decisions on the other photos, or None if all are unsure.
         irrelevant_unsure: The fraction of irrelevant photos that are unsure, or None if none were given.
     """
 
@@ -65,6 +68,7 @@ class Predictions:
     Attributes:
         outputs: Each photo's top-k scores and columns, and its queries. Those that were trained on are out of fold.
         held_out: The same photos, with a row for each fold that held one out.
+        decide: What is acted on.
     """
 
     scorer: Scorer
@@ -72,20 +76,26 @@ class Predictions:
     photos: Split
     outputs: Outputs
     held_out: HeldOut
+    decide: Decide = "pair"
 
     @classmethod
     def collect(
-        cls, model: StoredModel, session: Session, photos: Split, batch_size: int = DEFAULT_BATCH
+        cls,
+        model: StoredModel,
+        session: Session,
+        photos: Split,
+        batch_size: int = DEFAULT_BATCH,
+        disturb: Callable[[Array], Array] | None = None,
     ) -> "Predictions":
         """Run `model`, which `session` has loaded, on photos in its vocabulary. None of them may be memorised."""
-        outputs = session.infer_all(photos.paths, batch_size)
+        outputs = session.infer_all(photos.paths, batch_size, disturb)
         held_out = model.held_out(photos, outputs.require_queries())
         if held_out.is_out_of_fold:
             rows = held_out.as_deployed(session.scorer)
             scores, columns = rows.rank(session.scorer, session.backend.top_k)
             in_order = np.argsort(rows.photos)
             outputs = Outputs(scores[in_order], columns[in_order], outputs.queries)
-        return cls(session.scorer, session.backend.name, photos, outputs, held_out)
+        return cls(session.scorer, session.backend.name, photos, outputs, held_out, session.decide)
 
     @cached_property
     def top_pairs(self) -> Array:
@@ -96,6 +106,29 @@ class Predictions:
     def correct(self) -> Array:
         """Whether each photo's top-1 pair is its label [N]."""
         return np.all(self.top_pairs == self.photos.labels, axis=1)
+
+    @cached_property
+    def decided_pairs(self) -> Array:
+        """`top_pairs`, with the state or the object that is decided on as `predict` gives it."""
+        pairs = self.top_pairs.copy()
+        if self.decide != "pair":
+            find = self.scorer.vocabulary.find
+            pairs[:, SIDES[self.decide]] = [[find(self.decide, answer.decision.name)] for answer in self._answers]
+        return pairs
+
+    @cached_property
+    def is_decided_rightly(self) -> Array:
+        """Whether each photo's decision is right [N], unsure or not."""
+        return np.all((self.decided_pairs == self.photos.labels)[:, SIDES[self.decide]], axis=1)
+
+    def is_unsure(self, min_confidence: float, outputs: Outputs | None = None) -> list[bool]:
+        """Tell which photos `predict` marks unsure at a threshold, or which of other photos' `outputs`."""
+        answers = self._answers if outputs is None else build_answers(self.scorer, outputs, 1, 0, self.decide)
+        return [answer.unsure or (answer.decision.confidence or 0) < min_confidence for answer in answers]
+
+    @cached_property
+    def _answers(self) -> list[Answer]:
+        return list(build_answers(self.scorer, self.outputs, 1, 0, self.decide))
 
     @cached_property
     def confidences(self) -> Array | None:
@@ -146,16 +179,10 @@ class Predictions:
         """
         if self.confidences is None:
             return []
-        irrelevant_confidences = None
-        if irrelevant is not None:
-            irrelevant_confidences = self.scorer.confidences(irrelevant.scores, irrelevant.queries)[:, 0]
-
         rows = []
         for threshold in min_confidences:
-            unsure = self.confidences[:, 0] < threshold
-            accuracy = None if unsure.all() else float(self.correct[~unsure].mean())
-            irrelevant_unsure = None
-            if irrelevant_confidences is not None:
-                irrelevant_unsure = float((irrelevant_confidences < threshold).mean())
+            unsure = np.array(self.is_unsure(threshold))
+            accuracy = None if unsure.all() else float(self.is_decided_rightly[~unsure].mean())
+            irrelevant_unsure = None if irrelevant is None else float(np.mean(self.is_unsure(threshold, irrelevant)))
             rows.append(Abstention(threshold, float(unsure.mean()), accuracy, irrelevant_unsure))
         return rows

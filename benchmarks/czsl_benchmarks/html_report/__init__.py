@@ -1,11 +1,12 @@
 """Writes a self-contained HTML report on a model. The page needs no other file, no network and no script."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from czsl_benchmarks.accuracy.evaluate import Evaluation, evaluate_predictions
+from czsl_benchmarks.accuracy.evaluate import Evaluation, compare_with_old, evaluate_predictions
+from czsl_benchmarks.accuracy.outcomes import Outcomes
 from czsl_benchmarks.accuracy.per_class import Predictions
 from czsl_benchmarks.html_report import accuracy, deployment, galleries
 from czsl_benchmarks.html_report.markup import folded, note, page
@@ -17,7 +18,8 @@ from czsl_core.images.preprocess import Preprocessing
 from czsl_core.io.files import write_atomically
 from czsl_core.io.locking import exclusive
 from czsl_core.log import log
-from czsl_core.types import Array, StrPath
+from czsl_core.options.deployment import check_decide
+from czsl_core.types import Array, Decide, StrPath
 from czsl_export.inference.load_model import (
     evaluation_data,
     labelled_photos,
@@ -30,6 +32,7 @@ from czsl_export.parity import Answers, Photos, check_parity, measure_parity
 from czsl_export.verify import require_origin
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import Bundle
+from czsl_runtime.results import check_min_confidence
 from czsl_runtime.selfcheck import check_backend
 from czsl_runtime.session import Session
 from czsl_runtime.timing import SECONDS
@@ -75,6 +78,9 @@ def report(
     seconds: float = SECONDS,
     engine: EngineOptions | None = None,
     force: bool = False,
+    against: StrPath | None = None,
+    min_confidence: float = 0.0,
+    decide: Decide | None = None,
 ) -> None:
     """Write one HTML page on a model's accuracy, mistakes, parity and latency.
 
@@ -90,6 +96,9 @@ def report(
         seconds: The minimum duration of each latency measurement.
         engine: Options for the GPU backends.
         force: Overwrite `out` if it exists.
+        against: The last model, as a run or a bundle, whose outcomes are shown beside this one's.
+        min_confidence: Below it, an item is sent for a manual check.
+        decide: As in `evaluate`.
 
     Raises:
         CzslError: If `out` cannot be used, the model or the photos cannot be read, or `run` is not the bundle's.
@@ -98,16 +107,26 @@ def report(
     with exclusive(target):
         stored = open_run_or_bundle(model)
         _check_request(target, stored, run, seconds, force)
-        photos = labelled_photos(stored, *evaluation_data(stored, data, split))
+        check_decide(decide)
+        old = None if against is None else open_run_or_bundle(against)
+        dataset, part = evaluation_data(stored, data, split, old=old)
+        photos = labelled_photos(stored, dataset, part)
         if isinstance(stored, Run):
             measured = _measure_run(stored, photos, backend)
         else:
             measured = _measure_bundle(stored, run, photos, split, backend, seconds, engine)
-        evaluation = evaluate_predictions(measured.predictions, split, "closed")
+        predictions = replace(measured.predictions, decide=decide or measured.predictions.decide)
+        check_min_confidence(predictions.scorer, min_confidence)
+        evaluation = evaluate_predictions(predictions, split, "closed")
+        comparison = None
+        if old is not None:
+            comparison = compare_with_old(stored, predictions, old, dataset, part, min_confidence, backend, engine)
+        evaluation = replace(evaluation, outcomes=Outcomes.of(predictions, min_confidence), against=comparison)
 
         title = f"Report on {stored.folder.resolve().name}"
-        introduction = [note(_summary(stored, measured, evaluation)), *accuracy.headline(evaluation)]
-        html = page(title, introduction, _sections(measured, evaluation))
+        summary = note(_summary(stored, measured, evaluation))
+        introduction = [*accuracy.outcomes(evaluation), summary, *accuracy.headline(evaluation)]
+        html = page(title, introduction, _sections(replace(measured, predictions=predictions), evaluation))
         write_atomically(target, html.encode(errors="replace"))
 
 
@@ -193,7 +212,7 @@ def _summary(stored: Run | Bundle, measured: _Measurements, evaluation: Evaluati
     kind = "out-of-fold" if evaluation.out_of_fold else evaluation.split
     summary = (
         f"{measured.method} on {measured.backbone}, run by {evaluation.backend} on {evaluation.photos} "
-        f"{kind} photos. Results are in percent, and as deployed unless stated otherwise: "
+        f"{kind} photos. Results below are in percent, and as deployed unless stated otherwise: "
         f"over the model's {evaluation.deployed_candidates} pairs, at its unseen bias."
     )
     is_optimized = isinstance(stored, Bundle) and stored.manifest.optimized is not None

@@ -9,6 +9,7 @@ import numpy as np
 
 from czsl_benchmarks.accuracy.deployed import PairScore
 from czsl_benchmarks.accuracy.evaluate import Evaluation
+from czsl_benchmarks.accuracy.outcomes import outcome_table
 from czsl_benchmarks.accuracy.per_class import OBJECT, STATE, ClassScore, Predictions
 from czsl_benchmarks.html_report.charts import BLUE, GREY, ORANGE, Cell, Point, Series, grid, plot
 from czsl_benchmarks.html_report.markup import beside, note, section, table, tag
@@ -23,8 +24,26 @@ _MIN_PHOTOS_PER_BIN = 5
 _CONFUSION_HEADER = ("Label", "Predicted", "Photos")
 
 
+def outcomes(evaluation: Evaluation) -> list[Element]:
+    """Build the top of the page: what becomes of 1,000 items, and the verdict beside any last model."""
+    against = evaluation.against
+    photos = (against or evaluation.outcomes).photos
+    parts = [tag("div", table(*outcome_table(evaluation.outcomes, against)), class_="outcomes")]
+    if against:
+        fallen = [
+            f"the recall of {each.name} is {percent(each.recall)}%, and was {percent(each.old_recall)}%"
+            for each in against.classes
+            if each.is_worse
+        ]
+        verdict = "is worse than the last" if against.is_worse else "is not measurably worse than the last"
+        changes = f"{against.better} photos got better and {len(against.worse)} worse"
+        parts.append(tag("p", tag("strong", f"This model {verdict}: "), "; ".join([changes, *fallen]) + "."))
+    text = f"From {photos} photos, and for their mix of items. A higher --min-confidence trades mistakes for checks."
+    return [*parts, note(text)]
+
+
 def headline(evaluation: Evaluation) -> list[Element]:
-    """Build the top of the page: a row of tiles with the accuracy as deployed, and a paragraph for each caveat."""
+    """Build a row of tiles with the accuracy as deployed, and a paragraph for each caveat."""
     tiles = []
     for name, (low, high) in evaluation.deployed_intervals.items():
         title = "accuracy" if name == "accuracy" else f"{name} accuracy"
@@ -91,7 +110,7 @@ def confidence(predictions: Predictions, evaluation: Evaluation) -> Element:
         note(f"Expected calibration error (the mean gap between confidence and accuracy), in points: {errors}."),
         beside(
             plot("Confidence", "Accuracy", series),
-            table(("Min confidence", "Unsure", "Accuracy on the rest"), rows),
+            table(("Min confidence", "Unsure", f"Accuracy on the rest, by {predictions.decide}"), rows),
         ),
     )
 

@@ -61,9 +61,9 @@ def _parity_table(result: Parity) -> Element:
     rows = [
         ("Top-1 agreement", f"{percent(result.top1_agreement, 2)}%"),
         ("Median error of the queries", f"{result.median_query_error:.1e}"),
-        ("The run's AUC", percent(result.run_auc, 2)),
-        ("The bundle's AUC", percent(result.bundle_auc, 2)),
     ]
+    if result.run_auc is not None:
+        rows += [("The run's AUC", percent(result.run_auc, 2)), ("The bundle's AUC", percent(result.bundle_auc, 2))]
     drops = {"Drop in exact AUC, with its 95% interval": result.auc_drop, "In the open world": result.open_auc_drop}
     for title, drop in drops.items():
         if drop and result.run_auc is not None:

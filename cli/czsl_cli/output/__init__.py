@@ -39,7 +39,7 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) 
     rows = list(rows)
     titles = header or [""] * len(rows[0])
     for title in titles:
-        table.add_column(title, overflow="fold")
+        table.add_column(Text(printable(title)), overflow="fold")
     for row in rows:
         cells = [Text(printable(str(cell))) for cell in row]  # as Text, so that a label is never read as markup
         table.add_row(*cells)

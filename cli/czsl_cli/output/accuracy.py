@@ -24,7 +24,14 @@ _WORLD_TITLES = {"closed": "Closed world", "open": "Open world", "feasible": "Op
 
 def print_evaluation(result: Evaluation) -> None:
     """Print the accuracy as deployed, its details, the protocol's metrics, and any comparison with an old model."""
-    _print_deployed(result)
+    if result.outcomes.decide == "pair":
+        _print_deployed(result)
+        print()
+        _print_outcomes(result)
+    else:
+        _print_outcomes(result)
+        print("\nThe rest is about whole pairs, but for the table of thresholds and any comparison.")
+        _print_deployed(result)
     unseen = [score for score in result.per_pair if not score.seen]
     _print_pair_scores("Pair, when held out" if result.out_of_fold else "Unseen pair", unseen)
     seen_with_errors = [score for score in result.per_pair if score.seen and score.accuracy < 1]
@@ -34,17 +41,34 @@ def print_evaluation(result: Evaluation) -> None:
     if result.calibration_errors:
         print(f"\nConfidence: {format_calibration_errors(asdict(result.calibration_errors))}")
         _print_abstention(result)
+    if result.metrics.reason:
+        print(f"\nThe papers' AUC and HM are undefined, because {result.metrics.reason}.")
+    else:
+        _print_protocol(result)
+    if result.against:
+        _print_comparison(result.against)
 
+
+def _print_outcomes(result: Evaluation) -> None:
+    from czsl_benchmarks.accuracy.outcomes import outcome_table
+
+    print_table(*outcome_table(result.outcomes, result.against))
+    if result.stress:
+        rows = []
+        for each in result.stress:
+            shares = (each.outcomes.right, each.outcomes.wrong, each.outcomes.unsure)
+            rows.append((each.condition, *(f"{1000 * share:.0f}" for share in shares), percent(each.accuracy)))
+        print()
+        print_table(("Per 1,000 items", "Right", "Wrong", "Manual check", "Accuracy, unsure or not"), rows)
+
+
+def _print_protocol(result: Evaluation) -> None:
     metrics = result.metrics
     print(f"\nBy the papers' protocol, over every bias, in the {result.world} world of {result.candidates} pairs:")
     _print_top_k(result)
     print(f"At bias 0: state {percent(metrics.state_accuracy)}, object {percent(metrics.object_accuracy)}")
     if result.out_of_fold:
         print("The protocol counts a photo twice: as seen, and as unseen in the fold that held out its whole pair.")
-    if metrics.reason:
-        print(f"AUC and HM are undefined, because {metrics.reason}.")
-    if result.against:
-        _print_comparison(result.against)
 
 
 def print_reproduction(result: Reproduction) -> None:
@@ -106,7 +130,8 @@ def _print_pair_scores(title: str, scores: Sequence[PairScore]) -> None:
 
 
 def _print_comparison(comparison: Comparison) -> None:
-    accuracies = f"accuracy {percent(comparison.accuracy)}, and the old model's {percent(comparison.old_accuracy)}"
+    kind = "accuracy" if comparison.outcomes.decide == "pair" else f"{comparison.outcomes.decide} accuracy"
+    accuracies = f"{kind} {percent(comparison.accuracy)}, and the old model's {percent(comparison.old_accuracy)}"
     print(f"\nAgainst the old model, on {comparison.photos} photos: {accuracies}")
     if comparison.lacking_photos:
         print(f"{comparison.lacking_photos} more have labels that it lacks, {format_pairs(comparison.lacking_pairs)}")

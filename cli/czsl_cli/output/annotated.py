@@ -30,16 +30,16 @@ def prepare_folder(folder: Path, inputs: list[str]) -> None:
         raise CzslError(f"{folder} is among the inputs, so copies there would be read as photos. Save to a new folder.")
 
 
-def save_annotated(folder: Path, frame: Frame, result: Answer | ImageError, copies: Counter[str]) -> Path | None:
+def save_annotated(folder: Path, frame: Frame, answers: list[Answer], copies: Counter[str]) -> Path | None:
     """Save an image as a JPEG with its predictions drawn on it. Return its path, or None if it could not be read.
 
     The file is named after its source, and numbered if that name is taken, so that no file is ever overwritten. This
     updates `copies`, the count of the numbers that each name has used. A failed write leaves no file.
     """
-    if isinstance(result, ImageError) or isinstance(frame.image, ImageError):
+    if isinstance(frame.image, ImageError):
         return None
     jpeg = io.BytesIO()  # Pillow does not notice a short write to a file
-    annotate(frame.image, result).save(jpeg, "JPEG", quality=90)
+    annotate(frame.image, answers).save(jpeg, "JPEG", quality=90)
     path = _claim_name(folder, _file_stem(frame), copies)
     try:
         write_atomically(path, jpeg.getvalue(), durable=False)

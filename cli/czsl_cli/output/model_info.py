@@ -21,7 +21,10 @@ def print_model_info(model: dict[str, Any]) -> None:
     vocabulary = model.get("in_use") or model["vocabulary"]
     rows = [
         (model["kind"].capitalize(), f"{settings['method']} on {settings['backbone']}"),
-        ("Images", f"{preprocessing['size']} x {preprocessing['size']}, {preprocessing['resize']}"),
+        (
+            "Images",
+            f"{preprocessing['width'] or preprocessing['size']} x {preprocessing['size']}, {preprocessing['resize']}",
+        ),
         ("States", format_names(vocabulary["states"])),
         ("Objects", format_names(vocabulary["objects"])),
         ("Pairs", f"{model['pairs']}, of which {model['seen_pairs']} were seen in training"),
@@ -33,6 +36,7 @@ def print_model_info(model: dict[str, Any]) -> None:
         rows += _optimization_rows(model)
         rows += _label_set_rows(model)
     megabytes = sum(model["bytes"].values()) / 1e6
+    rows.append(("Model id", model["model"]))
     rows.append(("Size", f"{megabytes:.1f} MB"))
     print_table(None, rows)
     if model.get("method_code") is not None:
@@ -60,11 +64,15 @@ def _training_rows(run: dict[str, Any]) -> _Rows:
     if run["config"]["folds"]:
         epochs += f", in each of {run['config']['folds']} folds"
         source = "out-of-fold"
+    merit = f"accuracy {percent(best['pair_accuracy'])}"
+    if best["auc"] is not None:
+        merit = f"AUC {percent(best['auc'])}, HM {percent(best['best_hm'])}"
     return [
+        *([("Decides on", run["decide"])] if run["decide"] else []),
         *([("Listed pairs", f"{run['listed_pairs']} can exist")] if run["listed_pairs"] else []),
         *([("Background", f"{run['background_photos']} photos")] if run["background_photos"] else []),
         ("Epochs", epochs),
-        ("Best epoch", f"{best['epoch']}: {source} AUC {percent(best['auc'])}, HM {percent(best['best_hm'])}"),
+        ("Best epoch", f"{best['epoch']}: {source} {merit}"),
     ]
 
 
@@ -76,6 +84,7 @@ def _export_rows(bundle: dict[str, Any]) -> _Rows:
         *([("Frames", f"{frame['width']} x {frame['height']}")] if frame else []),
         ("Precision", f"{precision} on a CPU, and on a GPU {_describe_precision(gpu)}" if gpu else precision),
         *_calibration_rows(bundle),
+        ("Drift", "watched" if bundle["appearance"] else "not watched, since the run has no summary of its photos"),
         ("Parity", format_parity(bundle["parity"]) if bundle["parity"] else "not measured on photos"),
         *([("Parity for GPUs", format_parity(gpu["parity"]))] if gpu and gpu["parity"] else []),
     ]
@@ -93,6 +102,8 @@ def _calibration_rows(bundle: dict[str, Any]) -> _Rows:
     if is_set_by_optimize and bundle["parity"]:  # with folds, on fewer photos than an export's
         source += f" ({bundle['parity']['photos']} photos)"
     rows = [("Accuracy", _describe_accuracy(bundle, source))]
+    if decide := calibration["goal"]["decide"]:
+        rows.append(("Decides on", decide))
     for recall in calibration["recalls"]:
         cost = f"{percent(recall['false_alarms'])}% false alarms"
         result = f"offset {recall['offset']:+.2f} gives {percent(recall['recall'])}% with {cost}, {source}"

@@ -16,6 +16,7 @@ from czsl_runtime import Answer, Frame
 # Takes a frame, its answer or the error that it gave, and the path of its annotated copy if one was saved.
 Printer = Callable[[Frame, Answer | ImageError, Path | None], None]
 
+_BOX_COLUMNS = ("left", "top", "right", "bottom")
 _CSV_COLUMNS = (
     "image",
     "frame",
@@ -34,6 +35,9 @@ _CSV_COLUMNS = (
     "object_confidence",
     "saved",
     "error",
+    "track",
+    *_BOX_COLUMNS,
+    "model",
 )
 
 
@@ -65,12 +69,16 @@ def _heading(frame: Frame, answer: Answer) -> str:
         heading += f", frame {frame.index}"
     if frame.seconds is not None:
         heading += f" at {frame.seconds:.2f} s"
+    if answer.track is not None:
+        heading += f", object {answer.track}"
+    if answer.box:
+        heading += f", box {','.join(map(str, answer.box))}"
     notes = ["unsure"] if answer.unsure else []
-    # The top pair's own words. The likeliest state and object may be others, which would read as a contradiction.
-    top = answer[0]
-    for kind, name, probabilities in (("state", top.state, answer.states), ("object", top.object, answer.objects)):
+    # The top pair's own words, but for one that is decided on. The likeliest may be others, which reads as an error.
+    names = {"state": answer[0].state, "object": answer[0].object, answer.decide: answer.decision.name}
+    for kind, probabilities in (("state", answer.states), ("object", answer.objects)):
         if probabilities:
-            notes.append(f"{kind} {name} {percent(probabilities[name], 0)}%")
+            notes.append(f"{kind} {names[kind]} {percent(probabilities[names[kind]], 0)}%")
     return f"{heading}: {', '.join(notes)}" if notes else heading
 
 
@@ -96,7 +104,8 @@ class _CsvPrinter:
         if isinstance(result, ImageError):
             self._write_row({**shared, "error": str(result)})
         else:
-            shared["unsure"] = result.unsure
+            shared |= {"unsure": result.unsure, "track": result.track, "model": result.model}
+            shared |= zip(_BOX_COLUMNS, result.box or (), strict=False)
             for kind, marginal in _marginals(result).items():
                 shared[f"likeliest_{kind}"] = marginal.name
                 shared[f"{kind}_confidence"] = marginal.confidence

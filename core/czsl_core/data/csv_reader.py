@@ -19,6 +19,8 @@ from czsl_core.vocabulary import Descriptions, Vocabulary, label_key, pair_key
 _SAMPLED_PATHS = 100
 # With more rows than this, a sample tells whether the photos are there at all.
 _MANY_ROWS = 20_000
+# What Label Studio puts before the name of a file that is uploaded to it.
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-(?=.)")
 
 
 def read_csv(path: Path, image_root: str | None = None) -> Listing:
@@ -127,7 +129,9 @@ def _under_root(images: list[str], root: Path) -> Callable[[str], Path]:
     sample = [_path_parts(image) for image in _sample(images)]
 
     def located(parts: tuple[str, ...], dropped: int) -> Path:
-        return root.joinpath(*(parts[dropped:] or parts[-1:]))
+        path = root.joinpath(*(parts[dropped:] or parts[-1:]))
+        is_renamed = parts[:2] == ("data", "upload") and not path.is_file()
+        return path.with_name(_UPLOAD_PREFIX.sub("", path.name)) if is_renamed else path
 
     def count_found(dropped: int) -> int:
         return sum(located(parts, dropped).is_file() for parts in sample)

@@ -23,6 +23,12 @@ _ALIASES = {
     "state": ("state", "attr", "attribute"),
     "object": ("object", "obj"),
     "split": ("split", "set"),
+    "left": ("left", "x1", "xmin", "x min"),
+    "top": ("top", "y1", "ymin", "y min"),
+    "right": ("right", "x2", "xmax", "x max"),
+    "bottom": ("bottom", "y2", "ymax", "y max"),
+    "frame": ("frame", "frame index", "frame number", "frame id"),
+    "confidence": ("confidence", "conf", "score"),
 }
 _HEADER_SEARCH_ROWS = 20
 
@@ -35,7 +41,7 @@ class Header(NamedTuple):
     delimiter: str
 
     def has(self, column: str) -> bool:
-        """Tell whether the file has the column `image`, `state`, `object` or `split`, under any alias."""
+        """Tell whether the file has a column that has aliases, under any of them."""
         return any(name in _ALIASES[column] for name in self.names)
 
 

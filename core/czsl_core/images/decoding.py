@@ -29,6 +29,8 @@ _LOW_BYTE_MODES = {
 } | {"LA;16B": "RGBA"}
 # Further frames of other formats, such as a phone's JPEG or HEIC, are depth maps and previews.
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
+# Pillow would have Ghostscript or Windows run these, or what they wrap, and a server must not.
+_PROGRAMS = ("EPS", "IPTC", "WMF")
 _MAX_TIFF_PAGES = 64  # the levels of a pyramid, and thumbnails
 _TIFF_SUBFILE_TYPE = 254  # nonzero in its lowest and third bits for a thumbnail and a mask
 _TIFF_PLANES = 284
@@ -74,6 +76,8 @@ def decode(
     if file.data[4:12] in _HEIF_SIGNATURES and not is_avif:
         _register_heif(file.name)
     with _as_image_error(file.name), Image.open(io.BytesIO(file.data)) as image:
+        if image.format in _PROGRAMS:
+            raise ValueError(f"it is {image.format}, which is not a photo's format. Convert it to JPEG or PNG")
         if image.format == "TIFF":
             _seek_picture(image)
             _check_tiff_samples(image)

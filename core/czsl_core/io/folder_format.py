@@ -21,6 +21,7 @@ from czsl_core.limits import MAX_TEXT_BYTES
 T = TypeVar("T")
 Stamp = dict[str, tuple[int, int, int]]
 
+_ID_LENGTH = 12
 _FORMAT_KEYS = ("format", "format_version", "checksums")  # the rest of an index is its record
 
 
@@ -123,6 +124,10 @@ class FolderFormat:
         except (KeyError, TypeError, AttributeError):
             raise self._corrupt(path, "lacks a part of its format") from None
         return read_record(cls, body, str(path)), checksums
+
+    def identify(self, folder: Path) -> str:
+        """Name a folder's exact contents, by the start of its index's SHA-256."""
+        return sha256(folder / self.index)[:_ID_LENGTH]
 
     def stamp(self, folder: Path) -> Stamp:
         """Note each file's inode, size and modification time, to tell cheaply whether any is changed later."""

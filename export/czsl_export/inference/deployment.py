@@ -17,6 +17,7 @@ from czsl_core.options import Deployment
 from czsl_core.types import Array
 from czsl_core.vocabulary import union
 from czsl_runtime.calibration import Calibration, calibrate, keep_feasible
+from czsl_runtime.calibration.appearance import Appearance
 from czsl_runtime.calibration.operating_point import check_recall_photos
 from czsl_runtime.calibration.rejection import INDISTINCT_BACKGROUND, fit_background
 from czsl_runtime.scoring.rejection import Background, Rejection
@@ -56,6 +57,12 @@ def deployed_scorer(run: Run, model: "Model", deployment: Deployment) -> tuple[S
     scorer, calibration = calibrate(with_background(scorer, run, model, deployment), held_out, goal)
     check_recall_photos(calibration)
     return scorer, calibration
+
+
+def appearance_of(run: Run) -> Appearance | None:
+    """Summarise how a run's held-out photos look, if it has measured enough of them."""
+    validation = run.validation()
+    return Appearance.of(validation.appearance, validation.labels, run.record.vocabulary)
 
 
 def with_background(scorer: Scorer, run: Run, model: "Model", deployment: Deployment) -> Scorer:

@@ -7,7 +7,7 @@ from czsl_core.data.dataset import Dataset, Split
 from czsl_core.errors import CzslError, require_training
 from czsl_core.log import log
 from czsl_core.options import Deployment, ReadOptions
-from czsl_core.types import StrPath
+from czsl_core.types import Decide, StrPath
 from czsl_runtime import EngineOptions
 from czsl_runtime.bundle import BUNDLE_FORMAT, Bundle
 from czsl_runtime.predictor import Predictor
@@ -60,14 +60,15 @@ def load_source(run: Run, bundle: Bundle) -> Session:
 
 
 def evaluation_data(
-    stored: Run | Bundle, data: StrPath, split: str, options: ReadOptions | None = None, use_saved_split: bool = False
+    stored: Run | Bundle, data: StrPath, split: str, options: ReadOptions | None = None, old: Run | Bundle | None = None
 ) -> tuple[Dataset, str]:
     """Load a data set to evaluate a run or a bundle on, and name its split that stands for "train", "val" or "test".
 
-    For a model with folds, every split but a test split that the data names means all photos that it trained on, unless
-    `use_saved_split` is set. `options` add to those that were saved with the data.
+    For a model with folds, every split but a test split that the data names means all photos that it trained on. But
+    an `old` model without folds can be judged only on the photos that its split kept from it. `options` add to those
+    that were saved with the data.
     """
-    if not stored.has_folds or use_saved_split:
+    if not stored.has_folds or (old is not None and not old.has_folds):
         return load_dataset(data, options), split
     dataset = load_for_folds(data, options)
     is_trained_on = split == "val" or (split == "test" and not dataset.splits["test"].paths)
@@ -99,6 +100,7 @@ def open_predictor(
     *,
     engine: EngineOptions | None = None,
     bit_depth: int | None = None,
+    decide: Decide | None = None,
 ) -> Predictor:
     """Open a `Predictor` for a bundle, or for a run in the open world.
 
@@ -107,6 +109,7 @@ def open_predictor(
         backend: A backend's name, or "auto". A run takes only "auto".
         engine: The options of a bundle's TensorRT engine.
         bit_depth: How many bits of a 16-bit image are in use. By default, as in training.
+        decide: As for `Predictor`.
 
     Returns:
         The predictor.
@@ -116,4 +119,4 @@ def open_predictor(
     """
     stored = open_run_or_bundle(model)
     session = load(stored, backend, engine)
-    return Predictor.from_session(session.with_bit_depth(bit_depth))
+    return Predictor.from_session(session.with_bit_depth(bit_depth).deciding(decide))

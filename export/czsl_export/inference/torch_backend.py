@@ -6,7 +6,7 @@ import numpy as np
 
 from czsl_core.options import Deployment
 from czsl_core.types import Array
-from czsl_export.inference.deployment import deployed_scorer
+from czsl_export.inference.deployment import appearance_of, deployed_scorer
 from czsl_export.inference.extend_vocabulary import build_extended_scorer, load_with_vocabulary
 from czsl_runtime.backends.base import Backend, Frames, Outputs
 from czsl_runtime.bundle import Bundle
@@ -16,7 +16,7 @@ from czsl_runtime.scoring.scorer import Scorer
 from czsl_runtime.session import Session
 from czsl_train.devices import choose_device
 from czsl_train.model import Model
-from czsl_train.run import Run
+from czsl_train.run import RUN_FORMAT, Run
 
 
 class TorchBackend(Backend):
@@ -48,8 +48,10 @@ def load_run(run: Run, deployment: Deployment, device: str = "auto") -> Session:
     """Load a run so that it predicts as a bundle exported from it with `deployment` would."""
     model = Model.load(run)
     model.place(choose_device(device))
-    scorer, _ = deployed_scorer(run, model, deployment)
-    return Session(run.record.framing, scorer, TorchBackend(model, scorer))
+    scorer, calibration = deployed_scorer(run, model, deployment)
+    backend = TorchBackend(model, scorer)
+    session = Session(run.record.framing, scorer, backend, RUN_FORMAT.identify(run.folder), "pair", appearance_of(run))
+    return session.deciding(calibration.goal.decide)
 
 
 def load_like(run: Run, bundle: Bundle) -> Session:

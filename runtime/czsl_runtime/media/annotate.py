@@ -1,7 +1,8 @@
-"""Draws an image with its predictions as a caption."""
+"""Draws an image with its predictions: as a caption, or as a labelled box around each object."""
 
 import contextlib
 import functools
+from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -13,12 +14,36 @@ _MAX_PAIRS = 3
 _TOP_PAIR_COLOUR = "#ffffff"
 _OTHER_PAIR_COLOUR = "#b4b4b4"
 _UNSURE_COLOUR = "#ffc94d"
+_BOX_COLOUR = "#4dd2ff"
 _BACKGROUND = "#1c1c1c"
 
 
-def annotate(image: ImageSource, answer: Answer) -> Image.Image:
-    """Make a new RGB image with the best pairs as a caption. It goes below the full-size image, so it hides nothing."""
+def annotate(image: ImageSource, answers: Sequence[Answer]) -> Image.Image:
+    """Make a new RGB image of full size, with the one answer for all of it or with those for its boxes."""
     photo = decode(image)
+    return _with_boxes(photo.copy(), answers) if answers[0].box else _with_caption(photo, answers[0])
+
+
+def _with_boxes(photo: Image.Image, answers: Sequence[Answer]) -> Image.Image:
+    font_size = max(max(photo.size) // 72, 11)
+    draw = ImageDraw.Draw(photo)
+    for answer in answers:
+        assert answer.box is not None
+        left, top, right, bottom = answer.box
+        colour = _UNSURE_COLOUR if answer.unsure else _BOX_COLOUR
+        draw.rectangle((left, top, right - 1, bottom - 1), outline=colour, width=max(font_size // 6, 2))
+        name, confidence = answer.decision.name, answer.decision.confidence
+        words = (answer.track and f"#{answer.track}", name, confidence and f"{confidence:.0%}", answer.unsure and "?")
+        text = " ".join(word for word in words if word)
+        width, height = round(_font(font_size).getlength(text)) + 4, round(1.35 * font_size)
+        x, y = max(min(left, photo.width - width), 0), max(top - height, 0)
+        draw.rectangle((x, y, x + width, y + height), colour)
+        draw.text((x + 2, y), text, _BACKGROUND, _font(font_size))
+    return photo
+
+
+def _with_caption(photo: Image.Image, answer: Answer) -> Image.Image:
+    """Put the best pairs below the image, where they hide nothing."""
     lines = _caption_lines(answer)
     font_size = max(max(photo.size) // 36, 14)
     font = _font(font_size)

@@ -1,12 +1,13 @@
 """Expands the inputs that a user names into frames: files, folders, globs, standard input, videos and cameras."""
 
 import codecs
+import contextlib
 import glob
 import itertools
 import os
 import re
 import sys
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from pathlib import Path
 
 from czsl_core.errors import CzslError, ImageError
@@ -14,6 +15,8 @@ from czsl_core.images.discovery import find_photos, is_annotated, is_hidden, is_
 from czsl_core.log import log
 from czsl_runtime.media.camera import camera_frames, is_camera, redact_credentials
 from czsl_runtime.media.video import Frame, is_video, video_frames
+
+FrameGroups = Generator[Iterable[Frame], None, None]
 
 _STDIN = "-"
 _READ_BYTES = 1 << 16
@@ -33,7 +36,7 @@ def check_sources(names: Sequence[str], every: int) -> None:
         raise CzslError("--every is for video files. A camera already drops the frames that arrive during inference.")
 
 
-def frame_groups(names: Sequence[str], every: int) -> Generator[Iterable[Frame], None, None]:
+def frame_groups(names: Sequence[str], every: int) -> FrameGroups:
     """Read sources that have passed `check_sources` as lazy groups of frames that are available without waiting.
 
     The next group may take any time to arrive, so the caller should finish each one before it asks for another. A
@@ -51,6 +54,23 @@ def frame_groups(names: Sequence[str], every: int) -> Generator[Iterable[Frame],
             else:
                 for frame in camera_frames(name):
                     yield [frame]
+
+
+def limited(groups: FrameGroups, limit: int | None) -> FrameGroups:
+    """End after `limit` frames, if that is given, and wait for no further one."""
+    taken = 0
+
+    def counted(frames: Iterable[Frame]) -> Iterator[Frame]:
+        nonlocal taken
+        for frame in itertools.islice(frames, None if limit is None else max(limit - taken, 0)):
+            taken += 1
+            yield frame
+
+    with contextlib.closing(groups):
+        for frames in groups:
+            yield list(counted(frames)) if isinstance(frames, Sized) else counted(frames)
+            if limit is not None and taken >= limit:
+                return
 
 
 def _expand(name: str, every: int) -> Iterator[Frame]:

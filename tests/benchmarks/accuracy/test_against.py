@@ -6,6 +6,7 @@ import pytest
 
 from czsl import evaluate
 from czsl_benchmarks.accuracy.against import compare
+from czsl_benchmarks.accuracy.outcomes import outcome_table
 from czsl_core.vocabulary import Vocabulary
 from czsl_runtime.bundle import Bundle
 
@@ -57,15 +58,37 @@ def test_photos_that_only_the_old_model_can_name_count_as_worse(cli, stored_bund
     assert "lacks it" in cli("evaluate", narrow, shapes, "--split", "train", "--against", stored_bundle).out
 
 
-def graded(unripe_missed, ripe_missed):
-    """Predictions for 300 photos of unripe fruit and 300 of ripe, of which the first of each kind are wrong."""
-    labels = np.repeat([[1, 0], [0, 0]], 300, axis=0)
+def graded(unripe_missed, ripe_missed, each=300, decide="pair", objects_missed=0):
+    """Predictions for `each` photos of unripe fruit and as many of ripe, of which the first of each kind are wrong."""
+    labels = np.column_stack([np.repeat([1, 0], each), np.arange(2 * each) % 10])
     top = labels.copy()
     top[:unripe_missed, 0] = 0
-    top[300 : 300 + ripe_missed, 0] = 1
-    vocabulary = Vocabulary(("ripe", "unripe"), ("mango",))
-    scorer = SimpleNamespace(vocabulary=vocabulary, pairs=vocabulary.all_pairs())
-    return SimpleNamespace(scorer=scorer, photos=SimpleNamespace(paths=range(600), labels=labels), top_pairs=top)
+    top[each : each + ripe_missed, 0] = 1
+    top[:objects_missed, 1] = 0
+    vocabulary = Vocabulary(("ripe", "unripe"), tuple("abcdefghij"))
+    return SimpleNamespace(
+        scorer=SimpleNamespace(vocabulary=vocabulary, pairs=vocabulary.all_pairs(), confidence=None),
+        photos=SimpleNamespace(paths=range(2 * each), labels=labels),
+        decide=decide,
+        decided_pairs=top,
+        is_unsure=lambda threshold: [False] * (2 * each - 1) + [True],
+    )
+
+
+def test_deciding_on_the_state_ignores_objects_and_sees_a_loss_in_fewer_photos():
+    assert compare(graded(0, 0, objects_missed=99), graded(0, 0), {}).is_worse
+    assert not compare(graded(0, 0, 300, "state", objects_missed=99), graded(0, 0, 300, "state"), {}).worse
+    # From 97% to 87%, in 60 photos.
+    assert not compare(graded(8, 0, 60), graded(2, 6, 60), {}).is_worse
+    comparison = compare(graded(8, 0, 60, "state"), graded(2, 6, 60, "state"), {})
+    assert comparison.is_worse
+    assert outcome_table(comparison.outcomes, comparison)[1] == [
+        ["Right", "925", "925"],
+        ["Wrong", "67", "67"],
+        ["  unripe taken for ripe", "67", "17"],
+        ["  ripe taken for unripe", "0", "50"],
+        ["Sent for a manual check", "8", "8"],
+    ]
 
 
 def test_a_states_lost_recall_fails_though_the_accuracy_holds():
