@@ -7,11 +7,13 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import tomllib
 from PIL import Image
 
 import czsl
+from benchmarks.scripts.belt import Belt
 from czsl_core.data.synthetic import draw_dataset
 from czsl_train import backbones
 from tests.support.files import ROOT
@@ -23,6 +25,7 @@ PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").gl
 SHOWN = ("csv", "json", "text")
 
 INSTALLS = "It installs packages. tests/test_install.py installs a wheel and a git URL."
+SERVES = "A server does not end. tests/runtime/server starts one, and sends it such requests."
 JETSON = "It needs a Jetson."
 # By page and by how the example starts. Each entry must match exactly one example.
 NOT_RUN = {
@@ -38,6 +41,11 @@ NOT_RUN = {
     ("docs/jetson.md", "scale="): JETSON,
     ("docs/jetson.md", "sink="): JETSON,
     ("docs/jetson.md", "czsl-export predict"): JETSON,
+    ("docs/objects.md", "from ultralytics"): "It needs Ultralytics. tests/cli/test_objects.py has a stand-in.",
+    ("docs/serving.md", "czsl-export serve"): SERVES,
+    ("docs/serving.md", "curl --data-binary"): SERVES,
+    ("docs/serving.md", "curl -F"): SERVES,
+    ("docs/station.md", "czsl-export serve"): SERVES,
     ("docs/serving.md", "trtexec"): "It needs a GPU.",
     ("docs/training.md", "torchrun"): "It is for four GPUs. test_distributed.py runs torchrun on a CPU.",
 }
@@ -89,12 +97,25 @@ def run_command(line, cli):
         shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
     if "--image-size" in words:  # smaller than the tiny SigLIP's 32
         words += ["--image-size", "24"]
+    if command == "export" and "line" in words:  # the other pages have made an encoder for GPUs
+        words += ["--backend", "onnx-cpu"]
+    if command == "train" and "week-1" in words:
+        sort_the_collected_crops()
     with contextlib.ExitStack() as stack:
         if "camera:0" in words:
             words[words.index("camera:0")] = stack.enter_context(network_camera(300)).url
             words += ["--limit", "2"]
         result = cli(command, *words, *ADDED_FLAGS.get(command, "").split())
-    assert (result.status, bool(result.out)) == (0, True), f"{line}\n{result.err}"
+    is_worse = "run-2" in words and "The new model is worse" in result.out  # as a tiny one may be
+    assert (result.status, bool(result.out)) == (int(is_worse), True), f"{line}\n{result.err}"
+
+
+def sort_the_collected_crops():
+    """Stands in for the person, who agrees with the model's guesses and leaves one crop unsorted."""
+    _, *crops = sorted(Path("week-1/unsorted").iterdir())
+    assert crops
+    for crop in crops:
+        crop.rename(Path("week-1", "__".join(crop.name.split("-")[:2]), crop.name))
 
 
 def run_example(example, cli, capsys):
@@ -130,6 +151,9 @@ def lay_out_a_users_files(config):
     shutil.copytree("more-photos", "snapshots")
     Path("pairs.csv").write_text(dict(blocks("docs/labels.md"))["csv"])
     write_video(Path("clip.mp4"), 12)
+    items = [np.asarray(Image.open(picture)) for picture in sorted(Path("pictures").iterdir())[::30]]
+    Belt(items, pitch=160, speed=20, size=(480, 320)).write(Path("belt.mp4")).rename("empty.png")
+    Path("detections.json").write_text('[{"confidence": 0.9, "box": {"x1": 0, "y1": 0, "x2": 64, "y2": 90}}]')
 
 
 @pytest.fixture(scope="module")
