@@ -74,8 +74,8 @@ def spelling(name: str) -> str:
 
 def _parameter(group: Group, name: str, kind: Any, flag: Flag) -> Parameter:
     """Declare one flag. Its default is None, so that the library can tell what was given."""
-    if get_origin(kind) is Literal:
-        kind = cast(Any, Enum)(name, {choice: choice for choice in get_args(kind)})
+    if literal := next((each for each in (kind, *get_args(kind)) if get_origin(each) is Literal), None):
+        kind = cast(Any, Enum)(name, {choice: choice for choice in get_args(literal)})
     elif get_origin(kind) is dict:
         kind = list[str]
     elif flag.metavar in ("FILE", "DIR"):

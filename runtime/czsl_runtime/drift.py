@@ -120,7 +120,7 @@ class DriftWatch:
         if changes.keys() - self.changes.keys():
             log.warning(
                 "Drift: recent images are unlike the photos that the model was measured on, in %s. "
-                "Its accuracy and confidence may not hold. Check the light and the lens, or train on such images.",
+                "Its accuracy and confidence may not hold. Check the light and the lens, or retrain on such images.",
                 " and ".join(f"{kind} ({words})" for kind, words in changes.items()),
             )
         elif self.changes and not changes:

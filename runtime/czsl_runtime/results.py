@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from czsl_core.errors import CzslError, ImageError
-from czsl_core.types import Box, Decide
+from czsl_core.types import Box, Decide, NamedPair
 from czsl_runtime.backends.base import Outputs
 from czsl_runtime.media.video import Frame
 from czsl_runtime.scoring.confidence import likeliest, word_totals
@@ -107,6 +107,12 @@ class Answer(list[Prediction]):
         if self.decide == "pair":
             return Likeliest(f"{self[0].state} {self[0].object}", self[0].confidence)
         return self.state if self.decide == "state" else self.object
+
+    @property
+    def pair(self) -> NamedPair:
+        """The top pair's state and object, but for the one that is decided on, which is `decision`'s."""
+        state = self.state.name if self.decide == "state" else self[0].state
+        return state, self.object.name if self.decide == "object" else self[0].object
 
     @property
     def states(self) -> dict[str, float] | None:

@@ -52,6 +52,7 @@ def test_find_boxes_and_a_detector_give_an_answer_for_each_object(cli, confident
         assert [each["box"] for each in records(cli(*command, *source, "--roi", "160,0,320,320"))] == [found[1]["box"]]
     assert records(cli(*command, "--roi", "5,6,900,70"))[0]["box"] == [5, 6, 480, 70]
     assert records(cli("predict", confident_bundle, line.empty, "--find", line.empty, "--json")) == []
+    assert "has no box for any" in cli("predict", confident_bundle, line.empty, "--boxes", tmp_path / "boxes.jsonl").err
 
 
 def test_a_frames_crops_are_one_batch(confident_bundle, line, monkeypatch):
@@ -68,7 +69,7 @@ def test_count_answers_once_for_each_object_and_totals(cli, confident_bundle, li
     assert [each["track"] for each in answers] == [1, 2, 3, 4, 5, 6]
     for item, each in enumerate(answers):
         assert np.abs(line.belt.box(item, each["frame"]) - each["box"]).max() <= 4
-    states = [each["state"]["name"] for each in answers]
+    states = [each["predictions"][0]["state"] for each in answers]
     assert (last["totals"]["count"], last["totals"]["states"]) == (6, {name: states.count(name) for name in states})
 
     table = cli(*command, "--csv", "--top-k", 1, "--min-confidence", 1, "--limit", 15)

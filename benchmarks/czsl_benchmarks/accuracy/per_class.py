@@ -110,11 +110,7 @@ class Predictions:
     @cached_property
     def decided_pairs(self) -> Array:
         """`top_pairs`, with the state or the object that is decided on as `predict` gives it."""
-        pairs = self.top_pairs.copy()
-        if self.decide != "pair":
-            find = self.scorer.vocabulary.find
-            pairs[:, SIDES[self.decide]] = [[find(self.decide, answer.decision.name)] for answer in self._answers]
-        return pairs
+        return self.scorer.vocabulary.index(answer.pair for answer in self._answers)
 
     @cached_property
     def is_decided_rightly(self) -> Array:

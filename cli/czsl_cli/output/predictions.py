@@ -74,11 +74,12 @@ def _heading(frame: Frame, answer: Answer) -> str:
     if answer.box:
         heading += f", box {','.join(map(str, answer.box))}"
     notes = ["unsure"] if answer.unsure else []
-    # The top pair's own words, but for one that is decided on. The likeliest may be others, which reads as an error.
-    names = {"state": answer[0].state, "object": answer[0].object, answer.decide: answer.decision.name}
-    for kind, probabilities in (("state", answer.states), ("object", answer.objects)):
+    # The likeliest state and object may not be the top pair's, which would read as a contradiction.
+    for kind, name, probabilities in zip(
+        ("state", "object"), answer.pair, (answer.states, answer.objects), strict=True
+    ):
         if probabilities:
-            notes.append(f"{kind} {names[kind]} {percent(probabilities[names[kind]], 0)}%")
+            notes.append(f"{kind} {name} {percent(probabilities[name], 0)}%")
     return f"{heading}: {', '.join(notes)}" if notes else heading
 
 

@@ -21,7 +21,7 @@ class Totals:
         if answer.unsure:
             self._unsure += 1
         else:
-            self._pairs[answer.state.name, answer.object.name] += 1
+            self._pairs[answer.pair] += 1
 
     def print(self, as_csv: bool, as_json: bool) -> None:
         """Print the totals. Beside CSV, they go to standard error."""

@@ -85,7 +85,7 @@ class Collector:
         digest = hashlib.sha256(jpeg).hexdigest()[:16]
         if digest in self._digests:
             return
-        pair = (answer[0].state, answer[0].object)
+        pair = answer.pair
         if not self._is_laid_out:
             self._lay_out(list(answer.states or [pair[0]]), list(answer.objects or [pair[1]]))
         if self._bytes + len(jpeg) > self._limit:

@@ -39,28 +39,25 @@ class BoxFile:
     """A detector's output: one file, or a folder with a YOLO text file for each image or frame.
 
     Attributes:
-        is_unused: Whether it has boxes, and none was for any frame so far.
+        is_unused: Whether it has had no box for any frame so far.
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.is_unused = True
+        self._path = path / "labels" if (path / "labels").is_dir() else path
         # By an image's stem, then by its name as written, and then by frame.
         self._boxes: dict[str, dict[str, dict[int | None, list[list[float]]]]] = defaultdict(dict)
         self._owners: dict[object, object] = {}
         self._is_fixed = False
         self._is_yolo = path.is_dir() or path.suffix.lower() == ".txt"
-        if path.is_dir():
-            self._path = path / "labels" if (path / "labels").is_dir() else path
-            self.is_unused = any(self._path.iterdir())
-        elif self._is_yolo:
-            self.is_unused = len(_read_yolo(path)) > 0
-        else:
-            is_json = read_text(path).lstrip()[:1] in ("[", "{", "")
-            rows = list(_json_rows(read_text(path), str(path)) if is_json else _csv_rows(path))
+        if self._is_yolo and not path.is_dir():
+            _read_yolo(path)  # so that a bad one stops the command before it starts
+        elif not self._is_yolo:
+            is_csv = path.suffix.lower() in (".csv", ".tsv")
+            rows = list(_csv_rows(path) if is_csv else _json_rows(read_text(path), str(path)))
             for row in rows:
                 self._boxes[_stem(row.image)].setdefault(row.image, {}).setdefault(row.frame, []).append(row.edges)
             self._is_fixed = not any(row.is_detected or row.image or row.frame is not None for row in rows)
-            self.is_unused = bool(rows)
 
     def boxes(self, frame: Frame, width: int, height: int) -> Array:
         """Look up a frame's boxes [N, 4] in pixels. A detector writes nothing for a frame that has none."""
@@ -134,7 +131,7 @@ def _json_rows(text: str, where: str) -> Iterator[_Row]:
         try:
             items = json.loads(text)
         except json.JSONDecodeError as error:
-            if text.strip() and error.msg != "Extra data":
+            if error.msg != "Extra data":
                 raise
             items = [json.loads(line) for line in text.splitlines() if line.strip()]  # JSON Lines
     except (ValueError, RecursionError) as error:

@@ -79,7 +79,7 @@ class Locator:
     def warn_if_unused(self) -> None:
         """Warn if a file of boxes was for none of the frames, which looks like an empty scene."""
         if self._file and self._file.is_unused:
-            log.warning("None of the boxes is for one of these images or frames. They are matched by file name.")
+            log.warning("--boxes has no box for any of these images or frames, which are matched by their names.")
 
     def _scene(self, image: Array, boxes: Any) -> Scene:
         height, width, _ = image.shape

@@ -31,7 +31,7 @@ class Metrics(Collector):
         self._requests.labels("200").inc()
         self._seconds.observe(seconds)
         for answer in answers:
-            self._answers.labels(answer.state.name, answer.object.name, str(answer.unsure).lower()).inc()
+            self._answers.labels(*answer.pair, str(answer.unsure).lower()).inc()
 
     def count_failure(self, status: int) -> None:
         """Record a request that did not."""

@@ -54,7 +54,7 @@ def test_a_body_or_a_form_gets_the_answer_of_predict(port, confident_bundle, pic
 
     health = json.loads(get(port, "/health"))
     assert (health["model"], health["drift"]) == (whole.model, None)
-    assert f'czsl_answers_total{{object="{whole.object.name}"' in get(port, "/metrics")
+    assert f'czsl_answers_total{{object="{whole[0].object}"' in get(port, "/metrics")
     schemas = json.loads(get(port, "/openapi.json"))["components"]["schemas"]
     assert schemas["Answer"]["properties"].keys() == {"image", *parts[0]}
 
