@@ -171,6 +171,6 @@ def test_a_dlpack_array_on_the_host_is_an_ordinary_array(cpu, frames):
 
 def test_a_wrong_resize_is_refused(gpu, stored_bundle, monkeypatch):
     resize = FakeDriver._resize
-    monkeypatch.setattr(FakeDriver, "_resize", lambda *arguments: resize(*arguments[:-2], True, arguments[-1]))
+    monkeypatch.setattr(FakeDriver, "_resize", lambda *arguments: resize(*arguments[:-3], True, *arguments[-2:]))
     with pytest.raises(CheckFailed, match="resizer: error"):
         Predictor(stored_bundle, "tensorrt")
