@@ -146,7 +146,8 @@ def main(job: str, bundle: str, data: str, folder: str, split: str = "test") -> 
             result = _speed(predictor, Belt(items), videos / "belt.mp4")
         else:
             # The second of each two is joined to the first.
-            twins = [np.hstack([each[:120] for each in items[row : row + 2]]) for row in range(0, 20, 2)]
+            height = min(map(len, items[:20]))
+            twins = [np.hstack([each[:height] for each in items[row : row + 2]]) for row in range(0, 20, 2)]
             result = {
                 "belt": _count(predictor, Belt(items), states, videos / "belt.mp4"),
                 "empty belt": _count(predictor, Belt([], pitch=20_000), [], videos / "empty.mp4"),

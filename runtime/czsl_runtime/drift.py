@@ -5,6 +5,7 @@ Each image is compared with the photos of the pair that it is taken for, so a ch
 
 import math
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from czsl_runtime.scoring.scorer import Scorer
 DRIFT_KINDS = ("colour", "exposure", "sharpness", "embeddings")
 _WINDOW = 128
 _CHECK_EVERY = 32
-_STANDARD_ERRORS = 5
+_STANDARD_ERRORS = 4
 # A median's variance, in multiples of a mean's.
 _MEDIAN_VARIANCE = math.pi / 2
 # A reported change stays until it is this share of its limit, so that one near the limit does not come and go.
@@ -64,7 +65,7 @@ class DriftWatch:
         self._row_of_pair = {(pair.state, pair.object): row for row, pair in enumerate(appearance.pairs)}
         self._lock = threading.Lock()
         self._pending: list[tuple[Array, int, Array | None]] = []
-        # For each recent image: its shifts [F], its pair's row in `_medians`, and whether its embedding is distant.
+        # For each recent image: its shifts [F], its top pair's column, and whether its embedding is distant.
         self._recent = np.empty((0, len(FEATURES) + 2))
 
     def add(self, pixels: Array, column: int, queries: Array | None) -> None:
@@ -78,18 +79,21 @@ class DriftWatch:
     def _measure_pending(self) -> Array:
         samples, columns, queries = zip(*self._pending, strict=True)
         self._pending = []
-        pairs = map(self._scorer.vocabulary.name, self._scorer.pairs[list(columns)].tolist())
-        rows = [self._row_of_pair.get(pair, -1) for pair in pairs]
-        shifts = measure_samples(np.stack(samples)) - self._medians[rows]
+        shifts = measure_samples(np.stack(samples)) - self._medians[self._rows(columns)]
 
-        is_distant = np.zeros(len(rows), dtype=bool)
+        is_distant = np.zeros(len(columns), dtype=bool)
         if distance := self._rejection.distance:
             is_distant = squared_distances(directions(np.stack(queries)), distance.vectors) > -distance.gate.threshold
-        measured = np.column_stack([shifts, rows, is_distant])
+        measured = np.column_stack([shifts, columns, is_distant])
         background = self._rejection.background
         if background and background.photos:  # the user's own empty scene is expected
             return measured[np.stack(queries).mean(axis=1) @ background.vector > background.gate.threshold]
         return measured
+
+    def _rows(self, columns: Sequence[int]) -> list[int]:
+        """Find the pairs' rows in what `Appearance.expected` gives."""
+        pairs = map(self._scorer.vocabulary.name, self._scorer.pairs[list(columns)].tolist())
+        return [self._row_of_pair.get(pair, -1) for pair in pairs]
 
     def _find_changes(self) -> dict[str, str]:
         # One item that stays in view is one sample, so images that measure nearly the same count once.
@@ -98,10 +102,10 @@ class DriftWatch:
         if not len(distinct):
             return {}
         shifts = np.median(distinct[:, :-2], axis=0)
-        rows, counts = np.unique(distinct[:, -2].astype(int), return_counts=True)
+        columns, counts = np.unique(distinct[:, -2].astype(int), return_counts=True)
         spread = np.maximum(self._within, distinct[:, :-2].std(axis=0)) * widening(len(distinct))
         variances = _MEDIAN_VARIANCE * (np.square(spread) / len(distinct) + np.square(self._within) / self._photos)
-        variances += np.square(counts / len(distinct)) @ self._variances[rows]
+        variances += np.square(counts / len(distinct)) @ self._variances[self._rows(columns.tolist())]
         excesses = np.abs(shifts) / np.maximum(_STANDARD_ERRORS * np.sqrt(variances), _LEAST_SHIFTS)
 
         changes = {}
