@@ -48,7 +48,7 @@ def train(
     Args:
         data: A CSV file or a folder of photos, or a list of them to use as one.
         out: The run's folder, which is rewritten after every epoch.
-        config: All settings, or a dict of those that differ from the defaults for this data. When resuming, the
+        config: All settings, or a dict of those that differ from the defaults. When resuming, the
             defaults are the run's own settings.
         holdout: Train on a split, which holds out whole "pairs", or "photos" of every pair.
         skip_unreadable: Whether to leave out the photos that are missing or damaged, instead of stopping.

@@ -115,7 +115,8 @@ class Model(nn.Module):
 
     def pretrained(self, encoder: EncoderSpec) -> "Model":
         """Build an untrained model like this one, on the CPU, with another form of the same backbone."""
-        backbone, config = load_backbone(self.record.config.updated(vars(encoder)), self.backbone.sources)
+        settings = vars(encoder) | ({} if encoder.image_size else {"aspect_ratio": 1.0})
+        backbone, config = load_backbone(self.record.config.updated(settings), self.backbone.sources)
         with torch.random.fork_rng(devices=[]):
             return Model(backbone, replace(self.record, config=config), self.task).eval()
 

@@ -33,38 +33,30 @@ def wide(shapes, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def adapted(siglip, wide, tmp_path_factory):
-    """What `train` makes when the photos count as many, with a tiny default backbone."""
+    """What `lora-all` makes, with a tiny default backbone."""
     folder = tmp_path_factory.mktemp("adapted") / "run"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recipe, "MANY_PHOTOS", 50)
         patch.setattr(recipe, "_IMAGE_SIZE", 24)
         patch.setattr("czsl_train.training.main.default_config", lambda _: recipe.TrainConfig(backbone=siglip))
-        train(wide, folder, QUICK | {"head_weight": 1.0})
+        train(wide, folder, QUICK | {"adapt": "lora-all", "head_weight": 1.0})
     return folder
 
 
-def test_many_photos_adapt_the_encoder_at_their_own_shape(adapted):
+def test_the_encoder_is_adapted_at_the_photos_own_shape(adapted):
     record = Run.open(adapted).record
     assert (record.config.adapt, record.config.aspect_ratio, record.config.epochs) == ("lora-all", 2, 1)
     assert record.framing.shape == (16, 32)
 
 
 @pytest.mark.parametrize(
-    ("settings", "count", "expected"),
-    [
-        ({}, 49, None),
-        ({"seed": 3}, 50, 112),
-        ({"adapt": "none"}, 50, None),
-        ({"backbone": "small"}, 50, None),
-        ({"image_size": 160}, 50, None),
-        ({"adapt": "lora-all"}, 5, 112),
-    ],
+    ("settings", "image_size", "epochs"),
+    [({}, 112, 2), ({"epochs": 7}, 112, None), ({"backbone": "small"}, None, 2), ({"image_size": 160}, None, 2)],
 )
-def test_the_users_choice_of_a_model_stands(pictures, monkeypatch, settings, count, expected):
-    monkeypatch.setattr(recipe, "MANY_PHOTOS", 50)
-    defaults = recipe.adaptation_defaults(settings, pictures[:1] * count, None)
-    assert defaults.get("image_size") == expected
-    assert bool(defaults) == bool(expected)
+def test_the_defaults_fill_only_what_the_user_left_open(pictures, settings, image_size, epochs):
+    photos = pictures[:1] * 10_000
+    defaults = recipe.adaptation_defaults({"adapt": "lora-all"} | settings, photos, None)
+    assert (defaults.get("image_size"), defaults.get("epochs")) == (image_size, epochs)
+    assert recipe.adaptation_defaults(settings, photos, None) == {}
 
 
 def test_an_oblong_model_is_exported_built_and_served(adapted, wide, tmp_path):

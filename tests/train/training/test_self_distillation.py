@@ -7,7 +7,7 @@ import torch
 from czsl_core import CzslError
 from czsl_runtime.selfcheck import query_errors
 from czsl_train import distill, train
-from czsl_train.adaptation.positions import nearest_positions, patch_grid
+from czsl_train.adaptation.positions import corner_positions, nearest_positions, patch_grid
 from czsl_train.adaptation.pruning import mlp_layers
 from czsl_train.model import Model
 from czsl_train.run import Run
@@ -29,6 +29,24 @@ def test_positions_keep_their_prefix_and_take_the_nearest_patch():
     table = torch.arange(17.0)[:, None]
     assert nearest_positions(table, (4, 4), (2, 2)).flatten().tolist() == [0, 6, 8, 14, 16]
     assert torch.equal(nearest_positions(table[None], (4, 4), (4, 4)), table[None])
+
+
+def test_a_smaller_grid_can_be_cut_from_any_corner():
+    table = torch.arange(10.0)[:, None]
+    corners = [corner.flatten().tolist() for corner in corner_positions(table, (3, 3), (1, 2))]
+    assert corners == [[0, 1, 2], [0, 2, 3], [0, 7, 8], [0, 8, 9]]
+    assert corner_positions(table, (3, 3), (2, 4)) == []
+
+
+def test_a_student_starts_from_the_positions_that_match_its_teacher_best(runs, shapes, tmp_path, monkeypatch):
+    def spoiled(*arguments):
+        return 50 * nearest_positions(*arguments).flip(-1)
+
+    monkeypatch.setattr("czsl_train.training.warm_start.nearest_positions", spoiled)
+    distill(runs("clip"), shapes, tmp_path / "chosen", UNTRAINED | {"image_size": 24})
+    monkeypatch.setattr("czsl_train.training.warm_start.corner_positions", lambda *_: [])
+    distill(runs("clip"), shapes, tmp_path / "forced", UNTRAINED | {"image_size": 24})
+    assert error(tmp_path / "chosen", runs("clip")) < error(tmp_path / "forced", runs("clip"))
 
 
 def test_an_oblong_grid_takes_rows_and_columns_apart():

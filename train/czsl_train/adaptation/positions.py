@@ -1,5 +1,6 @@
 """A ViT's position embeddings, at another image size."""
 
+import itertools
 import math
 
 import torch
@@ -27,7 +28,22 @@ def nearest_positions(table: Tensor, old_grid: tuple[int, int], grid: tuple[int,
 
     SigLIP's interpolate badly. Any prefix, such as a class token's, is kept.
     """
-    prefix_length = table.shape[-2] - math.prod(old_grid)
     rows, columns = (((torch.arange(new) + 0.5) * old / new).long() for old, new in zip(old_grid, grid, strict=True))
+    return _take(table, old_grid, rows, columns)
+
+
+def corner_positions(table: Tensor, old_grid: tuple[int, int], grid: tuple[int, int]) -> list[Tensor]:
+    """Cut a smaller grid's position embeddings from each corner of the old one. A larger grid gets none.
+
+    Patches keep their neighbours, and one corner may hold the few positions that a ViT uses as registers.
+    """
+    if any(new > old for old, new in zip(old_grid, grid, strict=True)):
+        return []
+    ends = [(torch.arange(new), torch.arange(old - new, old)) for old, new in zip(old_grid, grid, strict=True)]
+    return [_take(table, old_grid, rows, columns) for rows, columns in itertools.product(*ends)]
+
+
+def _take(table: Tensor, old_grid: tuple[int, int], rows: Tensor, columns: Tensor) -> Tensor:
+    prefix_length = table.shape[-2] - math.prod(old_grid)
     patch_rows = prefix_length + (rows[:, None] * old_grid[1] + columns).flatten()
     return table[..., torch.cat([torch.arange(prefix_length), patch_rows]), :]

@@ -1,4 +1,4 @@
-"""When and how `train` adapts the image encoder to small images, in place of a frozen pass over full-size ones."""
+"""The defaults with which `adapt = lora-all` trains the image encoder on small images."""
 
 import math
 import statistics
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from czsl_core.images.decoding import decode
-from czsl_core.log import log
 from czsl_train.config import TrainConfig
 
 # What any encoder learns with under `lora-all`, whether from labels or from a teacher.
@@ -18,25 +17,18 @@ LORA_SETTINGS: dict[str, Any] = {
     "warmup_steps": 20,
     "max_grad_norm": 5.0,
 }
-# From this many training photos, adapting is the default. docs/results.md has the measurements.
-MANY_PHOTOS = 10_000
 _IMAGE_SIZE = 112
 _BATCH_SIZE = 32
 # Epochs are added until training shows it this many photos, or has the usual number of them.
 _PHOTOS_SHOWN = 20_000
-# Whoever gives one of these has chosen a model.
-_MODEL_SETTINGS = {"adapt", "method", "backbone", "image_size", "blocks", "merge_before", "freeze_text"}
 _SAMPLE_PHOTOS = 32
 _MAX_ASPECT_RATIO = 3.0
 
 
 def adaptation_defaults(settings: Mapping[str, Any], photos: Sequence[Path], bit_depth: int | None) -> dict[str, Any]:
     """Choose the settings that the user's own `settings` leave open, for these training `photos`. There may be none."""
-    is_automatic = len(photos) >= MANY_PHOTOS and not settings.keys() & _MODEL_SETTINGS
-    if not is_automatic and not (settings.get("adapt") == "lora-all" and photos):
+    if settings.get("adapt") != "lora-all" or not photos:
         return {}
-    if is_automatic:
-        log.info("With so many photos, the image encoder learns them too. To keep it frozen, add --set adapt=none.")
     epochs = min(math.ceil(_PHOTOS_SHOWN / len(photos)), TrainConfig.epochs)
     defaults = LORA_SETTINGS | {"epochs": epochs, "batch_size": _BATCH_SIZE}
     if not settings.keys() & {"backbone", "image_size", "merge_before"}:

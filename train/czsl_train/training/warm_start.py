@@ -14,16 +14,17 @@ from czsl_core.errors import CzslError
 from czsl_core.images.prefetch import batched
 from czsl_core.log import log
 from czsl_train.adaptation.finetuning import LowRankLinear
-from czsl_train.adaptation.positions import is_position_embedding, nearest_positions
+from czsl_train.adaptation.positions import corner_positions, is_position_embedding, nearest_positions
 from czsl_train.adaptation.pruning import mlp_layers
 from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.model import Model
 from czsl_train.run import Run
 
 _BATCH = 16
-# How many photos the MLPs' activations are measured on, and how many a skipped block is judged on.
+# How many photos the MLPs' activations are measured on, and how many a block or a position table is judged on.
 _ACTIVATION_PHOTOS = 256
 _BLOCK_PHOTOS = 32
+_POSITION_PHOTOS = 16
 # Added to the variances in the regression, as a share of their median.
 _RIDGE = 0.1
 
@@ -32,7 +33,7 @@ _RIDGE = 0.1
 def start_from(student: Model, parent: Run, photos: Sequence[Path]) -> None:
     """Start a self-distilled student, heads and all, from `parent`: its teacher, or an earlier student of that.
 
-    The training `photos` show which MLP channels matter.
+    The training `photos` show which MLP channels and positions matter.
     """
     config = student.record.config
     parent_config = parent.record.config
@@ -48,16 +49,14 @@ def start_from(student: Model, parent: Run, photos: Sequence[Path]) -> None:
     weights = student.weights()
     for name, value in weights.items():
         source = parent_weights.get(name)
-        if source is not None and is_position_embedding(name, source):
-            old_grid = parent_model.tower.grid or _square_grid(source.shape[-2])
-            grid = student.tower.grid or _square_grid(value.shape[-2])
-            weights[name] = nearest_positions(source, old_grid, grid).numpy()
-        elif source is not None and source.shape == value.shape:
+        if source is not None and source.shape == value.shape:
             weights[name] = source.numpy()
     student.set_weights(weights)
 
     if config.mlp_share < parent_config.mlp_share:
         _prune_channels(student, parent_model, photos)
+    if student.backbone.preprocessing.shape != parent_model.backbone.preprocessing.shape:
+        _choose_positions(student, parent_model, photos)
 
 
 @torch.no_grad()
@@ -92,6 +91,26 @@ def least_needed_blocks(model: Model, photos: Sequence[Path], count: int) -> tup
         chosen.append(remaining.pop(0))
         remaining = remaining[: max(len(remaining) // 2, count - len(chosen))]
     return tuple(sorted(chosen))
+
+
+def _choose_positions(student: Model, parent: Model, photos: Sequence[Path]) -> None:
+    """Try several ways to resize the parent's position embeddings, and keep the one whose queries are closest."""
+    for name, table in student.tower.named_parameters():
+        if not is_position_embedding(name, table):
+            continue
+        source = parent.tower.get_parameter(name)
+        old_grid = parent.tower.grid or _square_grid(source.shape[-2])
+        grid = student.tower.grid or _square_grid(table.shape[-2])
+        pixels, parent_pixels = (
+            torch.cat(list(_sample_batches(m, photos, _POSITION_PHOTOS))) for m in (student, parent)
+        )
+        queries = parent(parent_pixels)
+        options = [nearest_positions(source, old_grid, grid), *corner_positions(source, old_grid, grid)]
+        errors = []
+        for option in options:
+            table.copy_(option)
+            errors.append(float((student.eval()(pixels) - queries).square().sum()))
+        table.copy_(options[np.argmin(errors)])
 
 
 def _square_grid(positions: int) -> tuple[int, int]:
