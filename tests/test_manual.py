@@ -1,6 +1,7 @@
 """Runs the examples of the README and docs/ on tiny models. Each one either runs or is listed in `NOT_RUN`."""
 
 import contextlib
+import dataclasses
 import re
 import shlex
 import shutil
@@ -185,11 +186,11 @@ def briefly(train):
     """Cuts `czsl.train` short, for the command and the Python examples alike."""
 
     def train_briefly(data, out, config=None, **options):
-        if config:
-            config = config.updated({"epochs": 1, "min_epoch_steps": 0})
-            if config.backbone == "small":
-                config = config.updated({"image_size": 64})
-        return train(data, out, config, **options)
+        settings = dataclasses.asdict(config) if isinstance(config, czsl.TrainConfig) else dict(config or {})
+        settings |= {"epochs": 1, "min_epoch_steps": 0}
+        if settings.get("backbone") == "small":
+            settings["image_size"] = 64
+        return train(data, out, settings, **options)
 
     return train_briefly
 

@@ -45,7 +45,7 @@ class Trial:
         recall_drop: The recall that it loses, for each state that has a budget.
         refused: Why it cannot be selected, or None if it can.
         agreement: The share of held-out photos, labelled or not, whose top pair is the reference's.
-        expected_drop: The loss of AUC that its confidence stands for or, if it learned no labels, its disagreements.
+        expected_drop: The loss of AUC that its disagreements stand for and, if it learned labels, its confidence.
     """
 
     name: str
@@ -214,10 +214,14 @@ class CandidateMeasurer(ExitStack):
         if reference.sweep is None or not self.budget.uses_expected_drop:
             return None
         run = reference.predictions
-        if measurement.candidate.learned_labels:
-            before, after = (self._soft_merit(each.predictions) for each in (reference, measurement))
-            return reference.sweep.metrics().merit * (1 - after / before) if before else 0.0
-        return expected_drop(run.scorer, reference.sweep.metrics(), run.queries, measurement.predictions.queries)
+        metrics = reference.sweep.metrics()
+        by_changes = expected_drop(run.scorer, metrics, run.queries, measurement.predictions.queries)
+        if not measurement.candidate.learned_labels:
+            return by_changes
+        before, after = (self._soft_merit(each.predictions) for each in (reference, measurement))
+        by_confidence = metrics.merit * (1 - after / before) if before else 0.0
+        # Labels let it change answers at no cost, but they also raise its confidence more than its AUC.
+        return (by_changes + by_confidence) / 2
 
     def _soft_merit(self, predictions: Answers) -> float:
         return soft_merit(predictions.scorer, self.photos.held_out(predictions.queries[: len(self.photos.images)]))
