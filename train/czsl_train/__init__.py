@@ -73,8 +73,20 @@ def train(
     check_decide(decide)
     options = ReadOptions(**reading)
     with exclusive(Path(out)), memoize_photo_checksums():
-        more = (skip_unreadable, resume, force, pairs, background, unlabelled)
-        return train_run(data, Path(out), config, holdout, options, *more, decide=decide)
+        return train_run(
+            data,
+            Path(out),
+            config,
+            holdout,
+            options,
+            skip_unreadable,
+            resume,
+            force,
+            pairs,
+            background,
+            unlabelled,
+            decide=decide,
+        )
 
 
 def distill(

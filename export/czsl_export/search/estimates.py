@@ -18,7 +18,7 @@ _SHARE_LOST = 0.5
 
 
 def expected_drop(scorer: Scorer, metrics: Metrics, run_queries: Array, queries: Array) -> float:
-    """Estimate the drop in `Metrics.merit` of a candidate that imitates the run, as a fraction that is never negative.
+    """Estimate a candidate's drop in `Metrics.merit` from its changed answers, as a fraction that is never negative.
 
     `scorer`, whose confidence must be calibrated, and the validation `metrics` are the run's. Both sets of queries
     [N, Q, D] are of photos that the candidate did not train on.

@@ -9,7 +9,7 @@ from typing import Any
 from czsl_core.images.decoding import decode
 from czsl_train.config import TrainConfig
 
-# What any encoder learns with under `lora-all`, whether from labels or from a teacher.
+# Shared with the students that are validated on labelled photos.
 LORA_SETTINGS: dict[str, Any] = {
     "adapt": "lora-all",
     "lora_rank": 16,

@@ -120,8 +120,9 @@ class ImageEncoder(nn.Module, ABC):
     def forward(self, pixels: Tensor) -> Features:
         """Encode preprocessed uint8 `pixels` [B, height, width, 3], with every layer's tokens pooled to one grid."""
         embedding, outputs = self.read(self.normalise(pixels))
-        is_oblong = self.grid is not None and self.grid[0] != self.grid[1]
-        grids = [self.grid if self.grid and is_oblong else _square_grid(output) for output in outputs]
+        # A square grid is read off each output, since merging tokens shrinks it.
+        oblong = self.grid if self.grid and self.grid[0] != self.grid[1] else None
+        grids = [oblong or _square_grid(output) for output in outputs]
         side = min(min(grid) for grid in grids)
         if self.token_grid:
             side = min(side, self.token_grid)

@@ -81,10 +81,11 @@ def train_run(
 
     # The settings and the method.
     settings = None
-    if not isinstance(config, TrainConfig):
+    if isinstance(config, TrainConfig):
+        config = config.updated({})  # checks the types of a config that was made in Python
+    else:
         settings = config or {}
         config = (previous.record.config if previous else default_config(sets[0])).updated(settings)
-    config = config.updated({})  # checks the types of a config that was made in Python
     method_code = resumed_method_code(config, previous) if previous else read_code(config.method)
     if method_code is not None and previous is None:
         trust_code(method_code)  # the user named this file
