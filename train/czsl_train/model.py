@@ -12,7 +12,7 @@ from czsl_core.log import log_time_estimate, track
 from czsl_core.types import Array, World
 from czsl_runtime.scoring.scorer import Scorer
 from czsl_train.adaptation.finetuning import adapt, merge
-from czsl_train.adaptation.pruning import prune
+from czsl_train.adaptation.pruning import prune, resize_mlps
 from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.backbones import load_backbone
 from czsl_train.backbones.base import Backbone, Features
@@ -224,6 +224,8 @@ class Model(nn.Module):
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
         """Overwrite the weights that a run stores, given as `weights` returns them."""
+        if self.record.config.mlp_share < 1:
+            resize_mlps(self.tower, weights, IMAGE_ENCODER_PREFIX)
         state = self._stored_state()
         expected_shapes = {name: tuple(value.shape) for name, value in state.items()}
         given_shapes = {name: value.shape for name, value in weights.items()}

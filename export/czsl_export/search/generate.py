@@ -43,7 +43,7 @@ _FAST_PRECISIONS: dict[Int8Form | None, tuple[Precision, ...]] = {
 }
 # From this many values, the pair matrix no longer fits a cache, and reading it is worth saving.
 _LARGE_MATRIX = 1 << 22
-# The share of the time left that a variant may train for, if others may follow. They build on what it learns.
+# The share of the time left that a variant may train for, if others may follow.
 _TIME_SHARE = 0.6
 _STOPPING = "Stopping the search, and choosing among the candidates so far. To go on later, run it again with --force."
 _STOPPED = "The search was stopped."
@@ -144,8 +144,7 @@ class Search:
             if teacher.teaches_itself:
                 # Without labels a student loses more, and the budget does not say how much it may.
                 points = self._budget.max_auc_drop if self._val.images and not self._budget.min_agreement else 0
-                choose_blocks = self._students.least_needed_blocks
-                explore_self(self._original, self._last_shape, self._try_variant, choose_blocks, points)
+                explore_self(self._original, self._last_shape, self._try_variant, points)
             else:
                 explore(self._original, self._last_shape, self._try_variant)
             for backbone in backbones:

@@ -19,10 +19,16 @@ _SIZE_STEP = 16
 _DEPTH_SHARES = (0.75, 0.66, 0.58, 0.5)
 _STUDENT_SIZE = 128
 _STUDENT_SIZE_SHARES = (0.875, 0.75, 0.66, 0.5)
-# The steps of self-distillation. Image sizes come first, since they lose least for what they save: each share of the
-# side has the points of AUC that it is likely to cost. Then come the share of the MLPs kept, and of the blocks skipped.
-_SELF_SIZE_COSTS = {0.72: 0.0, 0.57: 1.0, 0.43: 2.0}
-_SELF_PRUNING = ((0.5, 0.25), (0.25, 0.34))
+# The steps of self-distillation: the points of AUC that each is likely to cost, and the shares that it keeps of the
+# image's side and of the MLPs. For the same work, some of both loses less than much of either.
+_SELF_STEPS = (
+    (0.0, 0.72, 1.0),
+    (1.0, 0.57, 1.0),
+    (2.0, 0.5, 0.75),
+    (4.0, 0.43, 0.5),
+    (6.0, 0.36, 0.4),
+    (9.0, 0.29, 0.3),
+)
 
 
 @dataclass(frozen=True)
@@ -70,42 +76,30 @@ def explore(start: EncoderSpec, shape: EncoderShape, try_variant: TryVariant) ->
 
 
 def explore_self(
-    start: EncoderSpec,
-    shape: EncoderShape,
-    try_variant: Callable[[EncoderSpec, int], bool | None],
-    choose_blocks: Callable[[int], tuple[int, ...]],
-    points: float,
+    start: EncoderSpec, shape: EncoderShape, try_variant: Callable[[EncoderSpec, int], bool | None], points: float
 ) -> None:
-    """Self-distil to the image size that a budget of `points` is likely to allow, and go on from there.
+    """Self-distil to the step that a budget of `points` is likely to allow, and go on from there.
 
-    If that size fails, larger ones are tried. If it passes, smaller ones are, and then pruning, until a step fails.
-    `try_variant` must start each variant from the weights of the one before, and is told how many more may follow.
-    `choose_blocks` picks a number of blocks that the last one can best do without.
+    If it passes, cheaper steps are tried until one fails. If it fails, milder ones are until one passes.
+    `try_variant` is told how many more may follow.
     """
     assert start.image_size, "a run records it"
-    sizes = shape.smaller_sizes(start.image_size, list(_SELF_SIZE_COSTS))
-    likely = shape.smaller_sizes(
-        start.image_size, [share for share, cost in _SELF_SIZE_COSTS.items() if cost <= points]
-    )
-    first = max(len(likely) - 1, 0)
-    prunings = [step for step in _SELF_PRUNING if shape.is_prunable and step[0] < start.mlp_share]
+    costs: dict[EncoderSpec, float] = {}
+    for cost, size_share, mlp_share in _SELF_STEPS:
+        for size in shape.smaller_sizes(start.image_size, [size_share]):
+            kept = mlp_share * start.mlp_share if shape.is_prunable else start.mlp_share
+            costs.setdefault(dataclasses.replace(start, image_size=size, mlp_share=kept, adapt="lora-all"), cost)
+    steps = list(costs)
+    if not steps:
+        return
+    first = max(sum(cost <= points for cost in costs.values()) - 1, 0)
 
-    variant = dataclasses.replace(start, adapt="lora-all")
-    for index in range(first, len(sizes)):
-        variant = dataclasses.replace(variant, image_size=sizes[index])
-        is_within = try_variant(variant, len(sizes) - 1 - index + len(prunings))
-        if is_within is False and index == first:
-            for larger in reversed(range(first)):
-                if try_variant(dataclasses.replace(variant, image_size=sizes[larger]), larger) is not False:
-                    break
-        if not is_within:
-            return
-
-    for number, (mlp_share, skipped_share) in enumerate(prunings, start=1):
-        more_blocks = math.floor(skipped_share * shape.depth) - len(variant.skip_blocks)
-        skipped = variant.skip_blocks + (choose_blocks(more_blocks) if more_blocks > 0 else ())
-        variant = dataclasses.replace(variant, mlp_share=mlp_share, skip_blocks=tuple(sorted(skipped)))
-        if not try_variant(variant, len(prunings) - number):
+    verdict = try_variant(steps[first], len(steps) - 1)
+    if verdict is None:
+        return
+    others = steps[first + 1 :] if verdict else steps[:first][::-1]
+    for number, variant in enumerate(others, start=1):
+        if try_variant(variant, len(others) - number) != verdict:
             return
 
 

@@ -8,11 +8,9 @@ from czsl_core.log import log
 from czsl_train.adaptation.recipe import typical_aspect_ratio
 from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.config import TrainConfig
-from czsl_train.model import Model
 from czsl_train.run import Run
 from czsl_train.training.distillation import Teacher
 from czsl_train.training.trained_model import TrainedModel
-from czsl_train.training.warm_start import least_needed_blocks
 
 _MAX_TOKEN_GRID = 4
 
@@ -20,7 +18,7 @@ _MAX_TOKEN_GRID = 4
 class Students:
     """The runs of a search that was given `minutes`, in a hidden folder beside its bundle `out`, which it has claimed.
 
-    Each self-distilled student starts from the one before.
+    A self-distilled student starts from the one before if that was milder, and otherwise from the teacher.
     """
 
     def __init__(self, teacher: Teacher, out: Path, minutes: float) -> None:
@@ -32,6 +30,8 @@ class Students:
     def train(self, variant: EncoderSpec, deadline: float) -> TrainedModel:
         """Train a variant until about `deadline`, a `time.monotonic()`, or continue or reuse an earlier try's."""
         config = self._config(variant)
+        if not EncoderSpec.of(self._parent.record.config).is_milder_than(variant):
+            self._parent = self._teacher.run
         key = repr((self._search, self._parent.weights_checksum, config))
         folder = self._folder / hashlib.sha256(key.encode()).hexdigest()[:16]
         previous = Run.to_resume(folder)
@@ -45,10 +45,6 @@ class Students:
         if run.record.has_teachers_heads:
             self._parent = run
         return TrainedModel(run)
-
-    def least_needed_blocks(self, count: int) -> tuple[int, ...]:
-        """Choose the blocks that the latest self-distilled student can best do without."""
-        return least_needed_blocks(Model.load(self._parent), self._teacher.examples.paths, count)
 
     def delete(self) -> None:
         """Delete all of them, with those of any other search for the same bundle."""

@@ -38,18 +38,18 @@ def test_a_vit_shrinks_and_then_drops_blocks_until_each_fails():
     assert tried == ["98 px", "84 px", "98 px, depth 9", "98 px, depth 8"]
 
 
-PRUNED = ["96 px, 50% MLP, 3 of the blocks skipped", "96 px, 25% MLP, 4 of the blocks skipped"]
+STEPS = ["160 px", "128 px", "112 px, 75% MLP", "96 px, 50% MLP", "80 px, 40% MLP", "64 px, 30% MLP"]
 
 
 @pytest.mark.parametrize(
     ("points", "verdicts", "steps", "followers"),
     [
-        (0, [True] * 5, ["160 px", "128 px", "96 px", *PRUNED], [4, 3, 2, 1, 0]),
-        (1, [True, False], ["128 px", "96 px"], [3, 2]),
-        (2, [True, False], ["96 px", PRUNED[0]], [2, 1]),
-        (2, [False, True], ["96 px", "128 px"], [2, 1]),
-        (2, [False] * 3, ["96 px", "128 px", "160 px"], [2, 1, 0]),
-        (2, [None], ["96 px"], [2]),
+        (0, [True] * 6, STEPS, [5, 4, 3, 2, 1, 0]),
+        (1, [True, False], STEPS[1:3], [5, 3]),
+        (4, [True, None], STEPS[3:5], [5, 1]),
+        (2, [False, True], [STEPS[2], "128 px"], [5, 1]),
+        (2, [False] * 3, [STEPS[2], "128 px", "160 px"], [5, 1, 0]),
+        (2, [None], [STEPS[2]], [5]),
     ],
 )
 def test_self_distillation_starts_at_the_size_that_the_budget_suggests(points, verdicts, steps, followers):
@@ -60,7 +60,7 @@ def test_self_distillation_starts_at_the_size_that_the_budget_suggests(points, v
         return verdicts[len(tried) - 1]
 
     shape = EncoderShape(12, 16, is_prunable=True)
-    explore_self(EncoderSpec("a", 224), shape, try_variant, lambda count: tuple(range(count, 2 * count)), points)
+    explore_self(EncoderSpec("a", 224), shape, try_variant, points)
     assert tried == list(zip(steps, followers, strict=True))
 
 
@@ -163,8 +163,7 @@ def test_ctrl_c_ends_the_search_and_keeps_what_it_found(runs, shapes, tmp_path, 
 
 def test_a_stopped_search_goes_on_where_it_was(runs, shapes, tmp_path, monkeypatch):
     run = runs("clip")
-    monkeypatch.setattr("czsl_export.search.space._SELF_SIZE_COSTS", {0.72: 0, 0.5: 200})
-    monkeypatch.setattr("czsl_export.search.space._SELF_PRUNING", ())
+    monkeypatch.setattr("czsl_export.search.space._SELF_STEPS", ((0, 0.72, 1), (200, 0.5, 1)))
     monkeypatch.setitem(distillation._VALIDATED_SELF_DEFAULTS, "epochs", 2)
     monkeypatch.setitem(distillation._VALIDATED_SELF_DEFAULTS, "min_epoch_steps", 0)
     monkeypatch.setattr("czsl_export.search.generate._FAST_PRECISIONS", {"cpu": ("fp32",)})

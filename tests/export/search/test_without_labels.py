@@ -31,7 +31,7 @@ def zero_shot(clip_config, tmp_path_factory):
 def searched(zero_shot, photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("search")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("czsl_export.search.space._SELF_SIZE_COSTS", {0.72: 0})
+        patch.setattr("czsl_export.search.space._SELF_STEPS", ((0, 0.72, 1),))
         return optimize(zero_shot, photos, folder / "b", min_agreement=0.01, candidates=folder / "all", seconds=0.02)
 
 

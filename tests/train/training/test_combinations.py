@@ -4,11 +4,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import czsl
 from czsl_core.images.checksum import short_checksums
 from czsl_runtime.selfcheck import query_errors
+from czsl_train.adaptation.pruning import keep_channels
 from czsl_train.model import Model
 from czsl_train.run import Run
 from czsl_train.training.cross_validation import CrossValidation
@@ -121,7 +123,10 @@ def test_train_prunes_by_what_the_channels_do(shapes, siglip_config, tmp_path, m
         return Run.open(tmp_path / name).validation().queries
 
     whole, fitted = queries("whole", 1.0), queries("fitted", 0.5)
-    monkeypatch.setattr("czsl_train.training.warm_start._prune_channels", lambda *_: None)
+    monkeypatch.setattr(
+        "czsl_train.training.channel_pruning._narrow",
+        lambda expand, contract, _, kept: keep_channels(expand, contract, torch.arange(len(kept))),
+    )
     assert np.median(query_errors(fitted, whole)) < 0.5 * np.median(query_errors(queries("cut", 0.5), whole))
 
 

@@ -8,12 +8,13 @@ from czsl_core import CzslError
 from czsl_runtime.selfcheck import query_errors
 from czsl_train import distill, train
 from czsl_train.adaptation.positions import corner_positions, nearest_positions, patch_grid
-from czsl_train.adaptation.pruning import mlp_layers
+from czsl_train.adaptation.pruning import keep_channels, mlp_layers
+from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.model import Model
 from czsl_train.run import Run
 from czsl_train.training import fit
+from czsl_train.training.channel_pruning import prune_channels
 from czsl_train.training.distillation import Teacher
-from czsl_train.training.warm_start import least_needed_blocks
 from tests.support.image_text import save_open_clip, save_transformers
 
 QUICK = {"min_epoch_steps": 0, "epochs": 1, "keep": "last"}
@@ -90,25 +91,39 @@ def test_a_cheaper_encoder_learns_the_full_ones_queries(clip_config, shapes, tmp
     assert differences.min() < 1e-3
 
 
+def cut_without_fitting(expand, contract, _, kept):
+    keep_channels(expand, contract, kept)
+
+
 def test_the_kept_channels_stand_in_for_the_pruned_ones(runs, shapes, tmp_path, monkeypatch):
     settings = {**UNTRAINED, "mlp_share": 0.5}
     distill(runs("clip"), shapes, tmp_path / "fitted", settings)
-    monkeypatch.setattr("czsl_train.training.warm_start._prune_channels", lambda *_: None)
+    monkeypatch.setattr("czsl_train.training.channel_pruning._narrow", cut_without_fitting)
     distill(runs("clip"), shapes, tmp_path / "cut", settings)
     assert error(tmp_path / "fitted", runs("clip")) < 0.3 * error(tmp_path / "cut", runs("clip"))
     layers = mlp_layers(Model.load(Run.open(tmp_path / "fitted")).tower)
-    assert [expand.out_features for expand, _ in layers.values()] == [128, 128]
+    assert sum(expand.out_features for expand, _ in layers.values()) == 256
     with pytest.raises(CzslError, match="pruned further"):
         distill(tmp_path / "fitted", shapes, tmp_path / "wider", {"mlp_share": 1.0})
 
 
 @pytest.mark.parametrize("idle", [0, 1])
-def test_the_block_that_does_least_is_skipped(runs, pictures, idle):
+def test_the_mlp_that_matters_least_gives_up_its_channels(runs, pictures, idle):
     model = Model.load(Run.open(runs("clip")))
-    block = model.tower.blocks()[idle]
-    for parameter in (*block.attn.out_proj.parameters(), *block.mlp.c_proj.parameters()):
-        parameter.mul_(0.01)
-    assert least_needed_blocks(model, pictures, 1) == (idle,)
+    model = model.pretrained(EncoderSpec(model.record.config.backbone, mlp_share=0.5, adapt="lora-all"))
+    layers = mlp_layers(model.tower)
+    layers[idle][1].weight.mul_(1e-3)
+    prune_channels(model, pictures)
+    assert (layers[idle][0].out_features, layers[1 - idle][0].out_features) == (16, 240)
+
+
+def test_a_pruned_student_passes_its_widths_on(runs, shapes, tmp_path):
+    distill(runs("clip"), shapes, tmp_path / "half", UNTRAINED | {"mlp_share": 0.5})
+    distill(tmp_path / "half", shapes, tmp_path / "same", UNTRAINED)
+    assert error(tmp_path / "same", tmp_path / "half") < 1e-3
+    distill(tmp_path / "half", shapes, tmp_path / "quarter", UNTRAINED | {"mlp_share": 0.25})
+    layers = mlp_layers(Model.load(Run.open(tmp_path / "quarter")).tower)
+    assert sum(expand.out_features for expand, _ in layers.values()) == 128
 
 
 def test_with_labels_a_student_learns_them_and_keeps_its_best_epoch(runs, shapes, tmp_path):

@@ -1,18 +1,20 @@
 """Gives a ViT the shape of a pruned one, with fewer blocks and narrower MLPs.
 
-Which channels stay is decided when training starts, in `training.warm_start`, and the run stores their weights.
+Which channels stay is decided when training starts, in `training.channel_pruning`. The weights that the run stores
+then give each MLP its width.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from czsl_core.errors import CzslError
+from czsl_core.types import Array
+from czsl_train.adaptation.finetuning import LowRankLinear
 from czsl_train.backbones.base import ImageEncoder
 from czsl_train.config import TrainConfig
-
-# Matrix kernels work on tiles, and pay for a partial one in full.
-_CHANNEL_MULTIPLE = 16
 
 
 class _Skipped(nn.Module):
@@ -23,7 +25,7 @@ class _Skipped(nn.Module):
 
 
 def prune(encoder: ImageEncoder, config: TrainConfig) -> None:
-    """Skip blocks and narrow the MLPs, in place. A narrowed MLP keeps its first channels until weights are loaded."""
+    """Skip blocks, in place, and have the run store the MLPs that will be narrowed."""
     if not config.skip_blocks and config.mlp_share == 1:
         return
     if not is_prunable(encoder):
@@ -41,7 +43,7 @@ def prune(encoder: ImageEncoder, config: TrainConfig) -> None:
         encoder.set_submodule(names[blocks[index]], _Skipped())
     if config.mlp_share < 1:
         for expand, contract in mlp_layers(encoder).values():
-            _narrow(expand, contract, config.mlp_share)
+            encoder.pretrained_mlp_channels += expand.out_features
             encoder.changed_weights |= {f"{names[expand]}.weight", f"{names[contract]}.weight"}
 
 
@@ -65,11 +67,21 @@ def mlp_layers(encoder: ImageEncoder) -> dict[int, tuple[nn.Linear, nn.Linear]]:
     return found
 
 
-def _narrow(expand: nn.Linear, contract: nn.Linear, share: float) -> None:
-    multiples = max(round(share * expand.out_features / _CHANNEL_MULTIPLE), 1)
-    width = min(_CHANNEL_MULTIPLE * multiples, expand.out_features)
-    expand.out_features = width
-    expand.weight.data = expand.weight[:width].clone()
-    expand.bias.data = expand.bias[:width].clone()
-    contract.in_features = width
-    contract.weight.data = contract.weight[:, :width].contiguous()
+def resize_mlps(encoder: ImageEncoder, weights: Mapping[str, Array], prefix: str) -> None:
+    """Give each MLP the width that it has in `weights`, whose names start with `prefix`, so that they can be loaded."""
+    names = {module: name for name, module in encoder.named_modules()}
+    for expand, contract in mlp_layers(encoder).values():
+        weight = weights.get(f"{prefix}{names[expand]}.weight")
+        if weight is not None and len(weight) != expand.out_features:
+            keep_channels(expand, contract, torch.zeros(len(weight), dtype=torch.long))
+
+
+def keep_channels(expand: nn.Linear, contract: nn.Linear, channels: Tensor) -> None:
+    """Narrow an MLP with LoRA to these hidden `channels`. Its parameters stay the objects that an optimiser holds."""
+    assert isinstance(expand, LowRankLinear)
+    assert isinstance(contract, LowRankLinear)
+    expand.out_features = contract.in_features = len(channels)
+    for parameter in (expand.weight, expand.bias, expand.up):
+        parameter.data = parameter.data[channels]
+    for parameter in (contract.weight, contract.down):
+        parameter.data = parameter.data[:, channels]

@@ -49,6 +49,7 @@ class ImageEncoder(nn.Module, ABC):
         grid: The rows and columns of patches that `nearest_positions` gave it, if any.
         takes_any_aspect_ratio: Whether its loader applies the setting `aspect_ratio`.
         changed_weights: The frozen weights that differ from the pretrained ones, and that a run therefore stores.
+        pretrained_mlp_channels: How many hidden channels its MLPs had in all, if they are pruned.
     """
 
     mean: Tensor
@@ -65,6 +66,7 @@ class ImageEncoder(nn.Module, ABC):
         self.merge_before: tuple[int, ...] = ()
         self.grid: tuple[int, int] | None = None
         self.changed_weights: set[str] = set()
+        self.pretrained_mlp_channels = 0
         self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1), persistent=False)
         self.register_buffer("inverse_std", 1 / (255 * torch.tensor(std).view(1, 3, 1, 1)), persistent=False)
 

@@ -20,6 +20,7 @@ from czsl_core.data.unlabelled import find_unlabelled_photos, fingerprint, held_
 from czsl_core.errors import CzslError
 from czsl_core.log import log
 from czsl_core.types import StrPath
+from czsl_train.adaptation.pruning import resize_mlps
 from czsl_train.adaptation.recipe import LORA_SETTINGS
 from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.backbones import load_backbone
@@ -27,6 +28,7 @@ from czsl_train.config import TrainConfig
 from czsl_train.devices import choose_device
 from czsl_train.model import IMAGE_ENCODER_PREFIX, Model
 from czsl_train.run import Epoch, Run
+from czsl_train.training.channel_pruning import prune_channels
 from czsl_train.training.distributed import Distributed
 from czsl_train.training.examples import Examples
 from czsl_train.training.fit import fit
@@ -34,7 +36,7 @@ from czsl_train.training.losses import check_losses
 from czsl_train.training.resume import find_previous_run, resumed_record
 from czsl_train.training.time_limit import schedule_until
 from czsl_train.training.trained_model import TrainedModel
-from czsl_train.training.warm_start import prune_pretrained, start_from
+from czsl_train.training.warm_start import start_from
 
 # Whatever the teacher was trained with, a student learns like this unless told otherwise.
 _STUDENT_DEFAULTS: dict[str, Any] = {
@@ -70,13 +72,13 @@ _SELF_DEFAULTS: dict[str, Any] = {
 }
 # With labelled photos to validate on, it learns the task, for as long as that pays.
 _VALIDATED_SELF_DEFAULTS: dict[str, Any] = LORA_SETTINGS | {
-    "losses": {"labels": 1.0, "scores": 1.0, "queries": 5.0},
+    "losses": {"labels": 0.3, "scores": 1.0, "queries": 5.0},
     "keep": "best",
     "epochs": 6,
     "patience": 3,
     "batch_size": 16,
     "min_epoch_steps": 60,
-    "learning_rate": 1e-4,
+    "adapt_learning_rate": 5e-4,
 }
 # How many pairs' text embeddings are compared to tell whether two models share them.
 _COMPARED_PAIRS = 8
@@ -221,8 +223,7 @@ class Teacher(TrainedModel):
             start_from(student, parent, self.examples.paths)
         elif (config.backbone, config.mlp_share) == (own.backbone, own.mlp_share):
             _copy_finetuned_weights(student, self.run)
-        else:
-            prune_pretrained(student, self.examples.paths)
+        prune_channels(student, self.examples.paths)
 
     def _build_student(self, config: TrainConfig, previous: Run | None) -> Model:
         """Build the student, with the teacher's text embeddings."""
@@ -316,6 +317,8 @@ def _copy_method_weights(student: Model, teacher: Model, is_same_backbone: bool)
 
 def _copy_finetuned_weights(student: Model, teacher: Run) -> None:
     """Start the image encoder's trainable blocks from the teacher's fine-tuned weights, where it has them."""
+    if student.record.config.mlp_share < 1:
+        resize_mlps(student.tower, teacher.weights(), IMAGE_ENCODER_PREFIX)
     weights = student.weights()
     for name, trained in teacher.weights().items():
         if name.startswith(IMAGE_ENCODER_PREFIX) and name in weights and weights[name].shape == trained.shape:

@@ -4,7 +4,7 @@ To add a term, subclass `Term` and list it in `_TERMS`.
 """
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -13,66 +13,16 @@ from torch.nn import functional
 
 from czsl_core.errors import CzslError
 from czsl_core.types import Array
-from czsl_core.vocabulary import union
 from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.backbones.base import Features
 from czsl_train.config import TrainConfig
 from czsl_train.methods.base import Labels
-from czsl_train.methods.layers import logits
 from czsl_train.model import Model
 from czsl_train.training.examples import Batch, Examples
 from czsl_train.training.features import FeatureSource
+from czsl_train.training.text_side import DISTILLATION_TEMPERATURE, Logits, TextSide
 
 _UNLABELLED = -1
-_DISTILLATION_TEMPERATURE = 2.0
-# A larger open world is sampled. The loss on the queries themselves takes care of the other pairs.
-_MAX_UNSEEN_PAIRS = 2048
-
-
-class _Logits(NamedTuple):
-    """[B, C] for each pair query, and [B, S] and [B, O] if the method scores states and objects."""
-
-    pairs: list[Tensor]
-    primitives: list[Tensor]
-
-
-class _TextSide:
-    """Scores queries against a model's text embeddings: those of its seen pairs first, and then of some others.
-
-    Embeddings that are `fixed` are computed once, so that no step runs the text encoder.
-    """
-
-    def __init__(self, model: Model, device: torch.device, fixed: bool) -> None:
-        self._method = model.method
-        pairs = np.concatenate([model.task.seen_pairs, _sample_unseen_pairs(model)])
-        self._pairs = torch.from_numpy(pairs).long().to(device)
-        self._fixed = None
-        if fixed:
-            matrices = model.eval().build_scorer(pairs).matrices
-            if not any(matrix.any() for matrix in matrices.values()):
-                raise CzslError(
-                    "This method's text side starts at zero, so it must train. Remove the setting freeze_text."
-                )
-            self._fixed = {name: torch.from_numpy(matrix).to(device) for name, matrix in matrices.items()}
-
-    def logits(self, queries: Tensor) -> _Logits:
-        """Score queries [B, Q, D], of which the pair queries come first and the state's and the object's last."""
-        fusion = self._method.fusion
-        matrices = self._fixed or self._current_matrices()
-        pairs = [logits(queries[:, index], matrices["pairs"]) for index in range(fusion.pair_queries)]
-        if not fusion.primitives:
-            return _Logits(pairs, primitives=[])
-        states = _primitive_logits(queries[:, -2], matrices["states"])
-        objects = _primitive_logits(queries[:, -1], matrices["objects"])
-        return _Logits(pairs, primitives=[states, objects])
-
-    def _current_matrices(self) -> dict[str, Tensor]:
-        matrices = {}
-        if self._method.fusion.pair_queries:
-            matrices["pairs"] = self._method.pair_vectors(self._pairs)
-        if self._method.fusion.primitives:
-            matrices["states"], matrices["objects"] = self._method.primitive_vectors()
-        return matrices
 
 
 class Term(ABC):
@@ -84,7 +34,7 @@ class Term(ABC):
 
     needs_teacher: ClassVar[bool] = False
 
-    def __init__(self, model: Model, examples: Examples, text: _TextSide) -> None:
+    def __init__(self, model: Model, examples: Examples, text: TextSide) -> None:
         self.model = model
         self.text = text
 
@@ -96,7 +46,7 @@ class Term(ABC):
 class _Labels(Term):
     """The method's own losses, or cross-entropies against a teacher's text side. An unlabelled photo counts as 0."""
 
-    def __init__(self, model: Model, examples: Examples, text: _TextSide) -> None:
+    def __init__(self, model: Model, examples: Examples, text: TextSide) -> None:
         super().__init__(model, examples, text)
         self._has_teachers_text = examples.teacher is not None and model.record.config.freeze_text
         labels = examples.labelled.labels
@@ -120,7 +70,7 @@ class _Labels(Term):
     def _labels(self, indices: Array) -> Labels:
         return Labels(*torch.from_numpy(indices).long().to(self.model.device).T)
 
-    def _cross_entropy(self, scores: _Logits, labels: Labels) -> Tensor:
+    def _cross_entropy(self, scores: Logits, labels: Labels) -> Tensor:
         seen_count = len(self.model.task.seen_pairs)
         tasks = [(pair_logits[:, :seen_count], labels.pair) for pair_logits in scores.pairs if seen_count]
         tasks += zip(scores.primitives, (labels.state, labels.object), strict=False)
@@ -135,22 +85,22 @@ class _Scores(Term):
 
     needs_teacher = True
 
-    def __init__(self, model: Model, examples: Examples, text: _TextSide) -> None:
+    def __init__(self, model: Model, examples: Examples, text: TextSide) -> None:
         super().__init__(model, examples, text)
         assert examples.teacher
         self._queries = examples.teacher.queries(examples.paths)
         shares_text = model.record.config.freeze_text
-        self._teacher_text = text if shares_text else _TextSide(examples.teacher.model, model.device, fixed=True)
+        self._teacher_text = text if shares_text else TextSide(examples.teacher.model, model.device, fixed=True)
 
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
         student = self.text.logits(batch.queries)
         teacher = self._teacher_text.logits(batch.targets(self._queries))
         divergences = []
         for own, target in zip(student.pairs + student.primitives, teacher.pairs + teacher.primitives, strict=True):
-            log_probabilities = (own / _DISTILLATION_TEMPERATURE).log_softmax(dim=1)
-            probabilities = (target / _DISTILLATION_TEMPERATURE).softmax(dim=1)
+            log_probabilities = (own / DISTILLATION_TEMPERATURE).log_softmax(dim=1)
+            probabilities = (target / DISTILLATION_TEMPERATURE).softmax(dim=1)
             divergences.append(functional.kl_div(log_probabilities, probabilities, reduction="batchmean"))
-        return {"scores": _DISTILLATION_TEMPERATURE**2 * torch.stack(divergences).sum()}
+        return {"scores": DISTILLATION_TEMPERATURE**2 * torch.stack(divergences).sum()}
 
 
 class _Queries(Term):
@@ -158,7 +108,7 @@ class _Queries(Term):
 
     needs_teacher = True
 
-    def __init__(self, model: Model, examples: Examples, text: _TextSide) -> None:
+    def __init__(self, model: Model, examples: Examples, text: TextSide) -> None:
         super().__init__(model, examples, text)
         assert examples.teacher
         self._queries = examples.teacher.queries(examples.paths)
@@ -170,7 +120,7 @@ class _Queries(Term):
 class _Embedding(Term):
     """The distance from the embedding of the whole, frozen backbone: a teacher that has seen no label."""
 
-    def __init__(self, model: Model, examples: Examples, text: _TextSide) -> None:
+    def __init__(self, model: Model, examples: Examples, text: TextSide) -> None:
         super().__init__(model, examples, text)
         teacher = model.pretrained(EncoderSpec(model.record.config.backbone))
         if teacher.example.pooled.shape != model.example.pooled.shape:
@@ -193,7 +143,9 @@ class Objective:
 
     def __init__(self, model: Model, examples: Examples) -> None:
         config = model.record.config
-        text = _TextSide(model, model.device, fixed=config.freeze_text)
+        text = TextSide(model, model.device, fixed=config.freeze_text)
+        if text.is_stuck_at_zero:
+            raise CzslError("This method's text side starts at zero, so it must train. Remove the setting freeze_text.")
         self._model = model
         self._terms = [(weight, _TERMS[name](model, examples, text)) for name, weight in config.losses.items()]
 
@@ -217,20 +169,6 @@ def check_losses(config: TrainConfig, has_teacher: bool, has_unlabelled: bool) -
             "The loss labels learns nothing from unlabelled photos. Add another, as in "
             "--set adapt=lora-all --set 'losses={labels=1, embedding=1}'."
         )
-
-
-def _sample_unseen_pairs(model: Model) -> Array:
-    """Pick at most `_MAX_UNSEEN_PAIRS` pairs [U, 2] that have no training photo, the same ones every time."""
-    all_pairs = model.vocabulary.all_pairs()
-    is_unseen = model.vocabulary.locate(all_pairs, model.task.seen_pairs) < 0
-    shuffled = np.random.default_rng(0).permutation(all_pairs[is_unseen])
-    return union(shuffled[:_MAX_UNSEEN_PAIRS])
-
-
-def _primitive_logits(queries: Tensor, embeddings: Tensor) -> Tensor:
-    """Score queries [B, D] against the embeddings [N, groups, D] of states or objects, and pool groups to [B, N]."""
-    flat_logits = logits(queries, embeddings.flatten(0, 1))
-    return flat_logits.unflatten(1, embeddings.shape[:2]).logsumexp(dim=2)
 
 
 def _relative_errors(vectors: Tensor, targets: Tensor) -> Tensor:

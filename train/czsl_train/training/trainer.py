@@ -26,12 +26,12 @@ from czsl_train.backbones.base import Features
 from czsl_train.config import TrainConfig
 from czsl_train.devices import autocast_dtype, choose_device, mixed_precision
 from czsl_train.model import Model
+from czsl_train.training.channel_pruning import prune_channels
 from czsl_train.training.distributed import Distributed
 from czsl_train.training.examples import Examples
 from czsl_train.training.features import FeatureSource
 from czsl_train.training.losses import Objective
 from czsl_train.training.signals import deferred_signals
-from czsl_train.training.warm_start import prune_pretrained
 
 # How many training photos the standardisers are fitted on, at most.
 _STATISTICS_PHOTOS = 1024
@@ -80,7 +80,7 @@ class Trainer:
         self._distributed = distributed
 
         if not checkpoint and not examples.teacher:  # which starts its students itself
-            prune_pretrained(model, self._paths)
+            prune_channels(model, self._paths)
         model.place(choose_device(config.device, distributed.local_rank))
         if config.freeze_text:
             model.freeze_text()
