@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from czsl import export, train
+from czsl import distill, export, train
 from czsl_benchmarks.system.bare_encoder import count_fused_attention
 from czsl_core.vocabulary import Vocabulary
 from czsl_export.graph.encoder import encoder_graph
@@ -49,10 +49,13 @@ def list_kernels(monkeypatch):
     return names
 
 
-def test_a_default_bundles_block_takes_ten_kernels_with_fused_attention(list_kernels, shapes, clip_config, tmp_path):
+@pytest.mark.parametrize("student", [None, {"image_size": 48, "aspect_ratio": 0.6, "mlp_share": 0.6}])
+def test_a_block_takes_ten_kernels_with_fused_attention(list_kernels, shapes, clip_config, tmp_path, student):
     folder = save_transformers(tmp_path / "siglip", "siglip", hidden_size=128, intermediate_size=512, image_size=64)
     train(shapes, tmp_path / "run", clip_config.updated({"backbone": str(folder), "method": "zero-shot"}))
-    export(tmp_path / "run", tmp_path / "bundle")
+    if student:
+        distill(tmp_path / "run", shapes, tmp_path / "student", student | {"epochs": 1, "max_epoch_steps": 1})
+    export(tmp_path / ("student" if student else "run"), tmp_path / "bundle")
     kernels = list_kernels(tmp_path / "bundle" / GPU_ENCODER)
     attentions = [position for position, name in enumerate(kernels) if count_fused_attention([name])]
     assert len(attentions) >= 4

@@ -130,5 +130,5 @@ def _narrow(expand: nn.Linear, contract: nn.Linear, channels: _Channels, kept: T
 
     keep_channels(expand, contract, kept)
     contract.weight.copy_(weight)
-    contract.bias += whole @ mean - weight @ mean[kept]
+    contract.bias.add_(whole @ mean - weight @ mean[kept])
     contract.up.zero_()  # any update is now part of the weight

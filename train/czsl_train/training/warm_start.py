@@ -34,10 +34,10 @@ def start_from(student: Model, parent: Run, photos: Sequence[Path]) -> None:
 
     parent_model = Model.load(parent)
     # The stored weights have the low-rank updates apart, and the loaded model has what is not stored.
-    parent_weights = parent_model.state_dict()
-    parent_weights |= {name: torch.from_numpy(value) for name, value in parent.weights().items()}
+    stored = parent.weights()
+    parent_weights = parent_model.state_dict() | {name: torch.from_numpy(value) for name, value in stored.items()}
     if config.mlp_share < 1:
-        resize_mlps(student.tower, parent.weights(), IMAGE_ENCODER_PREFIX)
+        resize_mlps(student.tower, stored, IMAGE_ENCODER_PREFIX)
     weights = student.weights()
     for name, value in weights.items():
         source = parent_weights.get(name)
