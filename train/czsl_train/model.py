@@ -224,8 +224,7 @@ class Model(nn.Module):
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
         """Overwrite the weights that a run stores, given as `weights` returns them."""
-        if self.record.config.mlp_share < 1:
-            resize_mlps(self.tower, weights, IMAGE_ENCODER_PREFIX)
+        self.match_widths(weights)
         state = self._stored_state()
         expected_shapes = {name: tuple(value.shape) for name, value in state.items()}
         given_shapes = {name: value.shape for name, value in weights.items()}
@@ -233,6 +232,11 @@ class Model(nn.Module):
             raise CzslError("The run's weights do not fit its method. If the method's code changed, train again.")
         for name, value in state.items():
             value.copy_(torch.from_numpy(weights[name]))
+
+    def match_widths(self, weights: Mapping[str, Array]) -> None:
+        """Give pruned MLPs the widths that they have in a run's `weights`, which must be set afterwards."""
+        if self.record.config.mlp_share < 1:
+            resize_mlps(self.tower, weights, IMAGE_ENCODER_PREFIX)
 
     def _stored_state(self) -> dict[str, Tensor]:
         stored = {name for name, parameter in self.named_parameters() if parameter.requires_grad}

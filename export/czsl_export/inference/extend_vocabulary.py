@@ -55,6 +55,7 @@ def build_extended_scorer(model: Model, vocabulary: Vocabulary, pairs: Array) ->
 
 def _extend_weights(trained_weights: Mapping[str, Array], model: Model) -> dict[str, Array]:
     """Combine the trained weights with the rows that `model` was initialised with for its new words."""
+    model.match_widths(trained_weights)
     weights = model.weights()
     offset_names = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, WordOffsets)}
     for name, trained in trained_weights.items():

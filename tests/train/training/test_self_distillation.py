@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from czsl_core import CzslError
+from czsl_core.vocabulary import Vocabulary
+from czsl_export.inference.extend_vocabulary import load_with_vocabulary
 from czsl_runtime.selfcheck import query_errors
 from czsl_train import distill, train
 from czsl_train.adaptation.positions import corner_positions, nearest_positions, patch_grid
@@ -124,6 +126,14 @@ def test_a_pruned_student_passes_its_widths_on(runs, shapes, tmp_path):
     distill(tmp_path / "half", shapes, tmp_path / "quarter", UNTRAINED | {"mlp_share": 0.25})
     layers = mlp_layers(Model.load(Run.open(tmp_path / "quarter")).tower)
     assert sum(expand.out_features for expand, _ in layers.values()) == 128
+
+
+def test_a_pruned_student_takes_new_words(runs, shapes, tmp_path):
+    distill(runs("clip"), shapes, tmp_path / "half", UNTRAINED | {"mlp_share": 0.5})
+    run = Run.open(tmp_path / "half")
+    extended = load_with_vocabulary(run, run.record.vocabulary.joined(Vocabulary(("purple",), ("hat",))))
+    pixels = run.validation().pixels
+    assert np.allclose(extended.encode(pixels), Model.load(run).encode(pixels), atol=1e-4)
 
 
 def test_with_labels_a_student_learns_them_and_keeps_its_best_epoch(runs, shapes, tmp_path):

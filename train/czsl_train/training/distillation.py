@@ -20,7 +20,6 @@ from czsl_core.data.unlabelled import find_unlabelled_photos, fingerprint, held_
 from czsl_core.errors import CzslError
 from czsl_core.log import log
 from czsl_core.types import StrPath
-from czsl_train.adaptation.pruning import resize_mlps
 from czsl_train.adaptation.recipe import LORA_SETTINGS
 from czsl_train.adaptation.spec import EncoderSpec
 from czsl_train.backbones import load_backbone
@@ -317,10 +316,10 @@ def _copy_method_weights(student: Model, teacher: Model, is_same_backbone: bool)
 
 def _copy_finetuned_weights(student: Model, teacher: Run) -> None:
     """Start the image encoder's trainable blocks from the teacher's fine-tuned weights, where it has them."""
-    if student.record.config.mlp_share < 1:
-        resize_mlps(student.tower, teacher.weights(), IMAGE_ENCODER_PREFIX)
+    trained_weights = teacher.weights()
+    student.match_widths(trained_weights)
     weights = student.weights()
-    for name, trained in teacher.weights().items():
+    for name, trained in trained_weights.items():
         if name.startswith(IMAGE_ENCODER_PREFIX) and name in weights and weights[name].shape == trained.shape:
             weights[name] = trained
     student.set_weights(weights)

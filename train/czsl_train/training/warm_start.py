@@ -11,8 +11,7 @@ from torch import Tensor
 from czsl_core.errors import CzslError
 from czsl_core.images.prefetch import batched
 from czsl_train.adaptation.positions import corner_positions, is_position_embedding, nearest_positions
-from czsl_train.adaptation.pruning import resize_mlps
-from czsl_train.model import IMAGE_ENCODER_PREFIX, Model
+from czsl_train.model import Model
 from czsl_train.run import Run
 
 _BATCH = 16
@@ -36,8 +35,7 @@ def start_from(student: Model, parent: Run, photos: Sequence[Path]) -> None:
     # The stored weights have the low-rank updates apart, and the loaded model has what is not stored.
     stored = parent.weights()
     parent_weights = parent_model.state_dict() | {name: torch.from_numpy(value) for name, value in stored.items()}
-    if config.mlp_share < 1:
-        resize_mlps(student.tower, stored, IMAGE_ENCODER_PREFIX)
+    student.match_widths(stored)
     weights = student.weights()
     for name, value in weights.items():
         source = parent_weights.get(name)
