@@ -31,7 +31,7 @@ def zero_shot(clip_config, tmp_path_factory):
 def searched(zero_shot, photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("search")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("czsl_export.search.space._SELF_STEPS", ((0, 0.72, 1),))
+        patch.setattr("czsl_export.search.space._SELF_STEPS", ((0, 0.72, 1), (1, 0.72, 0.5), (2, 0.72, 0.25)))
         return optimize(zero_shot, photos, folder / "b", min_agreement=0.01, candidates=folder / "all", seconds=0.02)
 
 
@@ -39,8 +39,8 @@ def test_a_zero_shot_run_is_optimized_by_agreement(searched, zero_shot, photos):
     steps = [
         "as trained",
         "24 px",
-        "24 px, 50% MLP, 1 of the blocks skipped",
-        "24 px, 25% MLP, 1 of the blocks skipped",
+        "24 px, 50% MLP",
+        "24 px, 25% MLP",
     ]
     assert [trial.name for trial in searched.trials] == [
         f"{step}, {kind}" for step in steps for kind in ("fp32", "int8")
